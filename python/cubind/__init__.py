@@ -1,0 +1,30 @@
+"""cubind: GPU kernels, compiled at run time, as first-class ops."""
+
+from cubind._builder import Buffer, PlanBuilder
+from cubind._core import Binary
+from cubind._core import version as __version__
+from cubind._errors import CompileError, Error, FallbackError, FallbackWarning, InvalidArgument, Unsupported
+from cubind._module import Kernel, Module
+from cubind._op import Op, op
+from cubind._spec import Spec, ceil_div, maximum, minimum
+
+__all__ = [
+    "Binary",
+    "Buffer",
+    "CompileError",
+    "Error",
+    "FallbackError",
+    "FallbackWarning",
+    "InvalidArgument",
+    "Kernel",
+    "Module",
+    "Op",
+    "PlanBuilder",
+    "Spec",
+    "Unsupported",
+    "__version__",
+    "ceil_div",
+    "maximum",
+    "minimum",
+    "op",
+]

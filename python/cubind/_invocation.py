@@ -1,0 +1,79 @@
+"""An op together with its static attributes: all that a framework's adapter needs to know of any op."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from cubind import _core
+from cubind._errors import InvalidArgument
+from cubind._spec import Array, Spec
+
+
+class Invocation(abc.ABC):
+    """Equal invocations give equal Plans, so frameworks may cache on them."""
+
+    name: str
+    reference: Callable[..., Sequence[Array]] | None = None
+    """Computes the outputs with the framework's own operations."""
+
+    def __init__(self, name: str, identity: Hashable) -> None:
+        self.name = name
+        self.settings = _core.PlanSettings.from_environment()
+        self._identity = (name, identity, repr(self.settings))
+        self._hash = hash(self._identity)
+
+    @abc.abstractmethod
+    def output_specs(self, inputs: Sequence[Spec]) -> list[Spec]:
+        """Validates the inputs."""
+
+    @abc.abstractmethod
+    def choose(self, inputs: Sequence[Spec]) -> _core.Choice:
+        """Plans for the GPU under the fallback policy. A choice with no Plan means the reference."""
+
+    @abc.abstractmethod
+    def why_no_gradient(self) -> str:
+        """The message for an attempt to differentiate it."""
+
+    def cpu_call(self, inputs: Sequence[Spec]) -> _core.Call | None:
+        """The call of its CPU backend, if it has one."""
+        return None
+
+    def mapped(self) -> Invocation | None:
+        """The same op for operands with one more leading dimension, or None if vmap has to loop."""
+        return None
+
+    @property
+    def broadcasts(self) -> bool:
+        """True if a leading dimension of size 1 stands for any size."""
+        return False
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Invocation) and self._identity == other._identity
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def freeze(op: str, attributes: dict[str, Any]) -> Hashable:
+    """A cache key that, unlike ==, tells 1 from 1.0 and True, and 0.0 from -0.0."""
+
+    def key(name: str, value: Any) -> Hashable:
+        if isinstance(value, tuple | list):
+            return type(value), tuple(key(name, item) for item in value)
+        if isinstance(value, dict):
+            return dict, tuple((field, key(name, item)) for field, item in value.items())
+        try:
+            hash(value)
+        except TypeError:
+            raise InvalidArgument(
+                f"{op}: {name} is a {type(value).__name__}, but it is a static attribute, fixed while tracing; "
+                "pass a plain Python value, and mark it static under jax.jit"
+            ) from None
+        return type(value), value, repr(value) if value == 0 else None
+
+    return tuple((name, key(name, attributes[name])) for name in sorted(attributes))

@@ -1,0 +1,63 @@
+"""Lowers the primitive to our two custom calls, or to a user's reference."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.interpreters import mlir
+
+from cubind import _core
+from cubind._invocation import Invocation
+from cubind._jax.shapes import specs_of, to_jax_dim
+from cubind._reference import run_reference
+
+
+def _register(target: tuple[str, dict[str, Any]], platform: str) -> str:
+    name, stages = target
+    jax.ffi.register_ffi_target(name, stages, platform=platform)
+    return name
+
+
+GPU_TARGET = _register(_core.xla_gpu_target(), "CUDA")
+CPU_TARGET = _register(_core.xla_cpu_target(), "cpu")
+
+
+def lower_for_gpu(ctx: mlir.LoweringRuleContext, *operands: Any, op: Invocation) -> Sequence[Any]:
+    if _is_empty(ctx):
+        return _lower_empty(ctx)
+    plan = op.choose(specs_of(ctx.avals_in)).plan
+    if plan is None:
+        return lower_reference(ctx, *operands, op=op)
+    # A handler that XLA may record must use no memory but its buffers, so scratch is a hidden result.
+    sm_count = op.settings.target().sm_count
+    scratch = [
+        jax.core.ShapedArray((to_jax_dim(size, ctx.avals_in, sm_count),), np.uint8) for size in plan.scratch_bytes()
+    ]
+    rule = jax.ffi.ffi_lowering(GPU_TARGET, operand_output_aliases=plan.aliases())
+    results = rule(ctx.replace(avals_out=[*ctx.avals_out, *scratch]), *operands, plan=plan.serialize())
+    return list(results)[: len(ctx.avals_out)]
+
+
+def lower_for_cpu(ctx: mlir.LoweringRuleContext, *operands: Any, op: Invocation) -> Sequence[Any]:
+    call = op.cpu_call(specs_of(ctx.avals_in))
+    if call is None:
+        return lower_reference(ctx, *operands, op=op)
+    serialized = call.for_cpu()
+    return _lower_empty(ctx) if _is_empty(ctx) else jax.ffi.ffi_lowering(CPU_TARGET)(ctx, *operands, call=serialized)
+
+
+def lower_reference(ctx: mlir.LoweringRuleContext, *operands: Any, op: Invocation) -> Sequence[Any]:
+    outputs = [(aval.shape, aval.dtype) for aval in ctx.avals_out]
+    rule = mlir.lower_fun(lambda *inputs: run_reference(op, inputs, outputs, jnp.asarray), multiple_results=True)
+    return list(rule(ctx, *operands))
+
+
+def _is_empty(ctx: mlir.LoweringRuleContext) -> bool:
+    return all(any(isinstance(dim, int) and dim == 0 for dim in aval.shape) for aval in ctx.avals_out)
+
+
+def _lower_empty(ctx: mlir.LoweringRuleContext) -> Sequence[Any]:
+    rule = mlir.lower_fun(lambda: [jnp.zeros(aval.shape, aval.dtype) for aval in ctx.avals_out], multiple_results=True)
+    return list(rule(ctx.replace(avals_in=[])))

@@ -1,0 +1,92 @@
+"""Calls of the ops that are written in C++."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from cubind import _core, _frameworks
+from cubind._errors import InvalidArgument
+from cubind._invocation import Invocation, freeze
+from cubind._spec import Array, Spec, to_core
+
+
+@dataclasses.dataclass(frozen=True)
+class LibraryOp:
+    """The Python handle of an op in the C++ registry."""
+
+    name: str
+    why_no_gradient: str = "it has no gradient"
+
+    def __call__(
+        self,
+        operands: Mapping[str, Array | None],
+        attributes: Mapping[str, Any],
+        backend: str | None = None,
+        config: Mapping[str, Any] | None = None,
+    ) -> list[Array]:
+        """Gives the outputs in the op's order. Operands and attributes that are None are left out."""
+        given = {name: array for name, array in operands.items() if array is not None}
+        adapter = _frameworks.adapter_for(self.name, given)
+        return adapter.call(self.invocation(tuple(given), attributes, backend, config), list(given.values()))
+
+    def invocation(
+        self,
+        operand_names: tuple[str, ...],
+        attributes: Mapping[str, Any],
+        backend: str | None = None,
+        config: Mapping[str, Any] | None = None,
+    ) -> Invocation:
+        if config is not None and not isinstance(config, Mapping):
+            raise InvalidArgument(f"{self.name}: config is {config!r}; pass a dict of knobs and their values")
+        plain = {
+            name: value.item() if isinstance(value, np.generic) else value
+            for name, value in attributes.items()
+            if value is not None
+        }
+        return _LibraryInvocation(self, operand_names, plain, backend or "auto", dict(config or {}), 0)
+
+
+class _LibraryInvocation(Invocation):
+    def __init__(
+        self,
+        op: LibraryOp,
+        operand_names: tuple[str, ...],
+        attributes: dict[str, Any],
+        backend: str,
+        config: dict[str, Any],
+        mapped_rank: int,
+    ) -> None:
+        static = freeze(op.name, {**attributes, "backend": backend, "config": config})
+        super().__init__(op.name, (operand_names, static, mapped_rank))
+        self._op = op
+        self._operand_names = operand_names
+        self._attributes = attributes
+        self._backend = backend
+        self._config = config
+        self._mapped_rank = mapped_rank
+
+    def cpu_call(self, inputs: Sequence[Spec]) -> _core.Call:
+        operands = list(zip(self._operand_names, map(to_core, inputs), strict=True))
+        return _core.Call.make(self.name, operands, self._attributes, self._config, self._backend, self._mapped_rank)
+
+    def output_specs(self, inputs: Sequence[Spec]) -> list[Spec]:
+        return [Spec(*output) for output in self.cpu_call(inputs).infer().values()]
+
+    def choose(self, inputs: Sequence[Spec]) -> _core.Choice:
+        return self.cpu_call(inputs).plan(self.settings)
+
+    def why_no_gradient(self) -> str:
+        return f"{self.name}: {self._op.why_no_gradient}"
+
+    def mapped(self) -> Invocation:
+        return _LibraryInvocation(
+            self._op, self._operand_names, self._attributes, self._backend, self._config, self._mapped_rank + 1
+        )
+
+    @property
+    def broadcasts(self) -> bool:
+        return _core.op_broadcasts(self.name)

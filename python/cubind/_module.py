@@ -1,0 +1,111 @@
+"""Kernels from CUDA C++, PTX or a cubin."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TypeAlias
+
+from cubind import _core
+from cubind._errors import InvalidArgument
+from cubind._source_location import locate_text
+
+PathLike: TypeAlias = str | os.PathLike[str]
+Defines: TypeAlias = Mapping[str, str | int | float | bool]
+
+
+class Module:
+    """CUDA C++ source. `module["name"]` is one of its kernels, which is compiled when it is first needed.
+
+    Args:
+        source: the text. A compile error names the file and line where it was written.
+        include_dirs: folders to search for headers, before CUDA's own.
+        defines: macros and their values.
+        options: more options for NVRTC, such as "--use_fast_math".
+    """
+
+    def __init__(
+        self,
+        source: str,
+        *,
+        include_dirs: Iterable[PathLike] | PathLike = (),
+        defines: Defines | None = None,
+        options: Iterable[str] | str = (),
+    ) -> None:
+        if not isinstance(source, str):
+            raise InvalidArgument(f"Module: source is {type(source).__name__}; pass text, or use Module.from_file")
+        if "\n" not in source and source.endswith((".cu", ".cuh")):
+            raise InvalidArgument(f"Module: source is {source!r}, which looks like a path; use Module.from_file")
+        file, line = locate_text(source, sys._getframe(1))
+        text = source.encode(errors="surrogateescape")
+        self._core = _core.Module.from_source(text, file, line, *_settings(include_dirs, defines, options))
+
+    @classmethod
+    def from_file(
+        cls,
+        path: PathLike,
+        *,
+        include_dirs: Iterable[PathLike] | PathLike = (),
+        defines: Defines | None = None,
+        options: Iterable[str] | str = (),
+    ) -> Module:
+        """Reads CUDA C++ from a file, whose folder is searched for headers first."""
+        return cls._wrap(_core.Module.from_file(Path(path).expanduser(), *_settings(include_dirs, defines, options)))
+
+    @classmethod
+    def from_ptx(cls, ptx: str | bytes | os.PathLike[str]) -> Module:
+        """Takes PTX text, or the path of a file. Only the sizes of its kernels' parameters can be checked."""
+        is_text = isinstance(ptx, str) and ("\n" in ptx or ".target" in ptx)
+        return cls._wrap(_core.Module.from_ptx(str(ptx).encode() if is_text else _contents(ptx)))
+
+    @classmethod
+    def from_cubin(cls, cubin: bytes | PathLike) -> Module:
+        """Takes a cubin's bytes, or the path of a file. Only the sizes of its kernels' parameters can be checked."""
+        return cls._wrap(_core.Module.from_cubin(_contents(cubin)))
+
+    @classmethod
+    def _wrap(cls, core: _core.Module) -> Module:
+        module = cls.__new__(cls)
+        module._core = core
+        return module
+
+    def __getitem__(self, name: str) -> Kernel:
+        if not isinstance(name, str):
+            raise InvalidArgument(f"a kernel's name is text, such as 'scale<float>', not {name!r}")
+        return Kernel(self, name)
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """One `__global__` function of a module, with any template arguments."""
+
+    module: Module
+    name: str
+
+    def compile(self, arch: str | None = None) -> _core.Binary:
+        """Compiles through the cache for `arch`, such as "sm_90a". By default that is CUBIND_ARCH, or the card's."""
+        if arch is None:
+            arch = _core.PlanSettings.from_environment().target().arch
+        return self.module._core.compile(self.name, str(arch))
+
+
+def _settings(
+    include_dirs: Iterable[PathLike] | PathLike, defines: Defines | None, options: Iterable[str] | str
+) -> tuple[list[Path], dict[str, str], list[str]]:
+    if defines is not None and not isinstance(defines, Mapping):
+        raise InvalidArgument(f"Module: defines is {defines!r}; pass a dict such as {{'TILE': 128}}")
+    folders = [include_dirs] if isinstance(include_dirs, str | os.PathLike) else include_dirs
+    return (
+        [Path(folder).expanduser() for folder in folders],
+        {str(name): str(int(value) if isinstance(value, bool) else value) for name, value in (defines or {}).items()},
+        options.split() if isinstance(options, str) else [str(option).strip() for option in options],
+    )
+
+
+def _contents(source: bytes | PathLike) -> bytes:
+    if isinstance(source, bytes | bytearray | memoryview):
+        return bytes(source)
+    return _core.read_image(Path(source).expanduser())

@@ -1,0 +1,34 @@
+"""The adapter for NumPy arrays, which run on the CPU."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from cubind._invocation import Invocation
+from cubind._reference import run_reference
+from cubind._spec import Array, Spec, dtype_name, spec_of
+
+xp = np
+
+
+def specs_of(arrays: Sequence[Array]) -> list[Spec]:
+    return [spec_of(array) for array in arrays]
+
+
+def call(invocation: Invocation, inputs: Sequence[Array]) -> list[Array]:
+    specs = specs_of(inputs)
+    outputs = invocation.output_specs(specs)
+    cpu_call = invocation.cpu_call(specs)
+    if cpu_call is None:
+        return run_reference(invocation, inputs, [(spec.shape, spec.dtype) for spec in outputs], np.asarray)
+    arrays = [np.require(array, array.dtype.newbyteorder("="), ("C", "A")) for array in inputs]
+    results = [np.empty(spec.shape, spec.dtype) for spec in outputs]
+    cpu_call.run_on_cpu([(array.ctypes.data, array.shape, dtype_name(array.dtype)) for array in (*arrays, *results)])
+    return results
+
+
+def with_gradient(
+    function: Callable[..., Any], forward: Callable[..., Any], backward: Callable[..., Any]
+) -> Callable[..., Any]:
+    return function

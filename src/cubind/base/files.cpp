@@ -1,0 +1,40 @@
+#include "cubind/base/files.h"
+
+#include <unistd.h>
+
+#include <cerrno>
+#include <fstream>
+#include <random>
+
+#include "cubind/base/error.h"
+
+namespace cubind {
+
+std::string read_file(const std::filesystem::path& path, size_t limit_bytes) {
+  std::error_code failure;
+  const auto size = std::filesystem::file_size(path, failure);
+  if (failure) throw InvalidArgument("cannot read ", path.string(), ": ", failure.message());
+  if (size > limit_bytes) throw InvalidArgument(path.string(), " has ", size, " bytes, and the limit is ", limit_bytes);
+  std::string bytes(size, '\0');
+  std::ifstream file(path, std::ios::binary);
+  if (!file.read(bytes.data(), static_cast<std::streamsize>(size))) {
+    throw InvalidArgument("cannot read ", path.string(), ": ", std::generic_category().message(errno));
+  }
+  return bytes;
+}
+
+void write_file(const std::filesystem::path& path, std::string_view bytes) {
+  // The process id alone is not unique on a folder that containers share.
+  const std::filesystem::path aside = concat(path.string(), ".", getpid(), "-", std::random_device()(), ".tmp");
+  std::ofstream file(aside, std::ios::binary);
+  file.write(bytes.data(), static_cast<std::streamsize>(bytes.size()));
+  file.close();
+  std::error_code failure(file ? 0 : errno, std::generic_category());
+  if (file) std::filesystem::rename(aside, path, failure);
+  if (file && !failure) return;
+  std::error_code ignored;
+  std::filesystem::remove(aside, ignored);
+  throw Error("cannot write ", path.string(), ": ", failure.message());
+}
+
+}  // namespace cubind

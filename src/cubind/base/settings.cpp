@@ -1,0 +1,84 @@
+#include "cubind/base/settings.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "cubind/base/error.h"
+
+namespace cubind {
+namespace {
+
+std::optional<std::string> variable(const char* name) {
+  const char* value = std::getenv(name);
+  if (value == nullptr || trim(value).empty()) return std::nullopt;
+  return std::string(trim(value));
+}
+
+std::string choice(const char* name, const std::vector<std::string>& choices, const std::string& otherwise) {
+  const auto value = variable(name);
+  if (!value) return otherwise;
+  std::string chosen = normalize_choice(*value);
+  if (std::ranges::find(choices, chosen) == choices.end()) {
+    throw InvalidArgument(name, "=", *value, " is unknown; the choices are ", join(choices));
+  }
+  return chosen;
+}
+
+/// Env files and service units pass quotes and `~` through as they are.
+std::optional<std::filesystem::path> path_variable(const char* name) {
+  auto value = variable(name);
+  if (!value) return std::nullopt;
+  if (value->size() > 2 && value->front() == value->back() && (value->front() == '"' || value->front() == '\'')) {
+    value = value->substr(1, value->size() - 2);
+  }
+  const auto home = variable("HOME");
+  if (home && (*value == "~" || value->starts_with("~/"))) return *home + value->substr(1);
+  return *value;
+}
+
+}  // namespace
+
+PlanSettings PlanSettings::from_environment() {
+  PlanSettings settings;
+  settings.backend = choice("CUBIND_BACKEND", {"auto", "tuned", "portable"}, "auto");
+  const std::string policy = choice("CUBIND_ON_FALLBACK", {"ignore", "warn", "error"}, "warn");
+  if (policy == "ignore") settings.on_fallback = FallbackPolicy::kIgnore;
+  if (policy == "error") settings.on_fallback = FallbackPolicy::kError;
+  if (const auto arch = variable("CUBIND_ARCH")) {
+    try {
+      settings.arch = Arch::parse(*arch);
+    } catch (const InvalidArgument& error) {
+      throw InvalidArgument("CUBIND_ARCH: ", error.what());
+    }
+  }
+  return settings;
+}
+
+std::optional<std::filesystem::path> cache_dir_setting() {
+  if (auto dir = path_variable("CUBIND_CACHE_DIR")) return dir;
+  if (const auto dir = path_variable("XDG_CACHE_HOME"); dir && dir->is_absolute()) return *dir / "cubind";
+  if (const auto home = path_variable("HOME")) return *home / ".cache" / "cubind";
+  return std::nullopt;
+}
+
+std::optional<std::filesystem::path> nvrtc_path_setting() { return path_variable("CUBIND_NVRTC_PATH"); }
+
+std::vector<std::filesystem::path> toolkit_roots_setting() {
+  std::vector<std::filesystem::path> roots;
+  for (const char* name : {"CUDA_HOME", "CUDA_PATH"}) {
+    if (const auto root = path_variable(name)) roots.push_back(*root);
+  }
+  roots.emplace_back("/usr/local/cuda");
+  return roots;
+}
+
+std::vector<std::filesystem::path> program_dirs_setting() {
+  std::vector<std::filesystem::path> dirs;
+  std::istringstream list(variable("PATH").value_or(""));
+  for (std::string dir; std::getline(list, dir, ':');) {
+    if (!dir.empty()) dirs.emplace_back(dir);
+  }
+  return dirs;
+}
+
+}  // namespace cubind

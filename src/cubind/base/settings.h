@@ -1,0 +1,38 @@
+// The environment variables. Nothing else reads the environment. Each call reads it afresh; an empty variable counts
+// as unset, and an unknown value throws InvalidArgument.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "cubind/base/arch.h"
+
+namespace cubind {
+
+enum class FallbackPolicy : uint8_t { kIgnore, kWarn, kError };
+
+/// The settings that decide which Plan an op gets.
+struct PlanSettings {
+  std::string backend = "auto";                        ///< CUBIND_BACKEND
+  FallbackPolicy on_fallback = FallbackPolicy::kWarn;  ///< CUBIND_ON_FALLBACK
+  std::optional<Arch> arch;                            ///< CUBIND_ARCH
+
+  static PlanSettings from_environment();
+};
+
+/// CUBIND_CACHE_DIR, or `cubind` under the XDG cache folder. Nothing if the user has no home.
+std::optional<std::filesystem::path> cache_dir_setting();
+
+/// CUBIND_NVRTC_PATH: the NVRTC library to use, and no other.
+std::optional<std::filesystem::path> nvrtc_path_setting();
+
+/// CUDA_HOME, CUDA_PATH and the usual place of a toolkit.
+std::vector<std::filesystem::path> toolkit_roots_setting();
+
+/// The folders of PATH.
+std::vector<std::filesystem::path> program_dirs_setting();
+
+}  // namespace cubind

@@ -1,0 +1,55 @@
+// One use of a library op: its operands' specs and its static attributes.
+#pragma once
+
+#include <map>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "cubind/plan/spec.h"
+
+namespace cubind {
+
+struct Operand {
+  std::string name;
+  Spec spec;
+};
+
+using Attribute = std::variant<bool, int64_t, double, std::string>;
+
+/// Values for a backend's knobs. A knob that is left out is chosen by the op.
+using Config = std::map<std::string, int64_t, std::less<>>;
+
+/// The getters throw InvalidArgument for a value of the wrong type. An attribute that is left out takes `otherwise`.
+struct Call {
+  std::string op;
+  std::vector<Operand> inputs;  ///< Optional ones are simply left out.
+  std::map<std::string, Attribute, std::less<>> attributes;
+  Config config;
+  std::string backend = "auto";
+  /// How many leading dimensions vmap has added to every operand.
+  int mapped_rank = 0;
+
+  [[nodiscard]] const Spec& input(std::string_view name) const;
+  /// Null if there is none of that name.
+  [[nodiscard]] const Spec* find(std::string_view name) const;
+
+  [[nodiscard]] bool has(std::string_view attribute) const { return attributes.contains(attribute); }
+  [[nodiscard]] bool flag(std::string_view name, bool otherwise = false) const;
+  [[nodiscard]] int64_t integer(std::string_view name, int64_t otherwise) const;
+  [[nodiscard]] double real(std::string_view name, double otherwise) const;
+  /// The position of the value among `choices`, in any letter case. The first choice is the default.
+  [[nodiscard]] int choice(std::string_view name, std::initializer_list<std::string_view> choices) const;
+  [[nodiscard]] int64_t knob(std::string_view name, int64_t otherwise) const;
+
+  /// As in "mxfp8.quantize(x: bfloat16[4, 64])".
+  [[nodiscard]] std::string describe() const;
+
+  /// A versioned format, for programs that are exported for the CPU. It has the inputs' names but not their specs.
+  [[nodiscard]] std::string serialize() const;
+  static Call deserialize(std::string_view bytes);
+};
+
+std::string describe_call(std::string_view op, const std::vector<Operand>& inputs);
+
+}  // namespace cubind

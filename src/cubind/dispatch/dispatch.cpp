@@ -1,0 +1,132 @@
+#include "cubind/dispatch/dispatch.h"
+
+#include <algorithm>
+
+#include "cubind/base/error.h"
+#include "cubind/driver/device.h"
+
+namespace cubind {
+namespace {
+
+std::string named_backend(const Call& call) {
+  const std::vector<std::string> choices = {"auto", "tuned", "portable", "cpu"};
+  std::string name = normalize_choice(call.backend);
+  if (std::ranges::find(choices, name) == choices.end()) {
+    throw InvalidArgument(call.op, ": backend is \"", call.backend, "\"; pass one of ", join(choices));
+  }
+  return name;
+}
+
+void check_config(const Op& op, const Call& call) {
+  for (const auto& [name, value] : call.config) {
+    const auto knob = std::ranges::find(op.knobs, name, &Knob::name);
+    if (knob == op.knobs.end()) {
+      std::vector<std::string> names;
+      for (const Knob& known : op.knobs) names.push_back(known.name);
+      throw InvalidArgument(op.name, ": config has no knob ", name, "; ",
+                            names.empty() ? "this op has none" : "the knobs are " + join(names));
+    }
+    if (std::ranges::find(knob->choices, value) == knob->choices.end()) {
+      throw InvalidArgument(op.name, ": config sets ", name, " to ", value, "; pass one of ", join(knob->choices));
+    }
+  }
+}
+
+std::vector<Operand> validate(const Call& call, Guards& guards) {
+  const Op& op = find_op(call.op);
+  named_backend(call);
+  check_config(op, call);
+  for (const Operand& input : call.inputs) {
+    if (input.spec.rank() > kMaxRank || input.spec.rank() < call.mapped_rank) {
+      throw InvalidArgument(op.name, ": ", input.name, " has rank ", input.spec.rank(), "; it must be within ",
+                            call.mapped_rank, "..", kMaxRank);
+    }
+  }
+  return op.infer(call, guards);
+}
+
+/// The buffers and guards that every backend starts from.
+Plan empty_plan(const Call& call) {
+  Plan plan(call.op);
+  for (const Operand& input : call.inputs) plan.add_input(input.name, input.spec);
+  for (const Operand& output : validate(call, plan.guards())) plan.add_output(output.name, output.spec);
+  return plan;
+}
+
+bool all_outputs_empty(const Plan& plan) {
+  return std::ranges::all_of(plan.buffers(), [](const Buffer& buffer) {
+    return buffer.role != Buffer::Role::kOutput || buffer.size().known() == 0;
+  });
+}
+
+}  // namespace
+
+std::vector<Operand> infer_outputs(const Call& call) {
+  Guards guards(call.op);
+  return validate(call, guards);
+}
+
+DeviceInfo planning_target(const PlanSettings& settings) {
+  if (settings.arch) return DeviceInfo::typical(*settings.arch);
+  if (const auto reason = why_no_gpu()) {
+    throw Unsupported("there is no GPU to plan for: ", *reason,
+                      "; set CUBIND_ARCH, to sm_90a say, to plan without one");
+  }
+  return device_info(current_device());
+}
+
+Choice plan_call(const Call& call, const PlanSettings& settings, const WarningSink& warn) {
+  const Plan start = empty_plan(call);
+  std::string wanted = named_backend(call);
+  if (wanted == "cpu") {
+    throw Unsupported(call.op, ": backend=\"cpu\" takes arrays on the CPU, and these are on a GPU; move them first");
+  }
+  if (wanted == "auto") wanted = settings.backend;
+  const DeviceInfo gpu = planning_target(settings);
+
+  std::vector<Candidate> candidates;
+  for (const GpuBackend& backend : find_op(call.op).gpu_backends) {
+    if (wanted != "auto" && wanted != backend.name) continue;
+    candidates.push_back({backend.name, [&]() -> std::optional<Plan> {
+                            if (const auto reason = backend.why_not(call, gpu)) throw Unsupported(*reason);
+                            Plan plan = start;
+                            if (!all_outputs_empty(plan)) backend.plan(call, gpu, plan);
+                            plan.check_fits(gpu);
+                            return plan;
+                          }});
+  }
+  if (candidates.empty()) throw Unsupported(call.op, " has no ", wanted, " backend; use auto");
+  return choose(call.op, call.inputs, candidates, settings.on_fallback, warn);
+}
+
+void check_cpu_backend(const Call& call) {
+  const std::string wanted = named_backend(call);
+  if (wanted != "auto" && wanted != "cpu") {
+    throw Unsupported(call.op, ": backend=\"", wanted,
+                      "\" takes arrays on a GPU, and these are on the CPU; move them, ", "or leave backend out");
+  }
+}
+
+void run_on_cpu(Call call, std::span<const Tensor> tensors) {
+  check_cpu_backend(call);
+  if (tensors.size() < call.inputs.size()) {
+    throw InvalidArgument(call.op, " takes ", call.inputs.size(), " inputs, but got ", tensors.size());
+  }
+  for (size_t index = 0; index < call.inputs.size(); ++index) call.inputs[index].spec = tensors[index].spec();
+  const Plan plan = empty_plan(call);
+  if (tensors.size() != plan.buffers().size()) {
+    throw InvalidArgument(call.op, " takes ", plan.buffers().size(), " inputs and outputs, but got ", tensors.size());
+  }
+  HostTensors host;
+  for (const Buffer& buffer : plan.buffers()) {
+    const Spec given = tensors[buffer.index].spec();
+    const auto same = [](const Expr& left, const Expr& right) { return left.same_as(right); };
+    if (given.dtype != buffer.dtype || !std::ranges::equal(given.shape, buffer.shape, same)) {
+      throw InvalidArgument(call.op, ": ", buffer.name, " is ", given, ", but must be ", buffer);
+    }
+    host.add(buffer.name, tensors[buffer.index].data);
+  }
+  if (!all_outputs_empty(plan)) find_op(call.op).run_cpu(call, host);
+}
+
+}  // namespace cubind

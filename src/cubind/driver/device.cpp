@@ -1,0 +1,97 @@
+#include "cubind/driver/device.h"
+
+#include <array>
+#include <atomic>
+#include <memory>
+
+#include "cubind/base/error.h"
+#include "cubind/driver/cuda_api.h"
+
+namespace cubind {
+namespace {
+
+void check_ordinal(int device) {
+  if (device < 0 || device >= kMaxDevices)
+    throw InvalidArgument("device ", device, " is not within 0..", kMaxDevices - 1);
+}
+
+CUdevice handle_of(int device) {
+  int count = 0;
+  check(cuda().cuDeviceGetCount(&count), "count the GPUs");
+  if (device >= count) throw InvalidArgument("there is no device ", device, "; this process sees ", count, " GPUs");
+  CUdevice handle = 0;
+  check(cuda().cuDeviceGet(&handle, device), "open the GPU");
+  return handle;
+}
+
+DeviceInfo query(int device) {
+  const CUdevice handle = handle_of(device);
+  const auto attribute = [&](CUdevice_attribute which) {
+    int value = 0;
+    check(cuda().cuDeviceGetAttribute(&value, which, handle), "read the GPU's attributes");
+    return value;
+  };
+  std::array<char, 256> name{};
+  check(cuda().cuDeviceGetName(name.data(), name.size() - 1, handle), "read the GPU's name");
+  const int sm = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+                 attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+  return {.name = name.data(),
+          .arch = Arch::of_card(sm),
+          .sm_count = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+          .smem_bytes = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)};
+}
+
+/// Retained for good. Threads that race here get the same context.
+CUcontext primary_context(int device) {
+  static std::array<std::atomic<CUcontext>, kMaxDevices> contexts;
+  check_ordinal(device);
+  CUcontext context = contexts[device].load(std::memory_order_acquire);
+  if (context != nullptr) return context;
+  const RelaxedCapture relaxed;
+  check(cuda().cuDevicePrimaryCtxRetain(&context, handle_of(device)), "open the GPU's context");
+  contexts[device].store(context, std::memory_order_release);
+  return context;
+}
+
+}  // namespace
+
+std::optional<std::string> why_no_gpu() {
+  try {
+    int count = 0;
+    check(cuda().cuDeviceGetCount(&count), "count the GPUs");
+    if (count == 0) return "the driver sees no GPU";
+    return std::nullopt;
+  } catch (const Error& error) {
+    return error.what();
+  }
+}
+
+int current_device() {
+  CUdevice device = 0;
+  return cuda().cuCtxGetDevice(&device) == CUDA_SUCCESS ? device : 0;
+}
+
+const DeviceInfo& device_info(int device) {
+  static std::array<std::atomic<const DeviceInfo*>, kMaxDevices> infos;
+  check_ordinal(device);
+  const DeviceInfo* info = infos[device];
+  if (info != nullptr) return *info;
+  auto fresh = std::make_unique<const DeviceInfo>(query(device));
+  return infos[device].compare_exchange_strong(info, fresh.get()) ? *fresh.release() : *info;
+}
+
+DeviceScope::DeviceScope(int device) {
+  CUcontext wanted = primary_context(device);
+  CUcontext current = nullptr;
+  check(cuda().cuCtxGetCurrent(&current), "read the current context");
+  if (current == wanted) return;
+  check(cuda().cuCtxPushCurrent(wanted), "switch to the GPU's context");
+  pushed_ = true;
+}
+
+DeviceScope::~DeviceScope() {
+  CUcontext popped = nullptr;
+  if (pushed_) cuda().cuCtxPopCurrent(&popped);  // It only changes this thread's state, so a capture is safe.
+}
+
+}  // namespace cubind

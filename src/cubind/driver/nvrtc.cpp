@@ -1,0 +1,131 @@
+#include "cubind/driver/nvrtc.h"
+
+#include <nvrtc.h>
+
+#include <algorithm>
+#include <atomic>
+#include <memory>
+
+#include "cubind/base/error.h"
+#include "cubind/driver/shared_library.h"
+#include "cubind/driver/toolkit.h"
+
+#define CUBIND_NVRTC_FUNCTIONS(X) \
+  X(nvrtcVersion)                 \
+  X(nvrtcGetErrorString)          \
+  X(nvrtcCreateProgram)           \
+  X(nvrtcDestroyProgram)          \
+  X(nvrtcAddNameExpression)       \
+  X(nvrtcCompileProgram)          \
+  X(nvrtcGetLoweredName)          \
+  X(nvrtcGetProgramLogSize)       \
+  X(nvrtcGetProgramLog)           \
+  X(nvrtcGetPTXSize)              \
+  X(nvrtcGetPTX)                  \
+  X(nvrtcGetCUBINSize)            \
+  X(nvrtcGetCUBIN)                \
+  X(nvrtcGetLTOIRSize)            \
+  X(nvrtcGetLTOIR)
+
+namespace cubind {
+namespace {
+
+struct NvrtcApi {
+#define CUBIND_DECLARE(name) decltype(&::name) name = nullptr;  // NOLINT(bugprone-macro-parentheses)
+  CUBIND_NVRTC_FUNCTIONS(CUBIND_DECLARE)
+#undef CUBIND_DECLARE
+  NvrtcInfo info;
+
+  void check(nvrtcResult result, std::string_view action) const {
+    if (result != NVRTC_SUCCESS) throw Error("NVRTC cannot ", action, ": ", nvrtcGetErrorString(result));
+  }
+};
+
+NvrtcApi open_nvrtc() {
+  std::string why_not;
+  for (const std::string& candidate : nvrtc_candidates()) {
+    const auto library = SharedLibrary::open(candidate, why_not);
+    if (!library) continue;
+    NvrtcApi api;
+#define CUBIND_BIND(name) library->bind(api.name, #name);
+    CUBIND_NVRTC_FUNCTIONS(CUBIND_BIND)
+#undef CUBIND_BIND
+    api.check(api.nvrtcVersion(&api.info.major, &api.info.minor), "give its version");
+    api.info.path = library->file_of("nvrtcVersion");
+    std::error_code ignored;
+    api.info.file_bytes = std::filesystem::file_size(api.info.path, ignored);
+    if (api.info.major == 13) return api;
+    why_not = concat(api.info.path, " is version ", api.info.major, ".", api.info.minor);
+  }
+  throw Unsupported("NVRTC 13 is not available (", why_not, "); install the package nvidia-cuda-nvrtc, or set ",
+                    "CUBIND_NVRTC_PATH to the library");
+}
+
+/// No lock is held while it opens, because the locator may wait for Python's.
+const NvrtcApi& nvrtc() {
+  static std::atomic<const NvrtcApi*> opened = nullptr;
+  const NvrtcApi* api = opened;
+  if (api != nullptr) return *api;
+  auto fresh = std::make_unique<const NvrtcApi>(open_nvrtc());
+  return opened.compare_exchange_strong(api, fresh.get()) ? *fresh.release() : *api;
+}
+
+template <class GetSize, class Get>
+std::string fetch(nvrtcProgram program, GetSize get_size, Get get, std::string_view what) {
+  size_t size = 0;
+  nvrtc().check(get_size(program, &size), concat("measure its ", what));
+  std::string bytes(size, '\0');
+  if (size > 0) nvrtc().check(get(program, bytes.data()), concat("hand over its ", what));
+  return bytes;
+}
+
+std::string without_terminator(std::string text) {
+  while (text.ends_with('\0')) text.pop_back();
+  return text;
+}
+
+}  // namespace
+
+const NvrtcInfo& nvrtc_info() { return nvrtc().info; }
+
+NvrtcOutput run_nvrtc(const NvrtcInput& input) {
+  const NvrtcApi& api = nvrtc();
+  std::vector<const char*> header_names;
+  std::vector<const char*> header_texts;
+  for (const NamedText& header : input.headers) {
+    header_names.push_back(header.name);
+    header_texts.push_back(header.text);
+  }
+  nvrtcProgram program = nullptr;
+  api.check(api.nvrtcCreateProgram(&program, input.text.c_str(), input.file_name.c_str(),
+                                   static_cast<int>(input.headers.size()), header_texts.data(), header_names.data()),
+            "create a program");
+  const std::unique_ptr<nvrtcProgram, decltype(api.nvrtcDestroyProgram)> owner(&program, api.nvrtcDestroyProgram);
+  for (const std::string& expression : input.name_expressions) {
+    api.check(api.nvrtcAddNameExpression(program, expression.c_str()), "take a kernel's name");
+  }
+  // NVRTC's own cache would start the driver, and a hit in it has no report from ptxas.
+  std::vector<const char*> options = {"--no-cache"};
+  for (const std::string& option : input.options) options.push_back(option.c_str());
+  const nvrtcResult result = api.nvrtcCompileProgram(program, static_cast<int>(options.size()), options.data());
+
+  NvrtcOutput output;
+  output.log = without_terminator(fetch(program, api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog, "log"));
+  if (result == NVRTC_ERROR_COMPILATION || result == NVRTC_ERROR_INVALID_OPTION) return output;
+  api.check(result, output.log.empty() ? "compile" : concat("compile (", trim(output.log), ")"));
+  output.succeeded = true;
+  if (std::ranges::find(input.options, "-dlto") != input.options.end()) {
+    output.lto_ir = fetch(program, api.nvrtcGetLTOIRSize, api.nvrtcGetLTOIR, "LTO-IR");
+    return output;
+  }
+  output.ptx = without_terminator(fetch(program, api.nvrtcGetPTXSize, api.nvrtcGetPTX, "PTX"));
+  output.cubin = fetch(program, api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN, "cubin");
+  for (const std::string& expression : input.name_expressions) {
+    const char* lowered = nullptr;
+    api.check(api.nvrtcGetLoweredName(program, expression.c_str(), &lowered), "give a kernel's symbol");
+    output.lowered_names.emplace_back(lowered);
+  }
+  return output;
+}
+
+}  // namespace cubind

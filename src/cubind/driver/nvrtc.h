@@ -1,0 +1,45 @@
+// NVRTC, opened on first use.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace cubind {
+
+struct NvrtcInfo {
+  int major = 0;
+  int minor = 0;
+  uintmax_t file_bytes = 0;  ///< Tells patch releases apart, which the version does not.
+  std::string path;
+};
+
+/// Throws Unsupported, and names the package to install, if NVRTC is absent.
+const NvrtcInfo& nvrtc_info();
+
+/// A header held in memory. Both strings end in a NUL.
+struct NamedText {
+  const char* name;
+  const char* text;
+};
+
+struct NvrtcInput {
+  std::string text;
+  std::string file_name;
+  std::vector<NamedText> headers;
+  std::vector<std::string> options;
+  std::vector<std::string> name_expressions;
+};
+
+struct NvrtcOutput {
+  bool succeeded = false;
+  std::string log;
+  std::string ptx;
+  std::string cubin;
+  std::string lto_ir;
+  std::vector<std::string> lowered_names;
+};
+
+NvrtcOutput run_nvrtc(const NvrtcInput& input);
+
+}  // namespace cubind

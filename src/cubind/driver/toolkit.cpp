@@ -1,0 +1,62 @@
+#include "cubind/driver/toolkit.h"
+
+#include <unistd.h>
+
+#include <atomic>
+
+#include "cubind/base/settings.h"
+
+namespace cubind {
+namespace {
+
+constexpr std::string_view kNvrtcFile = "libnvrtc.so.13";
+
+std::atomic<ToolkitLocator> front_end_locator = nullptr;
+
+std::vector<std::filesystem::path> locate(const std::string& part) {
+  const ToolkitLocator locator = front_end_locator;
+  return locator != nullptr ? locator(part) : std::vector<std::filesystem::path>();
+}
+
+bool is_there(const std::filesystem::path& path, int mode = R_OK) { return access(path.c_str(), mode) == 0; }
+
+}  // namespace
+
+void set_toolkit_locator(ToolkitLocator locator) { front_end_locator = locator; }
+
+std::vector<std::string> nvrtc_candidates() {
+  if (const auto named = nvrtc_path_setting()) {
+    std::error_code ignored;
+    return {std::filesystem::is_directory(*named, ignored) ? *named / kNvrtcFile : *named};
+  }
+  std::vector<std::string> candidates;
+  for (const auto& path : locate("nvrtc")) candidates.push_back(path);
+  for (const auto& root : toolkit_roots_setting()) {
+    for (const char* folder : {"lib64", "lib"}) {
+      if (is_there(root / folder / kNvrtcFile)) candidates.push_back(root / folder / kNvrtcFile);
+    }
+  }
+  candidates.emplace_back(kNvrtcFile);
+  return candidates;
+}
+
+std::vector<std::filesystem::path> toolkit_include_dirs() {
+  std::vector<std::filesystem::path> dirs = locate("include");
+  if (!dirs.empty()) return dirs;
+  for (const auto& root : toolkit_roots_setting()) {
+    if (is_there(root / "include" / "cuda_fp16.h")) return {root / "include", root / "include" / "cccl"};
+  }
+  return dirs;
+}
+
+std::optional<std::filesystem::path> find_toolkit_program(const std::string& name) {
+  std::vector<std::filesystem::path> candidates = locate(name);
+  for (const auto& root : toolkit_roots_setting()) candidates.push_back(root / "bin" / name);
+  for (const auto& dir : program_dirs_setting()) candidates.push_back(dir / name);
+  for (const auto& path : candidates) {
+    if (is_there(path, X_OK)) return path;
+  }
+  return std::nullopt;
+}
+
+}  // namespace cubind

@@ -1,0 +1,25 @@
+// Where NVRTC, CUDA's headers and its programs are.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace cubind {
+
+/// Gives the paths of one part: "nvrtc" (the library), "include" (folders) or a program's name.
+using ToolkitLocator = std::vector<std::filesystem::path> (*)(const std::string& part);
+
+/// A front end's way to find parts, such as in Python's packages. It is asked before any toolkit is looked for.
+void set_toolkit_locator(ToolkitLocator locator);
+
+/// What to pass to dlopen, best first.
+std::vector<std::string> nvrtc_candidates();
+
+/// The folders of CUDA's and CCCL's headers. Empty if none is installed.
+std::vector<std::filesystem::path> toolkit_include_dirs();
+
+std::optional<std::filesystem::path> find_toolkit_program(const std::string& name);
+
+}  // namespace cubind

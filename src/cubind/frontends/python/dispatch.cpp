@@ -1,0 +1,134 @@
+// Library ops, the fallback loop and the settings.
+#include "cubind/dispatch/dispatch.h"
+
+#include "cubind/driver/device.h"
+#include "cubind/frontends/python/casters.h"
+
+namespace cubind::python {
+namespace {
+
+/// From pairs of a name and a spec.
+std::vector<Operand> to_operands(nb::handle pairs) {
+  std::vector<Operand> operands;
+  for (const nb::handle pair : pairs) operands.push_back({nb::cast<std::string>(pair[0]), to_spec(pair[1])});
+  return operands;
+}
+
+Attribute to_attribute(nb::handle value, const std::string& what) {
+  if (nb::isinstance<nb::bool_>(value)) return nb::cast<bool>(value);
+  if (nb::isinstance<nb::float_>(value)) return nb::cast<double>(value);
+  if (nb::isinstance<nb::str>(value)) return nb::cast<std::string>(value);
+  if (const auto integer = try_expr(value)) return integer->evaluate({});
+  throw InvalidArgument(what, " is ", nb::repr(value).c_str(), "; pass a plain number, bool or string");
+}
+
+Call make_call(std::string op, nb::handle inputs, const nb::dict& attributes, const nb::dict& config,
+               nb::handle backend, int mapped_rank) {
+  Call call{.op = std::move(op), .inputs = to_operands(inputs), .backend = nb::str(backend).c_str()};
+  call.mapped_rank = mapped_rank;
+  for (const auto [key, value] : attributes) {
+    const std::string name = nb::str(key).c_str();
+    call.attributes[name] = to_attribute(value, concat(call.op, ": ", name));
+  }
+  for (const auto [key, value] : config) {
+    const std::string name = nb::str(key).c_str();
+    const auto integer = try_expr(value);
+    if (!integer) {
+      throw InvalidArgument(call.op, ": config sets ", name, " to ", nb::repr(value).c_str(), "; pass an integer");
+    }
+    call.config[name] = integer->evaluate({});
+  }
+  return call;
+}
+
+void warn_in_python(const std::string& message) {
+  const nb::gil_scoped_acquire acquire;
+  nb::module_::import_("cubind._errors").attr("warn_of_fallback")(to_text(message));
+}
+
+/// A plan function declines by raising cubind.Unsupported.
+Candidate to_candidate(nb::handle pair, const DeviceInfo& gpu) {
+  return {nb::cast<std::string>(pair[0]), [make_plan = nb::object(pair[1]), &gpu] {
+            try {
+              auto plan = nb::cast<std::optional<Plan>>(make_plan());
+              if (plan) plan->check_fits(gpu);
+              return plan;
+            } catch (const nb::python_error& error) {
+              if (!error.matches(nb::module_::import_("cubind._errors").attr("Unsupported"))) throw;
+              throw Unsupported(nb::str(error.value()).c_str());
+            }
+          }};
+}
+
+/// Each tensor is a triple of its address, shape and dtype's name.
+void run_on_host(const Call& call, nb::handle triples) {
+  std::vector<std::vector<int64_t>> shapes(nb::len(triples));
+  std::vector<Tensor> tensors;
+  for (const nb::handle triple : triples) {
+    std::vector<int64_t>& shape = shapes[tensors.size()];
+    shape = nb::cast<std::vector<int64_t>>(triple[1]);
+    void* data = PyLong_AsVoidPtr(nb::int_(triple[0]).ptr());
+    tensors.push_back({data, parse_dtype(nb::cast<std::string>(triple[2])), shape});
+  }
+  without_gil([&] { run_on_cpu(call, tensors); });
+}
+
+void bind_settings(nb::module_& module) {
+  nb::class_<DeviceInfo>(module, "DeviceInfo")
+      .def_ro("name", &DeviceInfo::name)
+      .def_prop_ro("arch", [](const DeviceInfo& self) { return self.arch.name(); })
+      .def_prop_ro("sm", [](const DeviceInfo& self) { return self.arch.sm; })
+      .def_ro("sm_count", &DeviceInfo::sm_count)
+      .def_ro("smem_bytes", &DeviceInfo::smem_bytes);
+  nb::class_<PlanSettings>(module, "PlanSettings")
+      .def_static("from_environment", &PlanSettings::from_environment)
+      .def("target", planning_target)
+      .def("__repr__", [](const PlanSettings& self) {
+        return concat(self.backend, "/", static_cast<int>(self.on_fallback), "/", self.arch ? self.arch->name() : "");
+      });
+  module.def("why_no_gpu", why_no_gpu);
+}
+
+}  // namespace
+
+void bind_dispatch(nb::module_& module) {
+  bind_settings(module);
+  nb::class_<Choice>(module, "Choice")
+      .def_ro("backend", &Choice::backend)
+      .def_prop_ro("plan", [](const Choice& self) { return self.plan; })
+      .def_ro("declined", &Choice::declined);
+
+  nb::class_<Call>(module, "Call")
+      .def_static("make", make_call)
+      .def("infer",
+           [](const Call& self) {
+             nb::dict outputs;
+             for (const Operand& output : infer_outputs(self)) outputs[output.name.c_str()] = from_spec(output.spec);
+             return outputs;
+           })
+      .def("plan",
+           [](const Call& self, const PlanSettings& settings) {
+             return without_gil([&] { return plan_call(self, settings, warn_in_python); });
+           })
+      .def("for_cpu",
+           [](const Call& self) {
+             check_cpu_backend(self);
+             return to_bytes(self.serialize());
+           })
+      .def("run_on_cpu", run_on_host);
+
+  module.def("op_broadcasts", [](std::string_view op) { return find_op(op).broadcasts; });
+  module.def("op_knobs", [](std::string_view op) {
+    nb::dict knobs;
+    for (const Knob& knob : find_op(op).knobs) knobs[knob.name.c_str()] = knob.choices;
+    return knobs;
+  });
+  module.def("choose", [](const std::string& op, nb::handle inputs, nb::handle pairs, const PlanSettings& settings) {
+    const DeviceInfo gpu = planning_target(settings);
+    std::vector<Candidate> candidates;
+    for (const nb::handle pair : pairs) candidates.push_back(to_candidate(pair, gpu));
+    return choose(op, to_operands(inputs), candidates, settings.on_fallback, warn_in_python);
+  });
+}
+
+}  // namespace cubind::python

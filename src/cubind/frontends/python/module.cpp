@@ -1,0 +1,55 @@
+// The extension cubind._core: its errors, and what JAX must register.
+#include "cubind/frontends/python/casters.h"
+#include "cubind/frontends/xla/handlers.h"
+
+namespace cubind::python {
+namespace {
+
+void raise_as(const char* type, const Error& error) {
+  PyErr_SetObject(nb::module_::import_("cubind._errors").attr(type).ptr(), to_text(error.what()).ptr());
+}
+
+void translate(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const InvalidArgument& error) {
+    raise_as("InvalidArgument", error);
+  } catch (const CompileError& error) {
+    raise_as("CompileError", error);
+  } catch (const Unsupported& error) {
+    raise_as("Unsupported", error);
+  } catch (const FallbackError& error) {
+    raise_as("FallbackError", error);
+  } catch (const Error& error) {
+    raise_as("Error", error);
+  }
+}
+
+nb::tuple from_target(const xla_ffi::Target& target) {
+  nb::dict stages;
+  if (target.initialize != nullptr) stages["initialize"] = nb::capsule(target.initialize);
+  stages["execute"] = nb::capsule(target.execute);
+  return nb::make_tuple(target.name, stages);
+}
+
+}  // namespace
+
+nb::str to_text(std::string_view text) {
+  return nb::steal<nb::str>(PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "replace"));
+}
+
+}  // namespace cubind::python
+
+NB_MODULE(_core, module) {
+  using namespace cubind::python;  // NOLINT(google-build-using-namespace)
+  // JAX's caches hold our objects until the process ends.
+  nb::set_leak_warnings(false);
+  nb::register_exception_translator(translate);
+  module.attr("version") = CUBIND_VERSION;
+  bind_sizes(module);
+  bind_jit(module);
+  bind_plan(module);
+  bind_dispatch(module);
+  module.def("xla_gpu_target", [] { return from_target(cubind::xla_ffi::gpu_target()); });
+  module.def("xla_cpu_target", [] { return from_target(cubind::xla_ffi::cpu_target()); });
+}

@@ -1,0 +1,98 @@
+// Building a Plan. Buffers cross as their indices.
+#include "cubind/plan/plan.h"
+
+#include "cubind/frontends/python/casters.h"
+#include "cubind/jit/binary.h"
+
+namespace cubind::python {
+namespace {
+
+std::variant<Expr, double> to_number(nb::handle object) {
+  if (nb::isinstance<nb::float_>(object)) return nb::cast<double>(object);
+  return to_expr(object, "a number that is not a float");
+}
+
+Dim3 to_dim3(nb::handle sizes, const std::string& what) {
+  const bool several = nb::isinstance<nb::tuple>(sizes) || nb::isinstance<nb::list>(sizes);
+  Shape dims = several ? to_shape(sizes, what) : Shape{to_expr(sizes, what)};
+  if (dims.empty() || dims.size() > 3) throw InvalidArgument(what, " has ", dims.size(), " sizes; pass one to three");
+  dims.resize(3, 1);
+  return {dims[0], dims[1], dims[2]};
+}
+
+void bind_argument(nb::module_& module) {
+  nb::class_<Argument>(module, "Argument")
+      .def_static("null", [] { return Argument(nullptr); })
+      .def_static(
+          "number",
+          [](nb::handle value) { return std::visit([](auto typed) { return Argument(typed); }, to_number(value)); })
+      .def_static("scalar", [](std::string_view dtype,
+                               nb::handle value) { return Argument(Scalar{parse_dtype(dtype), to_number(value)}); })
+      .def_static("pointer",
+                  [](int buffer, nb::handle offset_bytes, std::string_view dtype) {
+                    return Argument(Pointer{buffer, to_expr(offset_bytes, "an offset"), parse_dtype(dtype)});
+                  })
+      .def_static("struct", [](std::vector<Argument> fields) { return Argument(Struct{std::move(fields)}); })
+      .def_static("tensor_map", [](const Argument& base, nb::handle shape, nb::handle strides_bytes,
+                                   std::vector<int64_t> box, int64_t swizzle, int64_t l2_promotion, bool fill_nan) {
+        return Argument(TensorMap{std::get<Pointer>(base.value), to_shape(shape, "a tensor map's size"),
+                                  to_shape(strides_bytes, "a tensor map's stride"), std::move(box), swizzle,
+                                  l2_promotion, fill_nan});
+      });
+}
+
+}  // namespace
+
+void bind_plan(nb::module_& module) {
+  bind_argument(module);
+  nb::class_<Plan>(module, "Plan")
+      .def(nb::init<std::string>())
+      .def_prop_ro("name", &Plan::name)
+      .def("add_input", [](Plan& self, std::string name,
+                           nb::handle spec) { return self.add_input(std::move(name), to_spec(spec)).index; })
+      .def("add_output",
+           [](Plan& self, std::string name, nb::handle spec, std::optional<int> alias) {
+             return self.add_output(std::move(name), to_spec(spec), alias).index;
+           })
+      .def("add_scratch", [](Plan& self, std::string name,
+                             nb::handle spec) { return self.add_scratch(std::move(name), to_spec(spec)).index; })
+      .def("require", [](Plan& self, nb::handle condition,
+                         std::string message) { self.require(to_condition(condition), std::move(message)); })
+      .def("fill", [](Plan& self, int buffer, nb::handle value) { self.fill(self.buffer(buffer), to_number(value)); })
+      .def("copy", [](Plan& self, int to, int from) { self.copy(self.buffer(to), self.buffer(from)); })
+      .def("launch",
+           [](Plan& self, const Binary& binary, nb::handle grid, nb::handle block, nb::handle cluster,
+              nb::handle smem_bytes, bool programmatic, std::vector<Argument> args) {
+             self.launch({.kernel = binary.kernel(),
+                          .grid = to_dim3(grid, self.name() + ": grid"),
+                          .block = to_dim3(block, self.name() + ": block"),
+                          .cluster = to_dim3(cluster, self.name() + ": cluster"),
+                          .smem_bytes = to_expr(smem_bytes, self.name() + ": smem_bytes"),
+                          .programmatic = programmatic,
+                          .args = std::move(args)});
+           })
+      .def("scratch_bytes",
+           [](const Plan& self) {
+             nb::list sizes;
+             for (const Buffer& buffer : self.buffers()) {
+               if (buffer.role == Buffer::Role::kScratch) sizes.append(from_expr(buffer.bytes()));
+             }
+             return sizes;
+           })
+      .def("aliases",
+           [](const Plan& self) {
+             std::map<int, int> by_input;
+             int output = 0;
+             for (const Buffer& buffer : self.buffers()) {
+               if (buffer.alias) by_input[*buffer.alias] = output;
+               if (buffer.role == Buffer::Role::kOutput) ++output;
+             }
+             return by_input;
+           })
+      .def("step_count", [](const Plan& self) { return self.steps().size(); })
+      .def("serialize", [](const Plan& self) { return to_bytes(self.serialize()); })
+      .def_static("deserialize", [](const nb::bytes& bytes) { return Plan::deserialize(view_of(bytes)); })
+      .def("__str__", [](const Plan& self) { return to_text(concat(self)); });
+}
+
+}  // namespace cubind::python

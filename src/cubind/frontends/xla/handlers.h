@@ -1,0 +1,22 @@
+// The two XLA custom calls that all ops share: one runs a Plan on a GPU, the other a library op on the CPU.
+#pragma once
+
+#include <string_view>
+
+namespace cubind::xla_ffi {
+
+/// What a framework registers. The stages are XLA_FFI_Handler pointers; `initialize` may be null.
+struct Target {
+  /// It ends in the version of the call's attributes, because exported programs store it.
+  std::string_view name;
+  void* initialize;
+  void* execute;
+};
+
+/// Takes the attribute "plan", a serialized Plan. The results are its outputs, then its scratch.
+Target gpu_target();
+
+/// Takes the attribute "call", a serialized Call.
+Target cpu_target();
+
+}  // namespace cubind::xla_ffi

@@ -1,0 +1,125 @@
+#include "cubind/jit/binary.h"
+
+#include <cxxabi.h>
+
+#include <cstdlib>
+
+#include "cubind/base/error.h"
+#include "cubind/jit/compiler.h"
+#include "cubind/jit/diagnostics.h"
+#include "cubind/jit/disassembler.h"
+#include "cubind/jit/signature.h"
+
+namespace cubind {
+namespace {
+
+/// "scale<float>" for the symbol of `void scale<float>(const float*, ...)`.
+std::string plain_name(const std::string& symbol) {
+  if (!symbol.starts_with("_Z")) return symbol;
+  const std::unique_ptr<char, decltype(&std::free)> demangled(
+      abi::__cxa_demangle(symbol.c_str(), nullptr, nullptr, nullptr), &std::free);
+  if (!demangled) return symbol;
+  std::string_view name = demangled.get();
+  if (name.starts_with("void ")) name.remove_prefix(5);
+  int depth = 0;
+  for (size_t at = name.size(); at-- > 0;) {
+    if (name[at] == ')') ++depth;
+    if (name[at] == '(' && --depth == 0) return std::string(name.substr(0, at));
+  }
+  return std::string(name);
+}
+
+std::string find_symbol(const ImageContents& contents, const std::string& name) {
+  if (contents.kernels.contains(name)) return name;
+  std::vector<std::string> names;
+  std::vector<std::string> matches;
+  for (const auto& [symbol, entry] : contents.kernels) {
+    names.push_back(plain_name(symbol));
+    if (names.back() == name) matches.push_back(symbol);
+  }
+  if (matches.size() == 1) return matches.front();
+  if (!matches.empty()) throw InvalidArgument(name, " is overloaded; pass one of the symbols ", join(matches));
+  throw InvalidArgument("the module has no kernel ", name, "; it has ", names.empty() ? "none" : join(names));
+}
+
+}  // namespace
+
+std::ostream& operator<<(std::ostream& stream, const Resources& resources) {
+  return stream << resources.registers << " registers, " << resources.smem_bytes << " bytes of static shared memory, "
+                << resources.stack_bytes << " of stack, " << resources.spill_store_bytes << " of spill stores, "
+                << resources.spill_load_bytes << " of spill loads";
+}
+
+Binary::Binary(std::string name, std::string symbol, std::shared_ptr<const Image> image, KernelEntry entry)
+    : kernel_{.name = std::move(name),
+              .symbol = std::move(symbol),
+              .image = std::move(image),
+              .static_smem_bytes = entry.smem_bytes,
+              .max_threads = entry.max_threads},
+      entry_(std::move(entry)) {
+  for (const int64_t bytes : entry_.parameter_bytes) kernel_.parameters.push_back({.size_bytes = bytes});
+}
+
+Binary Binary::compile(std::shared_ptr<const Source> source, const std::string& name, Arch arch) {
+  auto output = compile_source(*source, name, arch, CompilerProduct::kCubin);
+  const ImageContents contents = read_cubin(output->cubin);
+  const auto entry = contents.kernels.find(output->lowered_names.at(0));
+  if (entry == contents.kernels.end()) throw CompileError(name, " of ", source->file, " is not a __global__ function");
+  Binary binary(name, entry->first, Image::make(Image::Kind::kCubin, arch, output->cubin), entry->second);
+  add_parameter_types(binary.kernel_.parameters, output->lowered_names.at(1));
+  binary.source_ = std::move(source);
+  binary.output_ = std::move(output);
+  return binary;
+}
+
+Binary Binary::from_image(std::shared_ptr<const Image> image, const ImageContents& contents, const std::string& name) {
+  const std::string symbol = find_symbol(contents, name);
+  return {name, symbol, std::move(image), contents.kernels.at(symbol)};
+}
+
+void Binary::need(bool available, std::string_view artifact) const {
+  if (available) return;
+  const bool is_ptx = kernel_.image->kind == Image::Kind::kPtx;
+  throw Unsupported(
+      kernel_.name, " has no ", artifact, ": it was given as ",
+      is_ptx ? "PTX, which the driver compiles when it is loaded" : "a cubin, which holds only machine code",
+      "; make the module from CUDA C++ to get every artifact");
+}
+
+const std::string& Binary::ptx() const {
+  need(output_ || kernel_.image->kind == Image::Kind::kPtx, "PTX");
+  return output_ ? output_->ptx : kernel_.image->bytes;
+}
+
+const std::string& Binary::cubin() const {
+  need(kernel_.image->kind == Image::Kind::kCubin, "cubin");
+  return kernel_.image->bytes;
+}
+
+std::string Binary::sass() const {
+  need(kernel_.image->kind == Image::Kind::kCubin, "SASS");
+  return disassemble(cubin(), kernel_.symbol);
+}
+
+std::string Binary::ir() const {
+  need(source_ != nullptr, "IR");
+  return compile_source(*source_, kernel_.name, kernel_.image->arch, CompilerProduct::kLtoIr)->lto_ir;
+}
+
+std::string Binary::log() const {
+  need(output_ != nullptr, "compiler log");
+  return localize_log(output_->log, *source_);
+}
+
+Resources Binary::resources() const {
+  need(kernel_.image->kind == Image::Kind::kCubin, "resource report");
+  const Spills bound = {.store_bytes = entry_.stack_bytes, .load_bytes = entry_.stack_bytes};
+  const Spills spills = output_ ? spills_in_log(output_->log, kernel_.symbol).value_or(bound) : bound;
+  return {.registers = entry_.registers,
+          .smem_bytes = entry_.smem_bytes,
+          .stack_bytes = entry_.stack_bytes,
+          .spill_store_bytes = spills.store_bytes,
+          .spill_load_bytes = spills.load_bytes};
+}
+
+}  // namespace cubind

@@ -1,0 +1,54 @@
+// A compiled kernel with its artifacts.
+#pragma once
+
+#include <iosfwd>
+#include <memory>
+#include <string>
+
+#include "cubind/driver/nvrtc.h"
+#include "cubind/jit/image_reader.h"
+#include "cubind/jit/source.h"
+#include "cubind/plan/kernel.h"
+
+namespace cubind {
+
+struct Resources {
+  int64_t registers = 0;
+  int64_t smem_bytes = 0;  ///< Static shared memory.
+  int64_t stack_bytes = 0;
+  /// A ready-made cubin has no report on spills; its stack then bounds both.
+  int64_t spill_store_bytes = 0;
+  int64_t spill_load_bytes = 0;
+};
+
+std::ostream& operator<<(std::ostream& stream, const Resources& resources);
+
+/// An artifact that the module's form cannot give throws Unsupported, and says why.
+class Binary {
+ public:
+  static Binary compile(std::shared_ptr<const Source> source, const std::string& name, Arch arch);
+  /// `name` is a symbol of the image, or the plain name of a C++ kernel if only one has it.
+  static Binary from_image(std::shared_ptr<const Image> image, const ImageContents& contents, const std::string& name);
+
+  [[nodiscard]] const Kernel& kernel() const { return kernel_; }
+
+  [[nodiscard]] const std::string& ptx() const;
+  [[nodiscard]] const std::string& cubin() const;
+  [[nodiscard]] std::string sass() const;
+  /// NVRTC's LTO-IR, made on demand.
+  [[nodiscard]] std::string ir() const;
+  /// The compiler's warnings and ptxas's report.
+  [[nodiscard]] std::string log() const;
+  [[nodiscard]] Resources resources() const;
+
+ private:
+  Binary(std::string name, std::string symbol, std::shared_ptr<const Image> image, KernelEntry entry);
+  void need(bool available, std::string_view artifact) const;
+
+  Kernel kernel_;
+  KernelEntry entry_;
+  std::shared_ptr<const Source> source_;
+  std::shared_ptr<const NvrtcOutput> output_;
+};
+
+}  // namespace cubind

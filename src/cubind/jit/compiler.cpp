@@ -1,0 +1,113 @@
+#include "cubind/jit/compiler.h"
+
+#include <algorithm>
+#include <cctype>
+
+#include "cubind/base/archive.h"
+#include "cubind/base/error.h"
+#include "cubind/base/hash.h"
+#include "cubind/jit/cache.h"
+#include "cubind/jit/diagnostics.h"
+#include "cubind/jit/includes.h"
+#include "cubind/jit/signature.h"
+
+namespace cubind {
+namespace {
+
+constexpr Format kKeyFormat = {.magic = "cubind-key\n", .version = 1, .title = "cache key"};
+constexpr size_t kMaxNameBytes = 65536;
+
+bool is_one_line(std::string_view text) { return text.find_first_of(std::string_view("\n\r\0", 3)) == text.npos; }
+
+bool starts_with_any(std::string_view text, std::initializer_list<std::string_view> prefixes) {
+  return std::ranges::any_of(prefixes, [&](std::string_view prefix) { return text.starts_with(prefix); });
+}
+
+void check_option(std::string_view option) {
+  if (!is_one_line(option)) throw InvalidArgument("an NVRTC option must be one line, not \"", option, "\"");
+  // These would bring in files that the cache key does not cover, or change what the compiler gives.
+  if (starts_with_any(option, {"-I", "--include-path", "-include", "--pre-include"})) {
+    throw InvalidArgument("the option ", option, " is not allowed; use include_dirs, and #include in the source");
+  }
+  if (starts_with_any(option, {"-arch", "--gpu-architecture", "-dlto", "--dlink-time-opt", "-optix", "--optix"})) {
+    throw InvalidArgument("the option ", option,
+                          " is not allowed; cubind sets the target, from the card or CUBIND_ARCH");
+  }
+}
+
+void check_define(const std::string& name, const std::string& value) {
+  const auto is_letter = [](unsigned char letter) { return std::isalnum(letter) != 0 || letter == '_'; };
+  if (name.empty() || std::isdigit(static_cast<unsigned char>(name[0])) != 0 || !std::ranges::all_of(name, is_letter)) {
+    throw InvalidArgument("defines: \"", name, "\" is not a macro name; use letters, digits and underscores");
+  }
+  if (!is_one_line(value) || value.ends_with('\\')) {
+    throw InvalidArgument("defines: the value of ", name, " must be one line; put longer text in the source");
+  }
+}
+
+std::vector<std::string> options_for(const Source& source, Arch arch, CompilerProduct product) {
+  std::vector<std::string> options = {"--gpu-architecture=" + arch.name()};
+  options.emplace_back(product == CompilerProduct::kLtoIr ? "-dlto" : "--ptxas-options=-v");
+  const auto sets_dialect = [](const std::string& option) { return starts_with_any(option, {"-std", "--std"}); };
+  if (std::ranges::none_of(source.options, sets_dialect)) options.emplace_back("--std=c++20");
+  for (const auto& [name, value] : source.defines) options.push_back(concat("-D", name, "=", value));
+  options.insert(options.end(), source.options.begin(), source.options.end());
+  return options;
+}
+
+std::string cache_key(const NvrtcInput& input, const Includes& includes) {
+  ArchiveWriter key(kKeyFormat);
+  const NvrtcInfo& compiler = nvrtc_info();
+  key.text(concat("nvrtc ", compiler.major, ".", compiler.minor, " ", compiler.file_bytes));
+  key.text(input.text);
+  key.text(includes.digest);
+  key.text(input.name_expressions.front());
+  for (const std::string& option : input.options) key.text(option);
+  const std::string sealed = std::move(key).finish();
+  return sealed.substr(sealed.size() - kDigestBytes);
+}
+
+}  // namespace
+
+Source checked_source(Source source) {
+  if (source.text.size() > kMaxSourceBytes) {
+    throw InvalidArgument(source.file, " has ", source.text.size(), " bytes, and the limit is ", kMaxSourceBytes);
+  }
+  source.text = normalize_source(source.text);
+  if (source.text.find('\0') != std::string::npos) {
+    throw InvalidArgument(source.file, " is not CUDA C++ text: it has a NUL byte; a cubin goes to from_cubin");
+  }
+  for (const auto& [name, value] : source.defines) check_define(name, value);
+  for (const std::string& option : source.options) check_option(option);
+  for (std::filesystem::path& dir : source.include_dirs) {
+    std::error_code ignored;
+    if (!std::filesystem::is_directory(dir, ignored)) {
+      throw InvalidArgument("include_dirs: ", dir.string(), " is not a folder");
+    }
+    dir = std::filesystem::absolute(dir);
+  }
+  return source;
+}
+
+std::shared_ptr<const NvrtcOutput> compile_source(const Source& source, const std::string& kernel, Arch arch,
+                                                  CompilerProduct product) {
+  if (trim(kernel).empty() || !is_one_line(kernel) || kernel.size() > kMaxNameBytes) {
+    throw InvalidArgument("\"", kernel.substr(0, 80), "\" is not a kernel's name; pass one such as scale<float>");
+  }
+  const Includes includes = scan_includes(source);
+  NvrtcInput input{.text = source.text + std::string(kSignatureProbe),
+                   .file_name = std::string(kProgramName),
+                   .headers = includes.embedded,
+                   .options = options_for(source, arch, product),
+                   .name_expressions = {kernel, signature_expression(kernel)}};
+  const std::string key = cache_key(input, includes);
+  for (const auto& dir : includes.search_dirs) input.options.push_back("-I" + dir.string());
+  const auto compile = [&] {
+    NvrtcOutput output = run_nvrtc(input);
+    if (!output.succeeded) throw CompileError(explain_failure(output.log, source, kernel));
+    return output;
+  };
+  return includes.complete ? cached(key, compile) : std::make_shared<const NvrtcOutput>(compile());
+}
+
+}  // namespace cubind

@@ -1,0 +1,22 @@
+// Compiles one kernel of a source, through the cache.
+#pragma once
+
+#include <memory>
+
+#include "cubind/base/arch.h"
+#include "cubind/driver/nvrtc.h"
+#include "cubind/jit/source.h"
+
+namespace cubind {
+
+enum class CompilerProduct : uint8_t { kCubin, kLtoIr };
+
+/// The lowered names are the kernel's symbol and its signature probe's. Throws CompileError for a fault in the source,
+/// and Unsupported if NVRTC is absent.
+std::shared_ptr<const NvrtcOutput> compile_source(const Source& source, const std::string& kernel, Arch arch,
+                                                  CompilerProduct product);
+
+/// Refuses what could not be compiled safely, and normalizes the text.
+Source checked_source(Source source);
+
+}  // namespace cubind

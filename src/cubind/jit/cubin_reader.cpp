@@ -1,0 +1,155 @@
+// A cubin is an ELF file. Its .nv.info sections are lists of attributes: a format byte, an id byte, two bytes of
+// value or length, and for the sized format that many bytes more.
+#include <elf.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "cubind/base/error.h"
+#include "cubind/jit/image_reader.h"
+
+namespace cubind {
+namespace {
+
+constexpr uint8_t kSizedFormat = 4;
+constexpr uint8_t kMaxThreads = 0x05;
+constexpr uint8_t kStackBytes = 0x12;
+constexpr uint8_t kParameter = 0x17;
+constexpr uint8_t kRegisters = 0x2F;
+constexpr uint8_t kLargeParameter = 0x45;
+constexpr uint8_t kArchSpecific = 0x09;  // In .nv.compat.
+constexpr uint8_t kEntrySymbol = 0x10;   // In st_other.
+constexpr int64_t kReservedSmemBytes = 1024;
+
+[[noreturn]] void refuse(std::string_view why) { throw InvalidArgument("this cubin is damaged: ", why); }
+
+std::string_view slice(std::string_view bytes, uint64_t offset, uint64_t size) {
+  if (offset > bytes.size() || size > bytes.size() - offset) refuse("it is cut short");
+  return bytes.substr(offset, size);
+}
+
+template <class Value>
+Value read_at(std::string_view bytes, uint64_t offset) {
+  Value value;
+  std::memcpy(&value, slice(bytes, offset, sizeof(Value)).data(), sizeof(Value));
+  return value;
+}
+
+std::string_view string_at(std::string_view table, uint64_t offset) {
+  const size_t end = table.find('\0', offset);
+  if (end == table.npos) refuse("a name has no end");
+  return table.substr(offset, end - offset);
+}
+
+struct Attribute {
+  uint8_t id;
+  std::string_view value;
+};
+
+std::vector<Attribute> attributes_of(std::string_view section) {
+  std::vector<Attribute> attributes;
+  for (size_t at = 0; at < section.size();) {
+    const bool sized = read_at<uint8_t>(section, at) == kSizedFormat;
+    const size_t length = sized ? read_at<uint16_t>(section, at + 2) : 0;
+    attributes.push_back({read_at<uint8_t>(section, at + 1), slice(section, at + (sized ? 4 : 2), sized ? length : 2)});
+    at += 4 + length;
+  }
+  return attributes;
+}
+
+class Elf {
+ public:
+  explicit Elf(std::string_view bytes) : bytes_(bytes) {
+    if (!bytes.starts_with(ELFMAG) || read_at<Elf64_Ehdr>(bytes, 0).e_machine != EM_CUDA) {
+      throw InvalidArgument("these bytes are not a cubin; make one with nvcc -cubin");
+    }
+    header_ = read_at<Elf64_Ehdr>(bytes, 0);
+    // The driver gets no size with the image, so all that it will read must be there.
+    slice(bytes, header_.e_phoff, uint64_t{header_.e_phnum} * header_.e_phentsize);
+    const std::string_view table = slice(bytes, header_.e_shoff, header_.e_shnum * sizeof(Elf64_Shdr));
+    const std::string_view names = contents(read_at<Elf64_Shdr>(table, header_.e_shstrndx * sizeof(Elf64_Shdr)));
+    for (size_t index = 0; index < header_.e_shnum; ++index) {
+      const auto section = read_at<Elf64_Shdr>(table, index * sizeof(Elf64_Shdr));
+      if (section.sh_type == SHT_PROGBITS) static_cast<void>(contents(section));
+      sections_.emplace(string_at(names, section.sh_name), section);
+    }
+  }
+
+  [[nodiscard]] std::string_view section(std::string_view name) const {
+    const auto found = sections_.find(name);
+    return found == sections_.end() ? std::string_view() : contents(found->second);
+  }
+
+  /// Also of a section that takes no room in the file.
+  [[nodiscard]] int64_t section_bytes(std::string_view name) const {
+    const auto found = sections_.find(name);
+    return found == sections_.end() ? 0 : static_cast<int64_t>(found->second.sh_size & INT32_MAX);
+  }
+
+  [[nodiscard]] Arch arch() const {
+    const bool from_cuda_13 = header_.e_ident[EI_ABIVERSION] >= 8;
+    bool specific = (header_.e_flags & (from_cuda_13 ? 0x8 : 0x800)) != 0;
+    for (const auto& [id, value] : attributes_of(section(".nv.compat"))) {
+      specific = specific || (id == kArchSpecific && read_at<uint8_t>(value, 0) != 0);
+    }
+    return Arch::parse(concat(header_.e_flags >> (from_cuda_13 ? 8 : 0) & 0xFF, specific ? "a" : ""));
+  }
+
+ private:
+  [[nodiscard]] std::string_view contents(const Elf64_Shdr& section) const {
+    return slice(bytes_, section.sh_offset, section.sh_size);
+  }
+
+  std::string_view bytes_;
+  Elf64_Ehdr header_{};
+  std::map<std::string_view, Elf64_Shdr> sections_;
+};
+
+KernelEntry read_kernel(const Elf& elf, std::string_view symbol) {
+  KernelEntry kernel;
+  for (const auto& [id, value] : attributes_of(elf.section(concat(".nv.info.", symbol)))) {
+    if (id == kParameter || id == kLargeParameter) {
+      const size_t position = read_at<uint16_t>(value, 4);
+      const auto word = read_at<uint32_t>(value, 8);
+      kernel.parameter_bytes.resize(std::max(kernel.parameter_bytes.size(), position + 1));
+      kernel.parameter_bytes[position] = id == kParameter ? word >> 18 : word & 0xFFFF;
+    } else if (id == kMaxThreads) {
+      int64_t threads = 1;
+      for (uint64_t axis = 0; axis < 3; ++axis) threads *= std::clamp(read_at<int32_t>(value, 4 * axis), 1, 1024);
+      kernel.max_threads = std::min<int64_t>(threads, 1024);
+    }
+  }
+  kernel.smem_bytes = elf.section_bytes(concat(".nv.shared.", symbol));
+  // From sm_90 on, the section also counts what the system reserves in every block.
+  if (elf.arch().sm >= 90) kernel.smem_bytes = std::max<int64_t>(0, kernel.smem_bytes - kReservedSmemBytes);
+  return kernel;
+}
+
+}  // namespace
+
+ImageContents read_cubin(std::string_view bytes) {
+  const Elf elf(bytes);
+  ImageContents contents{.arch = elf.arch()};
+  const std::string_view symbols = elf.section(".symtab");
+  std::map<uint32_t, KernelEntry*> by_symbol;
+  for (uint32_t index = 0; index < symbols.size() / sizeof(Elf64_Sym); ++index) {
+    const auto symbol = read_at<Elf64_Sym>(symbols, index * sizeof(Elf64_Sym));
+    if (ELF64_ST_TYPE(symbol.st_info) != STT_FUNC || (symbol.st_other & kEntrySymbol) == 0) continue;
+    const std::string_view name = string_at(elf.section(".strtab"), symbol.st_name);
+    by_symbol[index] = &contents.kernels.emplace(name, read_kernel(elf, name)).first->second;
+  }
+  for (const auto& [id, value] : attributes_of(elf.section(".nv.info"))) {
+    if (id != kRegisters && id != kStackBytes) continue;
+    const auto found = by_symbol.find(read_at<uint32_t>(value, 0));
+    if (found == by_symbol.end()) continue;
+    (id == kRegisters ? found->second->registers : found->second->stack_bytes) = read_at<uint32_t>(value, 4);
+  }
+  for (auto& [name, kernel] : contents.kernels) {
+    // Each quarter of an SM has 16,384 registers, and gives them out to warps in units of 256.
+    const int64_t warps = 16384 / (std::clamp<int64_t>((kernel.registers + 7) / 8, 1, 32) * 256);
+    kernel.max_threads = std::min(kernel.max_threads, 4 * warps * 32);
+  }
+  return contents;
+}
+
+}  // namespace cubind

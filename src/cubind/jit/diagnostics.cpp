@@ -1,0 +1,63 @@
+#include "cubind/jit/diagnostics.h"
+
+#include <charconv>
+
+#include "cubind/base/text.h"
+
+namespace cubind {
+namespace {
+
+int64_t number_before(std::string_view line, std::string_view label) {
+  const std::string_view start = line.substr(0, line.find(label));
+  const std::string_view digits = start.substr(start.find_last_not_of("0123456789") + 1);
+  int64_t value = 0;
+  std::from_chars(digits.data(), digits.data() + digits.size(), value);
+  return value;
+}
+
+}  // namespace
+
+std::string localize_log(std::string_view log, const Source& source) {
+  std::string result;
+  for (size_t at = log.find(kProgramName); at != log.npos; at = log.find(kProgramName)) {
+    std::string_view before = log.substr(0, at);
+    log.remove_prefix(at + kProgramName.size());
+    // NVRTC writes "name(12)", and in the notes of a template "at line 12 of name".
+    int64_t line = 0;
+    if (log.starts_with('(') && log.find(')') != log.npos) {
+      line = number_before(log, ")");
+      log.remove_prefix(log.find(')') + 1);
+    } else if (const size_t note = before.rfind("line "); note != before.npos && before.ends_with(" of ")) {
+      line = number_before(before.substr(note), " of ");
+      if (line > 0) before = before.substr(0, note);
+    }
+    result += concat(before, source.file, line > 0 ? concat(":", line + source.first_line - 1) : "");
+  }
+  return result.append(log);
+}
+
+std::string explain_failure(std::string_view log, const Source& source, std::string_view kernel) {
+  std::string message = concat("cannot compile ", kernel, ":\n", trim(localize_log(log, source)));
+  const size_t first_error = log.find("error");
+  if (first_error != log.npos && log.substr(0, first_error).find("__nv_name_map") != log.npos) {
+    return concat(message, "\n\"", kernel, "\" must name one __global__ function of ", source.file,
+                  ", with its namespace and all its template arguments");
+  }
+  if (log.find("could not open source file") != log.npos || log.find("cannot open source file") != log.npos) {
+    return message +
+           "\nPass the header's folder in include_dirs. CUDA's own headers are in the packages nvidia-cuda-runtime, "
+           "nvidia-cuda-crt and nvidia-cuda-cccl. NVRTC has no host headers: for <cstdint> use <cuda/std/cstdint>";
+  }
+  return message;
+}
+
+std::optional<Spills> spills_in_log(std::string_view log, std::string_view symbol) {
+  const std::string heading = concat("Function properties for ", symbol, "\n");
+  const size_t at = log.find(heading);
+  if (at == log.npos) return std::nullopt;
+  const std::string_view report = log.substr(at + heading.size());
+  return Spills{.store_bytes = number_before(report, " bytes spill stores"),
+                .load_bytes = number_before(report, " bytes spill loads")};
+}
+
+}  // namespace cubind

@@ -1,0 +1,26 @@
+// NVRTC's log, in the user's terms.
+#pragma once
+
+#include <optional>
+#include <string_view>
+
+#include "cubind/jit/source.h"
+
+namespace cubind {
+
+/// What NVRTC is told that the source is called, so that no path reaches a binary.
+inline constexpr std::string_view kProgramName = "cubind_source.cu";
+
+/// Turns places in the source into `file:line` of where it was written.
+std::string localize_log(std::string_view log, const Source& source);
+
+/// The text of the CompileError for a failed compilation.
+std::string explain_failure(std::string_view log, const Source& source, std::string_view kernel);
+
+struct Spills {
+  int64_t store_bytes = 0;
+  int64_t load_bytes = 0;
+};
+std::optional<Spills> spills_in_log(std::string_view log, std::string_view symbol);
+
+}  // namespace cubind

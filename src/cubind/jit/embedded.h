@@ -1,0 +1,21 @@
+// Files that the build puts inside the library: device headers, and the portable kernels' images.
+#pragma once
+
+#include <span>
+#include <string_view>
+
+namespace cubind {
+
+/// A NUL follows both strings.
+struct EmbeddedFile {
+  std::string_view name;
+  std::string_view bytes;
+};
+
+/// Named as they are included: "cubind/device/fp8.cuh".
+std::span<const EmbeddedFile> embedded_headers();
+
+/// Named by op folder and target: "mxfp8/sm_90.cubin", "mxfp8/sm_80.ptx".
+std::span<const EmbeddedFile> embedded_images();
+
+}  // namespace cubind

@@ -1,0 +1,30 @@
+// What a cubin or PTX says of its kernels. Both readers throw InvalidArgument on a damaged image.
+#pragma once
+
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "cubind/base/arch.h"
+
+namespace cubind {
+
+struct KernelEntry {
+  std::vector<int64_t> parameter_bytes;
+  int64_t max_threads = 1024;
+  /// Only a cubin has these.
+  int64_t registers = 0;
+  int64_t smem_bytes = 0;
+  int64_t stack_bytes = 0;
+};
+
+struct ImageContents {
+  Arch arch;
+  std::map<std::string, KernelEntry, std::less<>> kernels;  ///< By symbol.
+};
+
+ImageContents read_cubin(std::string_view bytes);
+ImageContents read_ptx(std::string_view text);
+
+}  // namespace cubind

@@ -1,0 +1,25 @@
+// Finds what a source includes, for its cache key. NVRTC cannot list that, so the text is scanned. Conditions are
+// ignored, which can only add files.
+#pragma once
+
+#include "cubind/driver/nvrtc.h"
+#include "cubind/jit/source.h"
+
+namespace cubind {
+
+inline constexpr size_t kMaxIncludedFiles = 20000;
+
+struct Includes {
+  /// Covers the names as written and the contents of the files, and no absolute path.
+  std::string digest;
+  /// False if a macro names a file outside CUDA's headers. The binary must not be cached then.
+  bool complete = true;
+  /// The embedded headers that were reached.
+  std::vector<NamedText> embedded;
+  /// The source's own folders, then CUDA's if anything was looked for there.
+  std::vector<std::filesystem::path> search_dirs;
+};
+
+Includes scan_includes(const Source& source);
+
+}  // namespace cubind

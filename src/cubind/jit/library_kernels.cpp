@@ -1,0 +1,48 @@
+#include "cubind/jit/library_kernels.h"
+
+#include <mutex>
+
+#include "cubind/base/error.h"
+#include "cubind/jit/embedded.h"
+#include "cubind/jit/module.h"
+
+namespace cubind {
+namespace {
+
+Module module_of(const EmbeddedFile& file) {
+  static std::mutex mutex;
+  static auto* modules = new std::map<std::string_view, Module>;
+  const std::scoped_lock lock(mutex);
+  if (const auto found = modules->find(file.name); found != modules->end()) return found->second;
+  const bool is_ptx = file.name.ends_with(".ptx");
+  Module module = is_ptx ? Module::from_ptx(file.bytes) : Module::from_cubin(std::string(file.bytes));
+  return modules->emplace(file.name, std::move(module)).first->second;
+}
+
+}  // namespace
+
+Binary tuned_binary(std::string_view header, const std::string& kernel, Arch arch,
+                    std::map<std::string, std::string> defines) {
+  const Source source{.text = concat("#include \"", header, "\""), .defines = std::move(defines)};
+  return Module(source).compile(kernel, arch);
+}
+
+Binary portable_binary(std::string_view op_folder, const std::string& kernel, Arch arch) {
+  const EmbeddedFile* best = nullptr;
+  std::pair<bool, int> best_rank;
+  for (const EmbeddedFile& file : embedded_images()) {
+    const std::filesystem::path name = file.name;
+    if (name.parent_path() != op_folder) continue;
+    const bool is_cubin = name.extension() == ".cubin";
+    const Image image{.kind = is_cubin ? Image::Kind::kCubin : Image::Kind::kPtx,
+                      .arch = Arch::parse(name.stem().string())};
+    const std::pair rank(is_cubin, image.arch.sm);
+    if (!image.runs_on(arch.sm) || rank < best_rank) continue;
+    best = &file;
+    best_rank = rank;
+  }
+  if (best == nullptr) throw Unsupported("needs sm_80 or later, found sm_", arch.sm);
+  return module_of(*best).compile(kernel, arch);
+}
+
+}  // namespace cubind

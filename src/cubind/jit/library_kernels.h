@@ -1,0 +1,16 @@
+// The kernels of library ops.
+#pragma once
+
+#include "cubind/jit/binary.h"
+
+namespace cubind {
+
+/// Compiles a kernel of an embedded header, such as "cubind/ops/mxfp8/cast.cuh". Throws Unsupported without NVRTC.
+Binary tuned_binary(std::string_view header, const std::string& kernel, Arch arch,
+                    std::map<std::string, std::string> defines = {});
+
+/// An extern "C" kernel of ops/<op_folder>/portable.cu, which the build has compiled. Takes a cubin if one runs on
+/// `arch`, and else the newest PTX that does. Only the sizes of its parameters are known.
+Binary portable_binary(std::string_view op_folder, const std::string& kernel, Arch arch);
+
+}  // namespace cubind

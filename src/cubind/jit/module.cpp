@@ -1,0 +1,37 @@
+#include "cubind/jit/module.h"
+
+#include "cubind/base/error.h"
+#include "cubind/base/files.h"
+#include "cubind/jit/compiler.h"
+
+namespace cubind {
+
+Module::Module(Source source) : source_(std::make_shared<const Source>(checked_source(std::move(source)))) {}
+
+Module::Module(Image::Kind kind, std::string bytes)
+    : contents_(kind == Image::Kind::kPtx ? read_ptx(bytes) : read_cubin(bytes)) {
+  image_ = Image::make(kind, contents_.arch, std::move(bytes));
+}
+
+Module Module::from_file(const std::filesystem::path& path, Source settings) {
+  settings.text = read_file(path, kMaxSourceBytes);
+  settings.file = path;
+  settings.first_line = 1;
+  settings.include_dirs.insert(settings.include_dirs.begin(), std::filesystem::absolute(path).parent_path());
+  return Module(std::move(settings));
+}
+
+Module Module::from_ptx(std::string_view text) { return {Image::Kind::kPtx, normalize_source(text)}; }
+
+Module Module::from_cubin(std::string bytes) { return {Image::Kind::kCubin, std::move(bytes)}; }
+
+Binary Module::compile(const std::string& kernel, Arch arch) const {
+  if (source_) return Binary::compile(source_, kernel, arch);
+  Binary binary = Binary::from_image(image_, contents_, kernel);
+  if (!image_->runs_on(arch.sm)) {
+    throw Unsupported(kernel, " is compiled for ", image_->arch.name(), ", which does not run on ", arch.name());
+  }
+  return binary;
+}
+
+}  // namespace cubind

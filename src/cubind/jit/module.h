@@ -1,0 +1,27 @@
+// Kernels in CUDA C++, PTX or a cubin. Making a module compiles nothing and needs no driver.
+#pragma once
+
+#include "cubind/jit/binary.h"
+
+namespace cubind {
+
+class Module {
+ public:
+  explicit Module(Source source);
+  /// Takes the text from the file, and the rest from `settings`. The file's folder is searched for headers first.
+  static Module from_file(const std::filesystem::path& path, Source settings = {});
+  static Module from_ptx(std::string_view text);
+  static Module from_cubin(std::string bytes);
+
+  /// Throws Unsupported if the module is PTX or a cubin that cannot run on `arch`.
+  [[nodiscard]] Binary compile(const std::string& kernel, Arch arch) const;
+
+ private:
+  Module(Image::Kind kind, std::string bytes);
+
+  std::shared_ptr<const Source> source_;
+  std::shared_ptr<const Image> image_;
+  ImageContents contents_;
+};
+
+}  // namespace cubind

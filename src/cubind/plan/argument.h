@@ -1,0 +1,103 @@
+// Buffers, and the values that a launch passes to a kernel.
+#pragma once
+
+#include <concepts>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "cubind/plan/spec.h"
+
+namespace cubind {
+
+struct Buffer : Spec {
+  enum class Role : uint8_t { kInput, kOutput, kScratch };
+
+  int index = 0;  ///< Inputs come first, then outputs, then scratch.
+  Role role = Role::kInput;
+  std::string name;
+  std::optional<int> alias;     ///< The input whose memory this output is.
+  int64_t alignment_bytes = 1;  ///< Checked at launch.
+};
+
+/// An address inside a buffer.
+struct Pointer {
+  int buffer = 0;
+  Expr offset_bytes;
+  DType dtype = DType::kUint8;  ///< What is checked against the kernel's declaration.
+};
+
+struct NullPointer {};
+
+/// A number with a type of its own. The fields of a Struct need one.
+struct Scalar {
+  DType dtype = DType::kInt32;
+  std::variant<Expr, double> value;
+};
+
+inline Scalar i32(const Expr& value) { return {DType::kInt32, value}; }
+inline Scalar i64(const Expr& value) { return {DType::kInt64, value}; }
+inline Scalar f32(double value) { return {DType::kFloat32, value}; }
+
+/// A tiled TMA descriptor, encoded at launch. Dimensions are listed outermost first, as in a shape; the kernel gives
+/// coordinates in the hardware's order, which is the reverse.
+struct TensorMap {
+  Pointer base;
+  Shape shape;
+  std::vector<Expr> strides_bytes;  ///< Of all dimensions but the last. Empty means dense.
+  std::vector<int64_t> box;
+  int64_t swizzle_bytes = 0;         ///< 0, 32, 64 or 128.
+  int64_t l2_promotion_bytes = 128;  ///< 0, 64, 128 or 256.
+  bool fill_nan = false;             ///< What a load gives outside the tensor, if not zero.
+};
+
+inline constexpr int64_t kTensorMapBytes = 128;
+
+/// The address `offset` elements into a buffer.
+inline Pointer pointer_to(const Buffer& buffer, const Expr& offset = 0) {
+  return {.buffer = buffer.index, .offset_bytes = offset * item_bytes(buffer.dtype), .dtype = buffer.dtype};
+}
+
+struct Argument;
+
+/// A struct passed by value. Its fields are laid out by the rules of C.
+struct Struct {
+  std::vector<Argument> fields;
+};
+
+/// Untyped numbers (Expr, double) convert to the type that the kernel declares.
+struct Argument {
+  std::variant<Pointer, NullPointer, Expr, double, Scalar, TensorMap, Struct> value;
+
+  // NOLINTBEGIN(google-explicit-constructor)
+  Argument(const Buffer& buffer) : value(pointer_to(buffer)) {}
+  Argument(Pointer pointer) : value(std::move(pointer)) {}
+  Argument(std::nullptr_t) : value(NullPointer{}) {}
+  Argument(Expr number) : value(std::move(number)) {}
+  template <std::integral Integer>
+  Argument(Integer number) : value(Expr(number)) {}
+  Argument(double number) : value(number) {}
+  Argument(Scalar number) : value(std::move(number)) {}
+  Argument(TensorMap map) : value(std::move(map)) {}
+  Argument(Struct fields) : value(std::move(fields)) {}
+  // NOLINTEND(google-explicit-constructor)
+};
+
+/// An argument as a Plan stores it: so many bytes, zero but for its fields.
+struct PackedArgument {
+  struct Field {
+    int64_t offset_bytes = 0;
+    std::variant<Pointer, Scalar, TensorMap> value;
+  };
+
+  int64_t size_bytes = 0;
+  std::vector<Field> fields;
+};
+
+int64_t size_bytes(const PackedArgument::Field& field);
+
+/// The bits of a scalar, in the low bytes. Throws InvalidArgument if the value does not fit the type.
+uint64_t encode_scalar(const Scalar& scalar, const Bindings& bindings);
+
+}  // namespace cubind

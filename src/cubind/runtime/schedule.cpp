@@ -1,0 +1,165 @@
+#include "cubind/runtime/schedule.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "cubind/base/error.h"
+
+namespace cubind {
+namespace {
+
+std::array<uint32_t, 3> evaluate(const Dim3& dims, const Bindings& bindings) {
+  const auto size = [&](const Expr& dim) { return static_cast<uint32_t>(dim.evaluate(bindings)); };
+  return {size(dims.x), size(dims.y), size(dims.z)};
+}
+
+TensorMapSizes evaluate(const TensorMap& map, const Bindings& bindings) {
+  const size_t rank = map.shape.size();
+  TensorMapSizes sizes{.dtype = map.base.dtype,
+                       .rank = static_cast<uint32_t>(rank),
+                       .swizzle_bytes = map.swizzle_bytes,
+                       .l2_promotion_bytes = map.l2_promotion_bytes,
+                       .fill_nan = map.fill_nan};
+  for (size_t axis = 0; axis < rank; ++axis) {
+    sizes.shape.at(axis) = map.shape[rank - 1 - axis].evaluate(bindings);
+    sizes.box.at(axis) = static_cast<uint32_t>(map.box[rank - 1 - axis]);
+    if (axis + 1 < rank) sizes.strides_bytes.at(axis) = map.strides_bytes[rank - 2 - axis].evaluate(bindings);
+  }
+  return sizes;
+}
+
+int64_t bytes_of(const Tensor& tensor) {
+  int64_t bytes = item_bytes(tensor.dtype);
+  for (const int64_t dim : tensor.shape) bytes *= dim;
+  return bytes;
+}
+
+}  // namespace
+
+Schedule::Schedule(const Plan& plan, const DeviceInfo& gpu, const Bindings& bindings,
+                   std::span<const Function> functions)
+    : plan_(&plan) {
+  plan.guards().check(bindings);
+  plan.check_fits(gpu, &bindings);
+  for (const Buffer& buffer : plan.buffers()) {
+    Sizes& sizes = buffers_.emplace_back(Sizes{.buffer = &buffer, .bytes = buffer.bytes().evaluate(bindings)});
+    for (const Expr& dim : buffer.shape) sizes.shape.push_back(dim.evaluate(bindings));
+    homes_.push_back(buffer.index);
+    if (!buffer.alias) continue;
+    homes_[*buffer.alias] = buffer.index;
+    if (sizes.bytes > 0) alias_copies_.push_back({.to = buffer.index, .from = *buffer.alias});
+  }
+  for (size_t index = 0; index < plan.steps().size(); ++index) {
+    const Step& step = plan.steps()[index];
+    if (const auto* fill = std::get_if<FillStep>(&step)) {
+      if (buffers_[fill->buffer].bytes > 0) steps_.emplace_back(*fill);
+    } else if (const auto* copy = std::get_if<CopyStep>(&step)) {
+      if (buffers_[copy->to].bytes > 0 && homes_[copy->from] != copy->to) steps_.emplace_back(*copy);
+    } else if (KernelCall call = prepare(std::get<LaunchStep>(step), functions[index], bindings);
+               std::ranges::min(call.sizes.grid) > 0) {
+      steps_.emplace_back(std::move(call));
+    }
+  }
+}
+
+Schedule::KernelCall Schedule::prepare(const LaunchStep& step, Function function, const Bindings& bindings) const {
+  KernelCall call{.name = &step.kernel.name,
+                  .function = function,
+                  .sizes = {.grid = evaluate(step.shape.grid, bindings),
+                            .block = evaluate(step.shape.block, bindings),
+                            .cluster = evaluate(step.shape.cluster, bindings),
+                            .smem_bytes = static_cast<uint32_t>(step.shape.smem_bytes.evaluate(bindings)),
+                            .programmatic = step.shape.programmatic}};
+  for (const PackedArgument& argument : step.args) {
+    const size_t start = (call.bytes.size() + 15) / 16 * 16;
+    call.argument_offsets.push_back(start);
+    call.bytes.resize(start + argument.size_bytes);
+    for (const PackedArgument::Field& field : argument.fields) {
+      const size_t at = start + field.offset_bytes;
+      const auto address = [&](const Pointer& pointer) {
+        return Address{.at = at, .buffer = pointer.buffer, .offset_bytes = pointer.offset_bytes.evaluate(bindings)};
+      };
+      if (const auto* pointer = std::get_if<Pointer>(&field.value)) {
+        call.pointers.push_back(address(*pointer));
+      } else if (const auto* map = std::get_if<TensorMap>(&field.value)) {
+        call.tensor_maps.emplace_back(address(map->base), evaluate(*map, bindings));
+      } else {
+        const uint64_t bits = encode_scalar(std::get<Scalar>(field.value), bindings);
+        std::memcpy(&call.bytes[at], &bits, size_bytes(field));
+      }
+    }
+  }
+  return call;
+}
+
+char* Schedule::data_of(int buffer, std::span<const Tensor> tensors) const {
+  return static_cast<char*>(tensors[homes_[buffer]].data);
+}
+
+void Schedule::check(std::span<const Tensor> tensors) const {
+  for (const Sizes& sizes : buffers_) {
+    const Buffer& buffer = *sizes.buffer;
+    const Tensor& given = tensors[buffer.index];
+    if (buffer.role == Buffer::Role::kScratch) {
+      if (bytes_of(given) < sizes.bytes) {
+        throw InvalidArgument(plan_->name(), ": the scratch buffer ", buffer.name, " has ", bytes_of(given),
+                              " bytes, but needs ", sizes.bytes);
+      }
+    } else if (given.dtype != buffer.dtype || !std::ranges::equal(given.shape, sizes.shape)) {
+      throw InvalidArgument(plan_->name(), ": ", buffer.name, " is ", given.spec(), ", but this Plan is for ",
+                            buffer.dtype, "[", join(sizes.shape), "]");
+    }
+    if (sizes.bytes == 0) continue;
+    if (given.data == nullptr) throw InvalidArgument(plan_->name(), ": ", buffer.name, " is a null pointer");
+    const auto address = reinterpret_cast<uintptr_t>(data_of(buffer.index, tensors));
+    if ((address & (buffer.alignment_bytes - 1)) != 0) {
+      throw InvalidArgument(plan_->name(), ": ", buffer.name, " is at 0x", std::hex, address, std::dec,
+                            ", but must be aligned to ", buffer.alignment_bytes, " bytes; pass a copy of it");
+    }
+  }
+}
+
+bool Schedule::queue(Stream stream, std::span<const Tensor> tensors) const {
+  bool queued = !steps_.empty();
+  // A caller who gives an aliased output memory of its own keeps the input as it was.
+  for (const auto [to, from] : alias_copies_) {
+    if (tensors[to].data == tensors[from].data) continue;
+    queue_copy(stream, tensors[to].data, tensors[from].data, buffers_[to].bytes);
+    queued = true;
+  }
+  for (const auto& step : steps_) {
+    if (const auto* call = std::get_if<KernelCall>(&step)) {
+      launch(*call, stream, tensors);
+    } else if (const auto* fill = std::get_if<FillStep>(&step)) {
+      queue_fill(stream, data_of(fill->buffer, tensors), buffers_[fill->buffer].bytes, fill->pattern,
+                 fill->pattern_bytes);
+    } else {
+      const auto [to, from] = std::get<CopyStep>(step);
+      queue_copy(stream, data_of(to, tensors), data_of(from, tensors), buffers_[to].bytes);
+    }
+  }
+  return queued;
+}
+
+void Schedule::launch(const KernelCall& call, Stream stream, std::span<const Tensor> tensors) const {
+  // The driver copies the arguments before it returns, so each thread reuses one pair of arrays.
+  struct Staging {
+    std::vector<char> bytes;
+    std::vector<void*> arguments;
+  };
+  thread_local Staging staging;
+  auto& [bytes, arguments] = staging;
+  bytes = call.bytes;
+  arguments.clear();
+  for (const size_t offset : call.argument_offsets) arguments.push_back(&bytes[offset]);
+  for (const Address& pointer : call.pointers) {
+    const char* address = data_of(pointer.buffer, tensors) + pointer.offset_bytes;
+    std::memcpy(&bytes[pointer.at], static_cast<const void*>(&address), sizeof(address));
+  }
+  for (const auto& [base, map] : call.tensor_maps) {
+    encode_tensor_map(&bytes[base.at], map, data_of(base.buffer, tensors) + base.offset_bytes);
+  }
+  queue_kernel(stream, call.function, call.sizes, arguments.data(), *call.name);
+}
+
+}  // namespace cubind

@@ -1,0 +1,56 @@
+// A Plan with every size evaluated, so that a launch only fills in pointers.
+#pragma once
+
+#include <span>
+#include <variant>
+#include <vector>
+
+#include "cubind/driver/stream.h"
+#include "cubind/plan/plan.h"
+
+namespace cubind {
+
+class Schedule {
+ public:
+  /// Checks the guards and the card's limits. `functions` has an entry for each step. `plan` must outlive this.
+  Schedule(const Plan& plan, const DeviceInfo& gpu, const Bindings& bindings, std::span<const Function> functions);
+
+  /// Throws InvalidArgument unless the tensors are what the Plan's buffers describe.
+  void check(std::span<const Tensor> tensors) const;
+
+  /// Returns false if there was nothing to queue.
+  bool queue(Stream stream, std::span<const Tensor> tensors) const;
+
+ private:
+  struct Sizes {
+    const Buffer* buffer;
+    std::vector<int64_t> shape;
+    int64_t bytes;
+  };
+  struct Address {
+    size_t at;  ///< In the arguments' bytes.
+    int buffer;
+    int64_t offset_bytes;
+  };
+  struct KernelCall {
+    const std::string* name;
+    Function function;
+    LaunchSizes sizes;
+    std::vector<char> bytes;
+    std::vector<size_t> argument_offsets;
+    std::vector<Address> pointers;
+    std::vector<std::pair<Address, TensorMapSizes>> tensor_maps;
+  };
+
+  [[nodiscard]] KernelCall prepare(const LaunchStep& step, Function function, const Bindings& bindings) const;
+  [[nodiscard]] char* data_of(int buffer, std::span<const Tensor> tensors) const;
+  void launch(const KernelCall& call, Stream stream, std::span<const Tensor> tensors) const;
+
+  const Plan* plan_;
+  std::vector<Sizes> buffers_;
+  std::vector<int> homes_;  ///< For each buffer, the one whose memory it uses: an aliased input lives in its output.
+  std::vector<CopyStep> alias_copies_;
+  std::vector<std::variant<FillStep, CopyStep, KernelCall>> steps_;
+};
+
+}  // namespace cubind

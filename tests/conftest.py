@@ -1,0 +1,45 @@
+"""One suite, run two ways: on the CPU by default, and on the card with --gpu, which fails without one."""
+
+import os
+import tempfile
+
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run on the GPU, and fail if there is none")
+
+
+def pytest_configure(config):
+    for name in [name for name in os.environ if name.startswith("CUBIND_") and not name.startswith("CUBIND_TEST_")]:
+        del os.environ[name]
+    cache = tempfile.TemporaryDirectory(prefix="cubind-tests-")
+    config.add_cleanup(cache.cleanup)
+    os.environ["CUBIND_CACHE_DIR"] = os.environ.get("CUBIND_TEST_CACHE_DIR", cache.name)
+    os.environ["CUBIND_ON_FALLBACK"] = "error"
+    os.environ["JAX_PLATFORMS"] = "cuda,cpu" if config.getoption("gpu") else "cpu"
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    # By default XLA records a graph only from five calls up.
+    os.environ["XLA_FLAGS"] = "--xla_gpu_graph_min_graph_size=1 --xla_force_host_platform_device_count=8"
+    if config.getoption("gpu"):
+        from cubind import _core
+
+        if reason := _core.why_no_gpu():
+            raise pytest.UsageError(f"--gpu needs a GPU: {reason}")
+
+
+def pytest_collection_modifyitems(config, items):
+    """--gpu runs the tests that are marked `gpu` or use the `device` fixture. Without it, the marked ones stay out."""
+
+    def wanted(item):
+        marked = item.get_closest_marker("gpu") is not None
+        return marked or "device" in item.fixturenames if config.getoption("gpu") else not marked
+
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = [item for item in items if wanted(item)]
+
+
+@pytest.fixture
+def device(request):
+    """ "cuda" or "cpu": where JAX puts arrays in this run. A test that uses it belongs to both suites."""
+    return "cuda" if request.config.getoption("gpu") else "cpu"
