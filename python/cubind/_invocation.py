@@ -74,6 +74,6 @@ def freeze(op: str, attributes: dict[str, Any]) -> Hashable:
                 f"{op}: {name} is a {type(value).__name__}, but it is a static attribute, fixed while tracing; "
                 "pass a plain Python value, and mark it static under jax.jit"
             ) from None
-        return type(value), value, repr(value) if value == 0 else None
+        return value.__class__, value, repr(value) if value == 0 else None
 
     return tuple((name, key(name, attributes[name])) for name in sorted(attributes))
