@@ -1,5 +1,7 @@
 """cubind: GPU kernels, compiled at run time, as first-class ops."""
 
+from cubind._attention import attention
+from cubind._block_mask import BlockMask
 from cubind._builder import Buffer, PlanBuilder
 from cubind._core import Binary
 from cubind._core import version as __version__
@@ -10,6 +12,7 @@ from cubind._spec import Spec, ceil_div, maximum, minimum
 
 __all__ = [
     "Binary",
+    "BlockMask",
     "Buffer",
     "CompileError",
     "Error",
@@ -23,6 +26,7 @@ __all__ = [
     "Spec",
     "Unsupported",
     "__version__",
+    "attention",
     "ceil_div",
     "maximum",
     "minimum",
