@@ -1,7 +1,7 @@
 // Registers attention and its gradient.
 #include "cubind/dispatch/op.h"
 
-#include "cubind/base/error.h"
+#include "cubind/ops/attention/cpu.h"
 #include "cubind/ops/attention/problem.h"
 
 namespace cubind::attention {
@@ -41,12 +41,10 @@ std::vector<Operand> infer_backward(const Call& call, Guards& guards) {
   return outputs;
 }
 
-void refuse_cpu(const Call& call, const HostTensors& /*tensors*/) { throw Unsupported(call.op, " has no cpu backend"); }
-
 const bool kForwardIsRegistered = register_op({
     .name = "attention",
     .infer = infer_forward,
-    .run_cpu = refuse_cpu,
+    .run_cpu = cpu_forward,
     .gpu_backends = {},
     .knobs = {},
     .broadcasts = true,
@@ -55,7 +53,7 @@ const bool kForwardIsRegistered = register_op({
 const bool kBackwardIsRegistered = register_op({
     .name = "attention.backward",
     .infer = infer_backward,
-    .run_cpu = refuse_cpu,
+    .run_cpu = cpu_backward,
     .gpu_backends = {},
     .knobs = {},
     .broadcasts = true,
