@@ -18,7 +18,7 @@ const Buffer& Plan::add_buffer(Buffer buffer) {
     throw InvalidArgument(name(), ": ", buffer.name, " comes too late; add inputs, then outputs, then scratch");
   }
   for (const Expr& dim : buffer.shape) {
-    // An input's own sizes come from the caller's tensor, and so are not negative.
+    // An input's own sizes come from the caller's tensor, which a launch checks.
     if (dim.kind() != Expr::Kind::kDim) require(dim >= 0, buffer.name + " has a negative size", {{"size", dim}});
   }
   buffer.index = static_cast<int>(buffers_.size());

@@ -44,6 +44,9 @@ Schedule::Schedule(const Plan& plan, const DeviceInfo& gpu, const Bindings& bind
   for (const Buffer& buffer : plan.buffers()) {
     Sizes& sizes = buffers_.emplace_back(Sizes{.buffer = &buffer, .bytes = buffer.bytes().evaluate(bindings)});
     for (const Expr& dim : buffer.shape) sizes.shape.push_back(dim.evaluate(bindings));
+    if (std::ranges::any_of(sizes.shape, [](int64_t size) { return size < 0; })) {
+      throw InvalidArgument(plan.name(), ": ", buffer.name, " has a negative size: [", join(sizes.shape), "]");
+    }
     homes_.push_back(buffer.index);
     if (!buffer.alias) continue;
     homes_[*buffer.alias] = buffer.index;

@@ -25,7 +25,7 @@ void bind_argument(nb::module_& module) {
       .def_static("null", [] { return Argument(nullptr); })
       .def_static(
           "number",
-          [](nb::handle value) { return std::visit([](auto typed) { return Argument(typed); }, to_number(value)); })
+          [](nb::handle value) { return std::visit([](const auto& typed) { return Argument(typed); }, to_number(value)); })
       .def_static("scalar", [](std::string_view dtype,
                                nb::handle value) { return Argument(Scalar{parse_dtype(dtype), to_number(value)}); })
       .def_static("pointer",

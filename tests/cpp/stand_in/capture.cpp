@@ -1,0 +1,82 @@
+// Stream capture, and the calls that lose one. A stream is any value that a test makes up.
+#include <cstdlib>
+#include <utility>
+
+#include "stand_in/state.h"
+
+using namespace stand_in;  // NOLINT(google-build-using-namespace)
+
+namespace {
+
+thread_local CUstreamCaptureMode thread_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+
+}  // namespace
+
+CUresult stand_in::check_unsafe_call() {
+  if (thread_mode == CU_STREAM_CAPTURE_MODE_RELAXED) return CUDA_SUCCESS;
+  CUresult result = CUDA_SUCCESS;
+  for (auto& [stream, capture] : state().captures) {
+    const bool own = capture.thread == std::this_thread::get_id() && capture.mode != CU_STREAM_CAPTURE_MODE_RELAXED;
+    const bool global = capture.mode == CU_STREAM_CAPTURE_MODE_GLOBAL && thread_mode == CU_STREAM_CAPTURE_MODE_GLOBAL;
+    if (!own && !global) continue;
+    capture.lost = true;
+    result = CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+  }
+  return result;
+}
+
+CUresult stand_in::queue(CUstream stream, Work work) {
+  const auto capture = state().captures.find(stream);
+  work.captured = capture != state().captures.end();
+  if (work.captured && capture->second.lost) return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
+  work.device = current_context()->device;
+  work.stream = stream;
+  state().work.push_back(std::move(work));
+  return CUDA_SUCCESS;
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+  return entry("cuThreadExchangeStreamCaptureMode", [&] { return give(mode, std::exchange(thread_mode, *mode)); });
+}
+
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
+  return entry("cuStreamBeginCapture", [&] {
+    if (stream == nullptr) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+    const bool fresh = state().captures.emplace(stream, Capture{mode, std::this_thread::get_id()}).second;
+    return fresh ? CUDA_SUCCESS : CUDA_ERROR_ILLEGAL_STATE;
+  });
+}
+
+CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
+  return entry("cuStreamEndCapture", [&] {
+    *graph = nullptr;
+    const auto capture = state().captures.extract(stream);
+    if (!capture) return CUDA_ERROR_ILLEGAL_STATE;
+    if (capture.mapped().lost) return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
+    return give(graph, reinterpret_cast<CUgraph>(stream));
+  });
+}
+
+CUresult cuGraphExecDestroy(CUgraphExec /*graph*/) { return entry("cuGraphExecDestroy", check_unsafe_call); }
+
+CUresult cuLibraryUnload(CUlibrary /*library*/) { return entry("cuLibraryUnload", check_unsafe_call); }
+
+CUresult cuModuleUnload(CUmodule /*module*/) { return entry("cuModuleUnload", check_unsafe_call); }
+
+// Device memory is the host's.
+CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
+  return entry_in_context("cuMemAlloc", [&] {
+    if (const CUresult allowed = check_unsafe_call(); allowed != CUDA_SUCCESS) return allowed;
+    if (bytes == 0) return CUDA_ERROR_INVALID_VALUE;
+    *address = reinterpret_cast<CUdeviceptr>(std::aligned_alloc(256, (bytes + 255) / 256 * 256));
+    return *address == 0 ? CUDA_ERROR_OUT_OF_MEMORY : CUDA_SUCCESS;
+  });
+}
+
+CUresult cuMemFree(CUdeviceptr address) {
+  return entry_in_context("cuMemFree", [&] {
+    const CUresult allowed = check_unsafe_call();
+    if (allowed == CUDA_SUCCESS) std::free(reinterpret_cast<void*>(address));
+    return allowed;
+  });
+}
