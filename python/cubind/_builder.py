@@ -2,29 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from cubind import _core
+from cubind._arguments import Buffer, to_argument
 from cubind._errors import InvalidArgument
 from cubind._module import Kernel
-from cubind._spec import Dim, Spec, dtype_name, to_core
-
-
-@dataclasses.dataclass(frozen=True, init=False, repr=False, eq=False)
-class Buffer(Spec):
-    """An input, output or scratch array of a plan. As a kernel's argument it is a pointer to its first element."""
-
-    _plan: _core.Plan
-    _index: int
-
-    def __init__(self, spec: Spec, plan: _core.Plan, index: int) -> None:
-        super().__init__(spec.shape, spec.dtype)
-        object.__setattr__(self, "_plan", plan)
-        object.__setattr__(self, "_index", index)
+from cubind._spec import Dim, Spec, to_core
 
 
 class PlanBuilder:
@@ -44,9 +31,32 @@ class PlanBuilder:
         """The number of SMs of the card that will run the plan."""
         return _core.Size.sm_count()
 
+    @property
+    def max_smem_bytes(self) -> int:
+        """The shared memory that one block can have on that architecture, static and dynamic together."""
+        return self._gpu.smem_bytes
+
     def require(self, condition: bool | _core.Condition, message: str) -> None:
         """Raises InvalidArgument with the message if the condition fails: now, or else before a launch."""
         self._plan.require(condition, str(message))
+
+    def require_aligned(self, buffer: Buffer, alignment_bytes: int) -> None:
+        """Checks the buffer's address before a launch. A parameter such as `float4*` is checked without this."""
+        self._plan.require_aligned(self._index_of(buffer, "require_aligned"), alignment_bytes)
+
+    def scratch(self, shape: Iterable[Dim] | Dim, dtype: Any) -> Buffer:
+        """Adds a buffer for the steps of one call to share. It holds garbage when the call starts."""
+        spec = Spec(shape, dtype)
+        name = f"scratch{len(self._plan.scratch_bytes())}"
+        return Buffer(spec, self._plan, self._plan.add_scratch(name, to_core(spec)))
+
+    def fill(self, buffer: Buffer, value: float) -> None:
+        """Adds a step that sets every element of an output or of scratch."""
+        self._plan.fill(self._index_of(buffer, "fill"), value.item() if isinstance(value, np.generic) else value)
+
+    def copy(self, to: Buffer, source: Buffer) -> None:
+        """Adds a step that copies a buffer to an output or to scratch, of the same dtype and size."""
+        self._plan.copy(self._index_of(to, "copy"), self._index_of(source, "copy"))
 
     def launch(
         self,
@@ -56,6 +66,8 @@ class PlanBuilder:
         block: Dim | Sequence[Dim],
         args: Sequence[Any] = (),
         smem_bytes: Dim = 0,
+        cluster: Dim | Sequence[Dim] = 1,
+        programmatic: bool = False,
     ) -> None:
         """Adds a launch, and checks `args` against the kernel's declaration.
 
@@ -63,32 +75,24 @@ class PlanBuilder:
             kernel: `module["name"]`.
             grid: the number of blocks, or up to three. An empty grid launches nothing.
             block: the number of threads in a block, or up to three.
-            args: buffers, numbers, and None for a null pointer. Numbers convert to the declared type.
-            smem_bytes: dynamic shared memory.
+            args: buffers, pointers, None for a null pointer, numbers, tensor maps, and tuples for structs. Numbers
+                convert to the declared type; those in a struct need one of their own, from NumPy or `Scalar`.
+            smem_bytes: dynamic shared memory, up to `max_smem_bytes`.
+            cluster: the number of blocks in a cluster, or up to three. It must divide the grid.
+            programmatic: lets the kernel start before the previous one ends. It must then run `griddepcontrol.wait`
+                before it touches any buffer.
         """
+        name = self._plan.name
         if not isinstance(kernel, Kernel):
-            raise InvalidArgument(f'{self._plan.name}: launch takes a kernel, as in module["name"], not {kernel!r}')
+            raise InvalidArgument(f'{name}: launch takes a kernel, as in module["name"], not {kernel!r}')
         if not isinstance(args, tuple | list):
-            raise InvalidArgument(f"{self._plan.name}: args is {args!r}; pass a tuple, as in args=(x,)")
-        packed = [self._argument(arg, f"argument {at} of {kernel.name}") for at, arg in enumerate(args)]
-        self._plan.launch(kernel.compile(self.arch), grid, block, 1, smem_bytes, False, packed)
+            raise InvalidArgument(f"{name}: args is {args!r}; pass a tuple, as in args=(x,)")
+        packed = [
+            to_argument(self._plan, arg, f"{name}: argument {at} of {kernel.name}") for at, arg in enumerate(args)
+        ]
+        self._plan.launch(kernel.compile(self.arch), grid, block, cluster, smem_bytes, bool(programmatic), packed)
 
-    def _add_input(self, name: str, spec: Spec) -> Buffer:
-        return Buffer(spec, self._plan, self._plan.add_input(name, to_core(spec)))
-
-    def _add_output(self, name: str, spec: Spec) -> Buffer:
-        return Buffer(spec, self._plan, self._plan.add_output(name, to_core(spec), None))
-
-    def _argument(self, value: Any, where: str) -> _core.Argument:
-        if value is None:
-            return _core.Argument.null()
-        if isinstance(value, Buffer) and value._plan is self._plan:
-            return _core.Argument.pointer(value._index, 0, dtype_name(value.dtype))
-        if isinstance(value, np.generic):
-            return _core.Argument.scalar(dtype_name(value.dtype), value.item())
-        if isinstance(value, int | float | _core.Size):
-            return _core.Argument.number(value)
-        raise InvalidArgument(
-            f"{self._plan.name}: {where} is {type(value).__name__}; pass a number, None or one of this plan's own "
-            "buffers, and make any other array an input of the op"
-        )
+    def _index_of(self, buffer: Buffer, method: str) -> int:
+        if not isinstance(buffer, Buffer) or buffer._plan is not self._plan:
+            raise InvalidArgument(f"{self._plan.name}: {method} takes this plan's own buffers, not {buffer!r}")
+        return buffer._index

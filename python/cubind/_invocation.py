@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 from cubind import _core
@@ -17,6 +18,10 @@ class Invocation(abc.ABC):
     name: str
     reference: Callable[..., Sequence[Array]] | None = None
     """Computes the outputs with the framework's own operations."""
+    shared: frozenset[int] = frozenset()
+    """The inputs to which `mapped` adds no dimension. If vmap maps one of them, it has to loop."""
+    aliases: Mapping[int, int] = MappingProxyType({})
+    """By input, the output that may take its memory. Given memory of its own, that output starts as a copy."""
 
     def __init__(self, name: str, identity: Hashable) -> None:
         self.name = name
@@ -31,6 +36,10 @@ class Invocation(abc.ABC):
     @abc.abstractmethod
     def choose(self, inputs: Sequence[Spec]) -> _core.Choice:
         """Plans for the GPU under the fallback policy. A choice with no Plan means the reference."""
+
+    @abc.abstractmethod
+    def splits(self, inputs: Sequence[Spec]) -> list[_core.Split]:
+        """The dimensions along which shards do not depend on each other."""
 
     @abc.abstractmethod
     def why_no_gradient(self) -> str:

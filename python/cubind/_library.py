@@ -79,6 +79,9 @@ class _LibraryInvocation(Invocation):
     def choose(self, inputs: Sequence[Spec]) -> _core.Choice:
         return self.cpu_call(inputs).plan(self.settings)
 
+    def splits(self, inputs: Sequence[Spec]) -> list[_core.Split]:
+        return self.cpu_call(inputs).splits()
+
     def why_no_gradient(self) -> str:
         return f"{self.name}: {self._op.why_no_gradient}"
 

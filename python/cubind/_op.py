@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from cubind import _core, _frameworks
+from cubind._arguments import Buffer
 from cubind._builder import PlanBuilder
 from cubind._errors import InvalidArgument
 from cubind._invocation import Invocation, freeze
@@ -16,7 +17,13 @@ from cubind._spec import Array, Spec, spec_of, to_core
 PlanFunction: TypeAlias = Callable[..., None]
 
 
-def op(*, outputs: Callable[..., Any], reference: Callable[..., Any] | None = None) -> Callable[[PlanFunction], Op]:
+def op(
+    *,
+    outputs: Callable[..., Any],
+    reference: Callable[..., Any] | None = None,
+    signature: str | None = None,
+    aliases: Mapping[int, int] | None = None,
+) -> Callable[[PlanFunction], Op]:
     """Makes an op of a plan function `f(plan, *inputs, *outputs, **attributes)`.
 
     The op is called as `f(*inputs, **attributes)`. Keywords are static attributes.
@@ -25,10 +32,24 @@ def op(*, outputs: Callable[..., Any], reference: Callable[..., Any] | None = No
         outputs: takes the inputs' specs and the attributes, and gives a spec or a tuple of them.
         reference: takes the inputs and the attributes, and computes the same with array operations. It serves arrays
             on the CPU, and is the last fallback on a GPU.
+        signature: names each operand's dimensions, as in "... n, n -> ... n". The leading ones under `...` are
+            independent, so vmap folds into one launch and sharding along them needs no communication. An input
+            without `...` is shared. All functions of the op must then take any number of leading dimensions.
+        aliases: by an input's position, that of the output which is the same memory, as in {0: 0}. The caller's array
+            stays as it was unless it is donated.
     """
     if not callable(outputs) or not (reference is None or callable(reference)):
         raise InvalidArgument("op: outputs and reference must be functions, as in outputs=lambda x: x")
-    return lambda function: Op(function, outputs, reference)
+    if not isinstance(signature, str | None):
+        raise InvalidArgument(f'op: signature is {signature!r}; pass text, as in "... n, n -> ... n"')
+    pairs = aliases or {}
+    if not isinstance(pairs, Mapping) or not all(type(at) is int and at >= 0 for at in (*pairs, *pairs.values())):
+        raise InvalidArgument(
+            f"op: aliases is {aliases!r}; map positions of inputs to those of outputs, as in {{0: 0}}"
+        )
+    if len(set(pairs.values())) < len(pairs):
+        raise InvalidArgument(f"op: aliases is {aliases!r}; an output can be the memory of one input only")
+    return lambda function: Op(function, outputs, reference, signature, dict(pairs))
 
 
 class Op:
@@ -36,12 +57,28 @@ class Op:
 
     __name__: str
 
-    def __init__(self, function: PlanFunction, outputs: Callable[..., Any], reference: Callable[..., Any] | None):
+    def __init__(
+        self,
+        function: PlanFunction,
+        outputs: Callable[..., Any],
+        reference: Callable[..., Any] | None,
+        signature: str | None,
+        aliases: dict[int, int],
+    ) -> None:
         self.__name__ = _name_of(function)
         self.__doc__ = function.__doc__
         self._plan_functions: tuple[PlanFunction, ...] = (function,)
         self._outputs = outputs
         self._reference = reference
+        self._signature = None if signature is None else _core.OpSignature(self.__name__, signature)
+        self._shared = frozenset(self._signature.shared_inputs if self._signature else ())
+        self._aliases = aliases
+        if self._signature and self._signature.is_batched and self._shared & set(aliases):
+            raise InvalidArgument(
+                f'{self.__name__}: aliases is {aliases}, but "{signature}" shares that input among all entries; '
+                "give it ... too"
+            )
+        self._gradient: tuple[Callable[..., Any], Callable[..., Any]] | None = None
         parameters = inspect.signature(function).parameters.values()
         self._operand_names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD][1:]
         self._defaults = {
@@ -53,11 +90,30 @@ class Op:
         self._plan_functions += (function,)
         return function
 
+    def defvjp(self, forward: Callable[..., Any], backward: Callable[..., Any]) -> None:
+        """Gives the op a gradient, in the convention of `jax.custom_vjp`. Attributes arrive as keywords.
+
+        Args:
+            forward: takes the inputs, and gives the op's result and the residuals. It may call the op.
+            backward: takes the residuals and the result's cotangent, and gives a tuple with each input's cotangent, or
+                None for a zero one.
+        """
+        if not callable(forward) or not callable(backward):
+            raise InvalidArgument(f"{self.__name__}: defvjp takes two functions, forward and backward")
+        self._gradient = forward, backward
+
     def __call__(self, *inputs: Array, **attributes: Any) -> Any:
         invocation = _UserInvocation(self, self._defaults | attributes)
         adapter = _frameworks.adapter_for(self.__name__, dict(zip(self._names(len(inputs)), inputs, strict=True)))
-        results = adapter.call(invocation, inputs)
-        return results[0] if len(results) == 1 and invocation.is_single(adapter.specs_of(inputs)) else tuple(results)
+
+        def run(*arrays: Array) -> Any:
+            results = adapter.call(invocation, arrays)
+            is_single = len(results) == 1 and invocation.is_single(adapter.specs_of(arrays))
+            return results[0] if is_single else tuple(results)
+
+        if self._gradient is None:
+            return run(*inputs)
+        return adapter.with_gradient(run, *invocation.gradient(*self._gradient, len(inputs)))(*inputs)
 
     def __repr__(self) -> str:
         return f"<cubind op {self.__name__}>"
@@ -71,17 +127,47 @@ class _UserInvocation(Invocation):
         super().__init__(op.__name__, (op, op._plan_functions, freeze(op.__name__, attributes)))
         self._op = op
         self._attributes = attributes
+        self.shared = op._shared
+        self.aliases = op._aliases
         if op._reference is not None:
             self.reference = lambda *inputs: _as_list(self._apply(op._reference, "reference", *inputs))
 
     def is_single(self, inputs: Sequence[Spec]) -> bool:
         return not isinstance(self._apply(self._op._outputs, "outputs", *inputs), tuple | list)
 
+    def gradient(
+        self, forward: Callable[..., Any], backward: Callable[..., Any], input_count: int
+    ) -> tuple[Callable[..., Any], Callable[..., Any]]:
+        """The functions of `defvjp`, with the attributes bound and their results checked."""
+
+        def checked_forward(*inputs: Array) -> tuple[Any, ...]:
+            pair = self._apply(forward, "forward", *inputs)
+            if not isinstance(pair, tuple | list) or len(pair) != 2:
+                raise InvalidArgument(f"{self.name}: forward must give a pair of the op's result and the residuals")
+            return tuple(pair)
+
+        def checked_backward(residuals: Any, cotangent: Any) -> tuple[Any, ...]:
+            cotangents = self._apply(backward, "backward", residuals, cotangent)
+            if not isinstance(cotangents, tuple | list) or len(cotangents) != input_count:
+                raise InvalidArgument(
+                    f"{self.name}: backward must give a tuple with a cotangent, or None, for each of the "
+                    f"{input_count} inputs; write one of them as (dx,)"
+                )
+            return tuple(cotangents)
+
+        return checked_forward, checked_backward
+
     def output_specs(self, inputs: Sequence[Spec]) -> list[Spec]:
-        outputs = _as_list(self._apply(self._op._outputs, "outputs", *inputs))
-        if not outputs or not all(hasattr(output, "shape") and hasattr(output, "dtype") for output in outputs):
-            raise InvalidArgument(f"{self.name}: outputs gave {outputs}; give a cubind.Spec, or a tuple of them")
-        return [spec_of(output) for output in outputs]
+        if self._op._signature is None and not self.aliases:
+            return self._declared_outputs(inputs)
+        return [spec_of(buffer) for buffer in self._buffers(_core.Plan(self.name), inputs)[len(inputs) :]]
+
+    def splits(self, inputs: Sequence[Spec]) -> list[_core.Split]:
+        signature = self._op._signature
+        return signature.splits(self._operands(self._declared_outputs(inputs))) if signature else []
+
+    def mapped(self) -> Invocation | None:
+        return self if self._op._signature and self._op._signature.is_batched else None
 
     def choose(self, inputs: Sequence[Spec]) -> _core.Choice:
         candidates: list[tuple[str, Callable[[], _core.Plan | None]]] = [
@@ -90,22 +176,46 @@ class _UserInvocation(Invocation):
         ]
         if self.reference is not None:
             candidates.append(("reference", lambda: None))
-        operands = list(zip(self._op._names(len(inputs)), map(to_core, inputs), strict=True))
-        return _core.choose(self.name, operands, candidates, self.settings)
+        return _core.choose(self.name, self._operands(inputs), candidates, self.settings)
 
     def why_no_gradient(self) -> str:
-        return f"{self.name} has no gradient; wrap it in jax.custom_vjp, or stop the gradient of its inputs"
+        return f"{self.name} has no gradient; give it one with {self.name}.defvjp, or stop the gradient of its inputs"
+
+    def _operands(self, specs: Sequence[Spec]) -> list[tuple[str, Any]]:
+        return list(zip(self._op._names(len(specs)), map(to_core, specs), strict=True))
+
+    def _declared_outputs(self, inputs: Sequence[Spec]) -> list[Spec]:
+        outputs = _as_list(self._apply(self._op._outputs, "outputs", *inputs))
+        if not outputs or not all(hasattr(output, "shape") and hasattr(output, "dtype") for output in outputs):
+            raise InvalidArgument(f"{self.name}: outputs gave {outputs}; give a cubind.Spec, or a tuple of them")
+        return [spec_of(output) for output in outputs]
+
+    def _buffers(self, plan: _core.Plan, inputs: Sequence[Spec]) -> list[Buffer]:
+        """Adds the inputs and outputs to an empty Plan, and with them the checks of the signature and the aliases."""
+        signature, count = self._op._signature, len(inputs)
+        if signature:
+            signature.check(self._operands(inputs), [], plan)  # So that `outputs` can rely on the ranks.
+        specs = [*inputs, *self._declared_outputs(inputs)]
+        operands = self._operands(specs)
+        if signature:
+            signature.check(operands[:count], operands[count:], plan)
+        if any(at >= count or count + output >= len(specs) for at, output in self.aliases.items()):
+            raise InvalidArgument(
+                f"{self.name}: aliases is {self.aliases}, but there are {count} inputs and {len(specs) - count} "
+                "outputs; count each from 0"
+            )
+        sources = {output: at for at, output in self.aliases.items()}
+        indices = [plan.add_input(*operand) for operand in operands[:count]]
+        indices += [plan.add_output(*operand, sources.get(at)) for at, operand in enumerate(operands[count:])]
+        return [Buffer(spec, plan, index) for spec, index in zip(specs, indices, strict=True)]
 
     def _plan(self, function: PlanFunction, inputs: Sequence[Spec]) -> _core.Plan:
-        outputs = self.output_specs(inputs)
-        names = iter(self._op._names(len(inputs) + len(outputs)))
-        builder = PlanBuilder(_core.Plan(self.name), self.settings.target())
-        buffers = [builder._add_input(next(names), spec) for spec in inputs]
-        buffers += [builder._add_output(next(names), spec) for spec in outputs]
-        self._apply(function, "the plan function", builder, *buffers)
-        if builder._plan.step_count() == 0:
+        plan = _core.Plan(self.name)
+        buffers = self._buffers(plan, inputs)
+        self._apply(function, "the plan function", PlanBuilder(plan, self.settings.target()), *buffers)
+        if plan.step_count() == 0:
             raise InvalidArgument(f"{self.name}: {_name_of(function)} added no step; to decline, raise Unsupported")
-        return builder._plan
+        return plan
 
     def _apply(self, function: Any, role: str, *operands: Any) -> Any:
         try:

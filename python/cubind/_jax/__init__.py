@@ -6,18 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as xp
 
+from cubind._jax.gradient import with_gradient
 from cubind._jax.primitive import call
 from cubind._jax.shapes import specs_of
 
 __all__ = ["call", "register", "specs_of", "with_gradient", "xp"]
-
-
-def with_gradient(
-    function: Callable[..., Any], forward: Callable[..., Any], backward: Callable[..., Any]
-) -> Callable[..., Any]:
-    differentiable = jax.custom_vjp(function)
-    differentiable.defvjp(forward, backward)
-    return differentiable
 
 
 def register(cls: type, arrays: Sequence[str], static: Sequence[str], rebuild: Callable[..., Any]) -> None:

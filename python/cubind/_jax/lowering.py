@@ -10,13 +10,16 @@ from jax.interpreters import mlir
 
 from cubind import _core
 from cubind._invocation import Invocation
+from cubind._jax import partitioning
 from cubind._jax.shapes import specs_of, to_jax_dim
 from cubind._reference import run_reference
+from cubind._spec import Spec
 
 
 def _register(target: tuple[str, dict[str, Any]], platform: str) -> str:
     name, stages = target
     jax.ffi.register_ffi_target(name, stages, platform=platform)
+    jax.ffi.register_ffi_target_as_batch_partitionable(name)
     return name
 
 
@@ -27,16 +30,21 @@ CPU_TARGET = _register(_core.xla_cpu_target(), "cpu")
 def lower_for_gpu(ctx: mlir.LoweringRuleContext, *operands: Any, op: Invocation) -> Sequence[Any]:
     if _is_empty(ctx):
         return _lower_empty(ctx)
-    plan = op.choose(specs_of(ctx.avals_in)).plan
+    partition = partitioning.partition_of(ctx, op)
+    inputs = [Spec(*spec) for spec in partition.shard_inputs()] if partition else specs_of(ctx.avals_in)
+    plan = op.choose(inputs).plan
     if plan is None:
         return lower_reference(ctx, *operands, op=op)
     # A handler that XLA may record must use no memory but its buffers, so scratch is a hidden result.
     sm_count = op.settings.target().sm_count
+    if partition:
+        partition.add_scratch(plan, sm_count)
+        return partitioning.emit(ctx, GPU_TARGET, partition, operands, plan=plan.serialize())
     scratch = [
         jax.core.ShapedArray((to_jax_dim(size, ctx.avals_in, sm_count),), np.uint8) for size in plan.scratch_bytes()
     ]
     rule = jax.ffi.ffi_lowering(GPU_TARGET, operand_output_aliases=plan.aliases())
-    results = rule(ctx.replace(avals_out=[*ctx.avals_out, *scratch]), *operands, plan=plan.serialize())
+    results = rule(ctx.replace(avals_out=[*ctx.avals_out, *scratch]), *operands, plan=plan.serialize(), partition=b"")
     return list(results)[: len(ctx.avals_out)]
 
 
@@ -45,7 +53,11 @@ def lower_for_cpu(ctx: mlir.LoweringRuleContext, *operands: Any, op: Invocation)
     if call is None:
         return lower_reference(ctx, *operands, op=op)
     serialized = call.for_cpu()
-    return _lower_empty(ctx) if _is_empty(ctx) else jax.ffi.ffi_lowering(CPU_TARGET)(ctx, *operands, call=serialized)
+    if _is_empty(ctx):
+        return _lower_empty(ctx)
+    if partition := partitioning.partition_of(ctx, op):
+        return partitioning.emit(ctx, CPU_TARGET, partition, operands, call=serialized)
+    return jax.ffi.ffi_lowering(CPU_TARGET)(ctx, *operands, call=serialized, partition=b"")
 
 
 def lower_reference(ctx: mlir.LoweringRuleContext, *operands: Any, op: Invocation) -> Sequence[Any]:

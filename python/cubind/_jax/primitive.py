@@ -11,7 +11,7 @@ from jax.interpreters import ad, batching, mlir
 
 from cubind._errors import InvalidArgument, Unsupported
 from cubind._invocation import Invocation
-from cubind._jax import lowering
+from cubind._jax import lowering, mesh_types
 from cubind._jax.shapes import specs_of, to_jax_dim
 from cubind._spec import Array
 
@@ -20,7 +20,7 @@ primitive.multiple_results = True
 
 
 def call(invocation: Invocation, inputs: Sequence[Array]) -> list[Array]:
-    return list(primitive.bind(*inputs, op=invocation))
+    return list(primitive.bind(*mesh_types.vary_alike(list(inputs)), op=invocation))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -40,25 +40,29 @@ def _abstract_eval(*inputs: Any, op: Invocation) -> list[Any]:
     for spec in outputs:
         if jax.dtypes.canonicalize_dtype(spec.dtype) != spec.dtype:
             raise InvalidArgument(f"{op.name}: an output is {spec}; set jax_enable_x64, or declare a 32-bit type")
-    return [jax.core.ShapedArray(tuple(to_jax_dim(dim, inputs) for dim in spec.shape), spec.dtype) for spec in outputs]
+    avals = [jax.core.ShapedArray(tuple(to_jax_dim(dim, inputs) for dim in spec.shape), spec.dtype) for spec in outputs]
+    return mesh_types.place_outputs(op, inputs, avals)
 
 
 def _batch(inputs: Sequence[Array], axes: Sequence[int | None], *, op: Invocation) -> tuple[list[Array], list[int]]:
-    pairs = [
-        (x, False) if axis is None else (jnp.moveaxis(x, axis, 0), True) for x, axis in zip(inputs, axes, strict=True)
-    ]
+    pairs = enumerate(zip(inputs, axes, strict=True))
+    mapped = {at: jnp.moveaxis(x, axis, 0) for at, (x, axis) in pairs if axis is not None}
     mapped_op = op.mapped()
-    if mapped_op is None:
-
-        def one_entry(entries: list[Array]) -> list[Array]:
-            rest = iter(entries)
-            return call(op, [next(rest) if is_mapped else x for x, is_mapped in pairs])
-
-        outputs = jax.lax.map(one_entry, [x for x, is_mapped in pairs if is_mapped])
+    if mapped_op is None or not op.shared.isdisjoint(mapped):
+        outputs = _loop(lambda entries: call(op, [entries.get(at, x) for at, x in enumerate(inputs)]), mapped)
     else:
-        size = 1 if op.broadcasts else next(x.shape[0] for x, is_mapped in pairs if is_mapped)
-        outputs = call(mapped_op, [x if is_mapped else jnp.broadcast_to(x, (size, *x.shape)) for x, is_mapped in pairs])
+        size = 1 if op.broadcasts else next(iter(mapped.values())).shape[0]
+        for at in set(range(len(inputs))) - op.shared - set(mapped):
+            mapped[at] = jax.lax.broadcast(inputs[at], (size,))
+        outputs = call(mapped_op, [mapped.get(at, x) for at, x in enumerate(inputs)])
     return outputs, [0] * len(outputs)
+
+
+def _loop(body: Callable[[dict[int, Array]], list[Array]], mapped: dict[int, Array]) -> list[Array]:
+    """A loop cannot run along an explicitly sharded dimension, so that is gathered first and cut again afterwards."""
+    entry = jax.typeof(next(iter(mapped.values()))).sharding.spec[0]
+    outputs = jax.lax.map(body, {at: mesh_types.shard_leading(x, None) for at, x in mapped.items()})
+    return [mesh_types.shard_leading(output, entry) for output in outputs]
 
 
 def _refuse_gradient(primals: Sequence[Array], tangents: Sequence[Array], *, op: Invocation) -> Any:

@@ -66,6 +66,16 @@ std::vector<Operand> infer_outputs(const Call& call) {
   return validate(call, guards);
 }
 
+std::vector<Split> splits_of(const Call& call) {
+  const std::vector<Operand> outputs = infer_outputs(call);
+  const Op& op = find_op(call.op);
+  std::vector<NamedSplit> declared = op.splits ? op.splits(call, outputs) : std::vector<NamedSplit>();
+  for (int axis = call.mapped_rank - 1; axis >= 0; --axis) {
+    declared.insert(declared.begin(), batch_split(axis, call.inputs, outputs));
+  }
+  return resolve_splits(declared, call.inputs, outputs);
+}
+
 DeviceInfo planning_target(const PlanSettings& settings) {
   if (settings.arch) return DeviceInfo::typical(*settings.arch);
   if (const auto reason = why_no_gpu()) {

@@ -11,6 +11,9 @@ namespace cubind {
 /// Validates the call and names its outputs.
 std::vector<Operand> infer_outputs(const Call& call);
 
+/// The dimensions along which the call can be sharded.
+std::vector<Split> splits_of(const Call& call);
+
 /// The card to plan for: that of CUBIND_ARCH, or else the current device.
 DeviceInfo planning_target(const PlanSettings& settings);
 

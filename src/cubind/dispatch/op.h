@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "cubind/dispatch/call.h"
+#include "cubind/dispatch/split.h"
 #include "cubind/plan/plan.h"
 
 namespace cubind {
@@ -49,6 +50,9 @@ struct Op {
   std::vector<Knob> knobs;
   /// True if a leading dimension of size 1 stands for any size, so that vmap need not copy what it does not map.
   bool broadcasts = false;
+  /// The independent dimensions of a call that `infer` has passed, given its outputs, beyond those that vmap has added.
+  /// Sharding along them needs no communication.
+  std::function<std::vector<NamedSplit>(const Call&, const std::vector<Operand>&)> splits;
 };
 
 /// Each op's op.cpp calls this while the library loads. Returns true.

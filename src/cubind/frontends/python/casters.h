@@ -12,6 +12,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "cubind/base/error.h"
+#include "cubind/dispatch/call.h"
 #include "cubind/plan/spec.h"
 
 namespace cubind::python {
@@ -34,6 +35,8 @@ Shape to_shape(nb::handle sizes, std::string_view what);
 /// A spec crosses as a pair of its shape and its dtype's name.
 Spec to_spec(nb::handle pair);
 nb::tuple from_spec(const Spec& spec);
+/// From pairs of a name and a spec.
+std::vector<Operand> to_operands(nb::handle pairs);
 
 inline nb::bytes to_bytes(std::string_view bytes) { return nb::bytes(bytes.data(), bytes.size()); }
 inline std::string_view view_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
@@ -50,6 +53,7 @@ auto without_gil(const Body& body) {
 void bind_sizes(nb::module_& module);
 void bind_jit(nb::module_& module);
 void bind_plan(nb::module_& module);
+void bind_splits(nb::module_& module);
 void bind_dispatch(nb::module_& module);
 
 }  // namespace cubind::python

@@ -7,13 +7,6 @@
 namespace cubind::python {
 namespace {
 
-/// From pairs of a name and a spec.
-std::vector<Operand> to_operands(nb::handle pairs) {
-  std::vector<Operand> operands;
-  for (const nb::handle pair : pairs) operands.push_back({nb::cast<std::string>(pair[0]), to_spec(pair[1])});
-  return operands;
-}
-
 Attribute to_attribute(nb::handle value, const std::string& what) {
   if (nb::isinstance<nb::bool_>(value)) return nb::cast<bool>(value);
   if (nb::isinstance<nb::float_>(value)) return nb::cast<double>(value);
@@ -91,6 +84,12 @@ void bind_settings(nb::module_& module) {
 
 }  // namespace
 
+std::vector<Operand> to_operands(nb::handle pairs) {
+  std::vector<Operand> operands;
+  for (const nb::handle pair : pairs) operands.push_back({nb::cast<std::string>(pair[0]), to_spec(pair[1])});
+  return operands;
+}
+
 void bind_dispatch(nb::module_& module) {
   bind_settings(module);
   nb::class_<Choice>(module, "Choice")
@@ -106,6 +105,7 @@ void bind_dispatch(nb::module_& module) {
              for (const Operand& output : infer_outputs(self)) outputs[output.name.c_str()] = from_spec(output.spec);
              return outputs;
            })
+      .def("splits", splits_of)
       .def("plan",
            [](const Call& self, const PlanSettings& settings) {
              return without_gil([&] { return plan_call(self, settings, warn_in_python); });

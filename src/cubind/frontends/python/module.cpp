@@ -49,6 +49,7 @@ NB_MODULE(_core, module) {
   bind_sizes(module);
   bind_jit(module);
   bind_plan(module);
+  bind_splits(module);
   bind_dispatch(module);
   module.def("xla_gpu_target", [] { return from_target(cubind::xla_ffi::gpu_target()); });
   module.def("xla_cpu_target", [] { return from_target(cubind::xla_ffi::cpu_target()); });

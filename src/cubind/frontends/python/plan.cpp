@@ -58,6 +58,10 @@ void bind_plan(nb::module_& module) {
                              nb::handle spec) { return self.add_scratch(std::move(name), to_spec(spec)).index; })
       .def("require", [](Plan& self, nb::handle condition,
                          std::string message) { self.require(to_condition(condition), std::move(message)); })
+      .def("require_aligned",
+           [](Plan& self, int buffer, nb::handle bytes) {
+             self.require_aligned(self.buffer(buffer), to_expr(bytes, self.name() + ": an alignment").evaluate({}));
+           })
       .def("fill", [](Plan& self, int buffer, nb::handle value) { self.fill(self.buffer(buffer), to_number(value)); })
       .def("copy", [](Plan& self, int to, int from) { self.copy(self.buffer(to), self.buffer(from)); })
       .def("launch",

@@ -5,6 +5,7 @@
 #include "cubind/base/error.h"
 #include "cubind/base/hash.h"
 #include "cubind/dispatch/dispatch.h"
+#include "cubind/dispatch/partition.h"
 #include "cubind/jit/module.h"
 #include "cubind/runtime/executable.h"
 #include "xla/ffi/api/ffi.h"
@@ -70,8 +71,9 @@ DType dtype_of(ffi::DataType type) {
   }
 }
 
-/// Valid until this thread's next call.
-std::span<const Tensor> tensors_of(const ffi::RemainingArgs& inputs, const ffi::RemainingRets& results) {
+/// The op's operands. Valid until this thread's next call.
+std::span<const Tensor> tensors_of(std::string_view partition, const ffi::RemainingArgs& inputs,
+                                   const ffi::RemainingRets& results) {
   thread_local std::vector<Tensor> tensors;
   tensors.clear();
   const auto add = [](const ffi::AnyBuffer& buffer) {
@@ -80,6 +82,10 @@ std::span<const Tensor> tensors_of(const ffi::RemainingArgs& inputs, const ffi::
   };
   for (size_t index = 0; index < inputs.size(); ++index) add(inputs.get<ffi::AnyBuffer>(index).value());
   for (size_t index = 0; index < results.size(); ++index) add(*results.get<ffi::AnyBuffer>(index).value());
+  if (!partition.empty()) {
+    thread_local std::vector<std::vector<int64_t>> shapes;
+    Partition::deserialize(partition).restore(tensors, shapes);
+  }
   return tensors;
 }
 
@@ -96,36 +102,45 @@ void queue_nothing(int device, Stream stream) {
 }
 
 // XLA calls this before every execution, replays of a graph included, and never while it records one.
-ffi::Error initialize_gpu(int32_t device, std::string_view plan) {
+ffi::Error initialize_gpu(int32_t device, std::string_view plan, std::string_view /*partition*/) {
   return guarded([&] { executable_of(plan).prepare(device); });
 }
 
-ffi::Error execute_gpu(Stream stream, int32_t device, std::string_view plan, ffi::RemainingArgs inputs,
-                       ffi::RemainingRets results) {
+ffi::Error execute_gpu(Stream stream, int32_t device, std::string_view plan, std::string_view partition,
+                       ffi::RemainingArgs inputs, ffi::RemainingRets results) {
   return guarded([&] {
-    if (!executable_of(plan).launch(device, stream, tensors_of(inputs, results))) queue_nothing(device, stream);
+    const std::span<const Tensor> tensors = tensors_of(partition, inputs, results);
+    if (!executable_of(plan).launch(device, stream, tensors)) queue_nothing(device, stream);
   });
 }
 
-ffi::Error execute_cpu(std::string_view call, ffi::RemainingArgs inputs, ffi::RemainingRets results) {
-  return guarded([&] { run_on_cpu(Call::deserialize(call), tensors_of(inputs, results)); });
+ffi::Error execute_cpu(std::string_view call, std::string_view partition, ffi::RemainingArgs inputs,
+                       ffi::RemainingRets results) {
+  return guarded([&] { run_on_cpu(Call::deserialize(call), tensors_of(partition, inputs, results)); });
 }
 
 // The trait sits in each stage's own metadata, which is where XLA reads it.
-XLA_FFI_DEFINE_HANDLER(
-    kInitializeGpu, initialize_gpu,
-    ffi::Ffi::Bind<ffi::ExecutionStage::kInitialize>().Ctx<ffi::DeviceOrdinal>().Attr<std::string_view>("plan"),
-    {ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER(kInitializeGpu, initialize_gpu,
+                       ffi::Ffi::Bind<ffi::ExecutionStage::kInitialize>()
+                           .Ctx<ffi::DeviceOrdinal>()
+                           .Attr<std::string_view>("plan")
+                           .Attr<std::string_view>("partition"),
+                       {ffi::Traits::kCmdBufferCompatible});
 XLA_FFI_DEFINE_HANDLER(kExecuteGpu, execute_gpu,
                        ffi::Ffi::Bind()
                            .Ctx<ffi::PlatformStream<Stream>>()
                            .Ctx<ffi::DeviceOrdinal>()
                            .Attr<std::string_view>("plan")
+                           .Attr<std::string_view>("partition")
                            .RemainingArgs()
                            .RemainingRets(),
                        {ffi::Traits::kCmdBufferCompatible});
 XLA_FFI_DEFINE_HANDLER(kExecuteCpu, execute_cpu,
-                       ffi::Ffi::Bind().Attr<std::string_view>("call").RemainingArgs().RemainingRets());
+                       ffi::Ffi::Bind()
+                           .Attr<std::string_view>("call")
+                           .Attr<std::string_view>("partition")
+                           .RemainingArgs()
+                           .RemainingRets());
 
 void* erased(XLA_FFI_Handler* handler) { return reinterpret_cast<void*>(handler); }
 

@@ -1,4 +1,5 @@
 // The two XLA custom calls that all ops share: one runs a Plan on a GPU, the other a library op on the CPU.
+// Both take the attribute "partition": a serialized Partition if the call is rearranged for sharding, or else empty.
 #pragma once
 
 #include <string_view>

@@ -41,6 +41,26 @@ std::vector<Operand> infer_backward(const Call& call, Guards& guards) {
   return outputs;
 }
 
+/// Batch entries are independent, and so are KV heads, each with its group of query heads.
+std::vector<NamedSplit> splits(const Call& call, const std::vector<Operand>& outputs) {
+  const Problem problem = make_problem(call);
+  const int first = call.mapped_rank;
+  NamedSplit batch = batch_split(first, call.inputs, outputs);
+  batch.axes["sinks"] = kShared;
+  const Spec* sizes = call.find("kv_block_sizes");
+  if (sizes != nullptr && sizes->rank() == first + 1) batch.axes["kv_block_sizes"] = kShared;
+
+  NamedSplit heads{.parts = problem.kv_heads, .axes = {{"sinks", first}}};
+  for (const char* name : {"q", "k", "v", "out", "d_out", "dq", "dk", "dv"}) {
+    heads.axes[name] = first + (problem.heads_first ? 1 : 2);
+  }
+  for (const char* name : {"lse", "d_lse", "indices", "counts", "d_sinks"}) heads.axes[name] = first + 1;
+  for (const char* name : {"kv_block_sizes", "kv_lengths", "q_segment_ids", "kv_segment_ids"}) {
+    heads.axes[name] = kShared;
+  }
+  return {batch, heads};
+}
+
 const bool kForwardIsRegistered = register_op({
     .name = "attention",
     .infer = infer_forward,
@@ -48,6 +68,7 @@ const bool kForwardIsRegistered = register_op({
     .gpu_backends = {},
     .knobs = {},
     .broadcasts = true,
+    .splits = splits,
 });
 
 const bool kBackwardIsRegistered = register_op({
@@ -57,6 +78,7 @@ const bool kBackwardIsRegistered = register_op({
     .gpu_backends = {},
     .knobs = {},
     .broadcasts = true,
+    .splits = splits,
 });
 
 }  // namespace

@@ -1,0 +1,124 @@
+"""The values that a launch passes to a kernel."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from cubind import _core
+from cubind._errors import InvalidArgument
+from cubind._spec import Dim, Spec, dtype_name, to_dtype
+
+
+@dataclasses.dataclass(frozen=True, init=False, repr=False, eq=False)
+class Buffer(Spec):
+    """An input, output or scratch array of a plan. As a kernel's argument it is a pointer to its first element."""
+
+    _plan: _core.Plan
+    _index: int
+
+    def __init__(self, spec: Spec, plan: _core.Plan, index: int) -> None:
+        super().__init__(spec.shape, spec.dtype)
+        object.__setattr__(self, "_plan", plan)
+        object.__setattr__(self, "_index", index)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Pointer:
+    """The address `offset` elements into a buffer."""
+
+    buffer: Buffer
+    offset: Dim
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Scalar:
+    """A number with a type, as a struct's field needs. Unlike a NumPy scalar, it takes a size that is not known yet."""
+
+    value: Dim | float
+    dtype: Any
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TensorMap:
+    """A tiled TMA descriptor, for a parameter `const __grid_constant__ CUtensorMap`.
+
+    Dimensions are listed outermost first, as in a shape. The kernel gives coordinates in the reverse order.
+
+    Attributes:
+        base: the tensor's first element.
+        box: the shape of the tile that one instruction moves.
+        shape: by default the buffer's.
+        strides: in elements, for every dimension but the last. By default the tensor is dense.
+        swizzle_bytes: 0, 32, 64 or 128.
+        l2_promotion_bytes: 0, 64, 128 or 256.
+        fill_nan: a load outside the tensor gives NaN instead of 0.
+    """
+
+    base: Buffer | Pointer
+    _: dataclasses.KW_ONLY
+    box: Sequence[int]
+    shape: Sequence[Dim] | None = None
+    strides: Sequence[Dim] = ()
+    swizzle_bytes: int = 0
+    l2_promotion_bytes: int = 128
+    fill_nan: bool = False
+
+
+def to_argument(plan: _core.Plan, value: Any, where: str) -> _core.Argument:
+    if value is None:
+        return _core.Argument.null()
+    if isinstance(value, Buffer | Pointer):
+        buffer, offset = _address(plan, value, where)
+        return _core.Argument.pointer(buffer._index, offset * buffer.dtype.itemsize, dtype_name(buffer.dtype))
+    if isinstance(value, np.generic):
+        value = Scalar(value, value.dtype)
+    if isinstance(value, Scalar):
+        number = value.value.item() if isinstance(value.value, np.generic) else value.value
+        return _core.Argument.scalar(dtype_name(to_dtype(value.dtype)), number)
+    if isinstance(value, int | float | _core.Size):
+        return _core.Argument.number(value)
+    if isinstance(value, TensorMap):
+        return _tensor_map(plan, value, where)
+    if isinstance(value, tuple):
+        return _core.Argument.struct([to_argument(plan, field, f"a field of {where}") for field in value])
+    raise InvalidArgument(
+        f"{where} is {type(value).__name__}; pass a number, None, a tuple for a struct or one of this plan's own "
+        "buffers, and make any other array an input of the op"
+    )
+
+
+def _address(plan: _core.Plan, value: Buffer | Pointer, where: str) -> tuple[Buffer, Dim]:
+    buffer, offset = (value.buffer, value.offset) if isinstance(value, Pointer) else (value, 0)
+    if not isinstance(buffer, Buffer) or buffer._plan is not plan:
+        raise InvalidArgument(f"{where} points to {buffer!r}; use one of this plan's own buffers")
+    return buffer, _size(offset, f"{where}: offset")
+
+
+def _tensor_map(plan: _core.Plan, tensor: TensorMap, where: str) -> _core.Argument:
+    buffer, _ = _address(plan, tensor.base, where)
+    return _core.Argument.tensor_map(
+        to_argument(plan, tensor.base, where),
+        buffer.shape if tensor.shape is None else _sizes(tensor.shape, f"{where}: shape"),
+        [stride * buffer.dtype.itemsize for stride in _sizes(tensor.strides, f"{where}: strides")],
+        [operator.index(size) for size in _sizes(tensor.box, f"{where}: box")],
+        operator.index(_size(tensor.swizzle_bytes, f"{where}: swizzle_bytes")),
+        operator.index(_size(tensor.l2_promotion_bytes, f"{where}: l2_promotion_bytes")),
+        bool(tensor.fill_nan),
+    )
+
+
+def _sizes(values: Any, what: str) -> list[Dim]:
+    return [_size(value, what) for value in (values if isinstance(values, tuple | list) else [values])]
+
+
+def _size(value: Any, what: str) -> Dim:
+    if isinstance(value, _core.Size):
+        return value
+    if not isinstance(value, int | np.integer) or abs(int(value)) >= 2**63:
+        raise InvalidArgument(f"{what} has {value!r}; pass integers of 64 bits, and divide sizes with //")
+    return int(value)

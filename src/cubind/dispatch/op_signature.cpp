@@ -1,0 +1,137 @@
+#include "cubind/dispatch/op_signature.h"
+
+#include <algorithm>
+#include <cctype>
+
+#include "cubind/base/error.h"
+
+namespace cubind {
+namespace {
+
+constexpr std::string_view kEllipsis = "...";
+constexpr size_t kMaxDigits = 18;
+
+bool is_number(std::string_view word) {
+  return word.size() <= kMaxDigits && std::ranges::all_of(word, [](char c) { return c >= '0' && c <= '9'; });
+}
+
+bool is_name(std::string_view word) {
+  const auto allowed = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_'; };
+  return !is_number(word.substr(0, 1)) && std::ranges::all_of(word, allowed);
+}
+
+/// The size that each name took where it first occurred.
+class Sizes {
+ public:
+  Sizes(const std::string& signature, Guards& guards) : signature_(signature), guards_(guards) {}
+
+  void bind(const std::string& name, const Operand& operand, const Expr& size) {
+    const auto& [first, expected] = sizes_.try_emplace(name, operand.name, size).first->second;
+    const Condition same = size == expected;
+    if (same.surely()) return;
+    guards_.require(
+        same, concat(first, " and ", operand.name, " differ in ", name, ", against the signature \"", signature_, "\""),
+        {{"in " + first, expected}, {"in " + operand.name, size}});
+  }
+
+ private:
+  const std::string& signature_;
+  Guards& guards_;
+  std::map<std::string, std::pair<std::string, Expr>> sizes_;
+};
+
+}  // namespace
+
+OpSignature::OpSignature(std::string op, std::string text) : op_(std::move(op)), text_(std::move(text)) {
+  const size_t arrow = text_.find("->");
+  if (arrow == std::string::npos) refuse("it has no ->");
+  inputs_ = parse_side(std::string_view(text_).substr(0, arrow));
+  outputs_ = parse_side(std::string_view(text_).substr(arrow + 2));
+  const bool batched = std::ranges::any_of(inputs_, &Term::batched);
+  if (std::ranges::any_of(outputs_, [&](const Term& term) { return term.batched != batched; })) {
+    refuse(batched ? "entries under ... are independent, so every output needs ... too"
+                   : "an output has ..., but no input has");
+  }
+}
+
+void OpSignature::refuse(std::string_view why) const {
+  throw InvalidArgument(op_, ": signature is \"", text_, "\", but ", why, "; write it as in \"... n, n -> ... n\"");
+}
+
+std::vector<OpSignature::Term> OpSignature::parse_side(std::string_view side) const {
+  std::vector<Term> terms;
+  for (size_t start = 0; start <= side.size();) {
+    const size_t end = std::min(side.find(',', start), side.size());
+    const std::string_view text = trim(side.substr(start, end - start));
+    Term& term = terms.emplace_back(Term{.text = std::string(text), .batched = text.starts_with(kEllipsis)});
+    std::istringstream words(term.text.substr(term.batched ? kEllipsis.size() : 0));
+    for (std::string word; words >> word;) {
+      if (word == kEllipsis) refuse("... must come first in its operand");
+      if (!is_name(word) && !is_number(word)) refuse(concat("\"", word, "\" is neither a name nor a size"));
+      term.dims.push_back(word);
+    }
+    start = end + 1;
+  }
+  return terms;
+}
+
+void OpSignature::check(const std::vector<Operand>& inputs, const std::vector<Operand>& outputs, Guards& guards) const {
+  const std::string signature = concat("the signature \"", text_, "\"");
+  Sizes sizes(text_, guards);
+  std::optional<std::pair<const Operand*, int>> first_batched;
+  const auto check_operand = [&](const Term& term, const Operand& operand) {
+    const int leading = operand.spec.rank() - static_cast<int>(term.dims.size());
+    if (leading < 0 || (leading > 0 && !term.batched)) {
+      throw InvalidArgument(op_, ": ", operand.name, " is ", operand.spec, ", but ", signature, " makes it [",
+                            term.text, "]");
+    }
+    if (term.batched && !first_batched) first_batched = {&operand, leading};
+    if (term.batched && first_batched->second != leading) {
+      const Operand& first = *first_batched->first;
+      throw InvalidArgument(op_, ": ", first.name, " is ", first.spec, " and ", operand.name, " is ", operand.spec,
+                            ", but ", signature, " gives them the same leading dimensions; broadcast one of them");
+    }
+    for (int axis = 0; axis < operand.spec.rank(); ++axis) {
+      const Expr& size = operand.spec.dim(axis);
+      const std::string name = axis < leading ? concat("leading dimension ", axis) : term.dims[axis - leading];
+      if (is_number(name)) {
+        guards.require(size == std::stoll(name),
+                       concat("axis ", axis, " of ", operand.name, " must be ", name, ", by ", signature),
+                       {{"its size", size}});
+      } else {
+        sizes.bind(name, operand, size);
+      }
+    }
+  };
+  const auto check_side = [&](const auto& terms, const std::vector<Operand>& operands, std::string_view role) {
+    if (terms.size() != operands.size()) {
+      throw InvalidArgument(op_, ": ", signature, " has ", terms.size(), " ", role, ", but there are ",
+                            operands.size());
+    }
+    for (size_t at = 0; at < terms.size(); ++at) check_operand(terms[at], operands[at]);
+  };
+  check_side(inputs_, inputs, "inputs");
+  if (!outputs.empty()) check_side(outputs_, outputs, "outputs");
+}
+
+std::vector<Split> OpSignature::splits(const std::vector<Operand>& outputs) const {
+  std::vector<Split> splits;
+  const Spec& first = outputs.at(0).spec;
+  for (int axis = 0; axis < first.rank() - static_cast<int>(outputs_.front().dims.size()); ++axis) {
+    if ((first.dim(axis) <= 1).surely()) continue;
+    Split& split = splits.emplace_back(Split{.parts = first.dim(axis)});
+    for (const Term& term : inputs_) split.axes.push_back(term.batched ? axis : kShared);
+    split.axes.insert(split.axes.end(), outputs_.size(), axis);
+  }
+  return splits;
+}
+
+std::vector<int> OpSignature::shared_inputs() const {
+  std::vector<int> positions;
+  for (size_t at = 0; at < inputs_.size(); ++at) {
+    if (!inputs_[at].batched) positions.push_back(static_cast<int>(at));
+  }
+  return positions;
+}
+
+}  // namespace cubind
