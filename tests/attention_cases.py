@@ -110,21 +110,28 @@ def random_case(seed, **fixed):
     q_len = deal("q_len", *ragged, 5, 65, 384)
     kv_len = deal("kv_len", *ragged[::-1], 50, 257, 512)
     if causal is True or segments == "one":
-        kv_len = q_len
+        q_len = kv_len = max(q_len, kv_len)
 
-    mask = None
     mask_shape = deal("mask_batch", batch, batch, 1), deal("mask_heads", 1, kv_heads, heads)
     padding = deal("padding", None, None, (), (batch,), (1,))
-    if block_size is not None:
-        q_blocks, kv_blocks = -(-q_len // block_size), -(-kv_len // block_size)
-        sizes = None if padding is None else lengths((*padding, kv_blocks), block_size)
-        mask = random_mask(rng, (*mask_shape, q_blocks), kv_blocks, block_size, wild, sizes)
-    rules = {
-        "causal": causal,
-        "window": deal("window", *[None] * 8, (200, 70), (127, 128), (17, 0), (None, 33), (300, None), (2**40, 1)),
-        "kv_lengths": lengths(batch, kv_len) if deal("kv_lengths", False, True, False) else None,
-        "segment_ids": segments and (documents(q_len) if segments == "one" else (documents(q_len), documents(kv_len))),
-    }
+    window = deal("window", *[None] * 8, (200, 70), (127, 128), (17, 0), (None, 33), (300, None), (2**40, 1))
+    has_lengths = deal("kv_lengths", False, True, False)
+
+    def draw_rules():
+        mask = None
+        if block_size is not None:
+            q_blocks, kv_blocks = -(-q_len // block_size), -(-kv_len // block_size)
+            sizes = None if padding is None else lengths((*padding, kv_blocks), block_size)
+            mask = random_mask(rng, (*mask_shape, q_blocks), kv_blocks, block_size, wild, sizes)
+        ids = segments and (documents(q_len) if segments == "one" else (documents(q_len), documents(kv_len)))
+        kv_lengths = lengths(batch, kv_len) if has_lengths else None
+        return mask, {"causal": causal, "window": window, "kv_lengths": kv_lengths, "segment_ids": ids}
+
+    def seeing_share(mask, rules):
+        return (times_seen(mask, batch, heads, q_len, kv_len) * allowed(batch, q_len, kv_len, **rules)).any(-1).mean()
+
+    # Rules that together hide nearly everything would test little.
+    mask, rules = max((draw_rules() for _ in range(6)), key=lambda drawn: min(seeing_share(*drawn), 0.5))
     options = {
         "scale": deal("scale", *[None] * 7, 0.25, 0.03, -0.1, 0.0),
         "softcap": deal("softcap", None, None, None, None, 1.5, 30.0),

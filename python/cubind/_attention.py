@@ -105,8 +105,10 @@ def attention(
 
 
 def _pair(name: str, value: Any, expected: str) -> tuple[Any, Any]:
-    if not isinstance(value, tuple | list) or len(value) != 2:
+    if not isinstance(value, tuple | list):
         raise InvalidArgument(f"attention: {name} is {value!r:.80}; pass {expected}")
+    if len(value) != 2:
+        raise InvalidArgument(f"attention: {name} has length {len(value)}; pass {expected}")
     return value[0], value[1]
 
 

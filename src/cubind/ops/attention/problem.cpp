@@ -144,7 +144,7 @@ void read_sizes(const Call& call, Guards& guards, Problem& problem) {
 }
 
 void read_mask(const Call& call, Guards& guards, Problem& problem) {
-  if (std::ranges::none_of(call.inputs, belongs_to_mask, &Operand::name)) return;
+  if (!call.has("block_size") && std::ranges::none_of(call.inputs, belongs_to_mask, &Operand::name)) return;
   const Spec& indices = call.input("indices");
   const Spec& counts = call.input("counts");
   const int64_t block_size = call.integer("block_size", 128);
