@@ -19,7 +19,9 @@ inline float fp16_to_float(uint16_t bits) {
   const uint32_t magnitude = uint32_t{bits & 0x7FFFU} << 13;
   const auto denormal = std::bit_cast<uint32_t>(std::bit_cast<float>(magnitude + (113U << 23)) - 0x1p-14F);
   const uint32_t normal = magnitude + (magnitude >= (31U << 23) ? 224U << 23 : 112U << 23);
-  return std::bit_cast<float>((magnitude < (1U << 23) ? denormal : normal) | uint32_t{bits & 0x8000U} << 16);
+  // With `?:` the compiler would move the subtraction into a branch, and then not vectorize it.
+  const uint32_t is_denormal = 0U - static_cast<uint32_t>(magnitude < (1U << 23));
+  return std::bit_cast<float>((denormal & is_denormal) | (normal & ~is_denormal) | uint32_t{bits & 0x8000U} << 16);
 }
 
 inline uint16_t float_to_fp16(float value) {
