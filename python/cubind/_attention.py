@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, cast
 
 from cubind import _frameworks
 from cubind._block_mask import BlockMask
@@ -95,7 +95,7 @@ def attention(
     }
     results = ("out", "lse", "d_out", "d_lse") if return_lse else ("out", "lse", "d_out")
     function = _differentiable(
-        _frameworks.adapter_for("attention", operands),
+        cast(Hashable, _frameworks.adapter_for("attention", operands)),
         _FORWARD.invocation(tuple(operands), attributes, backend, config),
         _BACKWARD.invocation((*operands, *results), attributes, backend, config),
         2 if return_lse else 1,
