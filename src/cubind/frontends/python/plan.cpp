@@ -20,12 +20,27 @@ Dim3 to_dim3(nb::handle sizes, const std::string& what) {
   return {dims[0], dims[1], dims[2]};
 }
 
+/// The kernel of each launch, by the name it was written with.
+std::vector<std::pair<std::string, Binary>> binaries_of(const Plan& plan) {
+  std::vector<std::pair<std::string, Binary>> binaries;
+  for (const Step& step : plan.steps()) {
+    const auto* launch = std::get_if<LaunchStep>(&step);
+    if (launch == nullptr) continue;
+    const Image& image = *launch->kernel.image;
+    const ImageContents contents = image.kind == Image::Kind::kPtx ? read_ptx(image.bytes) : read_cubin(image.bytes);
+    binaries.emplace_back(launch->kernel.name,
+                          Binary::from_image(launch->kernel.image, contents, launch->kernel.symbol));
+  }
+  return binaries;
+}
+
 void bind_argument(nb::module_& module) {
   nb::class_<Argument>(module, "Argument")
       .def_static("null", [] { return Argument(nullptr); })
-      .def_static(
-          "number",
-          [](nb::handle value) { return std::visit([](const auto& typed) { return Argument(typed); }, to_number(value)); })
+      .def_static("number",
+                  [](nb::handle value) {
+                    return std::visit([](const auto& typed) { return Argument(typed); }, to_number(value));
+                  })
       .def_static("scalar", [](std::string_view dtype,
                                nb::handle value) { return Argument(Scalar{parse_dtype(dtype), to_number(value)}); })
       .def_static("pointer",
@@ -93,6 +108,7 @@ void bind_plan(nb::module_& module) {
              }
              return by_input;
            })
+      .def("binaries", binaries_of)
       .def("step_count", [](const Plan& self) { return self.steps().size(); })
       .def("serialize", [](const Plan& self) { return to_bytes(self.serialize()); })
       .def_static("deserialize", [](const nb::bytes& bytes) { return Plan::deserialize(view_of(bytes)); })

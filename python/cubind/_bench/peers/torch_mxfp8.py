@@ -1,0 +1,27 @@
+"""MXFP8's arithmetic for finite input, under torch.compile. Sizes are multiples of the block."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from cubind._bench.timer import Replay
+from cubind._bench.torch_replay import set_up_inductor, to_torch, torch_replay
+
+Block = tuple[int, int]
+
+
+def quantize(x: torch.Tensor, blocks: Sequence[Block]) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    results = []
+    for rows, columns in blocks:
+        tiles = x.view(x.shape[0] // rows, rows, x.shape[1] // columns, columns).float()
+        largest = tiles.abs().amax(dim=(1, 3), keepdim=True)
+        codes = ((largest * (1 / 448)).view(torch.int32) + 0x7FFFFF) >> 23
+        data = (tiles * ((254 - codes) << 23).view(torch.float32)).to(torch.float8_e4m3fn)
+        results.append((data.view(x.shape), codes[:, 0, :, 0].to(torch.uint8)))
+    return results
+
+
+def compiled_quantize(arrays: Sequence[Any], blocks: Sequence[Block]) -> Replay:
+    set_up_inductor()
+    return torch_replay(torch.compile(quantize, dynamic=False), [(to_torch(x), blocks) for x in arrays])

@@ -1,0 +1,108 @@
+"""Results, and the JSON file that holds them."""
+
+import dataclasses
+import datetime
+import importlib.metadata
+import json
+import os
+import platform
+from pathlib import Path
+from typing import Any
+
+from cubind import _core
+from cubind._bench.case import Options
+from cubind._errors import Error, InvalidArgument
+
+FORMAT_VERSION = 1
+_PACKAGES = ("jax", "jaxlib", "torch", "triton", "nvidia-cudnn-cu13")
+
+
+@dataclasses.dataclass
+class Row:
+    name: str
+    ours: bool
+    seconds: float | None = None
+    spread: float | None = None
+    rate: float | None = None
+    unit: str = ""
+    our_speed: float | None = None
+    samples: list[float] = dataclasses.field(default_factory=list)
+    note: str = ""
+    error: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class CaseResult:
+    suite: str
+    case: str
+    rows: list[Row]
+
+    def ours_failed(self) -> bool:
+        return not any(row.ours and row.error is None for row in self.rows)
+
+
+class Report:
+    """Replaces its file after each case, so that a run that is cut off leaves a whole one."""
+
+    def __init__(self, path: Path | None, options: Options) -> None:
+        if path is not None and path.exists() and not path.is_file():
+            raise InvalidArgument(f"--json {path} is not a regular file; name one, such as results.json")
+        self.cases: list[CaseResult] = []
+        self._path = path and path.resolve()
+        self._header: dict[str, Any] = {
+            "format_version": FORMAT_VERSION,
+            "started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+            "complete": False,
+            "machine": _machine(),
+            "versions": _versions(),
+            "options": dataclasses.asdict(options),
+            "environment": {name: value for name, value in os.environ.items() if name.startswith(("CUBIND_", "XLA_"))},
+        }
+        self._write()
+
+    def headline(self) -> str:
+        machine = self._header["machine"]
+        versions = ", ".join(f"{name} {version}" for name, version in self._header["versions"].items() if version)
+        warning = "\nThe shapes are tiny, so these figures say nothing of speed." * self._header["options"]["tiny"]
+        return f"{machine['gpu'] or 'No GPU'}; {machine['cpu_cores']} cores of {machine['cpu']}\n{versions}{warning}"
+
+    def add(self, result: CaseResult) -> None:
+        self.cases.append(result)
+        self._write()
+
+    def finish(self) -> None:
+        self._header["complete"] = True
+        self._write()
+
+    def _write(self) -> None:
+        if self._path is None:
+            return
+        document = {**self._header, "cases": [dataclasses.asdict(result) for result in self.cases]}
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        aside = self._path.with_name(f".{self._path.name}.{os.getpid()}")
+        aside.write_text(json.dumps(document, indent=1) + "\n")
+        aside.replace(self._path)
+
+
+def _machine() -> dict[str, Any]:
+    import jax
+
+    device = jax.devices()[0]
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    cpu = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
+    gpu = None if device.platform == "cpu" else device.device_kind
+    return {"gpu": gpu, "cpu": cpu, "cpu_cores": len(os.sched_getaffinity(0))}
+
+
+def _versions() -> dict[str, str | None]:
+    versions: dict[str, str | None] = {"cubind": _core.version, "python": platform.python_version()}
+    try:
+        versions["nvrtc"] = ".".join(map(str, _core.nvrtc_version()))
+    except Error:
+        versions["nvrtc"] = None
+    for package in _PACKAGES:
+        try:
+            versions[package] = importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:
+            versions[package] = None
+    return versions

@@ -1,0 +1,39 @@
+"""The suites. To add one, write a module that fits `Suite`, and list its name."""
+
+import fnmatch
+import importlib
+from collections.abc import Iterable, Sequence
+from typing import Protocol, cast
+
+from cubind._bench.case import Case, Options
+from cubind._errors import InvalidArgument
+
+NAMES = ("mxfp8", "attention", "launch", "compile", "cpu")
+"""In the order they run. Those that time the host come last, when the compilers are done."""
+
+
+class Suite(Protocol):
+    NEEDS_GPU: bool
+    TAKES_CONFIG: bool
+
+    def cases(self, options: Options) -> Iterable[Case]:
+        """Makes no data and compiles nothing."""
+
+
+def load(name: str) -> Suite:
+    if name not in NAMES:
+        raise InvalidArgument(f"there is no suite {name!r}; the choices are {', '.join(NAMES)}")
+    return cast(Suite, importlib.import_module(f"{__name__}.{name}"))
+
+
+def select(names: Sequence[str], patterns: Sequence[str], options: Options) -> list[tuple[str, Case]]:
+    """The cases of the named suites, or of all, whose "suite/case" contains a match of any pattern."""
+    cases = [
+        (name, case)
+        for name in dict.fromkeys(names or NAMES)
+        for case in load(name).cases(options)
+        if any(fnmatch.fnmatchcase(f"{name}/{case.name}", f"*{pattern.lower()}*") for pattern in patterns or [""])
+    ]
+    if not cases:
+        raise InvalidArgument(f"no case matches {' or '.join(map(repr, patterns))}; --list prints their names")
+    return cases

@@ -1,0 +1,108 @@
+"""Attention in useful TFLOP/s, beside FlexAttention on the same mask and dense cuDNN."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import cubind as cb
+from cubind._bench.case import OURS, Case, Config, Contestant, Options, ours, sets_to_rotate
+from cubind._bench.jax_replay import jax_replay, random_array
+from cubind._bench.timer import Replay
+from cubind._bench.top_k import TopK, forward_flops
+from cubind._bench.worker import Job
+
+NEEDS_GPU = True
+TAKES_CONFIG = True
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    heads: int
+    tokens: int
+    dim: int
+    backward: bool
+    pattern: TopK | None = None
+    causal: bool = False
+    deterministic: bool = False
+
+    @property
+    def name(self) -> str:
+        if self.pattern:
+            mask = f"block{self.pattern.block}-dim{self.dim}-density{self.pattern.density:.3f}"
+        else:
+            mask = f"{'causal' if self.causal else 'full'}-dim{self.dim}"
+        return f"{mask}-{'deterministic' if self.deterministic else 'backward' if self.backward else 'forward'}"
+
+    @property
+    def flops(self) -> float:
+        dense_pairs = self.heads * (self.tokens * (self.tokens + 1) // 2 if self.causal else self.tokens**2)
+        pairs = self.pattern.visible_pairs if self.pattern else dense_pairs
+        return forward_flops(pairs, self.dim) * (2.5 if self.backward else 1)
+
+    def inputs(self) -> list[list[jax.Array]]:
+        return _inputs((1, self.heads, self.tokens, self.dim))
+
+
+def cases(options: Options) -> Iterator[Case]:
+    """Those that need no FlexAttention come first, while it compiles."""
+    heads, tokens = (2, 256) if options.tiny else (12, 32768)
+    for dim, causal, backward in itertools.product((128, 64), (False, True), (False, True)):
+        yield _case(Problem(heads, tokens, dim, backward, causal=causal), options)
+    for block, density in ((128, 0.5), (128, 0.125), (64, 0.125)):
+        yield _case(Problem(heads, tokens, 128, True, TopK(heads, tokens, block, density), deterministic=True), options)
+    for block, dim in ((128, 128), (64, 128), (128, 64)):
+        for density, backward in itertools.product((0.5, 0.125, 0.03125), (False, True)):
+            yield _case(Problem(heads, tokens, dim, backward, TopK(heads, tokens, block, density)), options)
+
+
+def block_mask(pattern: TopK) -> Any:
+    return cb.BlockMask(jnp.asarray(pattern.indices()), jnp.asarray(pattern.counts()), block_size=pattern.block)
+
+
+@functools.lru_cache(maxsize=1)
+def _inputs(shape: tuple[int, ...]) -> list[list[jax.Array]]:
+    """Sets of q, k, v and the output's cotangent."""
+    count = sets_to_rotate(3 * 2 * math.prod(shape))
+    return [[random_array(4 * at + seed, shape) for seed in range(4)] for at in range(count)]
+
+
+def _in_cubind(problem: Problem, config: Config | None) -> Replay:
+    """The mask is an argument of the program, so whatever is derived from it is derived in every call."""
+    mask = block_mask(problem.pattern) if problem.pattern else None
+    attend = functools.partial(
+        cb.attention, layout="bhsd", causal=problem.causal, deterministic=problem.deterministic, config=config
+    )
+    if not problem.backward:
+        return jax_replay(attend, [(q, k, v, mask) for q, k, v, _ in problem.inputs()])
+    save = jax.jit(lambda q, k, v, mask: jax.vjp(lambda *qkv: attend(*qkv, mask), q, k, v)[1])
+    saved = [(save(q, k, v, mask), cotangent) for q, k, v, cotangent in problem.inputs()]
+    return jax_replay(lambda pull_back, cotangent: pull_back(cotangent), saved)
+
+
+def _in_torch(problem: Problem) -> Replay:
+    from cubind._bench.peers import torch_attention
+
+    if problem.pattern:
+        return torch_attention.flex(problem.inputs(), problem.pattern, problem.backward)
+    return torch_attention.cudnn(problem.inputs(), problem.causal, problem.backward)
+
+
+def _case(problem: Problem, options: Options) -> Case:
+    contestants = ours(options, functools.partial(_in_cubind, problem), problem.flops)
+    if problem.deterministic:
+        build = functools.partial(_in_cubind, dataclasses.replace(problem, deterministic=False), None)
+        contestants.append(Contestant(f"{OURS}, as usual", build, problem.flops, baseline=True))
+        return Case(problem.name, contestants, "TFLOP/s", rounds=5)
+    dense = dataclasses.replace(problem, pattern=None)
+    contestants.append(Contestant("cuDNN, dense", functools.partial(_in_torch, dense), dense.flops, baseline=True))
+    if problem.pattern:
+        arguments = (problem.heads, problem.tokens, problem.pattern.block, problem.dim)
+        job = Job("cubind._bench.peers.torch_attention", "compile_flex", arguments)
+        contestants.append(Contestant("FlexAttention", functools.partial(_in_torch, problem), problem.flops, job=job))
+    return Case(problem.name, contestants, "TFLOP/s", rounds=5)

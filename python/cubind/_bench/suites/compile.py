@@ -1,0 +1,35 @@
+"""Making the Plan of the quantizer: with its kernel to compile, and with the kernel in the disk cache.
+
+A "first" case includes finding and loading NVRTC, which a process does once. A "later" case comes after another kernel.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+
+import cubind as cb
+from cubind import _core
+from cubind._bench.case import OURS, Case, Contestant, Options
+from cubind._bench.worker import Job, in_fresh_processes
+from cubind._target import assume_a_card, plan_quantize
+
+NEEDS_GPU = False
+TAKES_CONFIG = False
+
+_ROUNDS = 3
+
+
+def cases(options: Options) -> Iterator[Case]:
+    for cached, first in itertools.product((False, True), (False, True)):
+        job = Job(__name__, "before_planning", (first,))
+        build = functools.partial(in_fresh_processes, job, options.rounds_or(_ROUNDS), shared_cache=cached)
+        name = f"quantize-{'cached' if cached else 'cold'}-{'first' if first else 'later'}"
+        yield Case(name, [Contestant(OURS, build, ours=True)], rounds=_ROUNDS, on_host=True)
+
+
+def before_planning(first: bool) -> Callable[[], object]:
+    assume_a_card()
+    _core.PlanSettings.from_environment().target()  # Any framework would have started the driver by now.
+    if not first:
+        cb.Module("__global__ void another(int* x) { *x = 1; }")["another"].compile()
+    return lambda: plan_quantize((16384, 7168), "both", backend="tuned")

@@ -1,0 +1,45 @@
+"""The `cubind` command."""
+
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from cubind import Error, __version__
+from cubind._cli.bench import bench
+from cubind._cli.demo import demo
+from cubind._cli.inspect import inspect
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+for command in (demo, inspect, bench):
+    app.command()(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"cubind {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """GPU kernels, compiled at run time, as first-class ops."""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Exits with 0, with 1 after an error, or with 2 after a mistake in the command line."""
+    try:
+        app(arguments, prog_name="cubind")
+    except (Error, OSError) as error:
+        message = str(error)
+    except ModuleNotFoundError as error:
+        if error.name not in ("jax", "jaxlib"):
+            raise
+        message = "this command needs JAX; install it with: pip install 'cubind[jax]'"
+    print(f"error: {message}", file=sys.stderr)
+    sys.exit(1)

@@ -1,0 +1,96 @@
+import subprocess
+import sys
+
+import pytest
+
+import cubind as cb
+from command_line import cubind, error_of
+
+SOURCE = """
+#ifndef TILE
+#define TILE 64
+#endif
+template <class T> __global__ void flip(T* x) {
+  __shared__ T tile[TILE];
+  tile[threadIdx.x] = x[threadIdx.x];
+  __syncthreads();
+  x[threadIdx.x] = tile[TILE - 1 - threadIdx.x];
+}
+"""
+
+
+@pytest.fixture
+def source(tmp_path):
+    path = tmp_path / "[bold]flip :smile:.cu"
+    path.write_text(SOURCE)
+    return path
+
+
+def test_prints_resources_and_log_by_default(source):
+    outcome = cubind("inspect", source, "flip<float>", "--arch", "sm_90a")
+    registers = cb.Module.from_file(source)["flip<float>"].compile("sm_90a").resources.registers
+    assert outcome.status == 0
+    assert outcome.out.splitlines()[2].split()[:5] == ["flip<float>", "sm_90a", str(registers), "256", "B"]
+    assert "ptxas" in outcome.out
+
+
+def test_takes_headers_and_macros(source, tmp_path):
+    (tmp_path / "headers").mkdir()
+    (tmp_path / "headers" / "tile.h").write_text("#define TILE (ROWS * ON)\n")
+    source.write_text('#include "tile.h"\n' + SOURCE)
+    outcome = cubind("inspect", source, "flip<float>", "-I", tmp_path / "headers", "-D", "ROWS=128", "-D", "ON")
+    assert "512 B" in outcome.out
+
+
+def test_prints_ptx_unchanged(source):
+    outcome = cubind("inspect", source, "flip<int>", "--show", "PTX", "--arch", "sm_80")
+    assert outcome.out.strip() == cb.Module.from_file(source)["flip<int>"].compile("sm_80").ptx.strip()
+
+
+@pytest.mark.parametrize(("artifact", "shown"), [("cubin", "256 B"), ("ptx", ".entry")])
+def test_reads_back_what_it_wrote(source, tmp_path, artifact, shown):
+    written = tmp_path / f"flip.{artifact}"
+    assert cubind("inspect", source, "flip<float>", "-s", artifact, "-o", written).status == 0
+    assert shown in cubind("inspect", written, "flip<float>").out
+    assert "compiled already" in error_of("inspect", written, "flip<float>", "-D", "TILE=8")
+
+
+def test_a_compile_error_shows_the_file_and_line_as_they_are(source):
+    source.write_text("__global__ void broken(int* x) {\n  x[/red] = 1;\n}\n")
+    message = error_of("inspect", source, "broken")
+    assert source.name in message
+    assert "x[/red] = 1;" in message
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (["absent"], "absent"),
+        (["flip<float>", "--arch", "hopper"], "hopper"),
+        (["flip<float>", "--show", "cubin"], "--output"),
+        (["flip<float>", "--output", "unused"], "one artifact"),
+        (["flip<float>", "-D", "9lives"], "not a macro name"),
+    ],
+)
+def test_bad_input_is_one_message(source, arguments, expected):
+    assert expected in error_of("inspect", source, *arguments)
+
+
+def test_bad_paths_are_one_message(source, tmp_path):
+    assert "absent.cu" in error_of("inspect", tmp_path / "absent.cu", "flip<float>")
+    assert "nowhere" in error_of("inspect", source, "flip<float>", "-s", "ptx", "-o", tmp_path / "nowhere" / "a.ptx")
+    assert "is the input" in error_of("inspect", source, "flip<float>", "-s", "ptx", "-o", source)
+    assert source.read_text() == SOURCE
+
+
+def test_a_mistake_in_the_command_line_exits_with_2():
+    assert cubind("inspect", "--[bold]").status == 2
+
+
+def test_runs_as_a_module_and_names_the_missing_framework():
+    version = subprocess.run([sys.executable, "-m", "cubind", "--version"], capture_output=True, text=True, check=True)
+    assert version.stdout == f"cubind {cb.__version__}\n"
+    program = "import sys; sys.modules['jax'] = None; from cubind._cli import main; main(['demo'])"
+    without_jax = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert without_jax.returncode == 1
+    assert "pip install 'cubind[jax]'" in without_jax.stderr
