@@ -50,6 +50,8 @@ struct TensorMap {
   int64_t swizzle_bytes = 0;         ///< 0, 32, 64 or 128.
   int64_t l2_promotion_bytes = 128;  ///< 0, 64, 128 or 256.
   bool fill_nan = false;             ///< What a load gives outside the tensor, if not zero.
+  /// Lets the shape reach past the buffer, as a last block that is short does. The kernel must never address that part.
+  bool overhangs = false;
 };
 
 inline constexpr int64_t kTensorMapBytes = 128;

@@ -82,6 +82,7 @@ void require_tensor_map(Guards& guards, const TensorMap& map, const Buffer& buff
   guards.require(Condition(row_bytes % 16 == 0 && (map.swizzle_bytes == 0 || row_bytes <= map.swizzle_bytes)),
                  where + ": a row of the box must be a multiple of 16 bytes, and no longer than the swizzle",
                  {{"row in bytes", row_bytes}, {"swizzle", map.swizzle_bytes}});
+  if (map.overhangs) return;
   guards.require(end <= buffer.bytes(), concat(where, ": the tensor map reaches past the end of ", buffer.name),
                  {{"its end in bytes", end}, {"size in bytes", buffer.bytes()}});
 }

@@ -73,6 +73,7 @@ class PlanWriter {
     out_.integer(map.swizzle_bytes);
     out_.integer(map.l2_promotion_bytes);
     out_.choice(map.fill_nan);
+    out_.choice(map.overhangs);
   }
   void put(const PackedArgument::Field& field) {
     out_.integer(field.offset_bytes);
@@ -170,7 +171,8 @@ class PlanReader {
     return {type, expr()};
   }
   TensorMap tensor_map() {
-    return {pointer(), shape(), shape(), list(kMaxRank, &PlanReader::integer), integer(), integer(), in_.flag()};
+    return {pointer(), shape(),   shape(),    list(kMaxRank, &PlanReader::integer),
+            integer(), integer(), in_.flag(), in_.flag()};
   }
   PackedArgument::Field field() {
     const int64_t offset = integer();
