@@ -8,11 +8,13 @@ from cubind._builder import Buffer, PlanBuilder
 from cubind._core import Binary
 from cubind._core import version as __version__
 from cubind._errors import CompileError, Error, FallbackError, FallbackWarning, InvalidArgument, Unsupported
+from cubind._frameworks import XLA_TARGETS
 from cubind._module import Kernel, Module
 from cubind._op import Op, op
 from cubind._spec import Spec, ceil_div, maximum, minimum
 
 __all__ = [
+    "XLA_TARGETS",
     "Binary",
     "BlockMask",
     "Buffer",

@@ -76,7 +76,7 @@ def to_argument(plan: _core.Plan, value: Any, where: str) -> _core.Argument:
         buffer, offset = _address(plan, value, where)
         return _core.Argument.pointer(buffer._index, offset * buffer.dtype.itemsize, dtype_name(buffer.dtype))
     if isinstance(value, np.generic):
-        value = Scalar(value, value.dtype)
+        value = Scalar(value.item(), value.dtype)
     if isinstance(value, Scalar):
         number = value.value.item() if isinstance(value.value, np.generic) else value.value
         return _core.Argument.scalar(dtype_name(to_dtype(value.dtype)), number)
@@ -85,7 +85,9 @@ def to_argument(plan: _core.Plan, value: Any, where: str) -> _core.Argument:
     if isinstance(value, TensorMap):
         return _tensor_map(plan, value, where)
     if isinstance(value, tuple):
-        return _core.Argument.struct([to_argument(plan, field, f"a field of {where}") for field in value])
+        return _core.Argument.struct(
+            [to_argument(plan, field, f"{where}, field {at}") for at, field in enumerate(value)]
+        )
     raise InvalidArgument(
         f"{where} is {type(value).__name__}; pass a number, None, a tuple for a struct or one of this plan's own "
         "buffers, and make any other array an input of the op"

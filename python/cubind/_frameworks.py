@@ -10,12 +10,16 @@ from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
 
+from cubind import _core
 from cubind._errors import Error, InvalidArgument
 from cubind._import_hook import when_imported
 from cubind._invocation import Invocation
 from cubind._spec import Array, Spec
 
 Class = TypeVar("Class", bound=type)
+
+XLA_TARGETS = (_core.xla_gpu_target()[0], _core.xla_cpu_target()[0])
+"""The names of cubind's custom calls, which `jax.export` must be told to allow."""
 
 
 class Adapter(Protocol):

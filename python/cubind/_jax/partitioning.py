@@ -43,7 +43,8 @@ def emit(
     """Gives the op's outputs, without the scratch."""
     count, leading_rank = len(operands), partition.leading_rank
     arrangements = partition.arrangements()
-    dtypes = [aval.dtype for aval in (*ctx.avals_in, *ctx.avals_out)]
+    natural: list[Any] = [*ctx.avals_in, *ctx.avals_out]
+    dtypes = [aval.dtype for aval in natural]
     dtypes += ["uint8"] * (len(arrangements) - len(dtypes))
     avals = [jax.core.ShapedArray(tuple(each.shape), dtype) for each, dtype in zip(arrangements, dtypes, strict=True)]
     inputs = sorted(range(count), key=lambda at: at != partition.guide)
@@ -85,13 +86,13 @@ def _type_like(value: Any, shape: Sequence[int]) -> Any:
 
 
 def _sharding_rule(inputs: list[_core.Arrangement], results: list[_core.Arrangement], leading_rank: int) -> Any:
-    """The buffers share a factor for each leading dimension. Every other dimension has its own, and stays whole."""
+    """Buffers share a factor for each leading dimension that they have in full. Any other dimension stays whole."""
     sizes = results[0].shape[:leading_rank]
 
     def mapping(arrangement: _core.Arrangement) -> Any:
         factors = []
         for axis, size in enumerate(arrangement.shape):
-            if axis < leading_rank < len(arrangement.shape) and axis not in arrangement.copies:
+            if axis < leading_rank < len(arrangement.shape) and size == sizes[axis]:
                 factors.append(axis)
             else:
                 factors.append(len(sizes))

@@ -7,9 +7,10 @@
 namespace cubind::python {
 namespace {
 
-std::variant<Expr, double> to_number(nb::handle object) {
+std::variant<Expr, double> to_number(nb::handle object, std::string_view what = "an argument") {
   if (nb::isinstance<nb::float_>(object)) return nb::cast<double>(object);
-  return to_expr(object, "a number that is not a float");
+  if (const auto integer = try_expr(object)) return *integer;
+  throw InvalidArgument(what, " must be a number, not ", nb::repr(object).c_str());
 }
 
 Dim3 to_dim3(nb::handle sizes, const std::string& what) {
@@ -60,6 +61,7 @@ void bind_argument(nb::module_& module) {
 
 void bind_plan(nb::module_& module) {
   bind_argument(module);
+  const auto any = nb::arg().none();  // None then gets our message, and not that of nanobind.
   nb::class_<Plan>(module, "Plan")
       .def(nb::init<std::string>())
       .def_prop_ro("name", &Plan::name)
@@ -77,19 +79,26 @@ void bind_plan(nb::module_& module) {
            [](Plan& self, int buffer, nb::handle bytes) {
              self.require_aligned(self.buffer(buffer), to_expr(bytes, self.name() + ": an alignment").evaluate({}));
            })
-      .def("fill", [](Plan& self, int buffer, nb::handle value) { self.fill(self.buffer(buffer), to_number(value)); })
+      .def(
+          "fill",
+          [](Plan& self, int buffer, nb::handle value) {
+            self.fill(self.buffer(buffer), to_number(value, self.name() + ": the value of a fill"));
+          },
+          nb::arg(), any)
       .def("copy", [](Plan& self, int to, int from) { self.copy(self.buffer(to), self.buffer(from)); })
-      .def("launch",
-           [](Plan& self, const Binary& binary, nb::handle grid, nb::handle block, nb::handle cluster,
-              nb::handle smem_bytes, bool programmatic, std::vector<Argument> args) {
-             self.launch({.kernel = binary.kernel(),
-                          .grid = to_dim3(grid, self.name() + ": grid"),
-                          .block = to_dim3(block, self.name() + ": block"),
-                          .cluster = to_dim3(cluster, self.name() + ": cluster"),
-                          .smem_bytes = to_expr(smem_bytes, self.name() + ": smem_bytes"),
-                          .programmatic = programmatic,
-                          .args = std::move(args)});
-           })
+      .def(
+          "launch",
+          [](Plan& self, const Binary& binary, nb::handle grid, nb::handle block, nb::handle cluster,
+             nb::handle smem_bytes, bool programmatic, std::vector<Argument> args) {
+            self.launch({.kernel = binary.kernel(),
+                         .grid = to_dim3(grid, self.name() + ": grid"),
+                         .block = to_dim3(block, self.name() + ": block"),
+                         .cluster = to_dim3(cluster, self.name() + ": cluster"),
+                         .smem_bytes = to_expr(smem_bytes, self.name() + ": smem_bytes"),
+                         .programmatic = programmatic,
+                         .args = std::move(args)});
+          },
+          nb::arg(), any, any, any, any, nb::arg(), nb::arg())
       .def("scratch_bytes",
            [](const Plan& self) {
              nb::list sizes;
