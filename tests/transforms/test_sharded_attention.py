@@ -1,0 +1,154 @@
+"""Attention and its gradient under every sharding, against the same call on one device."""
+
+import functools
+import random
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import cubind as cb
+from meshes import KINDS, constrained, make_mesh, place, run
+
+P = jax.P
+
+
+def make_inputs(batch=4, heads=8, kv_heads=4, mask_batch=None, mask_heads=None, length=128, layout="bshd"):
+    rng = np.random.default_rng(0)
+
+    def tokens(heads):
+        return rng.normal(size=(batch, length, heads, 8) if layout == "bshd" else (batch, heads, length, 8))
+
+    blocks = -(-length // 64)
+    lists = (mask_batch or batch, mask_heads or heads, blocks)
+    floats = [tokens(heads), tokens(kv_heads), tokens(kv_heads), rng.normal(size=heads)]
+    integers = [
+        rng.integers(0, blocks, (*lists, 2)),
+        rng.integers(1, 3, lists),
+        rng.integers(40, 65, (batch, blocks) if mask_batch is None else blocks),
+        rng.integers(length // 2, length, batch),
+        np.sort(rng.integers(0, 3, (batch, length))),
+    ]
+    return [x.astype(np.float32) for x in floats] + [x.astype(np.int32) for x in integers]
+
+
+def attend(q, k, v, sinks, indices, counts, sizes, lengths, segments, layout="bshd"):
+    mask = cb.BlockMask(indices, counts, block_size=64, kv_block_sizes=sizes)
+    options = {"kv_lengths": lengths, "segment_ids": segments, "sinks": sinks, "layout": layout}
+    return cb.attention(q, k, v, mask, causal=True, return_lse=True, **options)
+
+
+def with_gradients(function):
+    def both(*inputs):
+        results, pull_back = jax.vjp(lambda *floats: function(*floats, *inputs[4:]), *inputs[:4])
+        return results, pull_back(results)
+
+    return both
+
+
+def assert_close(actual, expected):
+    """Only the gradient of the sinks is a sum over shards. All else has the same bits."""
+    (results, (*gradients, d_sinks)), (wanted, (*wanted_gradients, wanted_d_sinks)) = jax.device_get((actual, expected))
+    for left, right in zip((*results, *gradients), (*wanted, *wanted_gradients), strict=True):
+        np.testing.assert_array_equal(left, right, strict=True)
+    assert_allclose(d_sinks, wanted_d_sinks, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("layout", "mask_batch", "mask_heads"), [("bshd", None, 8), ("bhsd", 1, 4), ("bshd", None, 1), ("bshd", 1, 1)]
+)
+def test_batch_and_heads_need_no_communication(kind, layout, mask_batch, mask_heads):
+    mesh = make_mesh(kind, data=2, model=4)
+    inputs = make_inputs(mask_batch=mask_batch, mask_heads=mask_heads, layout=layout)
+    spec = ("data", None, "model") if layout == "bshd" else ("data", "model")
+    placed = [*(place(mesh, x, *spec) for x in inputs[:3]), place(mesh, inputs[3], "model"), *inputs[4:]]
+    function = functools.partial(attend, layout=layout)
+
+    (out, lse), communication = run(function, *placed)
+    assert not communication
+    assert out.sharding.is_equivalent_to(placed[0].sharding, 4)
+    assert lse.sharding.is_equivalent_to(jax.NamedSharding(mesh, P("data", "model")), 3)
+
+    results, communication = run(with_gradients(function), *placed)
+    assert communication == {"all-reduce"}
+    assert_close(results, jax.jit(with_gradients(function))(*inputs))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("axis", range(4))
+def test_each_axis_over_all_devices(kind, axis):
+    """There are more devices than KV heads, so sharding the heads cuts their groups."""
+    mesh = make_mesh(kind, x=8)
+    inputs = make_inputs(batch=8, kv_heads=2)
+    placed = [place(mesh, x, *[None] * axis, "x") if x.shape[axis] % 8 == 0 else x for x in inputs[:3]]
+    assert_close(run(with_gradients(attend), *placed, *inputs[3:])[0], jax.jit(with_gradients(attend))(*inputs))
+
+
+@pytest.mark.parametrize("seed", range(int(__import__("os").environ.get("SEEDS", 10))))
+def test_random_shardings_that_need_not_divide_or_agree(seed):
+    rng = random.Random(seed)
+    kv_heads = rng.choice([1, 2, 3, 5])
+    heads = kv_heads * rng.choice([1, 2, 3])
+    layout = rng.choice(["bshd", "bhsd"])
+    mask = {"mask_batch": rng.choice([None, 1]), "mask_heads": rng.choice([1, kv_heads, heads])}
+    inputs = make_inputs(rng.choice([1, 3, 4, 9]), heads, kv_heads, length=70, layout=layout, **mask)
+    function = functools.partial(attend, layout=layout)
+    if seed % 3 == 0:
+        axes = [0 if at == seed % 2 or rng.random() < 0.4 else None for at in range(len(inputs))]
+        inputs = [x if axis is None else np.stack([x, x[::-1], x * 0]) for x, axis in zip(inputs, axes, strict=True)]
+        function = jax.vmap(function, tuple(axes))
+
+    def random_spec(array):
+        return P(*rng.sample(["a", "b", "c", *[None] * array.ndim], array.ndim))
+
+    mesh = make_mesh("auto", a=2, b=2, c=2)
+    sharded = constrained(mesh, function, *map(random_spec, inputs))
+    assert_close(jax.jit(with_gradients(sharded))(*inputs), jax.jit(with_gradients(function))(*inputs))
+
+
+@pytest.mark.parametrize("devices", [4, 8])
+def test_a_batch_that_the_devices_do_not_divide(devices):
+    mesh = make_mesh("auto", x=devices)
+    inputs = make_inputs(batch=5, mask_batch=1, length=70)
+    sharded = constrained(mesh, attend, *[P("x")] * 3, *[P()] * 6)
+    assert_close(jax.jit(with_gradients(sharded))(*inputs), jax.jit(with_gradients(attend))(*inputs))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_mapped_axis_with_kv_that_is_not_mapped(kind):
+    mesh = make_mesh(kind, x=4, y=2)
+    q, *rest = make_inputs(batch=2)
+    queries = np.stack([q * step for step in range(12)])
+    function = jax.vmap(attend, (0, *[None] * 8))
+    placed = place(mesh, queries, "x", None, None, "y")
+    results, communication = run(function, placed, *rest)
+    assert not communication
+    jax.tree.map(np.testing.assert_array_equal, results, jax.jit(function)(queries, *rest))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("manual", [{"data", "model"}, {"data"}])
+def test_under_shard_map_with_inputs_that_do_not_vary(kind, manual):
+    mesh = make_mesh(kind, data=2, model=4)
+    inputs = make_inputs(mask_batch=1, mask_heads=1)
+
+    def specs(model):
+        return (*[P("data", None, model)] * 3, P(model), P(), P(), P(), P("data"), P("data"))
+
+    placed = [place(mesh, x, *spec) for x, spec in zip(inputs, specs("model"), strict=True)]
+    model = "model" if "model" in manual else None
+    out_specs = (P("data", None, model), P("data", model))
+    function = jax.shard_map(attend, mesh=mesh, in_specs=specs(model), out_specs=out_specs, axis_names=manual)
+    results, communication = run(with_gradients(function), *placed)
+    assert communication == {"all-reduce"}
+    assert_close(results, jax.jit(with_gradients(attend))(*inputs))
+
+
+def test_eagerly_on_sharded_arrays():
+    inputs = make_inputs()
+    placed = [place(make_mesh("auto", x=4), x, "x") for x in inputs[:3]]
+    out, _ = attend(*placed, *inputs[3:])
+    assert out.sharding.is_equivalent_to(placed[0].sharding, 4)
+    np.testing.assert_array_equal(out, attend(*inputs)[0])
