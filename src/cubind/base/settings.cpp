@@ -8,10 +8,11 @@
 namespace cubind {
 namespace {
 
+/// Env files and service units pass quotes through as they are.
 std::optional<std::string> variable(const char* name) {
   const char* value = std::getenv(name);
-  if (value == nullptr || trim(value).empty()) return std::nullopt;
-  return std::string(trim(value));
+  if (value == nullptr || unquote(value).empty()) return std::nullopt;
+  return std::string(unquote(value));
 }
 
 std::string choice(const char* name, const std::vector<std::string>& choices, const std::string& otherwise) {
@@ -24,13 +25,9 @@ std::string choice(const char* name, const std::vector<std::string>& choices, co
   return chosen;
 }
 
-/// Env files and service units pass quotes and `~` through as they are.
 std::optional<std::filesystem::path> path_variable(const char* name) {
-  auto value = variable(name);
+  const auto value = variable(name);
   if (!value) return std::nullopt;
-  if (value->size() > 2 && value->front() == value->back() && (value->front() == '"' || value->front() == '\'')) {
-    value = value->substr(1, value->size() - 2);
-  }
   const auto home = variable("HOME");
   if (home && (*value == "~" || value->starts_with("~/"))) return *home + value->substr(1);
   return *value;
@@ -68,7 +65,7 @@ std::vector<std::filesystem::path> toolkit_roots_setting() {
   for (const char* name : {"CUDA_HOME", "CUDA_PATH"}) {
     if (const auto root = path_variable(name)) roots.push_back(*root);
   }
-  roots.emplace_back("/usr/local/cuda");
+  if (roots.empty()) roots.emplace_back("/usr/local/cuda");
   return roots;
 }
 

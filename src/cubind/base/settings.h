@@ -29,7 +29,7 @@ std::optional<std::filesystem::path> cache_dir_setting();
 /// CUBIND_NVRTC_PATH: the NVRTC library to use, and no other.
 std::optional<std::filesystem::path> nvrtc_path_setting();
 
-/// CUDA_HOME, CUDA_PATH and the usual place of a toolkit.
+/// CUDA_HOME and CUDA_PATH, or if neither is set, the usual place of a toolkit.
 std::vector<std::filesystem::path> toolkit_roots_setting();
 
 /// The folders of PATH.

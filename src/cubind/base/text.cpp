@@ -38,12 +38,14 @@ std::string_view trim(std::string_view text) {
   return text.substr(first, text.find_last_not_of(kSpace) - first + 1);
 }
 
-std::string normalize_choice(std::string_view text) {
+std::string_view unquote(std::string_view text) {
   text = trim(text);
-  if (text.size() >= 2 && text.front() == text.back() && (text.front() == '"' || text.front() == '\'')) {
-    text = trim(text.substr(1, text.size() - 2));
-  }
-  std::string choice(text);
+  const bool quoted = text.size() >= 2 && text.front() == text.back() && (text.front() == '"' || text.front() == '\'');
+  return quoted ? trim(text.substr(1, text.size() - 2)) : text;
+}
+
+std::string normalize_choice(std::string_view text) {
+  std::string choice(unquote(text));
   for (char& letter : choice) {
     if (letter >= 'A' && letter <= 'Z') letter = static_cast<char>(letter - 'A' + 'a');
   }

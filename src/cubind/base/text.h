@@ -28,7 +28,10 @@ std::string join(const Range& items, std::string_view separator = ", ") {
 
 std::string_view trim(std::string_view text);
 
-/// Lower case, without the spaces and quotes that people leave around a setting.
+/// Without the spaces and quotes that people leave around a setting.
+std::string_view unquote(std::string_view text);
+
+/// Unquoted, in lower case.
 std::string normalize_choice(std::string_view text);
 
 /// Drops a UTF-8 byte order mark, decodes UTF-16 that has one, and turns CRLF and CR into LF.

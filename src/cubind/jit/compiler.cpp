@@ -67,6 +67,29 @@ std::string cache_key(const NvrtcInput& input, const Includes& includes) {
   return sealed.substr(sealed.size() - kDigestBytes);
 }
 
+/// A header was saved during the compilation, so the binary may not be what its key describes.
+struct HeadersChanged : std::exception {};
+
+[[noreturn]] void report_failure(NvrtcInput input, std::string log, const Source& source, Arch arch) {
+  if (log.find("invalid value for --gpu-architecture") != std::string::npos) {
+    throw Unsupported("NVRTC ", nvrtc_info().major, ".", nvrtc_info().minor, " cannot compile for ", arch.name(),
+                      "; if that card exists, upgrade the package nvidia-cuda-nvrtc");
+  }
+  const std::string kernel = input.name_expressions.front();
+  // A fault such as a missing brace spills into the probe, which the user did not write.
+  if (log.find(kSignatureProbeName) != std::string::npos) {
+    input.text = source.text;
+    for (const size_t names : {0, 1}) {
+      input.name_expressions.assign(names, kernel);
+      if (const NvrtcOutput plain = run_nvrtc(input); !plain.succeeded) {
+        log = plain.log;
+        break;
+      }
+    }
+  }
+  throw CompileError(explain_failure(log, source, kernel));
+}
+
 }  // namespace
 
 Source checked_source(Source source) {
@@ -100,14 +123,25 @@ std::shared_ptr<const NvrtcOutput> compile_source(const Source& source, const st
                    .headers = includes.embedded,
                    .options = options_for(source, arch, product),
                    .name_expressions = {kernel, signature_expression(kernel)}};
+  for (const auto& [name, text] : includes.recoded) input.headers.push_back({name.c_str(), text.c_str()});
   const std::string key = cache_key(input, includes);
   for (const auto& dir : includes.search_dirs) input.options.push_back("-I" + dir.string());
   const auto compile = [&] {
     NvrtcOutput output = run_nvrtc(input);
-    if (!output.succeeded) throw CompileError(explain_failure(output.log, source, kernel));
+    if (!output.succeeded) report_failure(input, output.log, source, arch);
     return output;
   };
-  return includes.complete ? cached(key, compile) : std::make_shared<const NvrtcOutput>(compile());
+  if (includes.complete) {
+    try {
+      return cached(key, [&] {
+        NvrtcOutput output = compile();
+        if (scan_includes(source).digest != includes.digest) throw HeadersChanged();
+        return output;
+      });
+    } catch (const HeadersChanged&) {  // NOLINT(bugprone-empty-catch)
+    }
+  }
+  return std::make_shared<const NvrtcOutput>(compile());
 }
 
 }  // namespace cubind

@@ -15,9 +15,27 @@ int64_t number_before(std::string_view line, std::string_view label) {
   return value;
 }
 
+/// A note says only "at line 12" of the file that its diagnostic is in. This adds the name where that is the source.
+std::string with_named_lines(std::string_view log) {
+  constexpr std::string_view kNote = "at line ";
+  std::string result;
+  bool in_source = false;
+  std::istringstream lines{std::string(log)};
+  for (std::string line; std::getline(lines, line); result += line + '\n') {
+    if (!line.empty() && line[0] != ' ') in_source = line.starts_with(kProgramName);
+    for (size_t at = line.find(kNote); in_source && at != line.npos; at = line.find(kNote, at + 1)) {
+      const size_t end = std::min(line.find_first_not_of("0123456789", at + kNote.size()), line.size());
+      if (end > at + kNote.size() && line.compare(end, 4, " of ") != 0) line.insert(end, concat(" of ", kProgramName));
+    }
+  }
+  return result;
+}
+
 }  // namespace
 
-std::string localize_log(std::string_view log, const Source& source) {
+std::string localize_log(std::string_view raw_log, const Source& source) {
+  const std::string named = with_named_lines(raw_log);
+  std::string_view log = named;
   std::string result;
   for (size_t at = log.find(kProgramName); at != log.npos; at = log.find(kProgramName)) {
     std::string_view before = log.substr(0, at);

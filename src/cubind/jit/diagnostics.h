@@ -8,11 +8,13 @@
 
 namespace cubind {
 
-/// What NVRTC is told that the source is called, so that no path reaches a binary.
-inline constexpr std::string_view kProgramName = "cubind_source.cu";
+/// What NVRTC is told that the source is called, so that no real path reaches a binary. NVRTC looks for a quoted header
+/// beside the source first, so with no folder in the name, a file in the working folder would hide the one that is
+/// meant.
+inline constexpr std::string_view kProgramName = "/dev/null/cubind_source.cu";
 
 /// Turns places in the source into `file:line` of where it was written.
-std::string localize_log(std::string_view log, const Source& source);
+std::string localize_log(std::string_view raw_log, const Source& source);
 
 /// The text of the CompileError for a failed compilation.
 std::string explain_failure(std::string_view log, const Source& source, std::string_view kernel);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <deque>
 #include <map>
+#include <set>
+#include <utility>
 
 #include "cubind/base/error.h"
 #include "cubind/base/files.h"
@@ -35,7 +37,7 @@ std::vector<std::string_view> include_operands(std::string_view text) {
     std::string_view rest = skip_blanks(text.substr(at + 1));
     if (!rest.starts_with("include")) continue;
     const std::string_view before = trim(text.substr(0, at).substr(text.rfind('\n', at) + 1));
-    if (!before.empty() && !before.ends_with("*/") && before != "\xEF\xBB\xBF") continue;
+    if (!before.empty() && !before.ends_with("*/")) continue;
     rest.remove_prefix(rest.starts_with("include_next") ? 12 : 7);
     operands.push_back(skip_blanks(rest));
   }
@@ -47,6 +49,12 @@ std::vector<std::string_view> include_operands(std::string_view text) {
   return operands;
 }
 
+bool needs_recoding(std::string text) {
+  const std::string normal = normalize_source(text);
+  std::erase(text, '\r');
+  return text != normal;
+}
+
 class Scanner {
  public:
   explicit Scanner(const Source& source) : own_dirs_(source.include_dirs.size()) {
@@ -56,12 +64,18 @@ class Scanner {
 
   Includes finish() && {
     for (; !pending_.empty(); pending_.pop_front()) {
-      const File file = pending_.front();
-      const std::string text =
-          file.embedded ? std::string(file.embedded->bytes) : read_file(file.path, kMaxSourceBytes);
+      File file = pending_.front();
+      std::string text = file.embedded ? std::string(file.embedded->bytes) : read_file(file.path, kMaxSourceBytes);
       record_ += digest_of(text);
+      if (!file.embedded && !file.in_toolkit && needs_recoding(text)) {
+        text = normalize_source(text);
+        file.recoded = true;
+        std::error_code ignored;
+        recoded_[fs::canonical(file.path, ignored)] = text;
+      }
       scan(text, file);
     }
+    serve_recoded();
     result_.digest = digest_of(record_);
     return std::move(result_);
   }
@@ -71,6 +85,7 @@ class Scanner {
     fs::path path;
     const EmbeddedFile* embedded = nullptr;
     bool in_toolkit = false;
+    bool recoded = false;
   };
 
   void scan(std::string_view text, const File& parent) {
@@ -95,19 +110,40 @@ class Scanner {
       }
       return;
     }
-    if (!toolkit_added_) std::ranges::copy(toolkit_include_dirs(), std::back_inserter(result_.search_dirs));
-    toolkit_added_ = true;
-    // NVRTC looks beside the includer for a quoted name, and for the main source that is the working folder.
-    if (quoted || name.starts_with('/')) try_file(parent.path.parent_path() / name, parent.in_toolkit);
+    if (!std::exchange(toolkit_added_, true)) {
+      for (const fs::path& dir : toolkit_include_dirs()) result_.search_dirs.push_back(fs::absolute(dir));
+    }
+    // NVRTC looks beside the includer for a quoted name. The main source and embedded headers are in no folder.
+    const bool on_disk = parent.path.is_absolute();
+    if ((quoted && on_disk) || name.starts_with('/')) {
+      const bool found = try_file(parent.path.parent_path(), name, parent.in_toolkit);
+      if (found && parent.recoded) beside_recoded_.insert(name);
+    }
     for (size_t dir = 0; dir < result_.search_dirs.size(); ++dir) {
-      try_file(result_.search_dirs[dir] / name, dir >= own_dirs_);
+      try_file(result_.search_dirs[dir], name, dir >= own_dirs_);
     }
   }
 
-  void try_file(const fs::path& path, bool in_toolkit) {
+  bool try_file(const fs::path& dir, const std::string& name, bool in_toolkit) {
     std::error_code failure;
-    if (!fs::is_regular_file(path, failure)) return;
-    visit({.path = path, .in_toolkit = in_toolkit}, fs::canonical(path, failure));
+    if (!fs::is_regular_file(dir / name, failure)) return false;
+    const std::string identity = fs::canonical(dir / name, failure);
+    files_by_name_[name].insert(identity);
+    visit({.path = dir / name, .in_toolkit = in_toolkit}, identity);
+    return true;
+  }
+
+  /// NVRTC knows a header in memory by its name alone, and gives it no folder in which to find its neighbours.
+  void serve_recoded() {
+    for (const auto& [name, files] : files_by_name_) {
+      const auto file = std::ranges::find_if(files, [&](const std::string& path) { return recoded_.contains(path); });
+      if (file == files.end() && !beside_recoded_.contains(name)) continue;
+      if (files.size() > 1) {
+        throw CompileError(name, " can mean ", join(files, " or "), ", which NVRTC can tell apart only if ",
+                           recoded_.begin()->first, " is saved as UTF-8 with no byte order mark, and LF or CRLF");
+      }
+      result_.recoded[name] = file != files.end() ? recoded_[*file] : concat("#include \"", *files.begin(), "\"\n");
+    }
   }
 
   /// Records which file a name led to, by the order in which files were first met. True if it is new.
@@ -126,6 +162,9 @@ class Scanner {
   std::string record_;
   std::deque<File> pending_;
   std::map<std::string, size_t> numbers_;
+  std::map<std::string, std::set<std::string>> files_by_name_;
+  std::map<std::string, std::string> recoded_;  ///< The text, by file.
+  std::set<std::string> beside_recoded_;
 };
 
 }  // namespace

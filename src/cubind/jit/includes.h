@@ -16,6 +16,9 @@ struct Includes {
   bool complete = true;
   /// The embedded headers that were reached.
   std::vector<NamedText> embedded;
+  /// Text to give NVRTC in place of files, by name as included. It cannot read a byte order mark, or lines that end in
+  /// CR.
+  std::map<std::string, std::string> recoded;
   /// The source's own folders, then CUDA's if anything was looked for there.
   std::vector<std::filesystem::path> search_dirs;
 };

@@ -49,11 +49,25 @@ int64_t small_number(std::string_view digits) {
   return std::from_chars(digits.data(), end, value).ptr == end && value > 0 && value < 1 << 20 ? value : 0;
 }
 
+/// PTX for a card that CUDA 13 has dropped still runs on later ones. Until then, nvcc's default was sm_52.
+Arch read_target(std::string_view name) {
+  const int64_t sm = name.starts_with("sm_") ? small_number(name.substr(3)) : 0;
+  return sm > 0 && sm < 75 ? Arch{.sm = 75} : Arch::parse(name);
+}
+
 KernelEntry read_head(Tokens& tokens, std::string_view name) {
   KernelEntry kernel;
   std::vector<int64_t>& sizes = kernel.parameter_bytes;
   for (std::string_view token = tokens.next(); token != "{" && token != ";"; token = tokens.next()) {
     if (token.empty()) throw InvalidArgument("this PTX is damaged: it ends inside the head of ", name);
+    if (token == ".maxntid" || token == ".reqntid") {
+      int64_t threads = 1;
+      do {
+        threads = std::min<int64_t>(threads * small_number(tokens.next()), 1024);
+      } while ((token = tokens.next()) == ",");
+      if (threads > 0) kernel.max_threads = threads;
+      if (token == "{" || token == ";") break;
+    }
     if (token == ".param") sizes.push_back(0);
     if (sizes.empty()) continue;
     const bool is_type = token.size() > 2 && token[0] == '.' && std::string_view("busf").find(token[1]) != token.npos;
@@ -69,7 +83,7 @@ ImageContents read_ptx(std::string_view text) {
   ImageContents contents;
   Tokens tokens(text);
   for (std::string_view token = tokens.next(); !token.empty(); token = tokens.next()) {
-    if (token == ".target") contents.arch = Arch::parse(tokens.next());
+    if (token == ".target") contents.arch = read_target(tokens.next());
     if (token != ".entry") continue;
     const std::string_view name = tokens.next();
     contents.kernels[std::string(name)] = read_head(tokens, name);

@@ -69,6 +69,7 @@ void describe(Parameter& parameter, std::string_view declared) {
   const std::string_view type = without_qualifiers(declared);
   if (!type.ends_with('*')) {
     parameter.dtype = dtype_of(type);
+    parameter.vector_bytes = vector_bytes_of(type);
     if (parameter.dtype) parameter.kind = Parameter::Kind::kScalar;
     return;
   }
@@ -98,7 +99,7 @@ std::vector<std::string_view> parameter_types(std::string_view function) {
 }  // namespace
 
 std::string signature_expression(std::string_view kernel) {
-  return concat("&cubind_signature_of<decltype(", kernel, ")>");
+  return concat("&", kSignatureProbeName, "<decltype(", kernel, ")>");
 }
 
 void add_parameter_types(std::vector<Parameter>& parameters, const std::string& probe_symbol) {

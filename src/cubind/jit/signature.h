@@ -10,6 +10,7 @@
 
 namespace cubind {
 
+inline constexpr std::string_view kSignatureProbeName = "cubind_signature_of";
 /// Goes at the end of the source.
 inline constexpr std::string_view kSignatureProbe =
     "\n\ntemplate <class Kernel> __device__ char cubind_signature_of;\n";

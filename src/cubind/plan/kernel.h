@@ -39,7 +39,7 @@ struct Parameter {
   int64_t size_bytes = 0;
   std::string type;            ///< As declared, if that is known.
   std::optional<DType> dtype;  ///< Of a scalar, or of the elements pointed to. Nothing for void, bytes and classes.
-  int64_t vector_bytes = 0;    ///< 16 for a float4*.
+  int64_t vector_bytes = 0;    ///< 16 for a float4 or a float4*.
 };
 
 struct Kernel {

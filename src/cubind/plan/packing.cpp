@@ -34,6 +34,14 @@ class Packer {
     if (parameter_.kind == Parameter::Kind::kPointer && !is_pointer)
       refuse("it takes a buffer, and got something else");
     if (parameter_.kind == Parameter::Kind::kScalar && !number) refuse("it takes a number, and got something else");
+    // An enum, which looks the same from here, takes a plain integer.
+    const bool is_class = parameter_.kind == Parameter::Kind::kUnknown && !parameter_.type.empty();
+    if (is_class && std::holds_alternative<double>(value)) {
+      refuse("a plain float does not convert to that; pass a number or a struct that states its types");
+    }
+    if (is_class && parameter_.vector_bytes > 0 && !std::holds_alternative<Struct>(value)) {
+      refuse("a vector takes a struct of its elements");
+    }
     if (const auto* pointer = std::get_if<Pointer>(&value)) check_elements(*pointer);
     PackedArgument packed = lay_out(number ? Argument(*number) : argument, 0).packed;
     if (packed.size_bytes != parameter_.size_bytes) {
