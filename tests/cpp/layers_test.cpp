@@ -1,0 +1,66 @@
+// The rules of the source tree's layout.
+#include <algorithm>
+
+#include "cubind/base/files.h"
+#include "fixtures.h"
+
+namespace cubind {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::array<std::string_view, 10> kLayers = {"base",   "plan",     "driver", "jit",   "runtime",
+                                                      "device", "dispatch", "ops",    "tools", "frontends"};
+
+struct Line {
+  std::string file;  ///< As it is included, without "cubind/".
+  std::string text;
+};
+
+std::vector<Line> lines_with(std::string_view part) {
+  const fs::path root = CUBIND_SOURCE_DIR "/src/cubind";
+  std::vector<Line> lines;
+  for (const auto& entry : fs::recursive_directory_iterator(root)) {
+    if (!entry.is_regular_file()) continue;
+    std::istringstream text(read_file(entry.path(), kMaxSourceBytes));
+    for (std::string line; std::getline(text, line);) {
+      const bool wanted = line.find(part) != std::string::npos && !trim(line).starts_with("//");
+      if (wanted) lines.push_back({entry.path().lexically_relative(root), line});
+    }
+  }
+  EXPECT_FALSE(lines.empty()) << part;
+  return lines;
+}
+
+std::string folder_of(const fs::path& file, int depth = 0) { return *std::next(file.begin(), depth); }
+
+size_t layer_of(const fs::path& file) { return std::ranges::find(kLayers, folder_of(file)) - kLayers.begin(); }
+
+TEST(Layers, EachIncludesOnlyThoseBeforeItAndNoOpIncludesAnother) {
+  constexpr std::string_view kStart = "#include \"cubind/";
+  for (const auto& [file, text] : lines_with(kStart)) {
+    // A header beside the layers gathers them for users.
+    if (!text.starts_with(kStart) || file.find('/') == std::string::npos) continue;
+    const std::string included = text.substr(kStart.size());
+    EXPECT_LT(layer_of(file), kLayers.size()) << file;
+    EXPECT_LE(layer_of(included), layer_of(file)) << file << ": " << text;
+    if (folder_of(file) == "ops" && folder_of(included) == "ops") {
+      EXPECT_EQ(folder_of(file, 1), folder_of(included, 1)) << file << ": " << text;
+    }
+  }
+}
+
+TEST(Layers, EachOutsideInterfaceHasOneHome) {
+  const std::vector<std::pair<std::string_view, std::string_view>> homes = {{"<cuda.h>", "driver/"},
+                                                                            {"<nvrtc.h>", "driver/"},
+                                                                            {"driver/cuda_api.h", "driver/"},
+                                                                            {"::getenv(", "base/settings."},
+                                                                            {"<nanobind/", "frontends/python/"},
+                                                                            {"\"xla/ffi/", "frontends/xla/"}};
+  for (const auto& [part, home] : homes) {
+    for (const auto& [file, text] : lines_with(part)) EXPECT_TRUE(file.starts_with(home)) << file << ": " << text;
+  }
+}
+
+}  // namespace
+}  // namespace cubind

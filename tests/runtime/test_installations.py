@@ -1,0 +1,76 @@
+"""New processes on machines that lack something: a driver, a card, NVRTC or a sound JAX."""
+
+import pytest
+
+from stand_in_driver import run_python
+
+
+def test_importing_and_compiling_load_no_framework_and_no_driver():
+    run_python(
+        """
+        import sys
+        import cubind as cb
+
+        assert "libnvrtc" not in open("/proc/self/maps").read()
+        assert cb.Module("__global__ void run() {}")["run"].compile("sm_90a").cubin
+        assert not {"jax", "torch", "triton", "typer"} & set(sys.modules)
+        assert "/libcuda.so" not in open("/proc/self/maps").read()
+        """,
+        stand_in=True,
+    )
+
+
+@pytest.mark.parametrize("order", ["cubind, jax", "jax, cubind"])
+def test_either_may_be_imported_first(order):
+    run_python(
+        f"""
+        import sys, {order}
+
+        assert "cubind._jax" in sys.modules, "an exported program needs the custom calls before any op is used"
+        assert "cubind" not in type(jax.__loader__).__module__
+        from user_kernels import lower_for_gpu, scaled
+
+        assert scaled(jax.numpy.ones(1), factor=3.0) == 3
+        assert "cubind_plan_v1" in lower_for_gpu(lambda x: scaled(x, factor=3.0))
+        """,
+        CUBIND_ARCH="sm_90a",
+    )
+
+
+@pytest.mark.parametrize("order", ["cubind, jax", "jax, cubind"])
+def test_a_folder_called_jax_is_named_as_the_cause(order, tmp_path):
+    (tmp_path / "jax").mkdir()
+    (tmp_path / "jax" / "__init__.py").touch()
+    message = run_python(f"""
+        import sys
+        sys.path.insert(0, {str(tmp_path)!r})
+        import numpy, {order}
+
+        make = cubind.op(outputs=lambda *x: cubind.Spec((), "int32"), reference=lambda *x: 7)(lambda *buffers: None)
+        assert make(numpy.zeros(1)) == 7
+        try:
+            make()
+        except cubind.Error as error:
+            print(error)
+        """)
+    assert str(tmp_path / "jax") in message and "rename" in message
+
+
+@pytest.mark.parametrize(
+    ("variables", "outcome"),
+    [
+        ({}, "sm_90a"),
+        ({"STAND_IN_DEVICE_COUNT": 0}, "does not start: CUDA_ERROR_NO_DEVICE"),
+        ({"STAND_IN_DRIVER_VERSION": 12080}, "serves CUDA 12.8, and cubind needs CUDA 13; install driver 580"),
+    ],
+)
+def test_the_default_target_is_the_card_or_a_reason(variables, outcome):
+    program = """
+        import cubind as cb
+        try:
+            print(cb.Module("__global__ void run() {}")["run"].compile().arch)
+        except cb.Unsupported as error:
+            assert "set CUBIND_ARCH" in str(error)
+            print(error)
+    """
+    assert outcome in run_python(program, stand_in=True, **variables)
