@@ -4,7 +4,7 @@ from cubind import mxfp8
 from cubind._arguments import Buffer, Pointer, Scalar, TensorMap
 from cubind._attention import attention
 from cubind._block_mask import BlockMask
-from cubind._builder import Buffer, PlanBuilder
+from cubind._builder import PlanBuilder
 from cubind._core import Binary
 from cubind._core import version as __version__
 from cubind._errors import CompileError, Error, FallbackError, FallbackWarning, InvalidArgument, Unsupported

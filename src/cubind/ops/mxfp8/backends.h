@@ -1,11 +1,13 @@
 // The backends of quantize and dequantize.
 #pragma once
 
-#include "cubind/dispatch/op.h"
+#include "cubind/ops/mxfp8/tuning.h"
 
 namespace cubind::mxfp8 {
 
 void quantize_on_cpu(const Call& call, const HostTensors& tensors);
 void dequantize_on_cpu(const Call& call, const HostTensors& tensors);
+
+std::vector<GpuBackend> gpu_backends(Cast cast);
 
 }  // namespace cubind::mxfp8

@@ -219,7 +219,7 @@ void quantize_on_cpu(const Call& call, const HostTensors& tensors) {
 
 void dequantize_on_cpu(const Call& call, const HostTensors& tensors) {
   const Problem problem = dequantize_problem(call);
-  const Quantized from(problem, {.data = "data", .scales = "scales", .colwise = problem.options.colwise}, tensors);
+  const Quantized from(problem, problem.dequantized_side(), tensors);
   void* y = tensors.get("y");
   for_each_tile(problem, [&](const Tile& tile) { dequantize_tile(from, problem.options.e5m2, y, problem.wide, tile); });
 }

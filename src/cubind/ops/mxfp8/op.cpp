@@ -20,7 +20,7 @@ std::vector<Operand> infer_quantize(const Call& call, Guards& /*guards*/) {
 std::vector<Operand> infer_dequantize(const Call& call, Guards& guards) {
   const Problem problem = dequantize_problem(call);
   const Spec& scales = call.input("scales");
-  const Spec expected = problem.scales_spec(problem.options.colwise ? kColumns : kRows);
+  const Spec expected = problem.scales_spec(problem.dequantized_side());
   const std::string message = concat("scales is ", scales, ", but data ", call.input("data"), " needs ", expected,
                                      "; check the direction and scale_layout of the Mxfp8");
   guards.require(Condition(scales.dtype == expected.dtype && scales.rank() == expected.rank()), message);
@@ -28,9 +28,16 @@ std::vector<Operand> infer_dequantize(const Call& call, Guards& guards) {
   return {{"y", {problem.shape, problem.wide}}};
 }
 
-const bool kRegistered =
-    register_op({.name = "mxfp8.quantize", .infer = infer_quantize, .run_cpu = quantize_on_cpu}) &&
-    register_op({.name = "mxfp8.dequantize", .infer = infer_dequantize, .run_cpu = dequantize_on_cpu});
+const bool kRegistered = register_op({.name = "mxfp8.quantize",
+                                      .infer = infer_quantize,
+                                      .run_cpu = quantize_on_cpu,
+                                      .gpu_backends = gpu_backends(Cast::kQuantize),
+                                      .knobs = cast_knobs()}) &&
+                         register_op({.name = "mxfp8.dequantize",
+                                      .infer = infer_dequantize,
+                                      .run_cpu = dequantize_on_cpu,
+                                      .gpu_backends = gpu_backends(Cast::kDequantize),
+                                      .knobs = cast_knobs()});
 
 }  // namespace
 }  // namespace cubind::mxfp8

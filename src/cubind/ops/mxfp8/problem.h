@@ -26,6 +26,10 @@ struct Problem {
   bool padded = false;  ///< Swizzled scales are too.
 
   [[nodiscard]] bool has(const Side& side) const { return side.colwise ? options.colwise : options.rowwise; }
+  /// The operands of dequantize.
+  [[nodiscard]] Side dequantized_side() const {
+    return {.data = "data", .scales = "scales", .colwise = options.colwise};
+  }
   /// The size that the scales cover, of a side of the matrix.
   [[nodiscard]] Expr covered(const Expr& size) const { return padded ? round_up(size, kPaddedSide) : size; }
   [[nodiscard]] Expr lines(const Side& side) const { return covered(side.colwise ? n : m); }

@@ -1,0 +1,37 @@
+// The fp8 conversions of sm_89 and later.
+#pragma once
+
+namespace cubind::fp8 {
+
+inline constexpr bool kHasInstructions = __CUDA_ARCH__ >= 890;
+
+/// Four values, the first in the low byte. Rounds to nearest even and saturates; NaN gives 0x7F.
+template <bool kE5m2>
+__device__ __forceinline__ unsigned from_floats(const float* values) {
+  unsigned short pairs[2];
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    if constexpr (kE5m2) {
+      asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pairs[i]) : "f"(values[2 * i + 1]), "f"(values[2 * i]));
+    } else {
+      asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pairs[i]) : "f"(values[2 * i + 1]), "f"(values[2 * i]));
+    }
+  }
+  unsigned word;
+  asm("mov.b32 %0, {%1, %2};" : "=r"(word) : "h"(pairs[0]), "h"(pairs[1]));
+  return word;
+}
+
+/// Two values as packed fp16, which is exact.
+template <bool kE5m2>
+__device__ __forceinline__ unsigned to_fp16_pair(unsigned short pair) {
+  unsigned word;
+  if constexpr (kE5m2) {
+    asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(word) : "h"(pair));
+  } else {
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(word) : "h"(pair));
+  }
+  return word;
+}
+
+}  // namespace cubind::fp8

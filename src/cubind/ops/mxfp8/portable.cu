@@ -1,0 +1,19 @@
+// The kernels that the build compiles: one for each wide type, with the options as an argument.
+#include "cubind/ops/mxfp8/dequantize.cuh"
+#include "cubind/ops/mxfp8/quantize.cuh"
+
+namespace cubind::mxfp8 {
+
+#define CUBIND_CAST_KERNELS(name, type)                                                                            \
+  extern "C" __global__ void quantize_##name(const __grid_constant__ QuantizeParams params, Options options) {     \
+    quantize_tile<Tile<packed::Type::type, kPortableTiling>>(params, options);                                     \
+  }                                                                                                                \
+  extern "C" __global__ void dequantize_##name(const __grid_constant__ DequantizeParams params, Options options) { \
+    dequantize_tile<Tile<packed::Type::type, kPortableTiling>>(params, options);                                   \
+  }
+
+CUBIND_CAST_KERNELS(bfloat16, kBf16)
+CUBIND_CAST_KERNELS(float16, kFp16)
+CUBIND_CAST_KERNELS(float32, kFp32)
+
+}  // namespace cubind::mxfp8

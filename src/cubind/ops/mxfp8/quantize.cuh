@@ -1,0 +1,184 @@
+// The quantize kernel: load a tile, find its scales, store. Options fold away where they are constants.
+#pragma once
+
+#include "cubind/device/fp8.cuh"
+#include "cubind/ops/mxfp8/tile.cuh"
+
+namespace cubind::mxfp8 {
+
+struct QuantizeParams {
+  const Byte* x;
+  Quantized rows;
+  Quantized columns;
+  Matrices matrices;
+};
+
+template <class Tile>
+class Quantizer {
+ public:
+  static constexpr int kVector = Tile::kVector;
+  static constexpr int kThreadRows = Tile::kThreadRows;
+  static constexpr int kWords = kVector / 4;
+  /// Only then can it quantize colwise or in 2D.
+  static constexpr bool kHoldsColumns = Tile::kWarpRows == kBlock;
+  using Vectors = Words<4>[kThreadRows];
+
+  /// Scales gather here, so that neighbours in global memory are written together.
+  struct Smem {
+    typename Tile::template Stage<kWords> row_data;
+    typename Tile::template Stage<kWords> column_data;
+    alignas(8) Byte column_codes[(Tile::kRows + kBlock - 1) / kBlock][Tile::kColumns];
+    Byte row_codes[Tile::kRows][Tile::kColumns / kBlock];
+  };
+
+  __device__ __forceinline__ Quantizer(const Tile& tile, Smem& smem, Options options)
+      : tile_(tile), smem_(smem), options_(options) {}
+
+  /// The whole thread block calls this. `x` must be zero outside the matrix.
+  __device__ __forceinline__ void operator()(const Vectors& x, const Quantized& rows, const Quantized& columns) const {
+    Words<4> column_maxima = {};
+    int tile_code = 0;
+    if (kHoldsColumns && (options_.colwise || options_.block_2d)) column_maxima = largest_down(x);
+    if (options_.block_2d) tile_code = scale_code(largest_across(column_maxima), options_);
+    if (options_.rowwise) cast_rows(x, tile_code, rows.data);
+    if (kHoldsColumns && options_.colwise) cast_columns(x, column_maxima, tile_code, columns.data);
+    __syncthreads();
+    if (options_.rowwise) {
+      tile_.flush(rows.data, smem_.row_data);
+      store_scales<false>(rows);
+    }
+    if constexpr (kHoldsColumns) {
+      if (!options_.colwise) return;
+      tile_.flush(columns.data, smem_.column_data);
+      store_scales<true>(columns);
+    }
+  }
+
+ private:
+  __device__ __forceinline__ static unsigned merge(unsigned left, unsigned right) {
+    return packed::larger_magnitude<Tile::kWide>(left, right);
+  }
+
+  /// Over the lanes whose numbers differ in the bits from `first` up to below `end`.
+  __device__ __forceinline__ static unsigned merge_lanes(unsigned word, int first, int end) {
+#pragma unroll
+    for (int bit = first; bit < end; bit *= 2) word = merge(word, __shfl_xor_sync(~0U, word, bit));
+    return word;
+  }
+
+  /// The largest magnitude of each column, with any sign.
+  __device__ __forceinline__ static Words<4> largest_down(const Vectors& x) {
+    Words<4> maxima = {};
+#pragma unroll
+    for (int word = 0; word < 4; ++word) {
+#pragma unroll
+      for (int i = 0; i < kThreadRows; ++i) maxima.word[word] = merge(maxima.word[word], x[i].word[word]);
+      maxima.word[word] = merge_lanes(maxima.word[word], Tile::kLanesAcross, 32);
+    }
+    return maxima;
+  }
+
+  /// The largest magnitude in the 32 columns that this vector is part of.
+  __device__ __forceinline__ static float largest_across(const Words<4>& vector) {
+    unsigned word = 0;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) word = merge(word, vector.word[i]);
+    word = merge_lanes(word, 1, kBlock / kVector);
+    if constexpr (kVector == 8) word = merge(word, __byte_perm(word, 0, 0x1032));
+    return fabsf(packed::element<Tile::kWide>(&word, 0));
+  }
+
+  /// `factor` takes a place in the vector.
+  template <class Factor>
+  __device__ __forceinline__ Words<kWords> cast(const Words<4>& vector, Factor factor) const {
+    Words<kWords> bytes = {};
+#pragma unroll
+    for (int word = 0; word < kWords; ++word) {
+      float scaled[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        scaled[i] = packed::element<Tile::kWide>(vector.word, 4 * word + i) * factor(4 * word + i);
+        if constexpr (!fp8::kHasInstructions) bytes.word[word] |= unsigned(encode(scaled[i], options_.e5m2)) << 8 * i;
+      }
+      if constexpr (fp8::kHasInstructions) {
+        bytes.word[word] = options_.e5m2 ? fp8::from_floats<true>(scaled) : fp8::from_floats<false>(scaled);
+      }
+    }
+    return bytes;
+  }
+
+  __device__ __forceinline__ void cast_rows(const Vectors& x, int tile_code, Byte* data) const {
+#pragma unroll
+    for (int i = 0; i < kThreadRows; ++i) {
+      const int code = options_.block_2d ? tile_code : scale_code(largest_across(x[i]), options_);
+      const float factor = inverse_scale(code);
+      tile_.store(data, smem_.row_data, i, cast(x[i], [&](int) { return factor; }));
+      if (tile_.left % kBlock == 0) smem_.row_codes[tile_.row(i)][tile_.left / kBlock] = code;
+    }
+  }
+
+  __device__ __forceinline__ void cast_columns(const Vectors& x, const Words<4>& maxima, int tile_code,
+                                               Byte* data) const {
+    float factors[kVector];
+    Words<kWords> codes = {};
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) {
+      const float largest = fabsf(packed::element<Tile::kWide>(maxima.word, i));
+      const unsigned code = options_.block_2d ? tile_code : scale_code(largest, options_);
+      factors[i] = inverse_scale(code);
+      codes.word[i / 4] += code << 8 * (i % 4);
+    }
+    if (tile_.top % kBlock == 0) {
+      *reinterpret_cast<Words<kWords>*>(&smem_.column_codes[tile_.top / kBlock][tile_.left]) = codes;
+    }
+#pragma unroll
+    for (int i = 0; i < kThreadRows; ++i) {
+      tile_.store(data, smem_.column_data, i, cast(x[i], [&](int column) { return factors[column]; }));
+    }
+  }
+
+  /// Threads take the scales in the order of their addresses, and so fill as much of a sector as the tile has.
+  template <bool kColwise>
+  __device__ __forceinline__ void store_scales(const Quantized& side) const {
+    constexpr unsigned kLines = kColwise ? Tile::kColumns : Tile::kRows;
+    constexpr unsigned kBlocks = (kColwise ? Tile::kRows : Tile::kColumns) / kBlock;
+    constexpr unsigned kRun = kBlocks < 4 ? kBlocks : 4;
+    constexpr unsigned kBand = kLines < 32 ? kLines : 32;
+    constexpr unsigned kBands = kLines < 128 ? kLines / kBand : 4;
+    const int lines = Tile::within(side.grid.lines - (kColwise ? tile_.first_column : tile_.first_row), kLines);
+    const int blocks =
+        Tile::within(side.grid.blocks - ((kColwise ? tile_.first_row : tile_.first_column) >> 5), kBlocks);
+    Byte* corner = tile_.scales_of(side, kColwise, options_.swizzled);
+#pragma unroll
+    for (unsigned first = 0; first < kLines * kBlocks; first += Tile::kThreads) {
+      const unsigned index = first + threadIdx.x;
+      int line = kColwise ? index % kLines : index / kBlocks;
+      int block = kColwise ? index / kLines : index % kBlocks;
+      if (options_.swizzled) {
+        const unsigned place = index / kRun % kLines;
+        line = place / 128 * 128 + place % kBands * 32 + place / kBands % kBand;
+        block = index / kRun / kLines * kRun + index % kRun;
+      }
+      if (line >= lines || block >= blocks) continue;
+      const Byte code = kColwise ? smem_.column_codes[block][line] : smem_.row_codes[line][block];
+      // A 2D block's scale must not be repeated into the padding.
+      const bool is_padding = options_.block_2d && line >= (kColwise ? tile_.columns : tile_.rows);
+      corner[scale_offset(side.grid, line, block, kColwise, options_.swizzled)] = is_padding ? 0 : code;
+    }
+  }
+
+  const Tile& tile_;
+  Smem& smem_;
+  Options options_;
+};
+
+template <class Tile>
+__device__ __forceinline__ void quantize_tile(const QuantizeParams& params, Options options) {
+  __shared__ typename Quantizer<Tile>::Smem smem;
+  const Tile tile(params.matrices);
+  typename Quantizer<Tile>::Vectors x;
+  tile.load(params.x, x);
+  Quantizer<Tile>(tile, smem, options)(x, params.rows, params.columns);
+}
+
+}  // namespace cubind::mxfp8

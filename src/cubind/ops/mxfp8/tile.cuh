@@ -1,0 +1,173 @@
+// How a thread block of the cast kernels finds its tile of the matrix, loads it into registers and stores it.
+#pragma once
+
+#include "cubind/device/packed.cuh"
+#include "cubind/device/vector_io.cuh"
+#include "cubind/ops/mxfp8/contract.cuh"
+#include "cubind/ops/mxfp8/tiling.cuh"
+
+namespace cubind::mxfp8 {
+
+using Byte = unsigned char;
+using vector_io::Words;
+
+/// Divides numbers below 2^31 with a multiplication, since a division would hold up the tile's loads.
+struct Divisor {
+  unsigned long long reciprocal;  ///< 2^62 / value + 1.
+  unsigned value;
+
+  __device__ unsigned quotient(unsigned dividend) const { return __umul64hi(4ULL * dividend, reciprocal); }
+};
+
+struct Matrices {
+  Index m;
+  Index n;
+  Index size;  ///< The elements of the whole batch.
+  Divisor tiles_across;
+  Divisor tiles_down;
+};
+
+struct Quantized {
+  Byte* data;
+  Byte* scales;
+  ScaleGrid grid;
+};
+
+/// A thread holds kThreadRows vectors, one above the other. A vector is 16 bytes of the wide type.
+template <packed::Type kWideType, Tiling kTiling>
+struct Tile {
+  static constexpr packed::Type kWide = kWideType;
+  static constexpr int kVector = 4 * packed::kPerWord<kWide>;
+  static constexpr int kThreadRows = kTiling.thread_rows;
+  static constexpr int kLanesAcross = kTiling.lanes_across;
+  static constexpr int kLanesDown = 32 / kLanesAcross;
+  static constexpr int kWarpRows = kLanesDown * kThreadRows;
+  static constexpr int kRows = kWarpRows * kTiling.warps_down;
+  static constexpr int kColumns = kVector * kLanesAcross * kTiling.warps_across;
+  static constexpr int kThreads = 32 * kTiling.warps_across * kTiling.warps_down;
+  static constexpr bool kStaged = kTiling.staged;
+  static_assert(kTiling.aligned || kStaged, "only staged stores can write unaligned rows");
+  static_assert(kLanesAcross * kVector >= kBlock && kWarpRows <= kBlock, "a warp holds whole rowwise blocks");
+
+  /// Shared memory for a result with kWords to a vector, on its way to unaligned rows.
+  template <int kWords>
+  struct alignas(16) Stage {
+    Byte bytes[(kStaged ? kThreads * kThreadRows * 4 * kWords : 0) + 16];
+  };
+
+  Index matrix;
+  Index first_row;
+  Index first_column;
+  Index start;  ///< In elements.
+  Index n;
+  Index size;
+  int rows;  ///< Those inside the matrix: none, in a tile that only pads the scales.
+  int columns;
+  int top;   ///< The row of this thread's first vector, in the tile.
+  int left;  ///< And its first column.
+
+  __device__ __forceinline__ explicit Tile(const Matrices& matrices) : n(matrices.n), size(matrices.size) {
+    const unsigned strip = matrices.tiles_across.quotient(blockIdx.x);
+    const unsigned entry = matrices.tiles_down.quotient(strip);
+    matrix = entry;
+    first_row = Index{strip - entry * matrices.tiles_down.value} * kRows;
+    first_column = Index{blockIdx.x - strip * matrices.tiles_across.value} * kColumns;
+    start = (matrix * matrices.m + first_row) * n + first_column;
+    rows = within(matrices.m - first_row, kRows);
+    columns = within(n - first_column, kColumns);
+    const unsigned warp = threadIdx.x / 32;
+    const unsigned lane = threadIdx.x % 32;
+    top = warp / kTiling.warps_across * kWarpRows + lane / kLanesAcross;
+    left = (warp % kTiling.warps_across * kLanesAcross + lane % kLanesAcross) * kVector;
+  }
+
+  __device__ __forceinline__ static int within(Index count, int limit) { return max(0LL, min(count, Index{limit})); }
+  __device__ __forceinline__ int row(int vector) const { return top + vector * kLanesDown; }
+  __device__ __forceinline__ bool holds(int vector) const {
+    return vector * kLanesDown < (left < columns ? rows - top : 0);
+  }
+
+  /// Where the scales of the tile's corner are.
+  __device__ __forceinline__ Byte* scales_of(const Quantized& side, bool colwise, bool swizzled) const {
+    return side.scales + matrix * side.grid.lines * side.grid.blocks +
+           scale_offset(side.grid, colwise ? first_column : first_row, (colwise ? first_row : first_column) >> 5,
+                        colwise, swizzled);
+  }
+
+  /// What lies outside the matrix is zero.
+  template <int kWords>
+  __device__ __forceinline__ void load(const Byte* buffer, Words<kWords> (&vectors)[kThreadRows]) const {
+    constexpr int kItemBytes = 4 * kWords / kVector;
+    const Byte* from = buffer + (start + top * n + left) * kItemBytes;
+    const Index step_bytes = n * (kLanesDown * kItemBytes);
+    if constexpr (kTiling.aligned) {
+#pragma unroll
+      for (int i = 0; i < kThreadRows; ++i, from += step_bytes) {
+        vectors[i] = {};
+        if (holds(i)) vectors[i] = vector_io::load<kWords, vector_io::LoadHint{kTiling.load_hint}>(from);
+      }
+    } else {
+      load_unaligned(from, step_bytes, vectors);
+    }
+  }
+
+  /// With staged stores, `flush` must follow, after a barrier.
+  template <int kWords>
+  __device__ __forceinline__ void store(Byte* buffer, Stage<kWords>& stage, int vector, Words<kWords> words) const {
+    constexpr int kItemBytes = 4 * kWords / kVector;
+    if constexpr (kStaged) {
+      *reinterpret_cast<Words<kWords>*>(stage.bytes + (row(vector) * kColumns + left) * kItemBytes) = words;
+    } else {
+      Byte* to = buffer + (start + top * n + left) * kItemBytes + n * (vector * kLanesDown * kItemBytes);
+      if (holds(vector)) vector_io::store<vector_io::StoreHint{kTiling.store_hint}>(to, words);
+    }
+  }
+
+  template <int kWords>
+  __device__ __forceinline__ void flush(Byte* buffer, const Stage<kWords>& stage) const {
+    constexpr int kItemBytes = 4 * kWords / kVector;
+    if constexpr (kStaged) {
+      vector_io::store_rows<kThreads, kRows, kColumns * kItemBytes, vector_io::StoreHint{kTiling.store_hint}>(
+          stage.bytes, buffer + start * kItemBytes, n * kItemBytes, rows, columns * kItemBytes);
+    }
+  }
+
+ private:
+  /// Cuts each vector out of the two aligned ones around it; L1 serves the overlap.
+  template <int kWords>
+  __device__ __forceinline__ void load_unaligned(const Byte* from, Index step_bytes,
+                                                 Words<kWords> (&vectors)[kThreadRows]) const {
+    constexpr int kBytes = 4 * kWords;
+    constexpr int kItemBytes = kBytes / kVector;
+    const int size_bytes = (columns - left) * kItemBytes;
+    const bool leaves_buffer = start < kVector || start + (rows - 1) * n + columns + 2 * kVector > size;
+    if (leaves_buffer) {
+#pragma unroll
+      for (int i = 0; i < kThreadRows; ++i) {
+        vectors[i] = vector_io::load_bytes<kWords>(from + i * step_bytes, holds(i) ? size_bytes : 0);
+      }
+    } else {
+      Words<kWords> next[kThreadRows];
+#pragma unroll
+      for (int i = 0; i < kThreadRows; ++i) {
+        const Byte* low = from + i * step_bytes - vector_io::misalignment(from + i * step_bytes, kBytes);
+        vectors[i] = next[i] = {};
+        if (holds(i)) vectors[i] = vector_io::load<kWords>(low);
+        if (holds(i)) next[i] = vector_io::load<kWords>(low + kBytes);
+      }
+#pragma unroll
+      for (int i = 0; i < kThreadRows; ++i) {
+        vectors[i] = vector_io::straddle(vectors[i], next[i], vector_io::misalignment(from + i * step_bytes, kBytes));
+      }
+    }
+    if (size_bytes >= kBytes) return;
+#pragma unroll
+    for (int word = 0; word < kWords; ++word) {
+      const unsigned mask = __funnelshift_lc(~0U, 0, 8 * max(0, size_bytes - 4 * word));
+#pragma unroll
+      for (int i = 0; i < kThreadRows; ++i) vectors[i].word[word] &= mask;
+    }
+  }
+};
+
+}  // namespace cubind::mxfp8

@@ -1,0 +1,20 @@
+// How the cast kernels divide a matrix. The host chooses; the kernels take it as a template argument.
+#pragma once
+
+namespace cubind::mxfp8 {
+
+struct Tiling {
+  int lanes_across = 8;  ///< The lanes of a warp that share a row, with 16 bytes of the wide type each.
+  int thread_rows = 8;
+  int warps_across = 4;
+  int warps_down = 1;
+  bool aligned = false;  ///< Every row starts at a whole vector.
+  bool staged = true;    ///< Stores go through shared memory, which lines them up with global memory.
+  int load_hint = 0;     ///< A vector_io::LoadHint.
+  int store_hint = 0;    ///< A vector_io::StoreHint.
+};
+
+/// Serves any shape, alignment and options.
+inline constexpr Tiling kPortableTiling = {};
+
+}  // namespace cubind::mxfp8
