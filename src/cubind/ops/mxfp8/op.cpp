@@ -28,16 +28,44 @@ std::vector<Operand> infer_dequantize(const Call& call, Guards& guards) {
   return {{"y", {problem.shape, problem.wide}}};
 }
 
-const bool kRegistered = register_op({.name = "mxfp8.quantize",
-                                      .infer = infer_quantize,
-                                      .run_cpu = quantize_on_cpu,
-                                      .gpu_backends = gpu_backends(Cast::kQuantize),
-                                      .knobs = cast_knobs()}) &&
-                         register_op({.name = "mxfp8.dequantize",
-                                      .infer = infer_dequantize,
-                                      .run_cpu = dequantize_on_cpu,
-                                      .gpu_backends = gpu_backends(Cast::kDequantize),
-                                      .knobs = cast_knobs()});
+/// A part must hold whole blocks, and whole tiles of padded scales.
+std::vector<NamedSplit> splits(const Problem& problem, const Call& call, const std::vector<Operand>& outputs) {
+  const Options& options = problem.options;
+  const int rank = static_cast<int>(problem.shape.size());
+  const int batch_rank = rank - (problem.is_vector ? 1 : 2);
+  std::vector<NamedSplit> found;
+  for (int axis = call.mapped_rank; axis < batch_rank; ++axis) found.push_back(batch_split(axis, call.inputs, outputs));
+  if (problem.is_vector) return found;
+  // The columns stay whole: the kernel is chosen by n, and the size of a part is not known while planning.
+  // Swizzled colwise scales run down the columns, so a band of rows is not a run of bytes.
+  if (options.swizzled && options.colwise) return found;
+  const int block_rows = options.colwise || options.block_2d ? kBlock : 1;
+  const int part_rows = problem.padded ? kPaddedSide : block_rows;
+  NamedSplit rows = batch_split(batch_rank, call.inputs, outputs);
+  rows.parts = problem.shape[batch_rank] / part_rows;
+  if ((problem.shape[batch_rank] % part_rows == 0).surely()) found.push_back(rows);
+  return found;
+}
+
+const bool kRegistered =
+    register_op({
+        .name = "mxfp8.quantize",
+        .infer = infer_quantize,
+        .run_cpu = quantize_on_cpu,
+        .gpu_backends = gpu_backends(Cast::kQuantize),
+        .knobs = cast_knobs(),
+        .splits = [](const Call& call,
+                     const std::vector<Operand>& outputs) { return splits(quantize_problem(call), call, outputs); },
+    }) &&
+    register_op({
+        .name = "mxfp8.dequantize",
+        .infer = infer_dequantize,
+        .run_cpu = dequantize_on_cpu,
+        .gpu_backends = gpu_backends(Cast::kDequantize),
+        .knobs = cast_knobs(),
+        .splits = [](const Call& call,
+                     const std::vector<Operand>& outputs) { return splits(dequantize_problem(call), call, outputs); },
+    });
 
 }  // namespace
 }  // namespace cubind::mxfp8

@@ -40,8 +40,18 @@ class Quantizer {
     int tile_code = 0;
     if (kHoldsColumns && (options_.colwise || options_.block_2d)) column_maxima = largest_down(x);
     if (options_.block_2d) tile_code = scale_code(largest_across(column_maxima), options_);
-    if (options_.rowwise) cast_rows(x, tile_code, rows.data);
-    if (kHoldsColumns && options_.colwise) cast_columns(x, column_maxima, tile_code, columns.data);
+    const bool colwise = kHoldsColumns && options_.colwise;
+    float column_factors[kVector];
+    if (colwise) scale_columns(column_maxima, tile_code, column_factors);
+    // Both directions take each vector in turn, so that it is widened once and its registers are then free.
+#pragma unroll
+    for (int i = 0; i < kThreadRows; ++i) {
+      if (colwise)
+        tile_.store(columns.data, smem_.column_data, i, cast(x[i], [&](int at) { return column_factors[at]; }));
+      if (!options_.rowwise) continue;
+      const float factor = scale_row(x[i], i, tile_code);
+      tile_.store(rows.data, smem_.row_data, i, cast(x[i], [&](int) { return factor; }));
+    }
     __syncthreads();
     if (options_.rowwise) {
       tile_.flush(rows.data, smem_.row_data);
@@ -107,19 +117,16 @@ class Quantizer {
     return bytes;
   }
 
-  __device__ __forceinline__ void cast_rows(const Vectors& x, int tile_code, Byte* data) const {
-#pragma unroll
-    for (int i = 0; i < kThreadRows; ++i) {
-      const int code = options_.block_2d ? tile_code : scale_code(largest_across(x[i]), options_);
-      const float factor = inverse_scale(code);
-      tile_.store(data, smem_.row_data, i, cast(x[i], [&](int) { return factor; }));
-      if (tile_.left % kBlock == 0) smem_.row_codes[tile_.row(i)][tile_.left / kBlock] = code;
-    }
+  /// Keeps the scale of the block that vector `index` is part of, and gives its inverse.
+  __device__ __forceinline__ float scale_row(const Words<4>& vector, int index, int tile_code) const {
+    const int code = options_.block_2d ? tile_code : scale_code(largest_across(vector), options_);
+    if (tile_.left % kBlock == 0) smem_.row_codes[tile_.row(index)][tile_.left / kBlock] = code;
+    return inverse_scale(code);
   }
 
-  __device__ __forceinline__ void cast_columns(const Vectors& x, const Words<4>& maxima, int tile_code,
-                                               Byte* data) const {
-    float factors[kVector];
+  /// The same for each of the thread's columns.
+  __device__ __forceinline__ void scale_columns(const Words<4>& maxima, int tile_code,
+                                                float (&factors)[kVector]) const {
     Words<kWords> codes = {};
 #pragma unroll
     for (int i = 0; i < kVector; ++i) {
@@ -130,10 +137,6 @@ class Quantizer {
     }
     if (tile_.top % kBlock == 0) {
       *reinterpret_cast<Words<kWords>*>(&smem_.column_codes[tile_.top / kBlock][tile_.left]) = codes;
-    }
-#pragma unroll
-    for (int i = 0; i < kThreadRows; ++i) {
-      tile_.store(data, smem_.column_data, i, cast(x[i], [&](int column) { return factors[column]; }));
     }
   }
 

@@ -8,9 +8,14 @@ namespace cubind::mxfp8 {
 
 using TunedTile = Tile<packed::Type::CUBIND_WIDE, Tiling{CUBIND_TILING}>;
 
+/// Holds a thread with eight vectors to 64 registers, so that enough warps have loads in flight. 0 sets no bound.
+inline constexpr int kResidentBlocks =
+    TunedTile::kThreadRows == 8 && !TunedTile::kStaged && TunedTile::kThreads >= 64 ? 1024 / TunedTile::kThreads : 0;
+
 // They are templates so that only the one that is asked for gets compiled.
 template <class Tile = TunedTile>
-__global__ void __launch_bounds__(Tile::kThreads) quantize(const __grid_constant__ QuantizeParams params) {
+__global__ void __launch_bounds__(Tile::kThreads, kResidentBlocks)
+    quantize(const __grid_constant__ QuantizeParams params) {
   quantize_tile<Tile>(params, Options{CUBIND_OPTIONS});
 }
 
