@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 import cubind as cb
+from cubind import _core
 from cubind._bench import gpu_lock, jax_replay
-from cubind._bench.case import PAST_L2_BYTES, sets_to_rotate
+from cubind._bench.case import PAST_L2_BYTES, Options, sets_to_rotate
 from cubind._bench.copies import copy_kernel
 from cubind._bench.peers import xla_mxfp8
 from cubind._bench.suites import attention, launch, mxfp8
@@ -66,6 +67,20 @@ def test_the_xla_casts_give_our_bytes(device, direction):
 def test_the_tiny_kernels_agree(device, who):
     x = np.arange(1024, dtype=np.float32)
     np.testing.assert_array_equal(jax.jit(launch.step_of(who))(x), x + 1)
+
+
+def test_the_compile_job_leaves_nothing_to_compile(monkeypatch, tmp_path):
+    monkeypatch.setenv("CUBIND_ARCH", "sm_90a")
+    monkeypatch.setenv("CUBIND_CACHE_DIR", str(tmp_path))
+    problem = attention.Problem(2, 1024, 64, False, TopK(2, 1024, 128, 0.125))
+    worker = Worker(attention._compile_job(problem, Options()), {})
+    worker.wait_until_ready()
+    worker.close()
+    before = _core.cache_stats()["compilations"]
+    traced = jax.jit(problem.attend(None)).trace(*problem.inputs()[0][:3], attention.block_mask(problem.pattern))
+    traced.lower(lowering_platforms=("cuda",))
+    assert any(tmp_path.rglob("*.bin"))
+    assert _core.cache_stats()["compilations"] == before
 
 
 def test_flops_count_visible_pairs():

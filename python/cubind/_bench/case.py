@@ -57,7 +57,9 @@ class Case:
     """It times the CPU, so it waits until every job is done."""
 
 
-def ours(options: Options, build: Callable[[Config | None], Replay], work: float) -> list[Contestant]:
+def ours(
+    options: Options, build: Callable[[Config | None], Replay], work: float, job: Job | None = None
+) -> list[Contestant]:
     """One contestant for each config that was asked for."""
     return [
         Contestant(
@@ -65,6 +67,7 @@ def ours(options: Options, build: Callable[[Config | None], Replay], work: float
             functools.partial(build, config or None),
             work,
             ours=True,
+            job=job,
         )
         for config in options.configs
     ]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from cubind._bench import gpu_lock
 from cubind._bench.timer import Replay
@@ -14,7 +15,7 @@ from cubind._bench.worker import describe
 
 def to_torch(array: Any) -> torch.Tensor:
     """The same memory as a JAX array."""
-    return torch.from_dlpack(array.block_until_ready())
+    return from_dlpack(array.block_until_ready())
 
 
 @functools.cache

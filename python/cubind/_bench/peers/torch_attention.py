@@ -43,9 +43,10 @@ def compile_flex(heads: int, tokens: int, block: int, dim: int) -> None:
 def flex_mask(pattern: TopK, device: torch.device) -> BlockMask:
     """Every block is listed as full, so Flex evaluates no mask_mod. It builds its transposed index here, untimed."""
     counts, order = (torch.from_numpy(array).to(device) for array in (pattern.counts(), pattern.order()))
-    return BlockMask.from_kv_blocks(
+    mask: BlockMask = BlockMask.from_kv_blocks(
         torch.zeros_like(counts), torch.zeros_like(order), counts, order, BLOCK_SIZE=pattern.block
     )
+    return mask
 
 
 def one_pass(attend: Callable[..., torch.Tensor], sets: Sets, backward: bool) -> Replay:

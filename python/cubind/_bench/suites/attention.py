@@ -1,10 +1,12 @@
 """Attention in useful TFLOP/s, beside FlexAttention on the same mask and dense cuDNN."""
 
+import concurrent.futures
 import dataclasses
 import functools
 import itertools
+import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -45,6 +47,10 @@ class Problem:
         pairs = self.pattern.visible_pairs if self.pattern else dense_pairs
         return forward_flops(pairs, self.dim) * (2.5 if self.backward else 1)
 
+    def attend(self, config: Config | None) -> Callable[..., Any]:
+        options: dict[str, Any] = {"layout": "bhsd", "causal": self.causal, "deterministic": self.deterministic}
+        return functools.partial(cb.attention, config=config, **options)
+
     def inputs(self) -> list[list[jax.Array]]:
         return _inputs((1, self.heads, self.tokens, self.dim))
 
@@ -72,15 +78,43 @@ def _inputs(shape: tuple[int, ...]) -> list[list[jax.Array]]:
     return [[random_array(4 * at + seed, shape) for seed in range(4)] for at in range(count)]
 
 
+def compile_ours(
+    heads: int, tokens: int, dim: int, backward: bool, block: int, causal: bool, deterministic: bool, configs: str
+) -> None:
+    """Fills cubind's disk cache by lowering alone. A config that fails here fails again in its row, with the reason."""
+    jax.config.update("jax_platforms", "cpu")
+    problem = Problem(heads, tokens, dim, backward, causal=causal, deterministic=deterministic)
+    mask = block_mask(TopK(heads, tokens, block, 0.125)) if block else None
+    x = jax.ShapeDtypeStruct((1, heads, tokens, dim), jnp.bfloat16)
+
+    def lower(config: Config) -> None:
+        attend = problem.attend(config or None)
+        function = (lambda q, *rest: _pull_back(attend, q, *rest)(q)) if backward else attend
+        jax.jit(function).trace(x, x, x, mask).lower(lowering_platforms=("cuda",))
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        for config in json.loads(configs):
+            pool.submit(lower, config)
+
+
+def _compile_job(problem: Problem, options: Options) -> Job:
+    block = problem.pattern.block if problem.pattern else 0
+    sizes = (problem.heads, problem.tokens, problem.dim, problem.backward, block)
+    return Job(__name__, "compile_ours", (*sizes, problem.causal, problem.deterministic, json.dumps(options.configs)))
+
+
+def _pull_back(attend: Callable[..., Any], q: Any, k: Any, v: Any, mask: Any) -> Any:
+    """A pytree of the saved residuals, which is also the function from the cotangent to the gradients."""
+    return jax.vjp(lambda *qkv: attend(*qkv, mask), q, k, v)[1]
+
+
 def _in_cubind(problem: Problem, config: Config | None) -> Replay:
     """The mask is an argument of the program, so whatever is derived from it is derived in every call."""
     mask = block_mask(problem.pattern) if problem.pattern else None
-    attend = functools.partial(
-        cb.attention, layout="bhsd", causal=problem.causal, deterministic=problem.deterministic, config=config
-    )
+    attend = problem.attend(config)
     if not problem.backward:
         return jax_replay(attend, [(q, k, v, mask) for q, k, v, _ in problem.inputs()])
-    save = jax.jit(lambda q, k, v, mask: jax.vjp(lambda *qkv: attend(*qkv, mask), q, k, v)[1])
+    save = jax.jit(functools.partial(_pull_back, attend))
     saved = [(save(q, k, v, mask), cotangent) for q, k, v, cotangent in problem.inputs()]
     return jax_replay(lambda pull_back, cotangent: pull_back(cotangent), saved)
 
@@ -94,7 +128,12 @@ def _in_torch(problem: Problem) -> Replay:
 
 
 def _case(problem: Problem, options: Options) -> Case:
-    contestants = ours(options, functools.partial(_in_cubind, problem), problem.flops)
+    contestants = ours(
+        options,
+        functools.partial(_in_cubind, problem),
+        problem.flops,
+        None if options.tiny else _compile_job(problem, options),
+    )
     if problem.deterministic:
         build = functools.partial(_in_cubind, dataclasses.replace(problem, deterministic=False), None)
         contestants.append(Contestant(f"{OURS}, as usual", build, problem.flops, baseline=True))

@@ -21,6 +21,7 @@ TAKES_CONFIG = True
 Shape = tuple[int, int]
 
 BLOCKS = {"rowwise": ((1, 32),), "colwise": ((32, 1),), "both": ((1, 32), (32, 1))}
+_LARGE = (131072, 7168)
 _FORMS: dict[str, dict[str, Any]] = {
     "rowwise": {"direction": "rowwise"},
     "colwise": {"direction": "colwise"},
@@ -32,7 +33,7 @@ _FORMS: dict[str, dict[str, Any]] = {
 
 
 def cases(options: Options) -> Iterator[Case]:
-    for shape in [(128, 256), (63, 72)] if options.tiny else [(16384, 7168), (131072, 7168), (16383, 7176)]:
+    for shape in [(128, 256), (63, 72)] if options.tiny else [(16384, 7168), _LARGE, (16383, 7176)]:
         for form in _FORMS:
             yield quantize_case(shape, form, options)
         for direction in ("rowwise", "colwise"):
@@ -74,7 +75,9 @@ def quantize_case(shape: Shape, form: str, options: Options) -> Case:
 
     peers = []
     if _has_whole_blocks(shape) and "scale_layout" not in keywords:
-        peers += [Contestant("XLA", in_xla, moved), Contestant("torch.compile", in_inductor, moved)]
+        peers.append(Contestant("XLA", in_xla, moved))
+        if shape != _LARGE:  # It would take seconds to compile the same kernels again.
+            peers.append(Contestant("torch.compile", in_inductor, moved))
     if _has_whole_blocks(shape) and form == "rowwise":
         peers += [Contestant("Triton", functools.partial(in_triton, n), moved, f"{n} blocks") for n in (64, 128, 256)]
     return _case(f"quantize-{form}", shape, ours(options, in_cubind, moved), peers)
