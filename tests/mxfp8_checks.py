@@ -2,10 +2,10 @@
 
 import jax.numpy as jnp
 import ml_dtypes
-import mxfp8_reference as reference
 import numpy as np
 
 import cubind as cb
+import mxfp8_reference as reference
 
 WIDE_TYPES = ["bfloat16", "float16", "float32"]
 LAYOUTS = ["plain", "padded", "swizzled"]

@@ -2,12 +2,12 @@
 
 import jax.numpy as jnp
 import ml_dtypes
-import mxfp8_reference as reference
 import numpy as np
 import pytest
-from mxfp8_checks import WIDE_TYPES, as_bytes, assert_same_values, check_dequantize, check_quantize
 
 import cubind as cb
+import mxfp8_reference as reference
+from mxfp8_checks import WIDE_TYPES, as_bytes, assert_same_values, check_dequantize, check_quantize
 
 INF, NAN = float("inf"), float("nan")
 # A block's first values; then the scale and bytes for E4M3, and for E5M2.

@@ -2,13 +2,13 @@
 
 import jax
 import jax.numpy as jnp
-import mxfp8_reference as reference
 import numpy as np
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from mxfp8_checks import as_bytes, assert_quantized, assert_same_values, random_values
 
 import cubind as cb
+import mxfp8_reference as reference
+from mxfp8_checks import as_bytes, assert_quantized, assert_same_values, random_values
 
 X = random_values(np.random.default_rng(0), (70, 96), "bfloat16")
 

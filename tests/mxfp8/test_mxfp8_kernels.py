@@ -3,9 +3,9 @@
 import jax
 import numpy as np
 import pytest
-from mxfp8_checks import LAYOUTS, WIDE_TYPES, check_dequantize, check_quantize, random_quantized, random_values
 
 import cubind as cb
+from mxfp8_checks import LAYOUTS, WIDE_TYPES, check_dequantize, check_quantize, random_quantized, random_values
 
 KNOBS = {
     "lanes_across": [8, 16, 32],

@@ -4,9 +4,11 @@ import itertools
 
 import jax
 import jax.numpy as jnp
-import mxfp8_reference as reference
 import numpy as np
 import pytest
+
+import cubind as cb
+import mxfp8_reference as reference
 from mxfp8_checks import (
     LAYOUTS,
     WIDE_TYPES,
@@ -17,8 +19,6 @@ from mxfp8_checks import (
     random_quantized,
     random_values,
 )
-
-import cubind as cb
 
 MODES = list(itertools.product(["rowwise", "colwise", "both"], [False, True], LAYOUTS))
 

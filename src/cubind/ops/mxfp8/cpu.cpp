@@ -112,6 +112,16 @@ void write_row(void* buffer, const Tile& tile, int row, Element element) {
   std::memcpy(static_cast<To*>(buffer) + tile.start + row * tile.stride, results.data(), tile.columns * sizeof(To));
 }
 
+/// Each format gets a loop of its own: one that asks for the format is not vectorized.
+template <class Scaled>
+void encode_row(uint8_t* data, bool e5m2, const Tile& tile, int row, Scaled scaled) {
+  if (e5m2) {
+    write_row<uint8_t>(data, tile, row, [&](int block, int i) { return encode(scaled(block, i), true); });
+  } else {
+    write_row<uint8_t>(data, tile, row, [&](int block, int i) { return encode(scaled(block, i), false); });
+  }
+}
+
 void widen_row(const void* x, DType dtype, const Tile& tile, int row, Row<float>& values) {
   if (dtype == DType::kBfloat16) {
     read_row<uint16_t>(x, tile, row, values, [](uint16_t bits) { return bf16_to_float(bits); });
@@ -164,9 +174,8 @@ CUBIND_FOR_EACH_ISA void quantize_tile(const void* x, DType dtype, Options optio
   for (int row = 0; row < tile.rows; ++row) {
     widen_row(x, dtype, tile, row, values);
     if (options.colwise) {
-      write_row<uint8_t>(columns.data, tile, row, [&](int block, int i) {
-        return encode(values[block][i] * column_factors[block][i], options.e5m2);
-      });
+      encode_row(columns.data, options.e5m2, tile, row,
+                 [&](int block, int i) { return values[block][i] * column_factors[block][i]; });
     }
     if (!options.rowwise) continue;
     for (int block = 0; block < tile.blocks(); ++block) {
@@ -174,8 +183,8 @@ CUBIND_FOR_EACH_ISA void quantize_tile(const void* x, DType dtype, Options optio
       row_factors[block] = inverse_scale(code);
       rows.scale(tile, row, block * kBlock) = static_cast<uint8_t>(code);
     }
-    write_row<uint8_t>(rows.data, tile, row,
-                       [&](int block, int i) { return encode(values[block][i] * row_factors[block], options.e5m2); });
+    encode_row(rows.data, options.e5m2, tile, row,
+               [&](int block, int i) { return values[block][i] * row_factors[block]; });
   }
 }
 
@@ -191,7 +200,11 @@ CUBIND_FOR_EACH_ISA void dequantize_tile(Quantized from, bool e5m2, void* y, DTy
     for (int block = 0; !from.colwise && block < tile.blocks(); ++block) {
       scales[block].fill(scale_value(from.scale(tile, row, block * kBlock)));
     }
-    read_row<uint8_t>(from.data, tile, row, values, [&](uint8_t byte) { return decode(byte, e5m2); });
+    if (e5m2) {
+      read_row<uint8_t>(from.data, tile, row, values, [](uint8_t byte) { return decode(byte, true); });
+    } else {
+      read_row<uint8_t>(from.data, tile, row, values, [](uint8_t byte) { return decode(byte, false); });
+    }
     if (dtype == DType::kBfloat16) {
       write_row<uint16_t>(y, tile, row, [&](int block, int i) { return float_to_bf16(product(block, i)); });
     } else if (dtype == DType::kFloat16) {
