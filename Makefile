@@ -61,7 +61,7 @@ build-tests: $(call needs,test googletest)
 	$(call build_with,-DCUBIND_TESTS=ON -DCUBIND_GTEST_SOURCE="$$(ls -d "$(GTEST_SOURCE)" 2> /dev/null)")
 
 clean:
-	rm -rf build python/cubind/lib python/cubind/*.so
+	rm -rf build python/cubind/include python/cubind/lib python/cubind/*.so
 
 INSTALL := .venv/bin/python -m pip install --quiet --no-compile --disable-pip-version-check
 EXTRAS = $(if $(shell nvidia-smi -L 2> /dev/null | grep GPU),jax-cuda,jax)

@@ -7,10 +7,12 @@ from cubind._block_mask import BlockMask
 from cubind._builder import PlanBuilder
 from cubind._core import Binary
 from cubind._core import version as __version__
+from cubind._device_array import DeviceArray
 from cubind._errors import CompileError, Error, FallbackError, FallbackWarning, InvalidArgument, Unsupported
 from cubind._frameworks import XLA_TARGETS
 from cubind._module import Kernel, Module
 from cubind._op import Op, op
+from cubind._plan import Plan
 from cubind._spec import Spec, ceil_div, maximum, minimum
 
 __all__ = [
@@ -19,6 +21,7 @@ __all__ = [
     "BlockMask",
     "Buffer",
     "CompileError",
+    "DeviceArray",
     "Error",
     "FallbackError",
     "FallbackWarning",
@@ -26,6 +29,7 @@ __all__ = [
     "Kernel",
     "Module",
     "Op",
+    "Plan",
     "PlanBuilder",
     "Pointer",
     "Scalar",

@@ -8,6 +8,7 @@ from typing import Any, cast
 
 from cubind import _frameworks
 from cubind._block_mask import BlockMask
+from cubind._entry import entry
 from cubind._errors import InvalidArgument
 from cubind._invocation import Invocation
 from cubind._library import LibraryOp
@@ -18,6 +19,7 @@ _FORWARD = LibraryOp("attention", _FIRST_ORDER_ONLY)
 _BACKWARD = LibraryOp("attention.backward", _FIRST_ORDER_ONLY)
 
 
+@entry
 def attention(
     q: Array,
     k: Array,

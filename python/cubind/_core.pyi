@@ -261,3 +261,64 @@ def choose(
     settings: PlanSettings,
     /,
 ) -> Choice: ...
+
+# direct.cpp
+
+class DeviceArray:
+    @staticmethod
+    def empty(spec: _Spec, device: int, /) -> DeviceArray: ...
+    def upload(self, address: int, size_bytes: int, /) -> None: ...
+    def download(self, address: int, size_bytes: int, /) -> None: ...
+    def lend(self) -> object: ...
+
+class Executable:
+    def __init__(self, plan: Plan, /) -> None: ...
+    def operands(self, outputs: bool, /) -> list[tuple[str, _Spec]]: ...
+    def output_specs(self, device: int, inputs: list[object], /) -> list[_Spec]: ...
+    def launch(self, device: int, stream: int, capsules: list[object], wait: bool, /) -> None: ...
+
+def free_dropped_memory() -> None: ...
+def synchronize(device: int, /) -> None: ...
+def save_plan(plan: Plan, path: _Path, /) -> None: ...
+def load_plan(path: _Path, /) -> Plan: ...
+
+# eager.cpp
+
+class Framework:
+    @staticmethod
+    def make(
+        exchange_api: object,
+        plain_types: Sequence[type],
+        containers: dict[type, Any],
+        is_grad_enabled: Callable[[], bool],
+        watchers: Sequence[Callable[[], object]],
+        is_lazy: Callable[[Any], bool],
+        copy: Callable[[Any], Any],
+        /,
+    ) -> Framework: ...
+    def is_unwatched(self, tensors: tuple[Any, ...], /) -> bool: ...
+
+class Launcher:
+    def __init__(
+        self,
+        framework: Framework,
+        work: Plan | Call,
+        device: int,
+        operands: list[_Spec],
+        allocators: list[tuple[Callable[..., Any], tuple[Any, ...], Callable[[], Any]]],
+        output_count: int,
+        /,
+    ) -> None: ...
+    def run(self, inputs: tuple[Any, ...], /) -> tuple[Any, ...]: ...
+
+class Repeats:
+    def run(self, arguments: tuple[Any, ...], keywords: dict[str, Any], /) -> Any: ...
+    def remember(
+        self,
+        arguments: tuple[Any, ...],
+        keywords: dict[str, Any],
+        launcher: Launcher,
+        inputs: tuple[Any, ...],
+        pack: Callable[[tuple[Any, ...]], Any] | None,
+        /,
+    ) -> None: ...

@@ -10,7 +10,8 @@ from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
 
-from cubind import _core
+from cubind import _core, _planning
+from cubind._containers import CONTAINERS, Container
 from cubind._errors import Error, InvalidArgument
 from cubind._import_hook import when_imported
 from cubind._invocation import Invocation
@@ -40,15 +41,25 @@ class Adapter(Protocol):
 
 def adapter_for(op: str, operands: Mapping[str, Array]) -> Adapter:
     """NumPy arrays go along with any framework's."""
-    jax = sys.modules.get("jax")
-    name = "_numpy" if operands else "_jax"
+    if _planning.calls.get() is not None:
+        return load_adapter("_planning")
+    owners: dict[str, str] = {}
     for operand, array in operands.items():
-        if isinstance(array, np.ndarray | np.generic):
-            continue
-        if not isinstance(array, getattr(jax, "Array", ())):
-            raise InvalidArgument(f"{op}: {operand} is a {type(array).__name__}; pass a JAX or NumPy array")
-        name = "_jax"
-    return load_adapter(name)
+        if not isinstance(array, np.ndarray | np.generic):
+            owners.setdefault(_framework_of(op, operand, array), operand)
+    if len(owners) > 1:
+        raise InvalidArgument(
+            f"{op}: {owners['_jax']} is a JAX array but {owners['_torch']} is a PyTorch tensor; "
+            "convert one with from_dlpack"
+        )
+    return load_adapter(next(iter(owners), "_numpy" if operands else "_jax"))
+
+
+def _framework_of(op: str, operand: str, array: Array) -> str:
+    for framework, array_type in (("torch", "Tensor"), ("jax", "Array")):
+        if isinstance(array, getattr(sys.modules.get(framework), array_type, ())):
+            return f"_{framework}"
+    raise InvalidArgument(f"{op}: {operand} is a {type(array).__name__}; pass a JAX, PyTorch or NumPy array")
 
 
 def load_adapter(name: str) -> Adapter:
@@ -64,16 +75,12 @@ def load_adapter(name: str) -> Adapter:
 
 
 def container(arrays: Sequence[str], static: Sequence[str] = ()) -> Callable[[Class], Class]:
-    """Makes a class with these fields a pytree, once JAX is imported. Rebuilding one skips `__init__`."""
+    """Makes a class with these fields a pytree of each framework, once that is imported."""
 
     def register(cls: Class) -> Class:
-        def rebuild(static_values: tuple[Any, ...], children: Sequence[Any]) -> Any:
-            instance: Any = object.__new__(cls)
-            for field, value in zip((*arrays, *static), (*children, *static_values), strict=True):
-                object.__setattr__(instance, field, value)
-            return instance
-
-        when_imported("jax", lambda: importlib.import_module("cubind._jax").register(cls, arrays, static, rebuild))
+        described = CONTAINERS[cls] = Container(cls, arrays, static)
+        when_imported("jax", lambda: importlib.import_module("cubind._jax").register(described))
+        when_imported("torch", lambda: importlib.import_module("cubind._torch").register(described))
         return cls
 
     return register
@@ -81,3 +88,5 @@ def container(arrays: Sequence[str], static: Sequence[str] = ()) -> Callable[[Cl
 
 # An exported program needs our custom calls before any op is used.
 when_imported("jax", lambda: importlib.import_module("cubind._jax"))
+# torch.compile may meet an op before any eager call of one.
+when_imported("torch", lambda: importlib.import_module("cubind._torch"))

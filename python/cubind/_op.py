@@ -7,11 +7,12 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from cubind import _core, _frameworks
+from cubind import _core, _entry, _frameworks, _planning
 from cubind._arguments import Buffer
 from cubind._builder import PlanBuilder
 from cubind._errors import InvalidArgument
 from cubind._invocation import Invocation, freeze
+from cubind._plan import Plan
 from cubind._spec import Array, Spec, spec_of, to_core
 
 PlanFunction: TypeAlias = Callable[..., None]
@@ -79,6 +80,9 @@ class Op:
                 "give it ... too"
             )
         self._gradient: tuple[Callable[..., Any], Callable[..., Any]] | None = None
+        self._repeats = _core.Repeats()
+        self._call = self._compute  # The handle lasts only as long as this bound method.
+        self._handle = _entry.register(self._call)
         parameters = inspect.signature(function).parameters.values()
         self._operand_names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD][1:]
         self._defaults = {
@@ -88,6 +92,7 @@ class Op:
     def fallback(self, function: PlanFunction) -> PlanFunction:
         """Adds a plan function to try when those before it raise Unsupported."""
         self._plan_functions += (function,)
+        self._repeats = _core.Repeats()
         return function
 
     def defvjp(self, forward: Callable[..., Any], backward: Callable[..., Any]) -> None:
@@ -102,7 +107,18 @@ class Op:
             raise InvalidArgument(f"{self.__name__}: defvjp takes two functions, forward and backward")
         self._gradient = forward, backward
 
-    def __call__(self, *inputs: Array, **attributes: Any) -> Any:
+    def plan(self, /, *inputs: Array | Spec, **attributes: Any) -> Plan:
+        """The Plan for these inputs, in which a Spec may stand for any array. It compiles, but runs nothing."""
+        return _planning.plan_of(self._call, *inputs, **attributes)
+
+    def __call__(self, /, *inputs: Array, **attributes: Any) -> Any:
+        # As in _entry.entry, whose frame would be a large part of a repeated call.
+        if _entry.is_compiling():
+            return _entry.call_opaquely(self._handle, inputs, attributes)
+        result = self._repeats.run(inputs, attributes)
+        return _entry.call_and_remember(self._repeats, self._call, inputs, attributes) if result is None else result
+
+    def _compute(self, /, *inputs: Array, **attributes: Any) -> Any:
         invocation = _UserInvocation(self, self._defaults | attributes)
         adapter = _frameworks.adapter_for(self.__name__, dict(zip(self._names(len(inputs)), inputs, strict=True)))
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, overload
 
 from cubind import _frameworks
+from cubind._entry import entry
 from cubind._errors import InvalidArgument
 from cubind._library import LibraryOp
 from cubind._spec import Array, dtype_name, to_dtype
@@ -40,6 +41,7 @@ def quantize(x: Array, direction: Literal["rowwise", "colwise"] = ..., **options
 def quantize(x: Array, direction: Literal["both"], **options: Any) -> tuple[Mxfp8, Mxfp8]: ...
 @overload
 def quantize(x: Array, direction: str, **options: Any) -> Mxfp8 | tuple[Mxfp8, Mxfp8]: ...
+@entry
 def quantize(  # type: ignore[misc]  # The overloads leave the options to this signature.
     x: Array,
     direction: str = "rowwise",
@@ -70,6 +72,7 @@ def quantize(  # type: ignore[misc]  # The overloads leave the options to this s
     return Mxfp8(outputs[0], outputs[1], "rowwise", layout), Mxfp8(outputs[2], outputs[3], "colwise", layout)
 
 
+@entry
 def dequantize(
     q: Mxfp8, dtype: Any = "float32", *, backend: str | None = None, config: Mapping[str, int] | None = None
 ) -> Array:

@@ -1,7 +1,10 @@
 #include "cubind/base/settings.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstdlib>
+#include <cstring>
 
 #include "cubind/base/error.h"
 
@@ -49,6 +52,15 @@ PlanSettings PlanSettings::from_environment() {
     }
   }
   return settings;
+}
+
+void append_raw_settings(std::string& key) {
+  for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
+    const char* text = *entry;
+    if (text[0] != 'C' || text[1] != 'U' || text[2] != 'B') continue;
+    key.append(text, std::strlen(text) + 1);
+  }
+  key.push_back('\0');
 }
 
 std::optional<std::filesystem::path> cache_dir_setting() {

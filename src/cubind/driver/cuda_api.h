@@ -27,6 +27,14 @@
   X(cuFuncGetAttribute)                \
   X(cuFuncSetAttribute)                \
   X(cuLaunchKernelEx)                  \
+  X(cuCtxSynchronize)                  \
+  X(cuStreamSynchronize)               \
+  X(cuMemAlloc)                        \
+  X(cuMemFree)                         \
+  X(cuMemAllocAsync)                   \
+  X(cuMemFreeAsync)                    \
+  X(cuMemcpyHtoD)                      \
+  X(cuMemcpyDtoH)                      \
   X(cuMemsetD8Async)                   \
   X(cuMemsetD16Async)                  \
   X(cuMemsetD32Async)                  \
@@ -50,6 +58,8 @@ inline void check(CUresult result, std::string_view action, std::string_view sub
   if (result != CUDA_SUCCESS) [[unlikely]]
     throw_cuda_error(result, action, subject);
 }
+
+inline CUdeviceptr address_of(const void* pointer) { return reinterpret_cast<CUdeviceptr>(pointer); }
 
 /// Lets this thread make calls that would otherwise break a stream capture, its own or another thread's.
 class RelaxedCapture {

@@ -47,8 +47,6 @@ CUtensorMapDataType tensor_map_type(DType dtype) {
   return item_bytes(dtype) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT8;
 }
 
-CUdeviceptr address_of(const void* pointer) { return reinterpret_cast<CUdeviceptr>(pointer); }
-
 }  // namespace
 
 Function load_function(const Kernel& kernel, const DeviceInfo& gpu, FunctionNeeds needs) {

@@ -1,5 +1,6 @@
 #include "cubind/driver/toolkit.h"
 
+#include <dlfcn.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -20,6 +21,16 @@ std::vector<std::filesystem::path> locate(const std::string& part) {
 
 bool is_there(const std::filesystem::path& path, int mode = R_OK) { return access(path.c_str(), mode) == 0; }
 
+/// A C++ program that links the library of a wheel finds NVIDIA's wheels beside it, after any toolkit.
+std::vector<std::filesystem::path> toolkit_roots() {
+  std::vector<std::filesystem::path> roots = toolkit_roots_setting();
+  Dl_info self{};
+  if (dladdr(&front_end_locator, &self) == 0 || self.dli_fname == nullptr) return roots;
+  const std::filesystem::path package = std::filesystem::path(self.dli_fname).parent_path().parent_path();
+  if (is_there(package / "py.typed")) roots.push_back(package.parent_path() / "nvidia" / "cu13");
+  return roots;
+}
+
 }  // namespace
 
 void set_toolkit_locator(ToolkitLocator locator) { front_end_locator = locator; }
@@ -31,7 +42,7 @@ std::vector<std::string> nvrtc_candidates() {
   }
   std::vector<std::string> candidates;
   for (const auto& path : locate("nvrtc")) candidates.push_back(path);
-  for (const auto& root : toolkit_roots_setting()) {
+  for (const auto& root : toolkit_roots()) {
     for (const char* folder : {"lib64", "lib"}) {
       if (is_there(root / folder / kNvrtcFile)) candidates.push_back(root / folder / kNvrtcFile);
     }
@@ -43,7 +54,7 @@ std::vector<std::string> nvrtc_candidates() {
 std::vector<std::filesystem::path> toolkit_include_dirs() {
   std::vector<std::filesystem::path> dirs = locate("include");
   if (!dirs.empty()) return dirs;
-  for (const auto& root : toolkit_roots_setting()) {
+  for (const auto& root : toolkit_roots()) {
     if (is_there(root / "include" / "cuda_fp16.h")) return {root / "include", root / "include" / "cccl"};
   }
   return dirs;
@@ -51,7 +62,7 @@ std::vector<std::filesystem::path> toolkit_include_dirs() {
 
 std::optional<std::filesystem::path> find_toolkit_program(const std::string& name) {
   std::vector<std::filesystem::path> candidates = locate(name);
-  for (const auto& root : toolkit_roots_setting()) candidates.push_back(root / "bin" / name);
+  for (const auto& root : toolkit_roots()) candidates.push_back(root / "bin" / name);
   for (const auto& dir : program_dirs_setting()) candidates.push_back(dir / name);
   for (const auto& path : candidates) {
     if (is_there(path, X_OK)) return path;

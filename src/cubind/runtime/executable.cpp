@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cubind/base/error.h"
+#include "cubind/driver/memory.h"
 #include "cubind/runtime/schedule.h"
 
 namespace cubind {
@@ -36,6 +37,32 @@ std::optional<std::vector<std::vector<int64_t>>> known_shapes(const Plan& plan) 
   return shapes;
 }
 
+size_t count_of(const Plan& plan, Buffer::Role role) { return std::ranges::count(plan.buffers(), role, &Buffer::role); }
+
+/// The buffers of one role, with the sizes that they have for these inputs.
+std::vector<Spec> specs_for(const Plan& plan, Buffer::Role role, int device, std::span<const Tensor> inputs) {
+  if (const size_t count = count_of(plan, Buffer::Role::kInput); inputs.size() != count) {
+    throw InvalidArgument(plan.name(), " takes ", count, " inputs, but got ", inputs.size());
+  }
+  std::vector<std::span<const int64_t>> shapes;
+  for (const Tensor& input : inputs) {
+    const Buffer& buffer = plan.buffer(static_cast<int>(shapes.size()));
+    if (input.shape.size() != buffer.shape.size()) {
+      throw InvalidArgument(plan.name(), ": ", buffer.name, " is ", input.spec(), ", but this Plan is for ", buffer);
+    }
+    shapes.push_back(input.shape);
+  }
+  const Bindings bindings{.shapes = shapes, .sm_count = device_info(device).sm_count};
+  plan.guards().check(bindings);
+  std::vector<Spec> specs;
+  for (const Buffer& buffer : plan.buffers()) {
+    if (buffer.role != role) continue;
+    Spec& spec = specs.emplace_back(Spec{.dtype = buffer.dtype});
+    for (const Expr& dim : buffer.shape) spec.shape.emplace_back(dim.evaluate(bindings));
+  }
+  return specs;
+}
+
 }  // namespace
 
 Executable::Executable(Plan plan) : plan_(std::move(plan)) {}
@@ -67,11 +94,50 @@ const Executable::Loaded& Executable::loaded(int device) const {
   return *fresh.release();
 }
 
-bool Executable::launch(int device, Stream stream, std::span<const Tensor> tensors) const {
-  if (tensors.size() != plan_.buffers().size()) {
-    throw InvalidArgument(plan_.name(), " has ", plan_.buffers().size(),
-                          " buffers (inputs, outputs and scratch), but got ", tensors.size());
+std::vector<Spec> Executable::output_specs(int device, std::span<const Tensor> inputs) const {
+  return specs_for(plan_, Buffer::Role::kOutput, device, inputs);
+}
+
+std::vector<int64_t> Executable::scratch_bytes(int device, std::span<const Tensor> inputs) const {
+  std::vector<int64_t> bytes;
+  for (const Spec& spec : specs_for(plan_, Buffer::Role::kScratch, device, inputs)) {
+    bytes.push_back(spec.bytes().evaluate({}));
   }
+  return bytes;
+}
+
+bool Executable::launch_with_own_scratch(int device, Stream stream, std::span<const Tensor> operands) const {
+  const size_t input_count = count_of(plan_, Buffer::Role::kInput);
+  const size_t output_count = count_of(plan_, Buffer::Role::kOutput);
+  if (operands.size() != input_count + output_count) {
+    throw InvalidArgument(plan_.name(), " has ", plan_.buffers().size(), " buffers (", input_count, " inputs, ",
+                          output_count, " outputs, then scratch, which may be left out), but got ", operands.size());
+  }
+  const std::vector<int64_t> bytes = scratch_bytes(device, operands.first(input_count));
+  const auto padded = [](int64_t size) { return round_up(size, 256); };
+  Expr total = 1;  // The driver refuses to allocate nothing.
+  for (const int64_t size : bytes) total = total + padded(size);
+
+  const DeviceScope scope(device);
+  auto* const memory = static_cast<char*>(queue_allocation(stream, total.evaluate({})));
+  try {
+    std::vector<Tensor> tensors(operands.begin(), operands.end());
+    char* next = memory;
+    for (const int64_t& size : bytes) {
+      tensors.push_back({next, DType::kUint8, {&size, 1}});
+      next += padded(size).evaluate({});
+    }
+    launch(device, stream, tensors);
+  } catch (...) {
+    queue_free(stream, memory);
+    throw;
+  }
+  queue_free(stream, memory);
+  return true;
+}
+
+bool Executable::launch(int device, Stream stream, std::span<const Tensor> tensors) const {
+  if (tensors.size() != plan_.buffers().size()) return launch_with_own_scratch(device, stream, tensors);
   const Loaded& ready = loaded(device);
   const auto run = [&](const Schedule& schedule) {
     schedule.check(tensors);

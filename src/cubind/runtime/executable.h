@@ -24,13 +24,22 @@ class Executable {
   /// Loads the kernels on a device. The first launch there does this if nobody has.
   void prepare(int device) const { static_cast<void>(loaded(device)); }
 
-  /// Queues the steps. `tensors` has one entry for each buffer of the Plan; that of a scratch buffer only has to be
-  /// large enough. Nothing is queued unless all checks pass. Returns false if there was nothing to queue.
+  /// The specs of the outputs for these inputs, and the bytes of each scratch buffer.
+  [[nodiscard]] std::vector<Spec> output_specs(int device, std::span<const Tensor> inputs) const;
+  [[nodiscard]] std::vector<int64_t> scratch_bytes(int device, std::span<const Tensor> inputs) const;
+
+  /// Queues the steps. `tensors` has the inputs, the outputs and the scratch buffers, which only have to be large
+  /// enough. If it has no scratch, that is allocated and freed in the stream's order. No step is queued unless all
+  /// checks pass. Returns false if there was nothing to queue.
   bool launch(int device, Stream stream, std::span<const Tensor> tensors) const;
+  bool launch(int device, Stream stream, std::initializer_list<Tensor> tensors) const {
+    return launch(device, stream, std::span(tensors.begin(), tensors.size()));
+  }
 
  private:
   struct Loaded;
   [[nodiscard]] const Loaded& loaded(int device) const;
+  bool launch_with_own_scratch(int device, Stream stream, std::span<const Tensor> operands) const;
 
   Plan plan_;
   mutable std::mutex loading_;

@@ -1,5 +1,4 @@
 // Stream capture, and the calls that lose one. A stream is any value that a test makes up.
-#include <cstdlib>
 #include <utility>
 
 #include "stand_in/state.h"
@@ -62,21 +61,3 @@ CUresult cuGraphExecDestroy(CUgraphExec /*graph*/) { return entry("cuGraphExecDe
 CUresult cuLibraryUnload(CUlibrary /*library*/) { return entry("cuLibraryUnload", check_unsafe_call); }
 
 CUresult cuModuleUnload(CUmodule /*module*/) { return entry("cuModuleUnload", check_unsafe_call); }
-
-// Device memory is the host's.
-CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
-  return entry_in_context("cuMemAlloc", [&] {
-    if (const CUresult allowed = check_unsafe_call(); allowed != CUDA_SUCCESS) return allowed;
-    if (bytes == 0) return CUDA_ERROR_INVALID_VALUE;
-    *address = reinterpret_cast<CUdeviceptr>(std::aligned_alloc(256, (bytes + 255) / 256 * 256));
-    return *address == 0 ? CUDA_ERROR_OUT_OF_MEMORY : CUDA_SUCCESS;
-  });
-}
-
-CUresult cuMemFree(CUdeviceptr address) {
-  return entry_in_context("cuMemFree", [&] {
-    const CUresult allowed = check_unsafe_call();
-    if (allowed == CUDA_SUCCESS) std::free(reinterpret_cast<void*>(address));
-    return allowed;
-  });
-}

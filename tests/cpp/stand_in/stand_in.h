@@ -19,7 +19,7 @@ inline constexpr int kDeviceCount = 4;
 
 /// Work that was queued on a stream.
 struct Work {
-  std::string kind;  ///< "launch", "fill" or "copy".
+  std::string kind;  ///< "launch", "fill", "copy", "allocate" or "free".
   int device = 0;
   CUstream stream = nullptr;
   bool captured = false;

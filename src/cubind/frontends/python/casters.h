@@ -55,5 +55,7 @@ void bind_jit(nb::module_& module);
 void bind_plan(nb::module_& module);
 void bind_splits(nb::module_& module);
 void bind_dispatch(nb::module_& module);
+void bind_direct(nb::module_& module);
+void bind_eager(nb::module_& module);
 
 }  // namespace cubind::python

@@ -51,6 +51,8 @@ NB_MODULE(_core, module) {
   bind_plan(module);
   bind_splits(module);
   bind_dispatch(module);
+  bind_direct(module);
+  bind_eager(module);
   module.def("xla_gpu_target", [] { return from_target(cubind::xla_ffi::gpu_target()); });
   module.def("xla_cpu_target", [] { return from_target(cubind::xla_ffi::cpu_target()); });
 }

@@ -1,0 +1,51 @@
+"""The adapter behind `.plan(...)`. Specs may stand for its arrays, and its calls are only noted."""
+
+from __future__ import annotations
+
+import contextvars
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cubind._errors import InvalidArgument, Unsupported
+from cubind._invocation import Invocation
+from cubind._numpy import specs_of, with_gradient, xp
+from cubind._plan import Plan
+from cubind._spec import Array, Spec
+
+__all__ = ["call", "calls", "plan_of", "specs_of", "with_gradient", "xp"]
+
+calls: contextvars.ContextVar[list[tuple[Invocation, list[Spec]]] | None] = contextvars.ContextVar(
+    "calls", default=None
+)
+"""While there is a list, every op takes this adapter."""
+
+
+def call(invocation: Invocation, inputs: Sequence[Array]) -> list[Array]:
+    for array in inputs:
+        if not (hasattr(array, "shape") and hasattr(array, "dtype")):
+            raise InvalidArgument(
+                f"{invocation.name}: an input is a {type(array).__name__}; pass a cubind.Spec or an array"
+            )
+    specs = specs_of(inputs)
+    noted = calls.get()
+    assert noted is not None
+    noted.append((invocation, specs))
+    return invocation.output_specs(specs)
+
+
+def plan_of(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
+    """The Plan for these arguments, in which a Spec may stand for any array. It compiles, but runs nothing."""
+    noted: list[tuple[Invocation, list[Spec]]] = []
+    token = calls.set(noted)
+    try:
+        function(*args, **kwargs)
+    finally:
+        calls.reset(token)
+    if len(noted) != 1:
+        raise Unsupported(f"{function.__name__} is {len(noted)} ops, and a Plan is one; plan each of them")
+    invocation, specs = noted[0]
+    choice = invocation.choose(specs)
+    if choice.plan is None:
+        reasons = "".join(f"\n  {reason}" for reason in choice.declined)
+        raise Unsupported(f"{invocation.name} has no Plan for {specs}, since only its reference serves them:{reasons}")
+    return Plan(choice.plan)

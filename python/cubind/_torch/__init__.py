@@ -1,0 +1,31 @@
+"""The adapter for PyTorch."""
+
+from collections.abc import Sequence
+
+import torch as xp
+
+from cubind._errors import Unsupported
+from cubind._invocation import Invocation
+from cubind._spec import Array
+from cubind._torch import custom_op, eager
+from cubind._torch.autograd import may_differentiate, with_gradient
+from cubind._torch.compiling import register
+from cubind._torch.tensors import on_one_device, specs_of
+
+__all__ = ["call", "register", "specs_of", "with_gradient", "xp"]
+
+
+def call(invocation: Invocation, inputs: Sequence[Array]) -> list[Array]:
+    tensors = on_one_device(invocation.name, inputs)
+
+    def dispatch(*operands: Array) -> list[Array]:
+        # torch.library costs several times a launch, so it gets only the calls that something else has to see.
+        run = eager.run if eager.FRAMEWORK.is_unwatched(operands) else custom_op.call
+        return run(invocation, operands)
+
+    def refuse(residuals: None, cotangents: Sequence[Array]) -> None:
+        raise Unsupported(invocation.why_no_gradient())
+
+    if not may_differentiate(tensors):
+        return dispatch(*tensors)
+    return list(with_gradient(dispatch, lambda *operands: (dispatch(*operands), None), refuse)(*tensors))

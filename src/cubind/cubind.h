@@ -1,0 +1,13 @@
+// The one public header of cubind. docs/cpp.md lists the names that are promised; the headers below may move.
+#pragma once
+
+// IWYU pragma: begin_exports
+#include "cubind/base/error.h"
+#include "cubind/dispatch/operation.h"
+#include "cubind/jit/module.h"
+#include "cubind/ops/attention/api.h"
+#include "cubind/ops/mxfp8/api.h"
+#include "cubind/plan/plan_file.h"
+#include "cubind/runtime/device_array.h"
+#include "cubind/runtime/executable.h"
+// IWYU pragma: end_exports

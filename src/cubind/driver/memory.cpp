@@ -1,0 +1,107 @@
+#include "cubind/driver/memory.h"
+
+#include <bit>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "cubind/base/text.h"
+#include "cubind/driver/cuda_api.h"
+#include "cubind/driver/device.h"
+
+namespace cubind {
+namespace {
+
+class DroppedMemory {
+ public:
+  struct Block {
+    int device;
+    void* data;
+  };
+
+  /// Never destroyed, since arrays may be dropped while the process exits.
+  static DroppedMemory& instance() {
+    static auto* dropped = new DroppedMemory;
+    return *dropped;
+  }
+
+  void add(Block block) {
+    const std::scoped_lock lock(mutex_);
+    blocks_.push_back(block);
+  }
+
+  std::optional<Block> take() {
+    const std::scoped_lock lock(mutex_);
+    if (blocks_.empty()) return std::nullopt;
+    const Block block = blocks_.back();
+    blocks_.pop_back();
+    return block;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::vector<Block> blocks_;
+};
+
+}  // namespace
+
+DeviceMemory::DeviceMemory(int device, int64_t bytes) : device_(device) {
+  free_dropped_memory();
+  const DeviceScope scope(device);
+  if (bytes == 0) return;
+  const RelaxedCapture relaxed;
+  CUdeviceptr address = 0;
+  check(cuda().cuMemAlloc(&address, static_cast<size_t>(bytes)), "allocate", concat(bytes, " bytes"));
+  data_ = std::bit_cast<void*>(address);
+}
+
+DeviceMemory::~DeviceMemory() {
+  if (data_ != nullptr) DroppedMemory::instance().add({device_, data_});
+}
+
+void free_dropped_memory() {
+  while (const auto block = DroppedMemory::instance().take()) {
+    const DeviceScope scope(block->device);
+    const RelaxedCapture relaxed;
+    check(cuda().cuMemFree(address_of(block->data)), "free device memory");
+  }
+}
+
+void synchronize(int device, Stream stream) {
+  const DeviceScope scope(device);
+  check(cuda().cuStreamSynchronize(stream), "wait for the stream");
+}
+
+void synchronize(int device) {
+  const DeviceScope scope(device);
+  check(cuda().cuCtxSynchronize(), "wait for the GPU");
+}
+
+void copy_to_device(int device, void* to, const void* from, int64_t bytes) {
+  if (bytes == 0) return;
+  const DeviceScope scope(device);
+  synchronize(device);
+  check(cuda().cuMemcpyHtoD(address_of(to), from, static_cast<size_t>(bytes)), "copy to the GPU");
+  synchronize(device, nullptr);  // A copy from pageable memory returns once it is staged.
+}
+
+void copy_to_host(int device, void* to, const void* from, int64_t bytes) {
+  if (bytes == 0) return;
+  const DeviceScope scope(device);
+  synchronize(device);
+  check(cuda().cuMemcpyDtoH(to, address_of(from), static_cast<size_t>(bytes)), "copy from the GPU");
+}
+
+void* queue_allocation(Stream stream, int64_t bytes) {
+  const RelaxedCapture relaxed;  // Another stream may be capturing.
+  CUdeviceptr address = 0;
+  check(cuda().cuMemAllocAsync(&address, static_cast<size_t>(bytes), stream), "allocate scratch memory");
+  return std::bit_cast<void*>(address);
+}
+
+void queue_free(Stream stream, void* data) {
+  const RelaxedCapture relaxed;
+  check(cuda().cuMemFreeAsync(address_of(data), stream), "free scratch memory");
+}
+
+}  // namespace cubind

@@ -1,0 +1,127 @@
+// The direct path: running a Plan on arrays that cross as DLPack capsules.
+#include <bit>
+
+#include "cubind/frontends/python/casters.h"
+#include "cubind/frontends/python/dlpack.h"
+#include "cubind/plan/plan_file.h"
+#include "cubind/runtime/device_array.h"
+#include "cubind/runtime/executable.h"
+
+namespace cubind::python {
+namespace {
+
+nb::object lend(const DeviceArray& array) {
+  struct Loan {
+    DeviceArray array;
+    std::vector<int64_t> shape;
+    std::vector<int64_t> strides;
+    dlpack::Managed managed;
+  };
+  auto* loan = new Loan{array, array.shape(), std::vector<int64_t>(array.shape().size(), 1)};
+  for (size_t axis = loan->shape.size(); axis > 1; --axis) {
+    loan->strides[axis - 2] = loan->strides[axis - 1] * loan->shape[axis - 1];
+  }
+  loan->managed = {{array.data(),
+                    {dlpack::kCuda, array.device()},
+                    static_cast<int32_t>(loan->shape.size()),
+                    dlpack::from_dtype(array.dtype()),
+                    loan->shape.data(),
+                    loan->strides.data()},
+                   loan,
+                   [](dlpack::Managed* self) { delete static_cast<Loan*>(self->owner); }};
+  return nb::steal(PyCapsule_New(&loan->managed, dlpack::kCapsuleName, [](PyObject* capsule) {
+    // A consumer renames the capsule, and calls the deleter itself.
+    if (PyCapsule_IsValid(capsule, dlpack::kCapsuleName) == 0) return;
+    auto* managed = static_cast<dlpack::Managed*>(PyCapsule_GetPointer(capsule, dlpack::kCapsuleName));
+    managed->deleter(managed);
+  }));
+}
+
+/// The capsules, of the Plan's first buffers, must outlive the tensors.
+std::vector<Tensor> borrow(const Plan& plan, const nb::list& capsules) {
+  std::vector<Tensor> tensors;
+  for (const nb::handle capsule : capsules) {
+    const auto* managed = static_cast<dlpack::Managed*>(PyCapsule_GetPointer(capsule.ptr(), dlpack::kCapsuleName));
+    if (managed == nullptr) throw nb::python_error();
+    const dlpack::View& view = managed->view;
+    const Buffer& buffer = plan.buffer(static_cast<int>(tensors.size()));
+    const auto dtype = dlpack::to_dtype(view.dtype);
+    if (!dtype) throw InvalidArgument(plan.name(), ": ", buffer.name, " has an unknown dtype; pass ", buffer.dtype);
+    if (!dlpack::is_dense(view)) {
+      throw InvalidArgument(plan.name(), ": ", buffer.name, " is not dense and row-major; pass a contiguous copy");
+    }
+    tensors.push_back({dlpack::data_of(view), *dtype, dlpack::shape_of(view)});
+  }
+  return tensors;
+}
+
+/// A kernel may read an input after it has written an output, unless the Plan says that they are one.
+void refuse_overlap(const Plan& plan, std::span<const Tensor> tensors) {
+  const auto start = [&](int index) { return reinterpret_cast<uintptr_t>(tensors[index].data); };
+  const auto end = [&](int index) { return start(index) + tensors[index].spec().bytes().evaluate({}); };
+  for (const Buffer& output : plan.buffers()) {
+    if (output.role != Buffer::Role::kOutput) continue;
+    for (int other = 0; other < output.index; ++other) {
+      if (output.alias == other && start(other) == start(output.index)) continue;
+      if (std::max(start(other), start(output.index)) >= std::min(end(other), end(output.index))) continue;
+      throw InvalidArgument(plan.name(), ": ", output.name, " overlaps ", plan.buffer(other).name,
+                            "; give it memory of its own");
+    }
+  }
+}
+
+std::span<std::byte> host_range(uintptr_t address, size_t bytes) { return {std::bit_cast<std::byte*>(address), bytes}; }
+
+void bind_device_array(nb::module_& module) {
+  using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+  nb::class_<DeviceArray>(module, "DeviceArray")
+      .def_static("empty",
+                  [](nb::handle pair, int device) {
+                    return without_gil([spec = to_spec(pair), device] { return DeviceArray(spec, device); });
+                  })
+      .def(
+          "upload", [](const DeviceArray& self, uintptr_t from, size_t bytes) { self.upload(host_range(from, bytes)); },
+          Unlocked())
+      .def(
+          "download", [](const DeviceArray& self, uintptr_t to, size_t bytes) { self.download(host_range(to, bytes)); },
+          Unlocked())
+      .def("lend", lend);
+  module.def("free_dropped_memory", free_dropped_memory, Unlocked());
+  module.def("synchronize", nb::overload_cast<int>(synchronize), Unlocked());
+}
+
+}  // namespace
+
+void bind_direct(nb::module_& module) {
+  bind_device_array(module);
+  module.def("save_plan", save_plan);
+  module.def("load_plan", load_plan);
+  nb::class_<Executable>(module, "Executable")
+      .def(nb::init<Plan>())
+      .def("operands",
+           [](const Executable& self, bool outputs) {
+             nb::list pairs;
+             for (const Buffer& buffer : self.plan().buffers()) {
+               if (buffer.role != (outputs ? Buffer::Role::kOutput : Buffer::Role::kInput)) continue;
+               pairs.append(nb::make_tuple(to_text(buffer.name), from_spec(buffer)));
+             }
+             return pairs;
+           })
+      .def("output_specs",
+           [](const Executable& self, int device, const nb::list& inputs) {
+             nb::list specs;
+             for (const Spec& spec : self.output_specs(device, borrow(self.plan(), inputs))) {
+               specs.append(from_spec(spec));
+             }
+             return specs;
+           })
+      .def("launch", [](const Executable& self, int device, uintptr_t stream, const nb::list& capsules, bool wait) {
+        const std::vector<Tensor> tensors = borrow(self.plan(), capsules);
+        refuse_overlap(self.plan(), tensors);
+        const nb::gil_scoped_release release;
+        self.launch(device, std::bit_cast<Stream>(stream), tensors);
+        if (wait) synchronize(device, std::bit_cast<Stream>(stream));
+      });
+}
+
+}  // namespace cubind::python

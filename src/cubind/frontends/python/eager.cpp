@@ -1,0 +1,104 @@
+// Recognizes an eager call that repeats an earlier one, and runs it with no Python in between.
+#include <algorithm>
+#include <memory>
+#include <unordered_map>
+
+#include "cubind/frontends/python/call_key.h"
+#include "cubind/frontends/python/launcher.h"
+
+namespace cubind::python {
+namespace {
+
+constexpr size_t kMaxRemembered = 1024;
+
+/// The calls of one function that came down to one launch. The GIL guards it.
+class Repeats {
+ public:
+  /// The result of the call, or None if it is new or the framework has to see it.
+  [[nodiscard]] nb::object run(nb::handle arguments, nb::handle keywords) const {
+    if (entries_.empty()) return nb::none();
+    CallKey key(*framework_);
+    if (!key.read(arguments, keywords)) return nb::none();
+    const auto found = entries_.find(key.bytes());
+    if (found == entries_.end()) return nb::none();
+    // Another thread may drop the entry during the launch.
+    const std::shared_ptr<const Entry> entry = found->second;
+    nb::tuple outputs = nb::inst_ptr<Launcher>(entry->launcher)->run(key.tensors(), key.views(), entry->order);
+    return entry->pack.is_none() ? nb::object(outputs[0]) : entry->pack(outputs);
+  }
+
+  /// Does nothing unless the launcher's inputs are all among the arguments. `pack` makes the result of the outputs;
+  /// without one, the result is the first output.
+  void remember(nb::handle arguments, nb::handle keywords, const nb::object& launcher, const nb::tuple& inputs,
+                const nb::object& pack) {
+    const Framework& framework = nb::cast<const Launcher&>(launcher).framework();
+    auto entry = std::make_shared<Entry>(Entry{.launcher = launcher, .pack = pack});
+    CallKey key(framework, &entry->pinned);
+    if (!key.read(arguments, keywords)) return;
+    for (PyObject* input : items_of(inputs)) {
+      entry->order.push_back(std::ranges::find(key.tensors(), input) - key.tensors().begin());
+      if (entry->order.back() == key.tensors().size()) return;
+    }
+    // Dropping an entry may run any Python code, so that waits until the table has changed.
+    Entries dropped;
+    if (entries_.size() >= kMaxRemembered) dropped.swap(entries_);
+    framework_ = &framework;
+    entries_.try_emplace(key.bytes(), std::move(entry));
+  }
+
+ private:
+  struct Entry {
+    nb::object launcher;
+    nb::object pack;
+    std::vector<size_t> order;  ///< Where each of the launcher's inputs is among the call's tensors.
+    std::vector<nb::object> pinned;
+  };
+  using Entries = std::unordered_map<std::string, std::shared_ptr<const Entry>>;
+
+  const Framework* framework_ = nullptr;  ///< The launchers keep it alive.
+  Entries entries_;
+};
+
+Framework make_framework(const nb::capsule& exchange_api, std::vector<nb::object> plain_types, nb::dict containers,
+                         nb::object is_grad_enabled, std::vector<nb::object> watchers, nb::object is_lazy,
+                         nb::object copy) {
+  const auto* api = static_cast<const dlpack::ExchangeApi*>(exchange_api.data());
+  if (api->major_version != 1 || api->view_of == nullptr) {
+    throw Unsupported("the framework's DLPack exchange API has version ", api->major_version, "; cubind needs 1");
+  }
+  return {api,
+          std::move(plain_types),
+          std::move(containers),
+          std::move(is_grad_enabled),
+          std::move(watchers),
+          std::move(is_lazy),
+          std::move(copy)};
+}
+
+}  // namespace
+
+void bind_eager(nb::module_& module) {
+  nb::class_<Framework>(module, "Framework")
+      .def_static("make", make_framework)
+      .def("is_unwatched", [](const Framework& self, const nb::tuple& tensors) {
+        std::vector<dlpack::View> views;
+        return self.read_unwatched(items_of(tensors), views);
+      });
+  nb::class_<Launcher>(module, "Launcher")
+      .def(nb::init<nb::object, nb::handle, int, const nb::list&, const nb::list&, size_t>())
+      .def("run", [](const Launcher& self, const nb::tuple& inputs) {
+        std::vector<dlpack::View> views;
+        std::vector<size_t> order;
+        for (const nb::handle input : inputs) {
+          order.push_back(views.size());
+          views.push_back(self.framework().view_of(input));
+        }
+        return self.run(items_of(inputs), views, order);
+      });
+  nb::class_<Repeats>(module, "Repeats")
+      .def(nb::init<>())
+      .def("run", &Repeats::run)
+      .def("remember", &Repeats::remember, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+}
+
+}  // namespace cubind::python

@@ -1,0 +1,39 @@
+// An eager framework, as its adapter describes it. Nothing is linked to one.
+#pragma once
+
+#include "cubind/frontends/python/casters.h"
+#include "cubind/frontends/python/dlpack.h"
+
+namespace cubind::python {
+
+/// The truth of what a Python function has returned, which is a new reference or null.
+inline bool holds(PyObject* result) {
+  if (result == nullptr) throw nb::python_error();
+  return PyObject_IsTrue(nb::steal(result).ptr()) != 0;
+}
+
+/// Of a tuple or a list.
+inline std::span<PyObject* const> items_of(nb::handle sequence) {
+  return {PySequence_Fast_ITEMS(sequence.ptr()), static_cast<size_t>(Py_SIZE(sequence.ptr()))};
+}
+
+struct Framework {
+  const dlpack::ExchangeApi* api;
+  std::vector<nb::object> plain_types;
+  /// Classes whose instances are no more than their fields, which may be tensors.
+  nb::dict containers;
+  nb::object is_grad_enabled;
+  /// Functions of no arguments. If one gives true, something watches or transforms the framework's calls.
+  std::vector<nb::object> watchers;
+  /// True for a tensor whose elements are the conjugates or negatives of those in its memory.
+  nb::object is_lazy;
+  /// Gives a dense, aligned copy of a tensor.
+  nb::object copy;
+
+  [[nodiscard]] dlpack::View view_of(nb::handle tensor) const;
+  [[nodiscard]] bool has_plain_type(nb::handle object) const;
+  /// Adds the tensors' views, unless the framework has to see a call on them: then it gives false.
+  bool read_unwatched(std::span<PyObject* const> tensors, std::vector<dlpack::View>& views) const;
+};
+
+}  // namespace cubind::python
