@@ -1,0 +1,69 @@
+"""Streams, devices and CUDA graphs: on the card, and against the stand-in for the driver."""
+
+import pytest
+import torch
+
+import cubind as cb
+from pytorch_ops import assert_same, normal, tensors, with_gradients
+from stand_in_driver import run_python
+from transform_ops import launch_over, plain_shifted, plain_weighted, shifted, weighted
+from user_kernels import module, scaled
+
+
+@pytest.mark.gpu
+def test_runs_on_the_current_stream():
+    x = torch.zeros(1 << 16, device="cuda")
+    scaled(x, factor=2.0)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(100_000_000)
+        x.fill_(3)
+        assert (scaled(x, factor=2.0) == 6).all()
+
+
+@pytest.mark.gpu
+def test_a_graph_replays_first_calls_repeats_scratch_and_copies():
+    @cb.op(outputs=lambda x: x)
+    def cold(plan, x, out):
+        launch_over(plan, "flip", x, x, out, x.size)
+
+    def step(x):
+        return shifted(cold(cold(x.T))), cb.mxfp8.quantize(x)
+
+    (x,) = tensors("cuda", (64, 96))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = step(x)
+    for seed in (1, 2):
+        x.copy_(*tensors("cuda", x.shape, seed=seed))
+        graph.replay()
+        assert_same(results, (plain_shifted(x.T), cb.mxfp8.quantize(x)))
+
+
+@pytest.mark.gpu
+def test_a_graph_replays_a_backward_pass():
+    inputs = tensors("cuda", (8,), (4, 8))
+    graphed = torch.cuda.make_graphed_callables(weighted, tuple(x.clone().requires_grad_() for x in inputs))
+    inputs = tensors("cuda", (8,), (4, 8), seed=1)
+    assert_same(with_gradients(graphed, inputs), with_gradients(plain_weighted, inputs))
+
+
+@pytest.mark.gpu
+def test_the_reference_serves_a_plan_that_declines_under_the_policy(monkeypatch):
+    @cb.op(outputs=lambda x: x, reference=lambda x: 2 * x)
+    def doubled(plan, x, out):
+        if x.dtype != "float32":
+            raise cb.Unsupported("needs float32")
+        plan.launch(module["scale<float>"], grid=1, block=256, args=(x, out, x.size, 2))
+
+    (x,) = normal("cuda", (5,))
+    assert_same(doubled(x.float()), 2 * x.float())
+    with pytest.raises(cb.FallbackError, match="needs float32"):
+        doubled(x)
+    monkeypatch.setenv("CUBIND_ON_FALLBACK", "warn")
+    with pytest.warns(cb.FallbackWarning):
+        assert_same(doubled(x), 2 * x)
+
+
+def test_what_reaches_the_driver():
+    run_python("import pretend_cuda; pretend_cuda.check_launches()", stand_in=True)
