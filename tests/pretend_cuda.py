@@ -61,7 +61,12 @@ def check_launches():
     pretence = Pretence()
     base, total = torch.zeros(64), torch.zeros(8)
     for device, sm_count in [(0, 132), (1, 114), (0, 132)]:
-        for stream, x, is_copied in [(100, base[:8], False), (200, base[4:12], False), (300, base[1:9], True), (400, base[::8], True)]:
+        for stream, x, is_copied in [
+            (100, base[:8], False),
+            (200, base[4:12], False),
+            (300, base[1:9], True),
+            (400, base[::8], True),
+        ]:
             pretence.device, pretence.stream = device, stream
             out = accumulate(x, total)
             copy, fill, launch = work = take_work()

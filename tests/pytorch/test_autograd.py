@@ -119,5 +119,7 @@ def test_gradients_of_attention(device):
     actual = with_gradients(lambda q, k, v: cb.attention(q, k, v, causal=True, layout="bhsd"), inputs)
     expected = with_gradients(plain, [x.double() for x in inputs])
     rough = with_gradients(plain, inputs)
-    for ours, exact, theirs in zip(*([*results, *gradients] for results, gradients in (actual, expected, rough)), strict=True):
+    for ours, exact, theirs in zip(
+        *([*results, *gradients] for results, gradients in (actual, expected, rough)), strict=True
+    ):
         assert (ours - exact).abs().max() <= 2 * (theirs - exact).abs().max() + 1e-2

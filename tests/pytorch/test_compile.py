@@ -60,7 +60,10 @@ def test_containers_go_in_and_out(device):
     x, q, k, v, scores = normal(device, (40, 64), *[(1, 128, 2, 64)] * 3, (2, 2))
     quantized = compiled(cb.mxfp8.quantize)(x, "colwise", format="e5m2")
     assert_same(quantized, cb.mxfp8.quantize(x, "colwise", format="e5m2"))
-    assert_same(compiled(lambda q: cb.mxfp8.dequantize(q, torch.bfloat16))(quantized), cb.mxfp8.dequantize(quantized, "bfloat16"))
+    assert_same(
+        compiled(lambda q: cb.mxfp8.dequantize(q, torch.bfloat16))(quantized),
+        cb.mxfp8.dequantize(quantized, "bfloat16"),
+    )
 
     mask = cb.BlockMask.from_scores(scores, 1, 64)
 
@@ -112,4 +115,6 @@ def test_opcheck_passes_for_every_call_forward_and_backward(device):
         torch.library.opcheck(torch.ops.cubind.call.default, ([x.detach() for x in inputs], key, outputs))
     inputs, key, outputs = next(iter(calls.values()))
     tracked = [x.detach().requires_grad_() for x in inputs]
-    torch.library.opcheck(torch.ops.cubind.call.default, (tracked, key, outputs), test_utils="test_autograd_registration")
+    torch.library.opcheck(
+        torch.ops.cubind.call.default, (tracked, key, outputs), test_utils="test_autograd_registration"
+    )

@@ -61,3 +61,7 @@ CUresult cuGraphExecDestroy(CUgraphExec /*graph*/) { return entry("cuGraphExecDe
 CUresult cuLibraryUnload(CUlibrary /*library*/) { return entry("cuLibraryUnload", check_unsafe_call); }
 
 CUresult cuModuleUnload(CUmodule /*module*/) { return entry("cuModuleUnload", check_unsafe_call); }
+
+CUresult cuStreamCreate(CUstream* stream, unsigned /*flags*/) {
+  return entry_in_context("cuStreamCreate", [&] { return give(stream, reinterpret_cast<CUstream>(new char)); });
+}

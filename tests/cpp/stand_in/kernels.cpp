@@ -134,3 +134,10 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
     return queue(config->hStream, std::move(work));
   });
 }
+
+CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
+                        unsigned block_y, unsigned block_z, unsigned smem_bytes, CUstream stream, void** args,
+                        void** extra) {
+  const CUlaunchConfig config = {grid_x, grid_y, grid_z, block_x, block_y, block_z, smem_bytes, stream, nullptr, 0};
+  return cuLaunchKernelEx(&config, function, args, extra);
+}

@@ -1,0 +1,147 @@
+// What the public header offers: arrays, typed entries, saved Plans and the fallback policy.
+#include "cubind/cubind.h"
+#include "fixtures.h"
+#include "stand_in/stand_in.h"
+
+namespace cubind {
+namespace {
+
+using stand_in::call_count;
+using stand_in::take_work;
+
+TEST(DeviceArray, ItsDestructorCallsNothingAndTheNextAllocationFrees) {
+  free_dropped_memory();
+  auto array = std::make_unique<DeviceArray>(Spec{{4}}, 1);
+  auto copy = std::make_unique<DeviceArray>(*array);
+  const int64_t frees = call_count("cuMemFree");
+  array.reset();
+  free_dropped_memory();
+  EXPECT_EQ(call_count("cuMemFree"), frees);
+  const int64_t calls = call_count();
+  copy.reset();
+  EXPECT_EQ(call_count(), calls);
+  const DeviceArray next({{0}});
+  EXPECT_EQ(call_count("cuMemFree"), frees + 1);
+}
+
+TEST(DeviceArray, RefusesBadSizes) {
+  EXPECT_TRUE(throws("from 0 up", [] { DeviceArray({{-1}}); }));
+  EXPECT_TRUE(throws("from 0 up", [] { DeviceArray({{Expr::sm_count()}}); }));
+  std::array<std::byte, 15> host{};
+  EXPECT_TRUE(throws("has 16 bytes", [&] { DeviceArray({{4}}).download(host); }));
+}
+
+TEST(OwnScratch, FollowsTheInputsSizesAndIsFreedOnAnError) {
+  Plan plan("demo");
+  const Expr n = Expr::dim(0, 0);
+  plan.add_input("x", {{n}});
+  plan.add_output("out", {{2 * n}});
+  const Buffer& first = plan.add_scratch("first", {{n}});
+  const Buffer& second = plan.add_scratch("second", {{Expr::sm_count()}});
+  plan.fill(first, Expr(0));
+  plan.fill(second, Expr(0));
+  const std::filesystem::path path = fresh_folder() / "demo.plan";
+  save_plan(plan, path);
+  const Executable executable(load_plan(path));
+
+  const DeviceArray x({{65}}, 1);
+  const std::array<Tensor, 1> inputs = {x};
+  const DeviceArray out(executable.output_specs(1, inputs).at(0), 1);
+  EXPECT_EQ(out.shape(), std::vector<int64_t>{130});
+  EXPECT_EQ(executable.scratch_bytes(1, inputs), (std::vector<int64_t>{260, 456}));
+  take_work();
+  executable.launch(1, nullptr, {x, out});
+  const auto work = take_work();
+  ASSERT_EQ(work.size(), 4);
+  EXPECT_EQ(work[1].to, work[0].to);
+  EXPECT_EQ(work[2].to, work[0].to + 512);
+  EXPECT_LE(work[2].to + work[2].bytes, work[0].to + work[0].bytes);
+
+  EXPECT_TRUE(throws("out is float32[65]", [&] { executable.launch(1, nullptr, {x, x}); }));
+  EXPECT_EQ(take_work().back().kind, "free");
+  EXPECT_TRUE(throws("but got 1", [&] { executable.launch(1, nullptr, {x}); }));
+}
+
+TEST(TypedEntries, Mxfp8MakesARoundTripOnTheCpu) {
+  const std::array<int64_t, 2> shape = {2, 1};
+  const std::array<int64_t, 2> scales_shape = {1, 1};
+  std::array<float, 2> x = {450, 1};
+  std::array<uint8_t, 2> data{};
+  uint8_t scale = 0;
+  const Tensor wide{x.data(), DType::kFloat32, shape};
+  const Tensor narrow{data.data(), DType::kFloat8E5m2, shape};
+  const Tensor scales{&scale, DType::kFloat8E8m0, scales_shape};
+  const Operation quantize =
+      mxfp8::quantize(wide.spec(), {.direction = mxfp8::Direction::kColwise, .format = mxfp8::Format::kE5m2});
+  quantize.run_on_cpu({wide, narrow, scales});
+  EXPECT_EQ(scale, 121);
+  EXPECT_EQ(data, (std::array<uint8_t, 2>{0x77, 0x54}));
+  mxfp8::dequantize(narrow.spec(), scales.spec(), {.direction = mxfp8::Direction::kColwise})
+      .run_on_cpu({narrow, scales, wide});
+  EXPECT_EQ(x, (std::array<float, 2>{448, 1}));
+
+  EXPECT_TRUE(throws("null pointer", [&] { quantize.run_on_cpu({wide, narrow, {}}); }));
+  EXPECT_TRUE(throws("from 0 up", [] { mxfp8::quantize({{-32}}); }));
+  EXPECT_TRUE(throws("x is int32[32]", [] { mxfp8::quantize({{32}, DType::kInt32}); }));
+}
+
+TEST(TypedEntries, AttentionTakesItsOptions) {
+  const std::array<int64_t, 4> q_shape = {1, 1, 1, 8};
+  const std::array<int64_t, 4> kv_shape = {1, 1, 4, 8};
+  const std::array<int64_t, 3> lse_shape = {1, 1, 1};
+  std::array<float, 32> zeros{};
+  std::array<float, 32> values{};
+  for (size_t key = 0; key < 4; ++key) values.at(8 * key) = static_cast<float>(key);
+  std::array<float, 8> out{};
+  float lse = 0;
+  const Tensor q{zeros.data(), DType::kFloat32, q_shape};
+  const Tensor k{zeros.data(), DType::kFloat32, kv_shape};
+  const attention::Inputs inputs{.q = q.spec(), .k = k.spec(), .v = k.spec()};
+  const attention::Options options{
+      .causal = attention::Causal::kBottomRight, .window_left = 1, .layout = attention::Layout::kBhsd};
+  attention::forward(inputs, options)
+      .run_on_cpu(
+          {q, k, {values.data(), k.dtype, kv_shape}, {out.data(), q.dtype, q_shape}, {&lse, q.dtype, lse_shape}});
+  EXPECT_FLOAT_EQ(out[0], 2.5);
+
+  const Operation backward = attention::backward(inputs, options, true);
+  std::vector<std::string> names;
+  for (const Operand& input : backward.inputs()) names.push_back(input.name);
+  EXPECT_EQ(join(names), "q, k, v, out, lse, d_out, d_lse");
+  EXPECT_EQ(backward.outputs().size(), 3);
+}
+
+TEST(TypedEntries, PlanForTheirDeviceUnderThePolicy) {
+  constexpr int kAmpere = 2;
+  const Operation quantize = mxfp8::quantize({{64, 64}, DType::kBfloat16});
+  {
+    const ScopedVariable policy("CUBIND_ON_FALLBACK", "error");
+    EXPECT_TRUE(throws<FallbackError>("sm_80", [&] { static_cast<void>(quantize.plan(kAmpere)); }));
+  }
+  EXPECT_TRUE(throws<Unsupported>("sm_80", [] {
+    static_cast<void>(mxfp8::quantize({{64}, DType::kBfloat16}, {.backend = {"tuned"}}).plan(kAmpere));
+  }));
+  const ScopedVariable policy("CUBIND_ON_FALLBACK", "ignore");
+  const Executable executable(quantize.plan(kAmpere));
+  take_work();
+  executable.launch(kAmpere, nullptr,
+                    {DeviceArray(quantize.inputs()[0].spec, kAmpere), DeviceArray(quantize.outputs()[0].spec, kAmpere),
+                     DeviceArray(quantize.outputs()[1].spec, kAmpere)});
+  EXPECT_EQ(take_work().at(0).device, kAmpere);
+}
+
+TEST(FirstPlan, FollowsThePolicy) {
+  const std::vector<PlanMaker> makers = {{"fast", []() -> Plan { throw Unsupported("needs luck"); }},
+                                         {"sure", [] { return Plan("sure"); }}};
+  {
+    const ScopedVariable policy("CUBIND_ON_FALLBACK", "error");
+    EXPECT_TRUE(throws<FallbackError>("needs luck", [&] { first_plan("lucky", makers); }));
+  }
+  const ScopedVariable policy("CUBIND_ON_FALLBACK", "warn");
+  std::string warning;
+  EXPECT_EQ(first_plan("lucky", makers, [&](const std::string& message) { warning = message; }).name(), "sure");
+  EXPECT_NE(warning.find("falls back to sure"), std::string::npos);
+}
+
+}  // namespace
+}  // namespace cubind
