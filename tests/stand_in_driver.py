@@ -17,8 +17,8 @@ def stand_in_folder():
     return max(built, key=lambda path: path.stat().st_mtime).parent
 
 
-def start_python(program, *, stand_in=False, **variables):
-    """The program can import the modules of tests/. The variables are added to its environment."""
+def start_python(program, *, stand_in=False, under=(), **variables):
+    """The program can import the modules of tests/. `under` is a command that runs it, such as a sanitizer."""
     environment = os.environ | {name: str(value) for name, value in variables.items()}
 
     def put_first(name, folder):
@@ -27,7 +27,7 @@ def start_python(program, *, stand_in=False, **variables):
     put_first("PYTHONPATH", TESTS)
     if stand_in:
         put_first("LD_LIBRARY_PATH", stand_in_folder())
-    command = [sys.executable, "-c", textwrap.dedent(program)]
+    command = [*under, sys.executable, "-c", textwrap.dedent(program)]
     return subprocess.Popen(command, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
 
 

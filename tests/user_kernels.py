@@ -1,8 +1,5 @@
 """Small kernels and ops, written as a user would, that the tests of the runtime share."""
 
-import jax
-import jax.numpy as jnp
-
 import cubind as cb
 
 SOURCE = r"""
@@ -48,5 +45,7 @@ def add_one_from(kernels):
 
 def lower_for_gpu(function, *arrays):
     """The program's text. It needs a card or CUBIND_ARCH. The default argument is float32[300]."""
-    arrays = arrays or [jax.ShapeDtypeStruct((300,), jnp.float32)]
+    import jax  # Not at the top, since some processes must have no framework.
+
+    arrays = arrays or [jax.ShapeDtypeStruct((300,), "float32")]
     return jax.jit(lambda *given: function(*given)).trace(*arrays).lower(lowering_platforms=("cuda",)).as_text()

@@ -1,5 +1,7 @@
 """New processes on machines that lack something: a driver, a card, NVRTC or a sound JAX."""
 
+import ast
+
 import pytest
 
 from stand_in_driver import run_python
@@ -74,3 +76,39 @@ def test_the_default_target_is_the_card_or_a_reason(variables, outcome):
             print(error)
     """
     assert outcome in run_python(program, stand_in=True, **variables)
+
+
+def test_without_nvrtc_library_ops_run_on_portable_and_say_so(tmp_path):
+    program = """
+        import os, warnings
+        import cubind as cb
+        from stand_in_driver import take_work
+        from user_kernels import module
+
+        x = cb.DeviceArray(cb.Spec((64, 96), "bfloat16"))
+        spec = cb.Spec(x.shape, x.dtype)
+
+        def outcome(function, *args, **kwargs):
+            try:
+                with warnings.catch_warnings(record=True, action="always") as seen:
+                    function(*args, **kwargs).run(x)
+            except cb.Error as error:
+                return f"{type(error).__name__}: {error}"
+            assert take_work()[-1]["kind"] == "launch"
+            return "".join(f"{warning.category.__name__}: {warning.message}" for warning in seen)
+
+        print(repr(outcome(cb.mxfp8.quantize.plan, spec)))
+        print(repr(outcome(cb.mxfp8.quantize.plan, spec, backend="tuned")))
+        print(repr(outcome(module["add_one"].compile)))
+        print(repr(outcome(cb.mxfp8.quantize.plan, spec, backend="portable")))
+        os.environ["CUBIND_ON_FALLBACK"] = "warn"
+        print(repr(outcome(cb.mxfp8.quantize.plan, spec)))
+    """
+    lines = run_python(program, stand_in=True, CUBIND_NVRTC_PATH=tmp_path / "missing.so").splitlines()
+    forbidden, tuned, users, portable, warned = map(ast.literal_eval, lines)
+    assert forbidden.startswith("FallbackError: mxfp8.quantize(x: bfloat16[64, 96]) would fall back to portable")
+    assert warned.startswith("FallbackWarning: mxfp8.quantize(x: bfloat16[64, 96]) falls back to portable")
+    assert tuned.startswith("Unsupported") and users.startswith("Unsupported")
+    assert portable == ""
+    for message in (forbidden, tuned, users, warned):
+        assert "missing.so" in message and "install the package nvidia-cuda-nvrtc" in message

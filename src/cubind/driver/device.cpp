@@ -67,8 +67,11 @@ std::optional<std::string> why_no_gpu() {
 }
 
 int current_device() {
+  // Asking for the device of no context is an error, which compute-sanitizer would report.
+  CUcontext context = nullptr;
+  check(cuda().cuCtxGetCurrent(&context), "read the current context");
   CUdevice device = 0;
-  return cuda().cuCtxGetDevice(&device) == CUDA_SUCCESS ? device : 0;
+  return context != nullptr && cuda().cuCtxGetDevice(&device) == CUDA_SUCCESS ? device : 0;
 }
 
 const DeviceInfo& device_info(int device) {
