@@ -51,7 +51,7 @@ class ExprTest : public testing::Test {
     }
   }
 
-  std::mt19937 random{7};  // NOLINT(bugprone-random-generator-seed)
+  std::mt19937 random{7};
   std::array<int64_t, 2> sizes{};
   std::array<std::span<const int64_t>, 1> shapes = {sizes};
   Bindings bindings = {.shapes = shapes, .sm_count = 6};
