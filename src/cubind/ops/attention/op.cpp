@@ -3,6 +3,7 @@
 
 #include "cubind/ops/attention/cpu.h"
 #include "cubind/ops/attention/problem.h"
+#include "cubind/ops/attention/sm90.h"
 
 namespace cubind::attention {
 namespace {
@@ -65,8 +66,8 @@ const bool kForwardIsRegistered = register_op({
     .name = "attention",
     .infer = infer_forward,
     .run_cpu = cpu_forward,
-    .gpu_backends = {},
-    .knobs = {},
+    .gpu_backends = {sm90_forward()},
+    .knobs = sm90_knobs(),
     .broadcasts = true,
     .splits = splits,
 });
@@ -75,8 +76,8 @@ const bool kBackwardIsRegistered = register_op({
     .name = "attention.backward",
     .infer = infer_backward,
     .run_cpu = cpu_backward,
-    .gpu_backends = {},
-    .knobs = {},
+    .gpu_backends = {sm90_backward()},
+    .knobs = sm90_knobs(),
     .broadcasts = true,
     .splits = splits,
 });

@@ -1,0 +1,59 @@
+// Bulk copies between global and shared memory (sm_90). One thread issues each.
+#pragma once
+
+#include "cubind/device/barrier.cuh"
+
+namespace cubind::device {
+
+/// Pass it as a `const __grid_constant__` parameter.
+struct alignas(64) TensorMap {
+  uint64_t opaque[16];
+};
+
+/// Coordinates go innermost first. What lies outside the tensor, before it too, arrives as zeros.
+__device__ __forceinline__ void load_box(void* to, const TensorMap& map, Barrier& done, int c0, int c1, int c2,
+                                         int c3) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(shared_address(to)),
+      "l"(&map), "r"(shared_address(&done)), "r"(c0), "r"(c1), "r"(c2), "r"(c3)
+      : "memory");
+}
+
+__device__ __forceinline__ void load_box(void* to, const TensorMap& map, Barrier& done, int c0, int c1, int c2, int c3,
+                                         int c4) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(shared_address(to)),
+      "l"(&map), "r"(shared_address(&done)), "r"(c0), "r"(c1), "r"(c2), "r"(c3), "r"(c4)
+      : "memory");
+}
+
+/// Addresses and sizes are multiples of 16 bytes, here and below.
+__device__ __forceinline__ void load_bytes(void* to, const void* from, int bytes, Barrier& done) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                   shared_address(to)),
+               "l"(from), "r"(bytes), "r"(shared_address(&done))
+               : "memory");
+}
+
+/// Adds floats in shared memory to global memory, atomically.
+__device__ __forceinline__ void add_floats(void* to, const void* from, int bytes) {
+  asm volatile(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;\n"
+      "cp.async.bulk.commit_group;" ::"l"(to),
+      "r"(shared_address(from)), "r"(bytes)
+      : "memory");
+}
+
+/// Waits until this thread's add_floats have read their shared memory.
+__device__ __forceinline__ void wait_for_bulk_reads() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+/// The same sum straight from registers.
+__device__ __forceinline__ void add_float4(float4* to, float4 value) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(value.x), "f"(value.y), "f"(value.z),
+               "f"(value.w)
+               : "memory");
+}
+
+}  // namespace cubind::device

@@ -1,0 +1,114 @@
+// Asynchronous matrix products of a warpgroup (sm_90a): 64 rows, 64 or 128 columns, fp32 sums.
+#pragma once
+
+#include "cubind/device/fragment.cuh"
+
+namespace cubind::device {
+
+/// An operand in a Tile. The contraction runs along the tile's columns, or if kTransposed down its rows.
+template <int kPanelBytes, bool kTransposed>
+struct SharedOperand {
+  static constexpr int kTransposeFlag = kTransposed ? 1 : 0;
+  /// The descriptor's high word: groups of eight rows are 1024 bytes apart, with the 128-byte swizzle.
+  static constexpr uint32_t kHighWord = 1024 / 16 | 1u << 30;
+
+  uint32_t low_word;
+
+  __device__ __forceinline__ explicit SharedOperand(const void* start)
+      : low_word(shared_address(start) / 16 % 0x4000 | kPanelBytes / 16 << 16) {}
+
+  /// For the 16 terms of `step`.
+  __device__ __forceinline__ uint64_t descriptor(int step) const {
+    const int offset_bytes = kTransposed ? step * 16 * 128 : step % 4 * 32 + step / 4 * kPanelBytes;
+    // Volatile, or the compiler keeps every step's descriptor in registers across the loop.
+    uint64_t whole;
+    asm volatile("{.reg .b32 low; add.u32 low, %1, %2; mov.b64 %0, {low, %3};}"
+                 : "=l"(whole)
+                 : "r"(low_word), "r"(offset_bytes / 16), "n"(kHighWord));
+    return whole;
+  }
+};
+
+/// The tile's rows from `first_row` are the product's rows (as A) or its columns (as B).
+template <class SharedTile>
+__device__ __forceinline__ auto rows_of(const SharedTile& tile, int first_row = 0) {
+  return SharedOperand<SharedTile::kPanelBytes, false>(tile.panels[0][first_row]);
+}
+
+/// The tile's columns from `first_panel` are.
+template <class SharedTile>
+__device__ __forceinline__ auto columns_of(const SharedTile& tile, int first_panel = 0) {
+  return SharedOperand<SharedTile::kPanelBytes, true>(tile.panels[first_panel]);
+}
+
+// Inline PTX needs every register spelled out.
+// clang-format off
+#define CUBIND_SUMS_8(i) \
+  "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3]), \
+  "+f"(sums[i + 4]), "+f"(sums[i + 5]), "+f"(sums[i + 6]), "+f"(sums[i + 7])
+#define CUBIND_SUMS_32(i) CUBIND_SUMS_8(i), CUBIND_SUMS_8(i + 8), CUBIND_SUMS_8(i + 16), CUBIND_SUMS_8(i + 24)
+#define CUBIND_TEN(t) "%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9,"
+#define CUBIND_THIRTY "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9," CUBIND_TEN(1) CUBIND_TEN(2)
+#define CUBIND_WGMMA_64(type, operands, ...) \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type \
+               " {" CUBIND_THIRTY "%30,%31}, " operands ";" : CUBIND_SUMS_32(0) : __VA_ARGS__)
+#define CUBIND_WGMMA_128(type, operands, ...) \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type \
+               " {" CUBIND_THIRTY CUBIND_TEN(3) CUBIND_TEN(4) CUBIND_TEN(5) "%60,%61,%62,%63}, " operands ";" \
+               : CUBIND_SUMS_32(0), CUBIND_SUMS_32(32) : __VA_ARGS__)
+#define CUBIND_WGMMA(operands_64, operands_128, ...) \
+  if constexpr (kCount == 32 && Element::kIsBf16) CUBIND_WGMMA_64("bf16", operands_64, __VA_ARGS__); \
+  else if constexpr (kCount == 32) CUBIND_WGMMA_64("f16", operands_64, __VA_ARGS__); \
+  else if constexpr (Element::kIsBf16) CUBIND_WGMMA_128("bf16", operands_128, __VA_ARGS__); \
+  else CUBIND_WGMMA_128("f16", operands_128, __VA_ARGS__)
+// clang-format on
+
+template <class Element, bool kAdd, int kCount, int kPanelBytes, bool kTransposed, class B>
+__device__ __forceinline__ void wgmma_step(float (&sums)[kCount], SharedOperand<kPanelBytes, kTransposed> a, B b,
+                                           int step) {
+  CUBIND_WGMMA("%32, %33, %34, 1, 1, %35, %36", "%64, %65, %66, 1, 1, %67, %68", "l"(a.descriptor(step)),
+               "l"(b.descriptor(step)), "n"(int{kAdd}), "n"(int{kTransposed}), "n"(B::kTransposeFlag));
+}
+
+template <class Element, bool kAdd, int kCount, int kPairs, class B>
+__device__ __forceinline__ void wgmma_step(float (&sums)[kCount], const uint32_t (&a)[kPairs], B b, int step) {
+  CUBIND_WGMMA("{%32, %33, %34, %35}, %36, %37, 1, 1, %38", "{%64, %65, %66, %67}, %68, %69, 1, 1, %70",
+               "r"(a[4 * step]), "r"(a[4 * step + 1]), "r"(a[4 * step + 2]), "r"(a[4 * step + 3]),
+               "l"(b.descriptor(step)), "n"(int{kAdd}), "n"(B::kTransposeFlag));
+}
+
+/// Keeps the compiler from moving uses of these registers across the instructions around it.
+template <int kCount>
+__device__ __forceinline__ void pin(float (&values)[kCount]) {
+#pragma unroll
+  for (float& value : values) asm volatile("" : "+f"(value)::"memory");
+}
+
+/// Starts sums = a * b, or with kAdd sums += a * b, over kTerms terms, as one group.
+template <class Element, int kTerms, bool kAdd, int kCount, class A, class B>
+__device__ __forceinline__ void start_product(float (&sums)[kCount], const A& a, B b) {
+  static_assert(kCount == 32 || kCount == 64);
+  if constexpr (kAdd) pin(sums);
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  wgmma_step<Element, kAdd>(sums, a, b, 0);
+#pragma unroll
+  for (int step = 1; step < kTerms / 16; ++step) wgmma_step<Element, true>(sums, a, b, step);
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+/// ptxas moves a wait up to the top of its basic block, above the arithmetic that was meant to run beside the
+/// product. This ends the block. `witness` is a result of that arithmetic, and must not be -1.
+__device__ __forceinline__ void keep_before_wait(float witness) {
+  asm volatile(
+      "{.reg .pred never; setp.eq.u32 never, %0, 0xBF800000; @never nanosleep.u32 0;}" ::"r"(__float_as_uint(witness))
+      : "memory");
+}
+
+/// Waits for all products but the last kPending, and names the sums that are then ready.
+template <int kPending, class... Sums>
+__device__ __forceinline__ void await_products(Sums&... ready) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+  (pin(ready), ...);
+}
+
+}  // namespace cubind::device

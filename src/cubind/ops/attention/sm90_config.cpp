@@ -1,0 +1,139 @@
+#include "cubind/ops/attention/sm90_config.h"
+
+#include <algorithm>
+
+#include "cubind/base/error.h"
+#include "cubind/ops/attention/sm90.h"
+
+namespace cubind::attention {
+namespace {
+
+constexpr int64_t kKib = 1024;
+/// Barriers and the loader's messages.
+constexpr int64_t kBookkeepingBytes = 512;
+
+class Chooser {
+ public:
+  Chooser(const Call& call, const Problem& problem)
+      : call_(call),
+        problem_(problem),
+        dim_(static_cast<int>(problem.dim.evaluate({}))),
+        block_(problem.block_size == 0 ? 128 : problem.block_size) {}
+
+  [[nodiscard]] Sm90Config choose() const {
+    return {.dim = dim_,
+            .block = block_,
+            .l2_bytes = call_.knob("l2_mib", 16) * kKib * kKib,
+            .forward = forward(),
+            .keys = keys(),
+            .dq = dq()};
+  }
+
+ private:
+  [[nodiscard]] int knob(std::string_view name, int otherwise) const {
+    return static_cast<int>(call_.knob(name, otherwise));
+  }
+
+  void require(bool legal, std::string_view name, std::string_view reason) const {
+    if (legal) return;
+    throw InvalidArgument(call_.op, ": config sets ", name, " to ", call_.knob(name, 0), ", but ", reason);
+  }
+
+  [[nodiscard]] int64_t tile_bytes(int64_t rows) const { return rows * dim_ * 2; }
+
+  /// Takes as many stages as fit, up to `wanted`, unless the knob says how many.
+  void fit_stages(BlockConfig& config, std::string_view name, int fewest, int wanted, int64_t fixed_bytes,
+                  int64_t stage_bytes) const {
+    const int64_t limit = 227 / config.teams() * kKib;
+    const auto most = static_cast<int>((limit - kBookkeepingBytes - fixed_bytes) / stage_bytes);
+    config.stages = knob(name, std::min(wanted, most));
+    require(config.stages >= fewest && config.stages <= most, name,
+            concat("this problem and the other knobs allow ", fewest, " to ", most, ", by their shared memory"));
+    config.smem_bytes =
+        config.teams() * ((fixed_bytes + config.stages * stage_bytes + kBookkeepingBytes + kKib - 1) / kKib * kKib);
+  }
+
+  [[nodiscard]] RowConfig forward() const {
+    RowConfig config;
+    config.warpgroups = knob("forward_warpgroups", block_ / 64);
+    require(problem_.block_size == 0 || config.warpgroups == block_ / 64, "forward_warpgroups",
+            concat("a mask with blocks of ", block_, " needs ", block_ / 64));
+    require(config.warpgroups < 3 || dim_ == 64, "forward_warpgroups", "three have registers enough only for dim 64");
+    config.blocks_per_step = knob("forward_step_keys", 128) / block_;
+    require(config.blocks_per_step > 0, "forward_step_keys", concat("a step takes whole blocks of ", block_));
+    config.queries_in_registers = knob("forward_q_in_registers", config.warpgroups < 3 ? 1 : 0) != 0;
+    config.take_turns = knob("forward_take_turns", 1) != 0;
+    config.loader_registers = knob("loader_registers", config.warpgroups == 3 ? 32 : 40);
+    fit_stages(config, "forward_stages", 2, 6, tile_bytes(int64_t{64} * config.warpgroups),
+               tile_bytes(int64_t{config.blocks_per_step} * block_));
+    return config;
+  }
+
+  [[nodiscard]] ColumnConfig keys() const {
+    ColumnConfig config;
+    config.warpgroups = block_ / 64;
+    const DqPath fastest = block_ == 64 ? DqPath::kSeparatePass : DqPath::kThroughSmem;
+    config.dq_path = static_cast<DqPath>(knob("backward_dq", problem_.deterministic ? 0 : static_cast<int>(fastest)));
+    require(!problem_.deterministic || config.dq_path == DqPath::kSeparatePass, "backward_dq",
+            "that adds in no fixed order, and deterministic=True needs 0");
+    require(config.dq_path != DqPath::kThroughSmem || block_ == 128 || dim_ == 64, "backward_dq",
+            "blocks of 64 at dim 128 leave no shared memory for that; use 0 or 1");
+    config.tile_q = dim_ == 64 ? block_ : 64;
+    config.split_columns = knob("backward_split_columns", 1) != 0;
+    config.loader_registers = knob("loader_registers", 40);
+    int64_t fixed_bytes = 2 * tile_bytes(block_);
+    if (config.dq_path != DqPath::kSeparatePass) fixed_bytes += int64_t{2} * config.warpgroups * block_ * config.tile_q;
+    if (config.dq_path == DqPath::kThroughSmem) fixed_bytes += 16 * kKib * config.warpgroups;
+    fit_stages(config, "backward_stages", 2, 4, fixed_bytes,
+               2 * tile_bytes(config.tile_q) + int64_t{8} * config.tile_q);
+    return config;
+  }
+
+  [[nodiscard]] RowConfig dq() const {
+    RowConfig config;
+    config.warpgroups = block_ / 64;
+    config.blocks_per_step = dim_ == 64 ? 128 / block_ : 1;
+    config.queries_in_registers = knob("dq_q_in_registers", block_ == 64 && dim_ == 128 ? 1 : 0) != 0;
+    config.loader_registers = knob("loader_registers", 40);
+    fit_stages(config, "dq_stages", 2, 6, 2 * tile_bytes(block_), tile_bytes(int64_t{config.blocks_per_step} * block_));
+    return config;
+  }
+
+  const Call& call_;
+  const Problem& problem_;
+  int dim_;
+  int block_;
+};
+
+}  // namespace
+
+std::vector<Knob> sm90_knobs() {
+  return {{"forward_warpgroups", {1, 2, 3}},
+          {"forward_step_keys", {64, 128}},
+          {"forward_stages", {2, 3, 4, 5, 6, 7, 8}},
+          {"forward_q_in_registers", {0, 1}},
+          {"forward_take_turns", {0, 1}},
+          {"backward_dq", {0, 1, 2}},
+          {"backward_stages", {2, 3, 4, 5}},
+          {"backward_split_columns", {0, 1}},
+          {"dq_stages", {2, 3, 4, 5, 6, 7, 8}},
+          {"dq_q_in_registers", {0, 1}},
+          {"loader_registers", {24, 32, 40, 56}},
+          {"l2_mib", {0, 4, 8, 16, 32, 64}}};
+}
+
+std::optional<std::string> why_not_sm90(const Call& call, const DeviceInfo& gpu) {
+  if (gpu.arch.sm != 90) return concat("needs a Hopper card (sm_90), found sm_", gpu.arch.sm);
+  const Problem problem = make_problem(call);
+  if (problem.dtype != DType::kBfloat16 && problem.dtype != DType::kFloat16) {
+    return concat("needs bfloat16 or float16, found ", problem.dtype, "; convert q, k and v");
+  }
+  if (problem.dim.known() != 64 && problem.dim.known() != 128) {
+    return concat("needs dim 64 or 128, found ", problem.dim, "; pad a smaller one with zeros, and pass scale");
+  }
+  return std::nullopt;
+}
+
+Sm90Config make_config(const Call& call, const Problem& problem) { return Chooser(call, problem).choose(); }
+
+}  // namespace cubind::attention

@@ -1,0 +1,240 @@
+// The main backward kernel. Scores are computed transposed, keys by queries, so that the weights and their gradients
+// feed dv and dk from registers. Each stretch of arithmetic has a product running beside it:
+//
+//   product     d_weights   dv         dk, dq   the next scores
+//   arithmetic  weights     d_scores            dq leaves
+#pragma once
+
+#include "cubind/ops/attention/sm90_column_loader.cuh"
+#include "cubind/ops/attention/sm90_dq_sums.cuh"
+
+namespace cubind::attention {
+
+inline constexpr int kScores = kTileQ / 2;
+/// Of the step's dq, each warpgroup computes this many squares.
+inline constexpr int kSquares = kTileQ / kFragmentRows * (kDim / kPanelColumns) / kWarpgroups;
+
+struct Gradients {
+  Element* dk;
+  Element* dv;
+  float* dq_sums;
+  float4* partial_sums;  ///< [slots, kMathWarps, dk and dv, kDim / 8, 32 lanes].
+  int* arrivals;         ///< [slots, kMathWarps].
+};
+
+template <class Smem>
+class ColumnMath {
+ public:
+  __device__ __forceinline__ ColumnMath(const Params& params, const RowStatistics& statistics,
+                                        const Gradients& gradients, Smem& smem, int warpgroup)
+      : params_(params), statistics_(statistics), gradients_(gradients), smem_(smem), warpgroup_(warpgroup) {}
+
+  __device__ __forceinline__ void run() {
+    for (RingPosition<1> resident_at;;) {
+      smem_.resident_ring.take(resident_at);
+      const auto status = static_cast<Status>(uniform(static_cast<int>(smem_.work.status)));
+      if (status == Status::kFinished) break;
+      clear(dk_);
+      clear(dv_);
+      if (status == Status::kBusy) sum_column();
+      ColumnWork work = smem_.work;
+      work.pieces = uniform(work.pieces);
+      smem_.resident_ring.release(0);
+      if (work.pieces == 1 || join_pieces(work)) store(work);
+      __syncwarp();
+    }
+    if (kDqPath == DqPath::kThroughSmem && elect_one()) wait_for_bulk_reads();
+  }
+
+ private:
+  __device__ __forceinline__ int first_row() const { return warpgroup_ * kFragmentRows; }
+
+  __device__ __forceinline__ uint32_t start_scores(float (&scores)[kScores]) {
+    const uint32_t slot = smem_.ring.take(at_);
+    start_product<Element, kDim, false>(scores, rows_of(smem_.k, first_row()), rows_of(smem_.q[slot]));
+    return slot;
+  }
+
+  __device__ __forceinline__ void sum_column() {
+    float scores[kScores];
+    uint32_t slot = start_scores(scores);
+    await_products<0>(scores);
+#pragma unroll 1
+    while (!uniform(smem_.steps[slot].is_last)) slot = step<false>(slot, scores);
+    step<true>(slot, scores);
+  }
+
+  /// Takes the scores of one step, and leaves those of the next. Gives the next one's slot.
+  template <bool kLast>
+  __device__ __forceinline__ uint32_t step(uint32_t slot, float (&scores)[kScores]) {
+    float d_weights[kScores];
+    start_product<Element, kDim, false>(d_weights, rows_of(smem_.v, first_row()), rows_of(smem_.d_out[slot]));
+    shape_scores(params_, scores);
+    if (uniform(smem_.steps[slot].is_partial)) hide(smem_.steps[slot].first_query, scores);
+
+    uint32_t weights[kScores / 2];
+    uint32_t slopes[kScores / 2];  // Of each weight by its score. In fp32 they would not fit the registers.
+#pragma unroll
+    for (int i = 0; i < kScores / 2; ++i) {
+      const float2 lse = *reinterpret_cast<const float2*>(&smem_.lse[slot][i / 2 * 8 + fragment_column()]);
+      const float first = fast_exp2(fmaf(scores[2 * i], params_.exp2_scale, -lse.x));
+      const float second = fast_exp2(fmaf(scores[2 * i + 1], params_.exp2_scale, -lse.y));
+      weights[i] = Element::pack(first, second);
+      slopes[i] = kHasSoftcap
+                      ? Element::pack(first * softcap_slope(scores[2 * i]), second * softcap_slope(scores[2 * i + 1]))
+                      : weights[i];
+    }
+    start_product<Element, kTileQ, true>(dv_, weights, columns_of(smem_.d_out[slot]));
+
+    await_products<1>(d_weights);
+    uint32_t d_scores[kScores / 2];
+#pragma unroll
+    for (int i = 0; i < kScores / 2; ++i) {
+      const float2 delta = *reinterpret_cast<const float2*>(&smem_.delta[slot][i / 2 * 8 + fragment_column()]);
+      d_scores[i] = Element::multiply(slopes[i], d_weights[2 * i] - delta.x, d_weights[2 * i + 1] - delta.y);
+    }
+    if constexpr (kDqPath != DqPath::kSeparatePass) {
+      if constexpr (kScoreBuffers == 1) sync_named(1 + math_team(), kMathThreads);
+      store_fragment(smem_.d_scores[buffer_], first_row(), d_scores);
+      fence_async_proxy();
+    }
+    start_product<Element, kTileQ, true>(dk_, d_scores, columns_of(smem_.q[slot]));
+    return finish_step<kLast>(slot, scores);
+  }
+
+  template <bool kLast>
+  __device__ __forceinline__ uint32_t finish_step(uint32_t slot, float (&scores)[kScores]) {
+    uint32_t next_slot = 0;
+    if constexpr (kDqPath == DqPath::kSeparatePass) {
+      await_products<1>(dv_);
+      if constexpr (!kLast) next_slot = start_scores(scores);
+      await_products<kLast ? 0 : 1>(dk_);
+      smem_.ring.release(slot);
+    } else {
+      const ColumnStep step = smem_.steps[slot];
+      float square[kSquareValues];
+      sync_named(1 + math_team(), kMathThreads);
+      start_square(square, 0);
+      await_products<1>(dk_, dv_);
+      smem_.ring.release(slot);
+      if constexpr (kSquares == 2) {
+        await_products<0>(square);
+        add_square(step, square, 0);
+        start_square(square, 1);
+      }
+      if constexpr (!kLast) next_slot = start_scores(scores);
+      await_products<kLast ? 0 : 1>(square);
+      add_square(step, square, kSquares - 1);
+      buffer_ = (buffer_ + 1) % kScoreBuffers;
+    }
+    if constexpr (!kLast) await_products<0>(scores);
+    return next_slot;
+  }
+
+  __device__ __forceinline__ void hide(int first_query, float (&scores)[kScores]) const {
+    const ColumnWork& work = smem_.work;
+    const int pad = work.pad - first_row();
+    const int first_key = work.block * kBlock - pad;
+    const int diagonal = first_key - work.shift - first_query;
+    hide_scores<kTileQ, kHasLeft>(scores, key_side(params_, work.batch, first_key),
+                                  query_side(params_, work.batch, first_query), [&](int row) {
+                                    return Span{row < pad ? kTileQ : (kHasRight ? diagonal + row - params_.right : 0),
+                                                diagonal + row + params_.left + 1};
+                                  });
+  }
+
+  /// The squares of a step lie side by side in the features, or else one under the other in the queries.
+  __device__ __forceinline__ int panel_of(int square) const {
+    return kDim > kPanelColumns ? warpgroup_ * kSquares + square : 0;
+  }
+  __device__ __forceinline__ int query_panel() const { return kTileQ > kFragmentRows ? warpgroup_ : 0; }
+
+  __device__ __forceinline__ void start_square(float (&values)[kSquareValues], int square) {
+    start_product<Element, kBlock, false>(values, columns_of(smem_.d_scores[buffer_], query_panel()),
+                                          columns_of(smem_.k, panel_of(square)));
+  }
+
+  __device__ __forceinline__ void add_square(const ColumnStep& step, const float (&values)[kSquareValues], int square) {
+    const int64_t row =
+        statistics_.offset(params_, smem_.work.batch, step.head, step.first_query + query_panel() * kFragmentRows);
+    float4* to = warp_part_of_square(gradients_.dq_sums, row, panel_of(square));
+    if constexpr (kDqPath == DqPath::kFromRegisters) {
+#pragma unroll
+      for (int i = 0; i < kSquareValues / 4; ++i) add_float4(to + 32 * i + lane_index(), four_of(values, i));
+    } else if constexpr (kDqPath == DqPath::kThroughSmem) {
+      auto& staged = smem_.dq[math_warp()];
+      if (elect_one()) wait_for_bulk_reads();
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < kSquareValues / 4; ++i) staged[i][lane_index()] = four_of(values, i);
+      fence_async_proxy();
+      __syncwarp();
+      if (elect_one()) add_floats(to, staged, sizeof(staged));
+    }
+  }
+
+  /// Leaves this warp's sums in its piece's slot. The warp that comes last adds all the pieces, in their own order
+  /// whichever it is, and gets true.
+  __device__ __forceinline__ bool join_pieces(const ColumnWork& work) {
+    constexpr int kGroups = kDim / 8;
+    const int warp = math_warp();
+    const auto slot_of = [&](int piece) {
+      return gradients_.partial_sums + ((work.first_slot + piece) * kMathWarps + warp) * 2 * kGroups * 32 +
+             lane_index();
+    };
+#pragma unroll
+    for (int i = 0; i < kGroups; ++i) {
+      __stcg(slot_of(work.piece) + 32 * i, four_of(dk_, i));
+      __stcg(slot_of(work.piece) + 32 * (kGroups + i), four_of(dv_, i));
+    }
+    __threadfence();
+    __syncwarp();
+    const int earlier = lane_index() == 0 ? atomicAdd(gradients_.arrivals + work.first_slot * kMathWarps + warp, 1) : 0;
+    if (uniform(earlier - work.pieces) != -1) return false;
+    __threadfence();
+    clear(dk_);
+    clear(dv_);
+#pragma unroll 1
+    for (int piece = 0; piece < work.pieces; ++piece) {
+#pragma unroll
+      for (int i = 0; i < kGroups; ++i) {
+        add_four(dk_, i, __ldcg(slot_of(piece) + 32 * i));
+        add_four(dv_, i, __ldcg(slot_of(piece) + 32 * (kGroups + i)));
+      }
+    }
+    return true;
+  }
+
+  /// The rows of zeros that start a padded tile go to the padding at the block's end.
+  __device__ __forceinline__ void store(const ColumnWork& work) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int token = work.block * kBlock + (first_row() + fragment_row() + 8 * half + kBlock - work.pad) % kBlock;
+      const int64_t offset = params_.kv_strides.offset(work.batch, work.kv_head, token);
+      store_row(token < params_.kv_len ? gradients_.dk + offset : nullptr, dk_, half, params_.scale);
+      store_row(token < params_.kv_len ? gradients_.dv + offset : nullptr, dv_, half, 1);
+    }
+  }
+
+  const Params& params_;
+  const RowStatistics& statistics_;
+  const Gradients& gradients_;
+  Smem& smem_;
+  int warpgroup_;
+  RingPosition<kStages> at_;
+  uint32_t buffer_ = 0;
+  float dk_[kDim / 2];
+  float dv_[kDim / 2];
+};
+
+__global__ void __launch_bounds__(kThreads, 1)
+    backward_keys(const __grid_constant__ TensorMaps maps, const __grid_constant__ Params params,
+                  const __grid_constant__ Queue queue, const __grid_constant__ Columns columns,
+                  const __grid_constant__ RowStatistics statistics, const __grid_constant__ Gradients gradients) {
+  run_roles<ColumnSmem>([&](ColumnSmem& smem) { ColumnLoader(params, maps, statistics, smem).run(queue, columns); },
+                        [&](ColumnSmem& smem, int warpgroup) {
+                          ColumnMath<ColumnSmem>(params, statistics, gradients, smem, warpgroup).run();
+                        });
+}
+
+}  // namespace cubind::attention

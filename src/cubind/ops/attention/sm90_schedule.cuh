@@ -1,0 +1,92 @@
+// Orders a queue so that uneven lists end together. Works far above the mean cost go first, heaviest class first; the
+// rest keep their own order, in which neighbours share what they read from L2. One block does it all.
+#pragma once
+
+#include "cubind/ops/attention/sm90_lists.cuh"
+#include "cubind/ops/attention/sm90_queue.cuh"
+
+namespace cubind::attention {
+
+inline constexpr int kCostClasses = 4;
+/// A shorter piece would spend more on its partial sums than it saves.
+inline constexpr int kShortestPiece = 16;
+
+struct Cut {
+  int pieces, cost_class;
+};
+
+/// `slots` is how many pieces the cut items may have in all.
+template <class Cost>
+__device__ void schedule(const Queue& queue, int slots, Cost cost_of) {
+  const int share = ceil_div(queue.items, blockDim.x);
+  const int begin = min(threadIdx.x * share, queue.items);
+  const int end = min(begin + share, queue.items);
+  int64_t own_cost = 0;
+#pragma unroll 4
+  for (int item = begin; item < end; ++item) own_cost += cost_of(item);
+  const int64_t total = scan_block(own_cost).total;
+  const int64_t mean = total / queue.items + 1;
+  // An item above this length has fewer than 2 * cost / longest pieces, so all of them fit the slots.
+  const int longest = slots == 0 ? 0x7FFFFFFF : min(max(2 * total / slots + 1, int64_t{kShortestPiece}), 0x7FFFFFFFll);
+  const auto cut = [&](int item) {
+    const int cost = cost_of(item);
+    const int pieces = max(1, ceil_div(cost, longest));
+    const int each = cost / pieces;
+    return Cut{pieces, each >= 32 * mean ? 0 : (each >= 8 * mean ? 1 : (each >= 2 * mean ? 2 : 3))};
+  };
+
+  int places[kCostClasses] = {};
+  int slot = 0;
+  for (int item = begin; item < end; ++item) {
+    const auto [pieces, cost_class] = cut(item);
+#pragma unroll
+    for (int at = 0; at < kCostClasses; ++at) places[at] += at == cost_class ? pieces : 0;
+    if (pieces > 1) slot += pieces;
+  }
+  int length = 0;
+#pragma unroll
+  for (int& place : places) {
+    const Scan<int> scan = scan_block(place);
+    place = length + scan.before;
+    length += scan.total;
+  }
+  slot = scan_block(slot).before;
+  for (int item = begin; item < end; ++item) {
+    const auto [pieces, cost_class] = cut(item);
+    int place = 0;
+#pragma unroll
+    for (int at = 0; at < kCostClasses; ++at) {
+      place += at == cost_class ? places[at] : 0;
+      places[at] += at == cost_class ? pieces : 0;
+    }
+    for (int piece = 0; piece < pieces; ++piece) queue.works[place + piece] = {item, piece, pieces, slot};
+    if (pieces > 1) slot += pieces;
+  }
+  if (threadIdx.x != 0) return;
+  *queue.taken = 0;
+  *queue.length = length;
+}
+
+__global__ void __launch_bounds__(1024, 1) schedule_rows(const __grid_constant__ Params params, const Queue queue) {
+  const int tiles = ceil_div(params.q_len, kBlock);
+  schedule(queue, 0, [&](int item) {
+    const auto [batch, head, tile] = queue.place_of(item, params.heads, tiles);
+    return row_list(params, batch, head, tiles - 1 - tile).count;
+  });
+}
+
+/// Also zeroes the counters at which the pieces of a column meet.
+__global__ void __launch_bounds__(1024, 1) schedule_columns(const __grid_constant__ Params params, const Queue queue,
+                                                            const Columns columns, int slots, int* arrivals) {
+  for (int at = threadIdx.x; at < slots * (kBlock / 16); at += blockDim.x) arrivals[at] = 0;
+  schedule(queue, slots, [&](int item) {
+    const auto [batch, kv_head, block] = queue.place_of(item, params.kv_heads, params.kv_blocks);
+    const int keys = keys_of(params, batch);
+    const Span real = real_keys(params, batch, keys, block);
+    const Span entries =
+        column_list(params, columns, batch, kv_head, block, real, diagonal_shift(params, keys)).entries;
+    return (entries.end - entries.begin) * columns.repeats;
+  });
+}
+
+}  // namespace cubind::attention

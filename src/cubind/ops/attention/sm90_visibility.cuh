@@ -1,0 +1,132 @@
+// Which keys a query sees: first for whole tiles, which loaders skip or flag, then for the scores of a flagged tile.
+//
+// A block with padding is loaded so that its real tokens end the tile and TMA fills the start with zeros. NaN in the
+// padding is then never read, at no cost. Column c of the tile is key block * kBlock - pad + c, for c >= pad.
+#pragma once
+
+#include "cubind/device/fragment.cuh"
+#include "cubind/ops/attention/sm90_params.cuh"
+
+namespace cubind::attention {
+
+/// Half-open.
+struct Span {
+  int begin, end;
+};
+
+__device__ __forceinline__ int keys_of(const Params& params, int batch) {
+  return kHasLengths ? clamp(__ldg(params.data_of(params.kv_lengths, batch, 1)), 0, params.kv_len) : params.kv_len;
+}
+
+/// Query i lies on the diagonal at key i + shift.
+__device__ __forceinline__ int diagonal_shift(const Params& params, int keys) {
+  return kBottomRight ? keys - params.q_len : 0;
+}
+
+/// The tokens of a block that are neither padding nor past the end.
+__device__ __forceinline__ Span real_keys(const Params& params, int batch, int keys, int block) {
+  int size = kBlock;
+  if constexpr (kHasBlockSizes) size = __ldg(params.data_of(params.kv_block_sizes, batch, params.kv_blocks) + block);
+  return {block * kBlock, block * kBlock + max(0, min(min(size, kBlock), keys - block * kBlock))};
+}
+
+/// Of `limit` keys, those that the window lets any of the queries see.
+__device__ __forceinline__ Span keys_in_window(const Params& params, Span queries, int shift, int limit) {
+  return {kHasLeft ? max(0, queries.begin + shift - params.left) : 0,
+          kHasRight ? clamp(queries.end + shift + params.right, 0, limit) : limit};
+}
+
+__device__ __forceinline__ Span queries_in_window(const Params& params, Span keys, int shift) {
+  return {kHasRight ? max(0, keys.begin - shift - params.right) : 0,
+          kHasLeft ? clamp(keys.end - shift + params.left, 0, params.q_len) : params.q_len};
+}
+
+__device__ __forceinline__ int2 segment_range(const int2* ranges, int batch, int length, Span tokens) {
+  ranges += int64_t{batch} * ceil_div(length, kSegmentTokens);
+  int at = tokens.begin / kSegmentTokens;
+  int2 range = __ldg(ranges + at);
+#pragma unroll 1
+  while (++at * kSegmentTokens < tokens.end) {
+    const int2 more = __ldg(ranges + at);
+    range = {min(range.x, more.x), max(range.y, more.y)};
+  }
+  return range;
+}
+
+enum Coverage : int { kHidden = -1, kWhole = 0, kPartial = 1 };
+
+__device__ __forceinline__ Coverage coverage(const Params& params, int batch, Span queries, Span keys, int shift) {
+  const Span window = keys_in_window(params, queries, shift, keys.end);
+  if (queries.begin >= queries.end || max(window.begin, keys.begin) >= window.end) return kHidden;
+  bool partial = keys.end - keys.begin < kBlock;
+  if constexpr (kHasLeft) partial |= keys.begin < queries.end - 1 + shift - params.left;
+  if constexpr (kHasRight) partial |= keys.end - 1 > queries.begin + shift + params.right;
+  if constexpr (kHasSegments) {
+    const int2 of_queries = segment_range(params.q_segment_ranges, batch, params.q_len, queries);
+    const int2 of_keys = segment_range(params.kv_segment_ranges, batch, params.kv_len, keys);
+    if (of_queries.y < of_keys.x || of_keys.y < of_queries.x) return kHidden;
+    partial |= min(of_queries.x, of_keys.x) != max(of_queries.y, of_keys.y);
+  }
+  return partial ? kPartial : kWhole;
+}
+
+/// Applies the softcap's tanh, or a scale that cannot wait. Multiplying by exp2_scale then gives logits in base 2.
+template <int kCount>
+__device__ __forceinline__ void shape_scores(const Params& params, float (&scores)[kCount]) {
+  if constexpr (kHasSoftcap || kScaleFirst) {
+#pragma unroll
+    for (float& score : scores)
+      score = kHasSoftcap ? fast_tanh(score * params.score_scale) : score * params.score_scale;
+  }
+}
+
+/// The softcap's derivative at a shaped score; 0 for a hidden one.
+__device__ __forceinline__ float softcap_slope(float score) { return kHasSoftcap ? fmaxf(0, 1 - score * score) : 1; }
+
+/// One side of a tile of scores: its segment ids, and the token at its row or column 0.
+struct Side {
+  const int* segment_ids;
+  int length;
+  int first;
+
+  __device__ __forceinline__ int segment_at(int at) const {
+    return __ldg(segment_ids + clamp(first + at, 0, length - 1));
+  }
+};
+
+__device__ __forceinline__ Side query_side(const Params& params, int batch, int first) {
+  return {params.data_of(params.q_segment_ids, batch, params.q_len), params.q_len, first};
+}
+
+__device__ __forceinline__ Side key_side(const Params& params, int batch, int first) {
+  return {params.data_of(params.kv_segment_ids, batch, params.kv_len), params.kv_len, first};
+}
+
+/// Sets to -inf the scores of other segments, and those outside the columns that `visible(row)` gives.
+template <int kColumns, bool kHasEnd, class Visible>
+__device__ __forceinline__ void hide_scores(float* scores, Side rows, Side columns, Visible visible) {
+  uint32_t foreign[2] = {0, 0};
+  if constexpr (kHasSegments) {
+    const int own[2] = {rows.segment_at(fragment_row()), rows.segment_at(fragment_row() + 8)};
+#pragma unroll 4
+    for (int bit = 0; bit < kColumns / 4; ++bit) {
+      const int id = columns.segment_at(fragment_column() + bit / 2 * 8 + bit % 2);
+      foreign[0] |= uint32_t{id != own[0]} << bit;
+      foreign[1] |= uint32_t{id != own[1]} << bit;
+    }
+  }
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const Span span = visible(fragment_row() + 8 * half);
+    const int begin = span.begin - fragment_column();
+    const int end = span.end - fragment_column();
+#pragma unroll
+    for (int bit = 0; bit < kColumns / 4; ++bit) {
+      const int column = bit / 2 * 8 + bit % 2;
+      const bool hidden = column < begin || (kHasEnd && column >= end) || (foreign[half] >> bit & 1) != 0;
+      if (hidden) scores[bit / 2 * 4 + 2 * half + bit % 2] = -infinity();
+    }
+  }
+}
+
+}  // namespace cubind::attention
