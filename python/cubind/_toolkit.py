@@ -7,7 +7,7 @@ import functools
 def _include_dirs() -> list[str]:
     from cuda import pathfinder
 
-    found = (pathfinder.find_nvidia_header_directory(name) for name in ("cudart", "nvcc", "cccl"))
+    found = (pathfinder.find_nvidia_header_directory(name) for name in ("cudart", "cccl"))
     return list(dict.fromkeys(folder for folder in found if folder))
 
 

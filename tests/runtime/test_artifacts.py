@@ -106,6 +106,22 @@ def test_a_missing_part_of_cuda_names_its_package(monkeypatch, tmp_path):
         cb.Module("#include <cuda_fp16.h>\n__global__ void run() {}")["run"].compile("sm_90a")
 
 
+def test_the_toolkit_has_the_headers_that_the_packages_lack(monkeypatch, tmp_path):
+    headers = {
+        "package/cuda_fp16.h": "#include <nv/target>\n#define VALUE FROM_CCCL",
+        "toolkit/include/cuda_fp16.h": "#error the package comes first",
+        "toolkit/include/cccl/nv/target": "#define FROM_CCCL 4242",
+    }
+    for name, text in headers.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert module["add_one"].compile("sm_90a"), "NVRTC is open before it is hidden"
+    monkeypatch.setattr(_toolkit, "locate", lambda part: [tmp_path / "package"])
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "toolkit"))
+    source = "#include <cuda_fp16.h>\n__global__ void run(int* out) { *out = VALUE; }"
+    assert "4242" in cb.Module(source)["run"].compile("sm_90a").ptx
+
+
 def test_an_architecture_that_nvrtc_does_not_know_is_declined():
     with pytest.raises(cb.Unsupported, match=r"cannot compile for sm_990.*nvidia-cuda-nvrtc"):
         module["add_one"].compile("sm_990")

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 
 #include "cubind/base/settings.h"
@@ -53,9 +54,15 @@ std::vector<std::string> nvrtc_candidates() {
 
 std::vector<std::filesystem::path> toolkit_include_dirs() {
   std::vector<std::filesystem::path> dirs = locate("include");
-  if (!dirs.empty()) return dirs;
+  // PyTorch installs only the first of the three packages of headers, and that one includes the others.
+  const auto is_found = [&](const char* header) {
+    return std::ranges::any_of(dirs, [&](const auto& dir) { return is_there(dir / header); });
+  };
+  if (is_found("cuda_fp16.h") && is_found("crt/host_defines.h") && is_found("nv/target")) return dirs;
   for (const auto& root : toolkit_roots()) {
-    if (is_there(root / "include" / "cuda_fp16.h")) return {root / "include", root / "include" / "cccl"};
+    if (!is_there(root / "include" / "cuda_fp16.h")) continue;
+    dirs.insert(dirs.end(), {root / "include", root / "include" / "cccl"});
+    break;
   }
   return dirs;
 }
