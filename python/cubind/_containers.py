@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 
@@ -13,7 +13,7 @@ class Container:
     arrays: Sequence[str]
     static: Sequence[str]
 
-    def rebuild(self, static_values: Sequence[Any], children: Sequence[Any]) -> Any:
+    def rebuild(self, static_values: Sequence[Any], children: Iterable[Any]) -> Any:
         """It skips `__init__`, since frameworks put all kinds of things in place of the arrays."""
         instance: Any = object.__new__(self.cls)
         for field, value in zip((*self.arrays, *self.static), (*children, *static_values), strict=True):

@@ -41,8 +41,8 @@ def quantize(x: Array, direction: Literal["rowwise", "colwise"] = ..., **options
 def quantize(x: Array, direction: Literal["both"], **options: Any) -> tuple[Mxfp8, Mxfp8]: ...
 @overload
 def quantize(x: Array, direction: str, **options: Any) -> Mxfp8 | tuple[Mxfp8, Mxfp8]: ...
-@entry
-def quantize(  # type: ignore[misc]  # The overloads leave the options to this signature.
+@entry  # type: ignore[misc]  # The overloads leave the options to this signature.
+def quantize(
     x: Array,
     direction: str = "rowwise",
     *,

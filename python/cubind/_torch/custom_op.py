@@ -97,7 +97,7 @@ def _refuse_gradient(ctx: Any, cotangents: Any) -> None:
     raise Unsupported(_find(ctx.key).why_no_gradient())
 
 
-_library = torch.library.Library("cubind", "DEF")  # type: ignore[no-untyped-call]
+_library = torch.library.Library("cubind", "DEF")
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_contiguous_strides)
 torch.library.define("cubind::call", "(Tensor[] inputs, str key, str outputs) -> Tensor[]", lib=_library, tags=_TAGS)
 torch.library.impl("cubind::call", "default", _run, lib=_library)
