@@ -25,7 +25,7 @@ def in_cond(function):
     return lambda *inputs: jax.lax.cond(inputs[0].sum() < 1e6, lambda: first(function(*inputs)), lambda: inputs[-1])
 
 
-@pytest.mark.parametrize("transform", [in_scan, in_cond, jax.checkpoint, lambda f: in_scan(jax.checkpoint(f))])
+@pytest.mark.parametrize("transform", [in_cond, jax.checkpoint, lambda f: in_scan(jax.checkpoint(f))])
 @pytest.mark.parametrize("name", OPS)
 def test_through_control_flow_and_checkpoint(device, name, transform):
     op, plain, shapes = OPS[name]

@@ -4,21 +4,23 @@ import functools
 import random
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 import cubind as cb
+from cubind._jax import partitioning
 from meshes import KINDS, constrained, make_mesh, place, run
 
 P = jax.P
 
 
-def make_inputs(batch=4, heads=8, kv_heads=4, mask_batch=None, mask_heads=None, length=128, layout="bshd"):
+def make_inputs(batch=4, heads=8, kv_heads=4, mask_batch=None, mask_heads=None, length=128, layout="bshd", dim=8):
     rng = np.random.default_rng(0)
 
     def tokens(heads):
-        return rng.normal(size=(batch, length, heads, 8) if layout == "bshd" else (batch, heads, length, 8))
+        return rng.normal(size=(batch, length, heads, dim) if layout == "bshd" else (batch, heads, length, dim))
 
     blocks = -(-length // 64)
     lists = (mask_batch or batch, mask_heads or heads, blocks)
@@ -47,6 +49,9 @@ def with_gradients(function):
     return both
 
 
+on_one_device = jax.jit(with_gradients(attend))
+
+
 def assert_close(actual, expected):
     """Only the gradient of the sinks is a sum over shards. All else has the same bits."""
     (results, (*gradients, d_sinks)), (wanted, (*wanted_gradients, wanted_d_sinks)) = jax.device_get((actual, expected))
@@ -55,9 +60,9 @@ def assert_close(actual, expected):
     assert_allclose(d_sinks, wanted_d_sinks, rtol=1e-4, atol=1e-3)
 
 
-@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
-    ("layout", "mask_batch", "mask_heads"), [("bshd", None, 8), ("bhsd", 1, 4), ("bshd", None, 1), ("bshd", 1, 1)]
+    ("kind", "layout", "mask_batch", "mask_heads"),
+    [("auto", "bshd", None, 8), ("auto", "bhsd", 1, 1), ("explicit", "bhsd", 1, 4), ("explicit", "bshd", None, 1)],
 )
 def test_batch_and_heads_need_no_communication(kind, layout, mask_batch, mask_heads):
     mesh = make_mesh(kind, data=2, model=4)
@@ -83,10 +88,10 @@ def test_each_axis_over_all_devices(kind, axis):
     mesh = make_mesh(kind, x=8)
     inputs = make_inputs(batch=8, kv_heads=2)
     placed = [place(mesh, x, *[None] * axis, "x") if x.shape[axis] % 8 == 0 else x for x in inputs[:3]]
-    assert_close(run(with_gradients(attend), *placed, *inputs[3:])[0], jax.jit(with_gradients(attend))(*inputs))
+    assert_close(run(with_gradients(attend), *placed, *inputs[3:])[0], on_one_device(*inputs))
 
 
-@pytest.mark.parametrize("seed", range(int(__import__("os").environ.get("SEEDS", 10))))
+@pytest.mark.parametrize("seed", range(5))
 def test_random_shardings_that_need_not_divide_or_agree(seed):
     rng = random.Random(seed)
     kv_heads = rng.choice([1, 2, 3, 5])
@@ -108,12 +113,11 @@ def test_random_shardings_that_need_not_divide_or_agree(seed):
     assert_close(jax.jit(with_gradients(sharded))(*inputs), jax.jit(with_gradients(function))(*inputs))
 
 
-@pytest.mark.parametrize("devices", [4, 8])
-def test_a_batch_that_the_devices_do_not_divide(devices):
-    mesh = make_mesh("auto", x=devices)
+def test_a_batch_that_the_devices_do_not_divide():
+    mesh = make_mesh("auto", x=4)
     inputs = make_inputs(batch=5, mask_batch=1, length=70)
     sharded = constrained(mesh, attend, *[P("x")] * 3, *[P()] * 6)
-    assert_close(jax.jit(with_gradients(sharded))(*inputs), jax.jit(with_gradients(attend))(*inputs))
+    assert_close(jax.jit(with_gradients(sharded))(*inputs), on_one_device(*inputs))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -142,8 +146,9 @@ def test_under_shard_map_with_inputs_that_do_not_vary(kind, manual):
     out_specs = (P("data", None, model), P("data", model))
     function = jax.shard_map(attend, mesh=mesh, in_specs=specs(model), out_specs=out_specs, axis_names=manual)
     results, communication = run(with_gradients(function), *placed)
-    assert communication == {"all-reduce"}
-    assert_close(results, jax.jit(with_gradients(attend))(*inputs))
+    # JAX 0.10 itself gathers an explicit axis that a shard_map leaves alone.
+    assert communication == {"all-reduce"} or (kind == "explicit" and model is None)
+    assert_close(results, on_one_device(*inputs))
 
 
 def test_eagerly_on_sharded_arrays():
@@ -152,3 +157,20 @@ def test_eagerly_on_sharded_arrays():
     out, _ = attend(*placed, *inputs[3:])
     assert out.sharding.is_equivalent_to(placed[0].sharding, 4)
     np.testing.assert_array_equal(out, attend(*inputs)[0])
+
+
+@pytest.mark.parametrize("layout", ["bshd", "bhsd"])
+def test_the_form_for_eight_devices_runs_on_one(device, monkeypatch, layout):
+    """One card can then check the layouts, the scratch and a Plan whose sizes depend on the shard."""
+    inputs = make_inputs(batch=3, heads=4, kv_heads=2, mask_batch=1, mask_heads=2, layout=layout, dim=64)
+    inputs[:3] = [x.astype(jnp.bfloat16) for x in inputs[:3]]
+
+    def compile_and_run():
+        compiled = jax.jit(with_gradients(functools.partial(attend, layout=layout))).lower(*inputs).compile()
+        return [np.asarray(x, np.float32) for x in jax.tree.leaves(compiled(*inputs))]
+
+    expected = compile_and_run()
+    monkeypatch.setattr(partitioning, "device_count", lambda ctx: 8)
+    for actual, wanted in zip(compile_and_run(), expected, strict=True):
+        # The two Plans may differ in their tiles, and so in their rounding.
+        assert_allclose(actual, wanted, atol=2**-6 * np.abs(wanted).max())

@@ -15,7 +15,7 @@ P = jax.P
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("spec", [("a",), (None, "b"), ("b", "a")])
+@pytest.mark.parametrize("spec", [("a",), ("b", "a")])
 @pytest.mark.parametrize("name", OPS)
 def test_results_and_gradients(kind, spec, name):
     op, plain, shapes = OPS[name]

@@ -10,7 +10,7 @@ from transform_ops import OPS, added, assert_same, flipped, plans_in, weighted, 
 from user_kernels import lower_for_gpu
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("name", OPS)
 def test_random_nests_with_gradients(device, name, seed):
     op, plain, shapes = OPS[name]

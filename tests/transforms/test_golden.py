@@ -1,0 +1,54 @@
+"""Files that an earlier version wrote, which this one must still read and run."""
+
+import jax
+import numpy as np
+import pytest
+
+import cubind as cb
+from cubind import _core
+from golden_programs import GOLDEN, library_program
+from meshes import make_mesh, place, run
+from transform_ops import assert_same, plain_shifted, plans_in, whole_numbers
+
+
+def load(name):
+    return jax.export.deserialize(bytearray((GOLDEN / name).read_bytes()))
+
+
+def test_a_plan_reads_as_it_did():
+    plan = _core.Plan.deserialize((GOLDEN / "plan_v1.bin").read_bytes())
+    assert f"{plan}\n" == (GOLDEN / "plan_v1.txt").read_text()
+
+
+def test_a_plan_is_written_as_it_was():
+    """If the format changes on purpose, raise its version, add a golden file and keep the old one."""
+    stored = (GOLDEN / "plan_v1.bin").read_bytes()
+    assert _core.Plan.deserialize(stored).serialize() == stored
+
+
+def test_the_gpu_program_names_our_target_and_holds_its_plans():
+    text = load("gpu_v1.exported").mlir_module()
+    assert f"@{cb.XLA_TARGETS[0]}(" in text
+    assert sorted(plan.name for plan in plans_in(text)) == ["shifted", "weighted"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(3, 5), (700, 33)])
+def test_the_gpu_program_runs(shape):
+    w, x = whole_numbers(shape[1:], shape)
+    assert_same(load("gpu_v1.exported").call(w, x), plain_shifted(x * w))
+
+
+@pytest.mark.parametrize(("batch", "length"), [(1, 3), (3, 70)])
+def test_the_cpu_program_runs(batch, length):
+    inputs = whole_numbers((batch, 4, length, 8), (batch, 2, length, 8), (4,))
+    assert_same(load("cpu_v1.exported").call(*inputs), library_program(*inputs))
+
+
+def test_the_sharded_program_runs_without_communication():
+    mesh = make_mesh("auto", data=4, model=2)
+    q, k, sinks = whole_numbers((4, 4, 9, 8), (4, 2, 9, 8), (4,))
+    placed = (place(mesh, q, "data", "model"), place(mesh, k, "data", "model"), place(mesh, sinks))
+    results, communication = run(load("cpu_sharded_v1.exported").call, *placed)
+    assert not communication
+    jax.tree.map(np.testing.assert_array_equal, results, library_program(q, k, sinks))
