@@ -174,3 +174,17 @@ def test_the_form_for_eight_devices_runs_on_one(device, monkeypatch, layout):
     for actual, wanted in zip(compile_and_run(), expected, strict=True):
         # The two Plans may differ in their tiles, and so in their rounding.
         assert_allclose(actual, wanted, atol=2**-6 * np.abs(wanted).max())
+
+
+def test_through_scan_and_checkpoint_on_a_mesh_with_both_kinds_of_axes():
+    mesh = jax.make_mesh((2, 4), ("data", "model"), axis_types=(KINDS["explicit"], KINDS["auto"]))
+    inputs = make_inputs(length=20)[:3]
+
+    @jax.grad
+    def gradient(qkv):
+        layer = jax.checkpoint(lambda q, _: (cb.attention(q, *qkv[1:]), None))
+        return (jax.lax.scan(layer, qkv[0], length=2)[0] ** 2).sum()
+
+    results, communication = run(gradient, [place(mesh, x, "data", None, "model") for x in inputs])
+    assert not communication
+    jax.tree.map(np.testing.assert_array_equal, results, jax.jit(gradient)(inputs))

@@ -36,6 +36,20 @@ def test_vmap_over_a_sharded_axis(kind, name):
     assert_same(results, with_gradients(jax.vmap(plain, axes))(*inputs))
 
 
+@pytest.mark.parametrize("manual", [False, True])
+def test_a_reference_takes_any_explicit_shardings_that_the_kernel_would(manual):
+    @cb.op(outputs=lambda x, y: x, reference=lambda x, y: (x + y).reshape(-1).cumsum().reshape(x.shape))
+    def running_sum(plan, x, y, out):
+        raise AssertionError("only the reference runs")
+
+    mesh = make_mesh("explicit", a=2, b=2, c=2)
+    x, y = whole_numbers((4, 8), (4, 8))
+    settings = {"mesh": mesh, "in_specs": P(), "out_specs": P(), "axis_names": {"c"}}
+    function = jax.shard_map(running_sum, **settings) if manual else running_sum
+    result = jax.jit(function)(place(mesh, x, "a", "b"), place(mesh, y, "b", "a"))
+    assert_same(result, (x + y).cumsum().reshape(x.shape))
+
+
 def test_explicit_types_keep_the_independent_axes_only():
     mesh = make_mesh("explicit", a=4, b=2)
     x = place(mesh, *whole_numbers((4, 3, 8)), "a", None, "b")

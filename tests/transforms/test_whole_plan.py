@@ -113,7 +113,7 @@ CASES = {
     "struct": (odd_elements, (601,), lambda x: x[1::2] / 2 - 3, "strided({x + 4 bytes, 2, -3, 0.5, out, 300})"),
     "cluster": (cluster_ranks, (1,), lambda x: np.int32([[400, 401] * 2, [402, 403] * 2]), "cluster=(2, 2)"),
     "programmatic": (plus_three, (64,), lambda x: x + 3, "(scratch1, out)\n          grid=1 block=64 programmatic"),
-    "tensor map": (swizzled_tile, (12, 40), expected_tile, "{4, tensor_map(x + 160 bytes, shape=[6, 24], box=[8, 32]"),
+    "tensor map": (swizzled_tile, (12, 64), expected_tile, "{4, tensor_map(x + 256 bytes, shape=[6, 24], box=[8, 32]"),
     "fills": (constants, (1,), expected_constants, "with 0x3fc0\n  fill    operand2 with 0xfe"),
 }
 

@@ -10,7 +10,7 @@ from jax.interpreters import mlir
 
 from cubind import _core
 from cubind._invocation import Invocation
-from cubind._jax import partitioning
+from cubind._jax import mesh_types, partitioning
 from cubind._jax.shapes import specs_of, to_jax_dim
 from cubind._reference import run_reference
 from cubind._spec import Spec
@@ -62,8 +62,12 @@ def lower_for_cpu(ctx: mlir.LoweringRuleContext, *operands: Any, op: Invocation)
 
 def lower_reference(ctx: mlir.LoweringRuleContext, *operands: Any, op: Invocation) -> Sequence[Any]:
     outputs = [(aval.shape, aval.dtype) for aval in ctx.avals_out]
-    rule = mlir.lower_fun(lambda *inputs: run_reference(op, inputs, outputs, jnp.asarray), multiple_results=True)
-    return list(rule(ctx, *operands))
+
+    def reference(*inputs: Any) -> list[Any]:
+        return run_reference(op, inputs, outputs, jnp.asarray)
+
+    function = mesh_types.with_automatic_axes(reference, ctx.avals_in, ctx.avals_out)
+    return list(mlir.lower_fun(function, multiple_results=True)(ctx, *operands))
 
 
 def _is_empty(ctx: mlir.LoweringRuleContext) -> bool:

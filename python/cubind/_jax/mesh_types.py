@@ -1,7 +1,7 @@
 """What JAX's types say of a mesh: the explicit axes that shard an array, and the manual ones over which it varies."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -32,7 +32,7 @@ def place_outputs(op: Invocation, inputs: Sequence[Any], outputs: Sequence[Any])
         return list(outputs)
     specs: list[list[Any]] = [[None] * aval.ndim for aval in outputs]
     taken: set[Any] = set()
-    for split in op.splits(specs_of(inputs)) if any(map(is_sharded, inputs)) else []:
+    for split in op.splits(specs_of(inputs)) if any(map(_is_sharded, inputs)) else []:
         axes = split.axes
         entries = [aval.sharding.spec[axis] for aval, axis in zip(inputs, axes, strict=False) if axis is not None]
         names = next((names for names in map(_names, entries) if names and taken.isdisjoint(names)), ())
@@ -48,8 +48,20 @@ def place_outputs(op: Invocation, inputs: Sequence[Any], outputs: Sequence[Any])
     ]
 
 
-def is_sharded(aval: Any) -> bool:
-    return any(entry is not None for entry in aval.sharding.spec)
+def with_automatic_axes(
+    function: Callable[..., list[Array]], inputs: Sequence[Any], outputs: Sequence[Any]
+) -> Callable[..., list[Array]]:
+    """Leaves a function's shardings to XLA. With explicit axes, JAX would refuse some that the op itself takes."""
+    if not any(map(_is_sharded, inputs)):
+        return function
+
+    def automatic(*arrays: Array) -> list[Array]:
+        mesh = outputs[0].sharding.mesh
+        with jax.sharding.use_abstract_mesh(mesh):
+            specs = [aval.sharding.spec for aval in outputs]
+            return list(jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=specs)(*arrays))
+
+    return automatic
 
 
 def shard_like(array: Array, aval: Any) -> Array:
@@ -66,6 +78,10 @@ def shard_leading(array: Array, entry: Any) -> Array:
     aval = jax.typeof(array)
     spec = PartitionSpec(entry, *aval.sharding.spec[1:])
     return array if aval.sharding.spec[0] == entry else jax.sharding.reshard(array, aval.sharding.update(spec=spec))
+
+
+def _is_sharded(aval: Any) -> bool:
+    return any(entry is not None for entry in aval.sharding.spec)
 
 
 def _varying(avals: Any) -> frozenset[Any]:
