@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cubind import _frameworks
+from cubind._entry import entry
 from cubind._errors import InvalidArgument
 from cubind._spec import Array, Spec
 
@@ -35,6 +36,7 @@ def check_block_size(op: str, block_size: Any) -> None:
         raise InvalidArgument(f"{op}: block_size is {block_size!r:.80}; pass 64 or 128")
 
 
+@entry
 def from_dense(blocks: Array) -> Lists:
     xp, spec = _inspect("BlockMask.from_dense", "blocks", blocks)
     if spec.dtype != np.bool_:
@@ -42,6 +44,7 @@ def from_dense(blocks: Array) -> Lists:
     return _compact(xp, _positions(xp, blocks), blocks, blocks.shape[-1])
 
 
+@entry
 def from_scores(scores: Array, top_k: int) -> Lists:
     op = "BlockMask.from_scores"
     xp, spec = _inspect(op, "scores", scores)

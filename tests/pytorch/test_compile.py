@@ -1,5 +1,6 @@
 """torch.compile, torch.export and torch.library's own checks."""
 
+import numpy as np
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -75,6 +76,22 @@ def test_containers_go_in_and_out(device):
     assert_same(from_scores(scores), cb.attention(q, k, v, mask))
 
 
+def test_attributes_that_a_graph_cannot_hold(device):
+    (x,) = normal(device, (4, 64))
+    q = cb.mxfp8.quantize(x)
+    function = compiled(lambda dtype: cb.mxfp8.dequantize(q, dtype, backend=None))
+    for dtype in (np.float16, np.float32, np.dtype("float16"), np.dtype("float32")):
+        assert_same(function(dtype), cb.mxfp8.dequantize(q, dtype))
+
+
+def test_an_error_keeps_its_message(device):
+    x = torch.ones(32, dtype=torch.int32, device=device)
+    with pytest.raises(torch._dynamo.exc.Unsupported, match=r"x is int32\[32\]"):
+        compiled(lambda x: cb.mxfp8.quantize(x))(x)
+    with pytest.raises(cb.InvalidArgument, match=r"x is int32\[32\]"):
+        torch.compile(lambda x: cb.mxfp8.quantize(x + 1), backend="aot_eager")(x)
+
+
 def test_vmap_inside_a_compiled_function(device):
     inputs = tensors(device, (8,), (3, 4, 8))
     assert_same(compiled(torch.vmap(weighted, (None, 0)))(*inputs), plain_weighted(*inputs))
@@ -112,7 +129,11 @@ def test_opcheck_passes_for_every_call_forward_and_backward(device):
         cb.mxfp8.dequantize(cb.mxfp8.quantize(*normal(device, (40, 64))))
     assert len(calls) == len(OPS) + 4
     for inputs, key, outputs in calls.values():
-        torch.library.opcheck(torch.ops.cubind.call.default, ([x.detach() for x in inputs], key, outputs))
+        arguments = ([x.detach() for x in inputs], key, outputs)
+        if not any(x.dtype.itemsize == 1 for x in inputs):
+            torch.library.opcheck(torch.ops.cubind.call.default, arguments)
+        else:  # Its check of the schema computes with the inputs, which PyTorch cannot do for fp8.
+            torch.library.opcheck(torch.ops.cubind.call.default, arguments, test_utils=["test_faketensor", "test_aot_dispatch_dynamic"])
     inputs, key, outputs = next(iter(calls.values()))
     tracked = [x.detach().requires_grad_() for x in inputs]
     torch.library.opcheck(

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
 
 from cubind._errors import InvalidArgument, Unsupported
@@ -15,8 +16,11 @@ from cubind._torch.eager import is_transformed
 
 
 def may_differentiate(leaves: Sequence[Any]) -> bool:
+    """False inside a function's own forward pass, where PyTorch switches both modes off."""
+    if forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled():
+        return True
     # A transform's wrapper does not show whether the tensor inside it needs a gradient.
-    return is_transformed() or (torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in leaves))
+    return torch.is_grad_enabled() and (is_transformed() or any(getattr(x, "requires_grad", False) for x in leaves))
 
 
 def with_gradient(

@@ -2,14 +2,26 @@
 
 from __future__ import annotations
 
+import dataclasses
+import enum
 from typing import Any
 
+import numpy as np
 import torch
+from torch._guards import TracingContext
 from torch.utils import _pytree as pytree
 
 from cubind import _entry
 from cubind._containers import Container, map_leaves
+from cubind._errors import Error
 from cubind._import_hook import when_imported
+
+
+@dataclasses.dataclass(frozen=True)
+class _Static:
+    """A value that a graph cannot hold. As a pytree with no leaves, it travels in the structure."""
+
+    value: Any
 
 
 def register(container: Container) -> None:
@@ -32,13 +44,34 @@ def register(container: Container) -> None:
     )
 
 
+def _call_opaquely(handle: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """torch.compile reads this function, and puts `_call` in its graph."""
+    result = _call(handle, *map_leaves(_hide, (args, kwargs)))
+    if isinstance(result, _Static):
+        kind, message = result.value
+        raise kind(message)
+    return result
+
+
 def _call(handle: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    args, kwargs = map_leaves(_static, (args, kwargs))
-    return _entry.functions[handle](*args, **kwargs)
+    args, kwargs = map_leaves(_reveal, (args, kwargs))
+    try:
+        return _entry.functions[handle](*args, **kwargs)
+    except Error as error:
+        if TracingContext.try_get() is None:  # The graph is running.
+            raise
+        # torch.compile would drop the message of an error that is raised here.
+        return _Static((type(error), str(error)))
 
 
-def _static(value: Any) -> Any:
-    """Taking a symbolic number's value makes torch.compile compile again for another."""
+def _hide(value: Any) -> Any:
+    return _Static(value) if value is None or isinstance(value, (enum.Enum, type, np.dtype)) else value
+
+
+def _reveal(value: Any) -> Any:
+    if isinstance(value, _Static):
+        return value.value
+    # Taking a symbolic number's value makes torch.compile compile again for another.
     for symbolic, plain in ((torch.SymInt, int), (torch.SymFloat, float), (torch.SymBool, bool)):
         if isinstance(value, symbolic):
             return plain(value)
@@ -46,7 +79,10 @@ def _static(value: Any) -> Any:
 
 
 def _install() -> None:
-    _entry.call_opaquely = torch._dynamo.nonstrict_trace(_call)
+    global _call
+    _call = torch._dynamo.nonstrict_trace(_call)
+    register(Container(_Static, (), ("value",)))
+    _entry.call_opaquely = _call_opaquely
     _entry.is_compiling = torch.compiler.is_dynamo_compiling
 
 
