@@ -292,6 +292,7 @@ class Framework:
         containers: dict[type, Any],
         is_grad_enabled: Callable[[], bool],
         watchers: Sequence[Callable[[], object]],
+        forward_mode: dict[str, Any],
         is_lazy: Callable[[Any], bool],
         copy: Callable[[Any], Any],
         /,

@@ -133,7 +133,9 @@ def test_opcheck_passes_for_every_call_forward_and_backward(device):
         if not any(x.dtype.itemsize == 1 for x in inputs):
             torch.library.opcheck(torch.ops.cubind.call.default, arguments)
         else:  # Its check of the schema computes with the inputs, which PyTorch cannot do for fp8.
-            torch.library.opcheck(torch.ops.cubind.call.default, arguments, test_utils=["test_faketensor", "test_aot_dispatch_dynamic"])
+            torch.library.opcheck(
+                torch.ops.cubind.call.default, arguments, test_utils=["test_faketensor", "test_aot_dispatch_dynamic"]
+            )
     inputs, key, outputs = next(iter(calls.values()))
     tracked = [x.detach().requires_grad_() for x in inputs]
     torch.library.opcheck(

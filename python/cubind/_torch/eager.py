@@ -22,21 +22,14 @@ from cubind._torch.tensors import dense_copy, to_tensor, to_torch_dim, to_torch_
 Runner: TypeAlias = _core.Launcher | Callable[[Sequence[Array]], list[Array]]
 
 
-def is_transformed() -> bool:
-    """True under torch.vmap, the rest of torch.func, and forward-mode differentiation."""
-    return forward_ad._current_level >= 0 or _functorch_is_active()
-
-
-_functorch_is_active = torch._C._are_functorch_transforms_active
-
-
 def describe_framework(exchange_api: object) -> _core.Framework:
     return _core.Framework.make(
         exchange_api,
         [torch.Tensor, torch.nn.Parameter],
         CONTAINERS,
         torch.is_grad_enabled,
-        [torch._C._len_torch_dispatch_stack, torch._C._is_tracing, is_transformed],
+        [torch._C._len_torch_dispatch_stack, torch._C._is_tracing, torch._C._are_functorch_transforms_active],
+        vars(forward_ad),
         lambda tensor: tensor.is_conj() or tensor.is_neg(),
         dense_copy,
     )

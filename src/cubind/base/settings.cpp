@@ -36,6 +36,15 @@ std::optional<std::filesystem::path> path_variable(const char* name) {
   return *value;
 }
 
+/// Each "NAME=value", with its terminating zero.
+template <class Visitor>
+void for_each_raw_setting(const Visitor& visit) {
+  for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
+    const char* text = *entry;
+    if (text[0] == 'C' && text[1] == 'U' && text[2] == 'B') visit(std::string_view(text, std::strlen(text) + 1));
+  }
+}
+
 }  // namespace
 
 PlanSettings PlanSettings::from_environment() {
@@ -54,13 +63,19 @@ PlanSettings PlanSettings::from_environment() {
   return settings;
 }
 
-void append_raw_settings(std::string& key) {
-  for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
-    const char* text = *entry;
-    if (text[0] != 'C' || text[1] != 'U' || text[2] != 'B') continue;
-    key.append(text, std::strlen(text) + 1);
-  }
-  key.push_back('\0');
+std::string raw_settings() {
+  std::string raw;
+  for_each_raw_setting([&](std::string_view entry) { raw += entry; });
+  return raw;
+}
+
+bool raw_settings_are(std::string_view raw) {
+  bool same = true;
+  for_each_raw_setting([&](std::string_view entry) {
+    same = same && raw.starts_with(entry);
+    if (same) raw.remove_prefix(entry.size());
+  });
+  return same && raw.empty();
 }
 
 std::optional<std::filesystem::path> cache_dir_setting() {

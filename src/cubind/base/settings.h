@@ -23,8 +23,9 @@ struct PlanSettings {
   static PlanSettings from_environment();
 };
 
-/// Appends the text of every CUBIND_ variable. It is a cache key for the settings that costs far less than they do.
-void append_raw_settings(std::string& key);
+/// The text of every CUBIND_ variable, and whether it is still that: a test that is cheap enough for each launch.
+std::string raw_settings();
+bool raw_settings_are(std::string_view raw);
 
 /// CUBIND_CACHE_DIR, or `cubind` under the XDG cache folder. Nothing if the user has no home.
 std::optional<std::filesystem::path> cache_dir_setting();

@@ -2,8 +2,7 @@
 
 #include <algorithm>
 #include <bit>
-
-#include "cubind/base/settings.h"
+#include <cstring>
 
 namespace cubind::python {
 namespace {
@@ -12,20 +11,27 @@ constexpr int kMaxDepth = 16;
 
 }  // namespace
 
-template <class Value>
-void CallKey::add_raw(const Value& value) {
-  bytes_->append(reinterpret_cast<const char*>(&value), sizeof(value));
+inline void CallKey::add_bytes(const void* data, size_t count) {
+  if (size_ + count <= bytes_.size()) std::memcpy(bytes_.data() + size_, data, count);
+  size_ += count;
 }
 
-bool CallKey::read(nb::handle arguments, nb::handle keywords) {
-  if (!add(arguments.ptr(), 0) || !add(keywords.ptr(), 0) || tensors_->empty()) return false;
+template <class Value>
+void CallKey::add_raw(const Value& value) {
+  add_bytes(&value, sizeof(value));
+}
+
+bool CallKey::read(const nb::tuple& arguments, const nb::dict& keywords) {
+  const auto add_argument = [&](PyObject* item) { return add(item, 0); };
+  if (!std::ranges::all_of(items_of(arguments), add_argument) || !add_fields(keywords.ptr(), 0)) return false;
+  if (tensors_->empty()) return false;
+  views_->resize(tensors_->size());
   if (!framework_.read_unwatched(*tensors_, *views_)) return false;
   for (const dlpack::View& view : *views_) {
     add_raw(std::array{view.device.device_type, view.device.device_id, view.ndim, std::bit_cast<int32_t>(view.dtype)});
     for (const int64_t size : dlpack::shape_of(view)) add_raw(size);
   }
-  append_raw_settings(*bytes_);
-  return true;
+  return size_ <= bytes_.size();
 }
 
 // Each kind of value starts with a letter of its own, so no two sequences of values have the same bytes.
@@ -40,37 +46,37 @@ bool CallKey::add(PyObject* value, int depth) {
   if (PyDict_CheckExact(value)) return add_fields(value, depth);
   PyObject* type = nb::handle(value).type().ptr();
   if (PyTuple_Check(value) || PyList_CheckExact(value)) {
-    bytes_->push_back('s');
+    add_raw('s');
     add_raw(static_cast<int32_t>(Py_SIZE(value)));
     return add_address(type) &&
            std::ranges::all_of(items_of(value), [&](PyObject* item) { return add(item, depth + 1); });
   }
   if (!framework_.containers.contains(nb::handle(type))) return add_address(value);
-  bytes_->push_back('c');
+  add_raw('c');
   const nb::object fields = nb::getattr(value, "__dict__", nb::none());
   return PyDict_CheckExact(fields.ptr()) && add_address(type) && add_fields(fields.ptr(), depth);
 }
 
 bool CallKey::add_fields(PyObject* dict, int depth) {
-  bytes_->push_back('d');
+  add_raw('d');
   PyObject* name = nullptr;
   PyObject* item = nullptr;
   for (Py_ssize_t at = 0; PyDict_Next(dict, &at, &name, &item) != 0;) {
     if (!add(name, depth + 1) || !add(item, depth + 1)) return false;
   }
-  bytes_->push_back('e');
+  add_raw('e');
   return true;
 }
 
 bool CallKey::add_number_or_text(PyObject* value) {
   if (PyUnicode_CheckExact(value) && PyUnicode_IS_ASCII(value)) {
-    bytes_->push_back('u');
-    bytes_->append(static_cast<const char*>(PyUnicode_DATA(value)), PyUnicode_GET_LENGTH(value));
-    bytes_->push_back('\xFF');
+    add_raw('u');
+    add_bytes(PyUnicode_DATA(value), PyUnicode_GET_LENGTH(value));
+    add_raw('\xFF');
     return true;
   }
   if (PyFloat_CheckExact(value)) {
-    bytes_->push_back('f');
+    add_raw('f');
     add_raw(PyFloat_AS_DOUBLE(value));
     return true;
   }
@@ -78,7 +84,7 @@ bool CallKey::add_number_or_text(PyObject* value) {
   int overflow = 0;
   const int64_t integer = PyLong_AsLongLongAndOverflow(value, &overflow);
   if (overflow != 0) return false;
-  bytes_->push_back('i');
+  add_raw('i');
   add_raw(integer);
   return true;
 }
@@ -87,12 +93,12 @@ bool CallKey::add_number_or_text(PyObject* value) {
 void CallKey::add_tensor(PyObject* tensor) {
   const auto position = static_cast<size_t>(std::ranges::find(*tensors_, tensor) - tensors_->begin());
   if (position == tensors_->size()) tensors_->push_back(tensor);
-  bytes_->push_back('t');
+  add_raw('t');
   add_raw(static_cast<uint32_t>(position));
 }
 
 bool CallKey::add_address(PyObject* value) {
-  bytes_->push_back('a');
+  add_raw('a');
   add_raw(reinterpret_cast<uintptr_t>(value));
   if (pinned_ == nullptr) return true;
   // What has no hash may change in place.

@@ -2,24 +2,24 @@
 #pragma once
 
 #include "cubind/frontends/python/framework.h"
-#include "cubind/frontends/python/spare.h"
+#include "cubind/frontends/python/stack_vector.h"
 
 namespace cubind::python {
 
-/// Covers the settings, every plain argument by its value, and every tensor by its spec and device.
+/// Covers every plain argument by its value, and every tensor by its spec and device.
 class CallKey {
  public:
   /// Other objects are told apart by their address, and are added to `pinned`, if there is one, to keep it theirs.
   explicit CallKey(const Framework& framework, std::vector<nb::object>* pinned = nullptr)
-      : framework_(framework), pinned_(pinned) {}
+      : framework_(framework), pinned_(pinned) {}  // NOLINT(cppcoreguidelines-pro-type-member-init)
 
   /// False if the framework has to see the call, or its arguments cannot be told from others.
-  bool read(nb::handle arguments, nb::handle keywords);
+  bool read(const nb::tuple& arguments, const nb::dict& keywords);
 
-  const std::string& bytes() { return *bytes_; }
+  [[nodiscard]] std::string_view bytes() const { return {bytes_.data(), size_}; }
   /// Each tensor among the arguments, once, and its view.
-  const std::vector<PyObject*>& tensors() { return *tensors_; }
-  const std::vector<dlpack::View>& views() { return *views_; }
+  std::span<PyObject* const> tensors() { return *tensors_; }
+  std::span<const dlpack::View> views() { return *views_; }
 
  private:
   bool add(PyObject* value, int depth);
@@ -27,14 +27,16 @@ class CallKey {
   bool add_number_or_text(PyObject* value);
   void add_tensor(PyObject* tensor);
   bool add_address(PyObject* value);
+  void add_bytes(const void* data, size_t count);
   template <class Value>
   void add_raw(const Value& value);
 
   const Framework& framework_;
   std::vector<nb::object>* pinned_;
-  Spare<std::string> bytes_;
-  Spare<std::vector<PyObject*>> tensors_;
-  Spare<std::vector<dlpack::View>> views_;
+  std::array<char, 4096> bytes_;
+  size_t size_ = 0;  ///< Past the end of `bytes_`, if the arguments are too long.
+  StackVector<PyObject*> tensors_;
+  StackVector<dlpack::View> views_;
 };
 
 }  // namespace cubind::python

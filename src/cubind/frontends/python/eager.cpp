@@ -3,6 +3,7 @@
 #include <memory>
 #include <unordered_map>
 
+#include "cubind/base/settings.h"
 #include "cubind/frontends/python/call_key.h"
 #include "cubind/frontends/python/launcher.h"
 
@@ -15,22 +16,23 @@ constexpr size_t kMaxRemembered = 1024;
 class Repeats {
  public:
   /// The result of the call, or None if it is new or the framework has to see it.
-  [[nodiscard]] nb::object run(nb::handle arguments, nb::handle keywords) const {
-    if (entries_.empty()) return nb::none();
+  [[nodiscard]] nb::object run(const nb::tuple& arguments, const nb::dict& keywords) const {
+    if (entries_.empty() || !raw_settings_are(settings_)) return nb::none();
     CallKey key(*framework_);
     if (!key.read(arguments, keywords)) return nb::none();
     const auto found = entries_.find(key.bytes());
     if (found == entries_.end()) return nb::none();
     // Another thread may drop the entry during the launch.
     const std::shared_ptr<const Entry> entry = found->second;
-    nb::tuple outputs = nb::inst_ptr<Launcher>(entry->launcher)->run(key.tensors(), key.views(), entry->order);
-    return entry->pack.is_none() ? nb::object(outputs[0]) : entry->pack(outputs);
+    const bool packs = !entry->pack.is_none();
+    nb::object result = nb::inst_ptr<Launcher>(entry->launcher)->run(key.tensors(), key.views(), entry->order, packs);
+    return packs ? entry->pack(result) : std::move(result);
   }
 
   /// Does nothing unless the launcher's inputs are all among the arguments. `pack` makes the result of the outputs;
   /// without one, the result is the first output.
-  void remember(nb::handle arguments, nb::handle keywords, const nb::object& launcher, const nb::tuple& inputs,
-                const nb::object& pack) {
+  void remember(const nb::tuple& arguments, const nb::dict& keywords, const nb::object& launcher,
+                const nb::tuple& inputs, const nb::object& pack) {
     const Framework& framework = nb::cast<const Launcher&>(launcher).framework();
     auto entry = std::make_shared<Entry>(Entry{.launcher = launcher, .pack = pack});
     CallKey key(framework, &entry->pinned);
@@ -41,9 +43,10 @@ class Repeats {
     }
     // Dropping an entry may run any Python code, so that waits until the table has changed.
     Entries dropped;
-    if (entries_.size() >= kMaxRemembered) dropped.swap(entries_);
+    if (entries_.size() >= kMaxRemembered || !raw_settings_are(settings_)) dropped.swap(entries_);
+    settings_ = raw_settings();
     framework_ = &framework;
-    entries_.try_emplace(key.bytes(), std::move(entry));
+    entries_.try_emplace(std::string(key.bytes()), std::move(entry));
   }
 
  private:
@@ -53,15 +56,19 @@ class Repeats {
     std::vector<size_t> order;  ///< Where each of the launcher's inputs is among the call's tensors.
     std::vector<nb::object> pinned;
   };
-  using Entries = std::unordered_map<std::string, std::shared_ptr<const Entry>>;
+  struct Hash : std::hash<std::string_view> {
+    using is_transparent = void;  // NOLINT(readability-identifier-naming)
+  };
+  using Entries = std::unordered_map<std::string, std::shared_ptr<const Entry>, Hash, std::equal_to<>>;
 
   const Framework* framework_ = nullptr;  ///< The launchers keep it alive.
+  std::string settings_;                  ///< Those under which the entries were made.
   Entries entries_;
 };
 
 Framework make_framework(const nb::capsule& exchange_api, std::vector<nb::object> plain_types, nb::dict containers,
-                         nb::object is_grad_enabled, std::vector<nb::object> watchers, nb::object is_lazy,
-                         nb::object copy) {
+                         nb::object is_grad_enabled, std::vector<nb::object> watchers, nb::dict forward_mode,
+                         nb::object is_lazy, nb::object copy) {
   const auto* api = static_cast<const dlpack::ExchangeApi*>(exchange_api.data());
   if (api->major_version != 1 || api->view_of == nullptr) {
     throw Unsupported("the framework's DLPack exchange API has version ", api->major_version, "; cubind needs 1");
@@ -71,6 +78,7 @@ Framework make_framework(const nb::capsule& exchange_api, std::vector<nb::object
           std::move(containers),
           std::move(is_grad_enabled),
           std::move(watchers),
+          std::move(forward_mode),
           std::move(is_lazy),
           std::move(copy)};
 }
@@ -81,7 +89,7 @@ void bind_eager(nb::module_& module) {
   nb::class_<Framework>(module, "Framework")
       .def_static("make", make_framework)
       .def("is_unwatched", [](const Framework& self, const nb::tuple& tensors) {
-        std::vector<dlpack::View> views;
+        std::vector<dlpack::View> views(tensors.size());
         return self.read_unwatched(items_of(tensors), views);
       });
   nb::class_<Launcher>(module, "Launcher")
@@ -93,7 +101,7 @@ void bind_eager(nb::module_& module) {
           order.push_back(views.size());
           views.push_back(self.framework().view_of(input));
         }
-        return self.run(items_of(inputs), views, order);
+        return self.run(items_of(inputs), views, order, true);
       });
   nb::class_<Repeats>(module, "Repeats")
       .def(nb::init<>())

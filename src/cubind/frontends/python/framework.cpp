@@ -1,7 +1,5 @@
 #include "cubind/frontends/python/framework.h"
 
-#include <algorithm>
-
 namespace cubind::python {
 
 dlpack::View Framework::view_of(nb::handle tensor) const {
@@ -10,22 +8,22 @@ dlpack::View Framework::view_of(nb::handle tensor) const {
   return view;
 }
 
-bool Framework::has_plain_type(nb::handle object) const {
-  return std::ranges::any_of(plain_types, [&](const nb::object& type) { return type.is(object.type()); });
-}
-
-bool Framework::read_unwatched(std::span<PyObject* const> tensors, std::vector<dlpack::View>& views) const {
+bool Framework::read_unwatched(std::span<PyObject* const> tensors, std::span<dlpack::View> views) const {
   static PyObject* const requires_grad = PyUnicode_InternFromString("requires_grad");
+  static PyObject* const current_level = PyUnicode_InternFromString("_current_level");
+  PyObject* level = PyDict_GetItemWithError(forward_mode.ptr(), current_level);
+  if (level == nullptr || !PyLong_CheckExact(level) || PyLong_AsLong(level) >= 0) return false;
   for (const nb::object& watcher : watchers) {
     if (holds(PyObject_CallNoArgs(watcher.ptr()))) return false;
   }
-  for (PyObject* tensor : tensors) {
+  for (size_t index = 0; index < tensors.size(); ++index) {
+    PyObject* tensor = tensors[index];
     if (!has_plain_type(tensor)) return false;
     if (holds(PyObject_GetAttr(tensor, requires_grad)) && holds(PyObject_CallNoArgs(is_grad_enabled.ptr()))) {
       return false;
     }
     // Sparse tensors have the plain type too, but no memory of their own.
-    if (api->view_of(tensor, &views.emplace_back()) != 0) {
+    if (api->view_of(tensor, &views[index]) != 0) {
       PyErr_Clear();
       return false;
     }

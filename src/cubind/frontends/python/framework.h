@@ -1,6 +1,8 @@
 // An eager framework, as its adapter describes it. Nothing is linked to one.
 #pragma once
 
+#include <algorithm>
+
 #include "cubind/frontends/python/casters.h"
 #include "cubind/frontends/python/dlpack.h"
 
@@ -25,15 +27,19 @@ struct Framework {
   nb::object is_grad_enabled;
   /// Functions of no arguments. If one gives true, something watches or transforms the framework's calls.
   std::vector<nb::object> watchers;
+  /// The variables of the module whose `_current_level` is from 0 up during forward-mode differentiation.
+  nb::dict forward_mode;
   /// True for a tensor whose elements are the conjugates or negatives of those in its memory.
   nb::object is_lazy;
   /// Gives a dense, aligned copy of a tensor.
   nb::object copy;
 
   [[nodiscard]] dlpack::View view_of(nb::handle tensor) const;
-  [[nodiscard]] bool has_plain_type(nb::handle object) const;
-  /// Adds the tensors' views, unless the framework has to see a call on them: then it gives false.
-  bool read_unwatched(std::span<PyObject* const> tensors, std::vector<dlpack::View>& views) const;
+  [[nodiscard]] bool has_plain_type(nb::handle object) const {
+    return std::ranges::any_of(plain_types, [&](const nb::object& type) { return type.is(object.type()); });
+  }
+  /// Writes the tensors' views, unless the framework has to see a call on them: then it gives false.
+  bool read_unwatched(std::span<PyObject* const> tensors, std::span<dlpack::View> views) const;
 };
 
 }  // namespace cubind::python

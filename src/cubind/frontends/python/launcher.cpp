@@ -1,7 +1,7 @@
 #include "cubind/frontends/python/launcher.h"
 
 #include "cubind/dispatch/dispatch.h"
-#include "cubind/frontends/python/spare.h"
+#include "cubind/frontends/python/stack_vector.h"
 
 namespace cubind::python {
 
@@ -56,32 +56,27 @@ std::pair<nb::object, void*> Launcher::allocate(const Slot& slot, bool on_curren
   return {std::move(tensor), data};
 }
 
-nb::tuple Launcher::run(std::span<PyObject* const> given, std::span<const dlpack::View> views,
-                        std::span<const size_t> order) const {
-  Spare<std::vector<Tensor>> tensors;
+nb::object Launcher::run(std::span<PyObject* const> given, std::span<const dlpack::View> views,
+                         std::span<const size_t> order, bool as_tuple) const {
+  StackVector<Tensor> tensors;
   // Copies and scratch are dropped once the work is queued: the framework reuses memory in the stream's order.
-  std::vector<nb::object> temporaries;
+  std::vector<nb::object> copies;
   for (size_t index = 0; index < input_count_; ++index) {
     const Slot& slot = slots_[index];
     void* data = dlpack::data_of(views[order[index]]);
     if (!can_read(slot, given[order[index]], views[order[index]])) [[unlikely]] {
-      data = dlpack::data_of(
-          framework_->view_of(temporaries.emplace_back(framework_->copy(nb::handle(given[order[index]])))));
+      data =
+          dlpack::data_of(framework_->view_of(copies.emplace_back(framework_->copy(nb::handle(given[order[index]])))));
     }
     tensors->push_back({data, slot.dtype, slot.shape});
   }
 
-  auto outputs = nb::steal<nb::tuple>(PyTuple_New(static_cast<Py_ssize_t>(output_count_)));
+  StackVector<nb::object> made;
   const bool on_current_device = !executable_ || current_device() == device_;
-  for (size_t index = 0; index < slots_.size() - input_count_; ++index) {
-    const Slot& slot = slots_[input_count_ + index];
+  for (const Slot& slot : std::span(slots_).subspan(input_count_)) {
     auto [tensor, data] = allocate(slot, on_current_device);
     tensors->push_back({data, slot.dtype, slot.shape});
-    if (index < output_count_) {
-      PyTuple_SetItem(outputs.ptr(), static_cast<Py_ssize_t>(index), tensor.release().ptr());
-    } else {
-      temporaries.push_back(std::move(tensor));
-    }
+    made->push_back(std::move(tensor));
   }
 
   if (executable_) {
@@ -91,6 +86,12 @@ nb::tuple Launcher::run(std::span<PyObject* const> given, std::span<const dlpack
     without_gil([&] { executable_->launch(device_, static_cast<Stream>(stream), *tensors); });
   } else {
     without_gil([&] { run_on_cpu(call_, *tensors); });
+  }
+  if (!as_tuple) return std::move(made->front());
+  nb::object outputs = nb::steal(PyTuple_New(static_cast<Py_ssize_t>(output_count_)));
+  if (!outputs.is_valid()) throw nb::python_error();
+  for (size_t index = 0; index < output_count_; ++index) {
+    PyTuple_SetItem(outputs.ptr(), static_cast<Py_ssize_t>(index), (*made)[index].release().ptr());
   }
   return outputs;
 }

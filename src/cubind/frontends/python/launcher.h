@@ -19,9 +19,10 @@ class Launcher {
   Launcher(nb::object framework, nb::handle work, int device, const nb::list& operands, const nb::list& allocators,
            size_t output_count);
 
-  /// Gives the outputs. `order` picks the inputs, which must have the specs and the device that it was made for.
-  [[nodiscard]] nb::tuple run(std::span<PyObject* const> given, std::span<const dlpack::View> views,
-                              std::span<const size_t> order) const;
+  /// Gives a tuple of the outputs, or else only the first. `order` picks the inputs, which must have the specs and the
+  /// device that it was made for.
+  [[nodiscard]] nb::object run(std::span<PyObject* const> given, std::span<const dlpack::View> views,
+                               std::span<const size_t> order, bool as_tuple) const;
 
   [[nodiscard]] const Framework& framework() const { return *framework_; }
 
