@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -74,7 +74,7 @@ def _reveal(value: Any) -> Any:
     # Taking a symbolic number's value makes torch.compile compile again for another.
     for symbolic, plain in ((torch.SymInt, int), (torch.SymFloat, float), (torch.SymBool, bool)):
         if isinstance(value, symbolic):
-            return plain(value)
+            return plain(cast(Any, value))
     return value
 
 
