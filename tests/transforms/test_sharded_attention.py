@@ -12,6 +12,8 @@ from numpy.testing import assert_allclose
 import cubind as cb
 from cubind._jax import partitioning
 from meshes import KINDS, constrained, make_mesh, place, run
+from transform_ops import plans_in
+from user_kernels import lower_for_gpu
 
 P = jax.P
 
@@ -188,3 +190,13 @@ def test_through_scan_and_checkpoint_on_a_mesh_with_both_kinds_of_axes():
     results, communication = run(gradient, [place(mesh, x, "data", None, "model") for x in inputs])
     assert not communication
     jax.tree.map(np.testing.assert_array_equal, results, jax.jit(gradient)(inputs))
+
+
+def test_lowers_for_hopper_on_a_mesh(monkeypatch):
+    monkeypatch.setenv("CUBIND_ARCH", "sm_90a")
+    inputs = make_inputs(mask_batch=1, dim=64)
+    inputs[:3] = [place(make_mesh("auto", a=2, b=4), x.astype(jnp.bfloat16), "a", None, "b") for x in inputs[:3]]
+    text = lower_for_gpu(with_gradients(attend), *inputs)
+    assert text.count('num_batch_dims = "2"') == 2
+    for plan in plans_in(text):
+        assert "k: bfloat16[input0.shape[0], 128, (input0.shape[2] // 2), 64]" in str(plan)

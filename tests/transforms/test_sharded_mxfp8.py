@@ -12,6 +12,7 @@ import cubind as cb
 from cubind._jax import partitioning
 from meshes import KINDS, constrained, make_mesh, place, run
 from transform_ops import assert_same
+from user_kernels import lower_for_gpu
 
 
 def round_trip(x, **options):
@@ -82,7 +83,4 @@ def test_the_form_for_eight_devices_runs_on_one(device, monkeypatch, options):
 def test_lowers_for_hopper_on_a_mesh(monkeypatch):
     monkeypatch.setenv("CUBIND_ARCH", "sm_90a")
     x = place(make_mesh("auto", a=2, b=4), make_input(2, 128, 64), "a", "b")
-    text = (
-        jax.jit(functools.partial(round_trip, direction="both")).trace(x).lower(lowering_platforms=("cuda",)).as_text()
-    )
-    assert text.count('num_batch_dims = "2"') == 3
+    assert lower_for_gpu(functools.partial(round_trip, direction="both"), x).count('num_batch_dims = "2"') == 3
