@@ -77,7 +77,8 @@ def freeze(op: str, attributes: dict[str, Any]) -> Hashable:
         if isinstance(value, dict):
             return dict, tuple((field, key(name, item)) for field, item in value.items())
         try:
-            hash(value)
+            # A PyTorch tensor has a hash, which does not follow its contents.
+            hash([] if hasattr(value, "data_ptr") else value)
         except TypeError:
             raise InvalidArgument(
                 f"{op}: {name} is a {type(value).__name__}, but it is a static attribute, fixed while tracing; "

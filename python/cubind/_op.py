@@ -131,6 +131,10 @@ class Op:
             return run(*inputs)
         return adapter.with_gradient(run, *invocation.gradient(*self._gradient, len(inputs)))(*inputs)
 
+    def __deepcopy__(self, memo: object) -> Op:
+        """Copies of a model share its ops, as they do its functions."""
+        return self
+
     def __repr__(self) -> str:
         return f"<cubind op {self.__name__}>"
 

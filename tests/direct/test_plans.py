@@ -29,14 +29,17 @@ def test_an_array_stands_for_its_spec():
     assert str(scaled.plan(np.zeros((4, 8), np.float32), factor=2.0)) == str(scaled.plan(X, factor=2.0))
 
 
-def test_library_ops_have_plans():
+def test_the_casts_have_plans():
     plan = cb.mxfp8.quantize.plan(cb.Spec((64, 64), "bfloat16"), "both", backend="portable")
     assert [spec.shape for spec in plan.outputs.values()] == [(64, 64), (64, 2), (64, 64), (2, 64)]
     q = cb.mxfp8.Mxfp8(*list(plan.outputs.values())[:2])
     assert list(cb.mxfp8.dequantize.plan(q).inputs) == ["data", "scales"]
+
+
+def test_attention_has_a_plan():
     tokens = cb.Spec((1, 128, 2, 64), "bfloat16")
     mask = cb.BlockMask(cb.Spec((1, 1, 1, 1), "int32"), cb.Spec((1, 1, 1), "int32"))
-    plan = cb.attention.plan(tokens, tokens, tokens, mask, backend="portable")
+    plan = cb.attention.plan(tokens, tokens, tokens, mask)
     assert [*plan.inputs, *plan.outputs] == ["q", "k", "v", "indices", "counts", "out", "lse"]
 
 

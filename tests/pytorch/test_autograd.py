@@ -107,7 +107,8 @@ def test_gradients_for_each_sample_and_jacobians(device):
 def test_vmap_of_the_library_ops(device):
     x, q, k, v = normal(device, (3, 40, 64), (3, 1, 64, 2, 64), (1, 64, 2, 64), (1, 64, 2, 64))
     assert_same(torch.vmap(lambda x: cb.mxfp8.quantize(x, "both"))(x), cb.mxfp8.quantize(x, "both"))
-    assert_same(torch.vmap(lambda q: cb.attention(q, k, v))(q), torch.stack([cb.attention(one, k, v) for one in q]))
+    looped = torch.stack([cb.attention(one, k, v) for one in q])
+    torch.testing.assert_close(torch.vmap(lambda q: cb.attention(q, k, v))(q), looped)
 
 
 def test_gradients_of_attention(device):

@@ -27,7 +27,7 @@ def compiled(function, **options):
 def test_results_and_gradients(device, name):
     op, plain, shapes = OPS[name]
     inputs = tensors(device, *shapes)
-    assert_same(with_gradients(compiled(lambda *xs: op(*xs)), inputs), with_gradients(plain, inputs))
+    assert_same(with_gradients(compiled(op), inputs), with_gradients(plain, inputs))
 
 
 def test_with_inductor(device):
@@ -35,6 +35,11 @@ def test_with_inductor(device):
     ours = compiled(lambda w, x: shifted(weighted(w, x.T)), backend="inductor")
     with torch.no_grad():
         assert_same(ours(*inputs), plain_shifted(plain_weighted(inputs[0], inputs[1].T)))
+
+    def round_trip(x):
+        return cb.mxfp8.dequantize(cb.mxfp8.quantize(x))
+
+    assert_same(compiled(round_trip, backend="inductor")(inputs[1]), round_trip(inputs[1]))
 
 
 def test_one_graph_serves_every_size(device):

@@ -1,6 +1,7 @@
 """Eager calls. Each is made twice or more, since a repeat takes a path of its own."""
 
 import concurrent.futures
+import copy
 import enum
 
 import numpy as np
@@ -133,6 +134,12 @@ def test_a_repeat_runs_no_python_of_the_op(device, monkeypatch):
     assert_same(cb.mxfp8.quantize(x.clone(), "both"), first)
 
 
+def test_a_model_that_holds_an_op_can_be_copied():
+    model = torch.nn.Module()
+    model.op = weighted
+    assert copy.deepcopy(model).op is weighted
+
+
 def test_meta_tensors_give_shapes():
     q = cb.mxfp8.quantize(torch.empty(4, 64, device="meta"))
     assert (q.scales.shape, q.scales.device.type) == ((4, 2), "meta")
@@ -150,6 +157,8 @@ def test_bad_inputs_are_named(device):
         added(jnp.ones((4, 8)), x)
     with pytest.raises(cb.InvalidArgument, match=r"inputs are on \S+ and meta"):
         added(x, x.to("meta"))
+    with pytest.raises(cb.InvalidArgument, match="factor is a Tensor, but it is a static attribute"):
+        scaled(x, factor=x[0, 0])
     with pytest.raises(cb.InvalidArgument, match="sparse or nested"):
         flipped(x.cpu().to_sparse())
     with pytest.raises(cb.Unsupported, match="only a GPU kernel"):
