@@ -80,6 +80,7 @@ EXTRAS = $(if $(shell nvidia-smi -L 2> /dev/null | grep GPU),jax-cuda,jax)
 
 .venv/has-test: .venv/has-package
 	$(INSTALL) --group test
+	$(INSTALL) --no-deps 'nvidia-cutlass==4.2.*'
 	@touch $@
 
 .venv/has-lint: .venv/has-package

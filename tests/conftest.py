@@ -16,6 +16,8 @@ def pytest_configure(config):
     cache = tempfile.TemporaryDirectory(prefix="cubind-tests-")
     config.add_cleanup(cache.cleanup)
     os.environ["CUBIND_CACHE_DIR"] = os.environ.get("CUBIND_TEST_CACHE_DIR", cache.name)
+    if cutlass := os.environ.get("CUBIND_TEST_CUTLASS_PATH"):
+        os.environ["CUBIND_CUTLASS_PATH"] = os.path.abspath(cutlass)
     os.environ["CUBIND_ON_FALLBACK"] = "error"
     os.environ["JAX_PLATFORMS"] = "cuda,cpu" if config.getoption("gpu") else "cpu"
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"

@@ -88,6 +88,10 @@ class Binary:
     def resources(self) -> Resources: ...
 
 class Module:
+    @property
+    def image_arch(self) -> str: ...
+    @property
+    def image_symbols(self) -> list[str]: ...
     @staticmethod
     def from_source(
         text: bytes,

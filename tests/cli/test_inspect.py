@@ -47,12 +47,24 @@ def test_prints_ptx_unchanged(source):
     assert outcome.out.strip() == cb.Module.from_file(source)["flip<int>"].compile("sm_80").ptx.strip()
 
 
-@pytest.mark.parametrize(("artifact", "shown"), [("cubin", "256 B"), ("ptx", ".entry")])
+@pytest.mark.parametrize(("artifact", "shown"), [("cubin", "256 B"), ("ptx", "256 B")])
 def test_reads_back_what_it_wrote(source, tmp_path, artifact, shown):
     written = tmp_path / f"flip.{artifact}"
     assert cubind("inspect", source, "flip<float>", "-s", artifact, "-o", written).status == 0
     assert shown in cubind("inspect", written, "flip<float>").out
     assert "compiled already" in error_of("inspect", written, "flip<float>", "-D", "TILE=8")
+
+
+@pytest.mark.parametrize("form", ["ptx", "cubin"])
+def test_lists_a_ready_made_file_for_its_own_architecture(source, tmp_path, form):
+    assert "name a kernel" in error_of("inspect", source)
+    source.write_text('extern "C" __global__ void first() {}\nextern "C" __global__ void second(int* x) { *x = 1; }')
+    written = tmp_path / f"both.{form}"
+    assert cubind("inspect", source, "first", "-s", form, "-o", written, "--arch", "sm_80").status == 0
+    rows = [line.split()[:2] for line in cubind("inspect", written).out.splitlines()[2:4]]
+    assert rows == [["first", "sm_80"], ["second", "sm_80"]]
+    assert "STG" in cubind("inspect", written, "-s", "sass").out
+    assert "STG" not in cubind("inspect", written, "first", "-s", "sass").out
 
 
 def test_a_compile_error_shows_the_file_and_line_as_they_are(source):

@@ -68,7 +68,7 @@ def test_resources_count_shared_memory_and_spills():
 
 @pytest.mark.parametrize(
     ("form", "present", "absent"),
-    [("ptx", [], ["cubin", "sass", "ir", "log", "resources"]), ("cubin", ["sass"], ["ptx", "ir", "log"])],
+    [("ptx", [], ["ir"]), ("cubin", ["sass"], ["ptx", "ir", "log"])],
 )
 def test_a_ready_made_module_says_what_it_cannot_give(form, present, absent, tmp_path):
     compiled = module["scale<float>"].compile("sm_90a")
@@ -81,6 +81,25 @@ def test_a_ready_made_module_says_what_it_cannot_give(form, present, absent, tmp
     for name in absent:
         with pytest.raises(cb.Unsupported, match=f"(?i)it was given as (a )?{form}"):
             getattr(binary, name)
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+def test_ptx_is_assembled_for_the_architecture_that_is_asked_for(arch):
+    ptx = module["scale<float>"].compile("sm_75").ptx
+    binary = cb.Module.from_ptx(ptx + "\0")["scale<float>"].compile(arch)
+    assert cb.Module.from_cubin(binary.cubin)["scale<float>"].compile(arch).arch == arch
+    assert "FMUL" in binary.sass and "add_one" not in binary.sass
+    assert f"Used {binary.resources.registers} registers" in binary.log
+
+
+def test_faults_in_ptx_are_reported():
+    ptx = module["add_one"].compile("sm_90a").ptx
+    with pytest.raises(cb.CompileError, match=r"line \d+.*frobnicate"):
+        _ = cb.Module.from_ptx(ptx.replace("add.f32", "frobnicate.f32"))["add_one"].compile("sm_90a").cubin
+    with pytest.raises(cb.Unsupported, match="upgrade the package nvidia-nvjitlink"):
+        _ = cb.Module.from_ptx(re.sub(r"\.version \S+", ".version 99.0", ptx))["add_one"].compile("sm_90a").cubin
+    with pytest.raises(cb.InvalidArgument, match="a cubin goes to from_cubin"):
+        cb.Module.from_ptx(module["add_one"].compile("sm_90a").cubin)
 
 
 def test_a_ready_made_module_is_checked():

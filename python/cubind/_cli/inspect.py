@@ -11,6 +11,8 @@ from cubind import Binary, InvalidArgument, Module
 from cubind._cli.output import console, resources_table
 from cubind._target import assume_a_card
 
+_IMAGE_LOADERS = {".ptx": Module.from_ptx, ".cubin": Module.from_cubin}
+
 
 class Artifact(enum.StrEnum):
     RESOURCES = "resources"
@@ -23,7 +25,10 @@ class Artifact(enum.StrEnum):
 
 def inspect(
     file: Annotated[Path, typer.Argument(help="CUDA C++ source, or a .ptx or .cubin file.")],
-    kernel: Annotated[str, typer.Argument(help="Its name, with any template arguments: 'scale<float>'.")],
+    kernel: Annotated[
+        str | None,
+        typer.Argument(help="Its name, with any template arguments: 'scale<float>'. Default: all of a .ptx or .cubin."),
+    ] = None,
     show: Annotated[
         list[Artifact] | None,
         typer.Option("--show", "-s", case_sensitive=False, help="What to print. Default: resources and log."),
@@ -31,7 +36,9 @@ def inspect(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Write the one artifact of --show to this file.")
     ] = None,
-    arch: Annotated[str | None, typer.Option(help="Default: CUBIND_ARCH, else the card's, else sm_90a.")] = None,
+    arch: Annotated[
+        str | None, typer.Option(help="Default: that of a .ptx or .cubin, else CUBIND_ARCH, the card's or sm_90a.")
+    ] = None,
     include: Annotated[list[Path] | None, typer.Option("--include", "-I", help="A folder of headers.")] = None,
     define: Annotated[list[str] | None, typer.Option("--define", "-D", help="NAME or NAME=VALUE.")] = None,
     option: Annotated[list[str] | None, typer.Option(help="An option for NVRTC: --option=--use_fast_math.")] = None,
@@ -44,22 +51,28 @@ def inspect(
     if output is None and (raw := {Artifact.CUBIN, Artifact.IR}.intersection(show or ())):
         raise InvalidArgument(f"{min(raw)} is not text; write it to a file with --output")
     module = _load(file, include or [], define or [], option or [])
-    if arch is None:
+    is_image = file.suffix.lower() in _IMAGE_LOADERS
+    if arch is None and is_image:
+        arch = module._core.image_arch
+    elif arch is None:
         assume_a_card()
-    binary = module[kernel].compile(arch)
+    names = module._core.image_symbols if kernel is None else [kernel]
+    if not names:
+        raise InvalidArgument(f"{file} has no kernel" if is_image else f"name a kernel of {file}, as in 'scale<float>'")
+    binaries = [module[name].compile(arch) for name in names]
     if show and output is not None:
-        contents = _contents(binary, show[0])
-        output.write_bytes(contents if isinstance(contents, bytes) else contents.encode())
+        output.write_bytes(b"".join(_contents(binaries, show[0])))
         return
-    for artifact in show or _default_artifacts(file):
+    has_log = file.suffix.lower() != ".cubin"
+    for artifact in show or [Artifact.RESOURCES, *([Artifact.LOG] if has_log else [])]:
         if artifact is Artifact.RESOURCES:
-            console().print(resources_table([(binary.name, binary)]))
+            console().print(resources_table((binary.name, binary) for binary in binaries))
         else:
-            sys.stdout.write(str(_contents(binary, artifact)).rstrip("\n") + "\n")
+            sys.stdout.writelines(text.decode().rstrip("\n") + "\n" for text in _contents(binaries, artifact))
 
 
 def _load(file: Path, include: list[Path], define: list[str], options: list[str]) -> Module:
-    load_image = {".ptx": Module.from_ptx, ".cubin": Module.from_cubin}.get(file.suffix.lower())
+    load_image = _IMAGE_LOADERS.get(file.suffix.lower())
     if load_image is None:
         defines = {name: value if equals else "1" for name, equals, value in (text.partition("=") for text in define)}
         return Module.from_file(file, include_dirs=include, defines=defines, options=options)
@@ -68,11 +81,9 @@ def _load(file: Path, include: list[Path], define: list[str], options: list[str]
     return load_image(file)
 
 
-def _default_artifacts(file: Path) -> list[Artifact]:
-    for_images = {".ptx": [Artifact.PTX], ".cubin": [Artifact.RESOURCES]}
-    return for_images.get(file.suffix.lower(), [Artifact.RESOURCES, Artifact.LOG])
-
-
-def _contents(binary: Binary, artifact: Artifact) -> str | bytes:
-    value = getattr(binary, artifact.value)
-    return value if isinstance(value, str | bytes) else f"{value}\n"
+def _contents(binaries: list[Binary], artifact: Artifact) -> list[bytes]:
+    """The kernels of one file share all their artifacts but two."""
+    for_each = artifact in (Artifact.RESOURCES, Artifact.SASS)
+    values = [getattr(binary, artifact.value) for binary in (binaries if for_each else binaries[:1])]
+    end = "\n" if artifact is Artifact.RESOURCES else ""
+    return [value if isinstance(value, bytes) else f"{value}{end}".encode() for value in values]

@@ -87,6 +87,10 @@ std::optional<std::filesystem::path> cache_dir_setting() {
 
 std::optional<std::filesystem::path> nvrtc_path_setting() { return path_variable("CUBIND_NVRTC_PATH"); }
 
+std::optional<std::filesystem::path> cutlass_path_setting() { return path_variable("CUBIND_CUTLASS_PATH"); }
+
+std::filesystem::path temporary_dir_setting() { return path_variable("TMPDIR").value_or("/tmp"); }
+
 std::vector<std::filesystem::path> toolkit_roots_setting() {
   std::vector<std::filesystem::path> roots;
   for (const char* name : {"CUDA_HOME", "CUDA_PATH"}) {

@@ -33,6 +33,12 @@ std::optional<std::filesystem::path> cache_dir_setting();
 /// CUBIND_NVRTC_PATH: the NVRTC library to use, and no other.
 std::optional<std::filesystem::path> nvrtc_path_setting();
 
+/// CUBIND_CUTLASS_PATH: the CUTLASS to use, and no other.
+std::optional<std::filesystem::path> cutlass_path_setting();
+
+/// TMPDIR, or /tmp.
+std::filesystem::path temporary_dir_setting();
+
 /// CUDA_HOME and CUDA_PATH, or if neither is set, the usual place of a toolkit.
 std::vector<std::filesystem::path> toolkit_roots_setting();
 

@@ -24,6 +24,8 @@
   X(nvrtcGetPTX)                  \
   X(nvrtcGetCUBINSize)            \
   X(nvrtcGetCUBIN)                \
+  X(nvrtcGetPCHHeapSize)          \
+  X(nvrtcSetPCHHeapSize)          \
   X(nvrtcGetLTOIRSize)            \
   X(nvrtcGetLTOIR)
 
@@ -87,6 +89,12 @@ std::string without_terminator(std::string text) {
 }  // namespace
 
 const NvrtcInfo& nvrtc_info() { return nvrtc().info; }
+
+bool reserve_precompiled_heap(size_t bytes) {
+  size_t present = 0;
+  if (nvrtc().nvrtcGetPCHHeapSize(&present) == NVRTC_SUCCESS && present >= bytes) return true;
+  return nvrtc().nvrtcSetPCHHeapSize(bytes) == NVRTC_SUCCESS;
+}
 
 NvrtcOutput run_nvrtc(const NvrtcInput& input) {
   const NvrtcApi& api = nvrtc();

@@ -42,4 +42,7 @@ struct NvrtcOutput {
 
 NvrtcOutput run_nvrtc(const NvrtcInput& input);
 
+/// Grows the heap in which headers are precompiled, which voids the files made so far. False if it cannot.
+bool reserve_precompiled_heap(size_t bytes);
+
 }  // namespace cubind

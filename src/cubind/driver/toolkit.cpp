@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <atomic>
 
+#include "cubind/base/error.h"
 #include "cubind/base/settings.h"
 
 namespace cubind {
@@ -32,6 +33,18 @@ std::vector<std::filesystem::path> toolkit_roots() {
   return roots;
 }
 
+std::vector<std::string> library_candidates(const std::string& part, std::string_view file) {
+  std::vector<std::string> candidates;
+  for (const auto& path : locate(part)) candidates.push_back(path);
+  for (const auto& root : toolkit_roots()) {
+    for (const char* folder : {"lib64", "lib"}) {
+      if (is_there(root / folder / file)) candidates.push_back(root / folder / file);
+    }
+  }
+  candidates.emplace_back(file);
+  return candidates;
+}
+
 }  // namespace
 
 void set_toolkit_locator(ToolkitLocator locator) { front_end_locator = locator; }
@@ -41,16 +54,10 @@ std::vector<std::string> nvrtc_candidates() {
     std::error_code ignored;
     return {std::filesystem::is_directory(*named, ignored) ? *named / kNvrtcFile : *named};
   }
-  std::vector<std::string> candidates;
-  for (const auto& path : locate("nvrtc")) candidates.push_back(path);
-  for (const auto& root : toolkit_roots()) {
-    for (const char* folder : {"lib64", "lib"}) {
-      if (is_there(root / folder / kNvrtcFile)) candidates.push_back(root / folder / kNvrtcFile);
-    }
-  }
-  candidates.emplace_back(kNvrtcFile);
-  return candidates;
+  return library_candidates("nvrtc", kNvrtcFile);
 }
+
+std::vector<std::string> jit_link_candidates() { return library_candidates("nvJitLink", "libnvJitLink.so.13"); }
 
 std::vector<std::filesystem::path> toolkit_include_dirs() {
   std::vector<std::filesystem::path> dirs = locate("include");
@@ -65,6 +72,18 @@ std::vector<std::filesystem::path> toolkit_include_dirs() {
     break;
   }
   return dirs;
+}
+
+bool has_cutlass(const std::filesystem::path& dir) { return is_there(dir / "cutlass" / "cutlass.h"); }
+
+std::optional<std::filesystem::path> cutlass_include_dir() {
+  const auto named = cutlass_path_setting();
+  for (const auto& dir : named ? std::vector{*named, *named / "include"} : locate("cutlass")) {
+    if (has_cutlass(dir)) return std::filesystem::absolute(dir);
+  }
+  if (!named) return std::nullopt;
+  throw InvalidArgument("CUBIND_CUTLASS_PATH=", named->string(), " has no cutlass/cutlass.h; name a checkout of ",
+                        "CUTLASS or its include folder, or unset it to use the extra cubind[cutlass]");
 }
 
 std::optional<std::filesystem::path> find_toolkit_program(const std::string& name) {

@@ -5,6 +5,9 @@
 #include <cstdlib>
 
 #include "cubind/base/error.h"
+#include "cubind/base/hash.h"
+#include "cubind/driver/jit_link.h"
+#include "cubind/jit/cache.h"
 #include "cubind/jit/compiler.h"
 #include "cubind/jit/diagnostics.h"
 #include "cubind/jit/disassembler.h"
@@ -72,34 +75,37 @@ Binary Binary::compile(std::shared_ptr<const Source> source, const std::string& 
   return binary;
 }
 
-Binary Binary::from_image(std::shared_ptr<const Image> image, const ImageContents& contents, const std::string& name) {
+Binary Binary::from_image(std::shared_ptr<const Image> image, const ImageContents& contents, const std::string& name,
+                          Arch arch) {
   const std::string symbol = find_symbol(contents, name);
-  return {name, symbol, std::move(image), contents.kernels.at(symbol)};
+  Binary binary(name, symbol, std::move(image), contents.kernels.at(symbol));
+  binary.assemble_for_ = arch;
+  return binary;
+}
+
+std::shared_ptr<const NvrtcOutput> Binary::assembled() const {
+  const std::string key = digest_of(concat(jit_link_identity(), " ", assemble_for_.name(), " ", kernel_.image->digest));
+  return cached(key, [&] {
+    AssembledPtx result = assemble_ptx(kernel_.image->bytes, assemble_for_);
+    return NvrtcOutput{.succeeded = true, .log = std::move(result.log), .cubin = std::move(result.cubin)};
+  });
 }
 
 void Binary::need(bool available, std::string_view artifact) const {
   if (available) return;
-  const bool is_ptx = kernel_.image->kind == Image::Kind::kPtx;
-  throw Unsupported(
-      kernel_.name, " has no ", artifact, ": it was given as ",
-      is_ptx ? "PTX, which the driver compiles when it is loaded" : "a cubin, which holds only machine code",
-      "; make the module from CUDA C++ to get every artifact");
+  throw Unsupported(kernel_.name, " has no ", artifact, ": it was given as ",
+                    is_ptx() ? "PTX, which is compiled already" : "a cubin, which holds only machine code",
+                    "; make the module from CUDA C++ to get every artifact");
 }
 
 const std::string& Binary::ptx() const {
-  need(output_ || kernel_.image->kind == Image::Kind::kPtx, "PTX");
+  need(output_ || is_ptx(), "PTX");
   return output_ ? output_->ptx : kernel_.image->bytes;
 }
 
-const std::string& Binary::cubin() const {
-  need(kernel_.image->kind == Image::Kind::kCubin, "cubin");
-  return kernel_.image->bytes;
-}
+std::string Binary::cubin() const { return is_ptx() ? assembled()->cubin : kernel_.image->bytes; }
 
-std::string Binary::sass() const {
-  need(kernel_.image->kind == Image::Kind::kCubin, "SASS");
-  return disassemble(cubin(), kernel_.symbol);
-}
+std::string Binary::sass() const { return disassemble(cubin(), kernel_.symbol); }
 
 std::string Binary::ir() const {
   need(source_ != nullptr, "IR");
@@ -107,17 +113,23 @@ std::string Binary::ir() const {
 }
 
 std::string Binary::log() const {
+  if (is_ptx()) return assembled()->log;
   need(output_ != nullptr, "compiler log");
   return localize_log(output_->log, *source_);
 }
 
 Resources Binary::resources() const {
-  need(kernel_.image->kind == Image::Kind::kCubin, "resource report");
-  const Spills bound = {.store_bytes = entry_.stack_bytes, .load_bytes = entry_.stack_bytes};
-  const Spills spills = output_ ? spills_in_log(output_->log, kernel_.symbol).value_or(bound) : bound;
-  return {.registers = entry_.registers,
-          .smem_bytes = entry_.smem_bytes,
-          .stack_bytes = entry_.stack_bytes,
+  const auto output = is_ptx() ? assembled() : output_;
+  KernelEntry entry = entry_;
+  if (is_ptx()) {
+    const ImageContents contents = read_cubin(output->cubin);
+    entry = contents.kernels.at(find_symbol(contents, kernel_.symbol));
+  }
+  const Spills bound = {.store_bytes = entry.stack_bytes, .load_bytes = entry.stack_bytes};
+  const Spills spills = output ? spills_in_log(output->log, kernel_.symbol).value_or(bound) : bound;
+  return {.registers = entry.registers,
+          .smem_bytes = entry.smem_bytes,
+          .stack_bytes = entry.stack_bytes,
           .spill_store_bytes = spills.store_bytes,
           .spill_load_bytes = spills.load_bytes};
 }

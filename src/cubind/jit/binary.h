@@ -27,13 +27,15 @@ std::ostream& operator<<(std::ostream& stream, const Resources& resources);
 class Binary {
  public:
   static Binary compile(std::shared_ptr<const Source> source, const std::string& name, Arch arch);
-  /// `name` is a symbol of the image, or the plain name of a C++ kernel if only one has it.
-  static Binary from_image(std::shared_ptr<const Image> image, const ImageContents& contents, const std::string& name);
+  /// `name` is a symbol of the image, or the plain name of a C++ kernel if only one has it. PTX is assembled for `arch`
+  /// when its machine code is asked for.
+  static Binary from_image(std::shared_ptr<const Image> image, const ImageContents& contents, const std::string& name,
+                           Arch arch);
 
   [[nodiscard]] const Kernel& kernel() const { return kernel_; }
 
   [[nodiscard]] const std::string& ptx() const;
-  [[nodiscard]] const std::string& cubin() const;
+  [[nodiscard]] std::string cubin() const;
   [[nodiscard]] std::string sass() const;
   /// NVRTC's LTO-IR, made on demand.
   [[nodiscard]] std::string ir() const;
@@ -44,9 +46,13 @@ class Binary {
  private:
   Binary(std::string name, std::string symbol, std::shared_ptr<const Image> image, KernelEntry entry);
   void need(bool available, std::string_view artifact) const;
+  [[nodiscard]] bool is_ptx() const { return kernel_.image->kind == Image::Kind::kPtx; }
+  /// What nvJitLink makes of PTX. The driver makes its own for a launch.
+  [[nodiscard]] std::shared_ptr<const NvrtcOutput> assembled() const;
 
   Kernel kernel_;
   KernelEntry entry_;
+  Arch assemble_for_;
   std::shared_ptr<const Source> source_;
   std::shared_ptr<const NvrtcOutput> output_;
 };

@@ -9,6 +9,7 @@
 #include "cubind/jit/cache.h"
 #include "cubind/jit/diagnostics.h"
 #include "cubind/jit/includes.h"
+#include "cubind/jit/precompiled.h"
 #include "cubind/jit/signature.h"
 
 namespace cubind {
@@ -29,6 +30,9 @@ void check_option(std::string_view option) {
   if (starts_with_any(option, {"-I", "--include-path", "-include", "--pre-include"})) {
     throw InvalidArgument("the option ", option, " is not allowed; use include_dirs, and #include in the source");
   }
+  if (starts_with_any(option, {"-pch", "--pch", "-create-pch", "--create-pch", "-use-pch", "--use-pch"})) {
+    throw InvalidArgument("the option ", option, " is not allowed; cubind precompiles CuTe's headers by itself");
+  }
   if (starts_with_any(option, {"-arch", "--gpu-architecture", "-dlto", "--dlink-time-opt", "-optix", "--optix"})) {
     throw InvalidArgument("the option ", option,
                           " is not allowed; cubind sets the target, from the card or CUBIND_ARCH");
@@ -45,11 +49,19 @@ void check_define(const std::string& name, const std::string& value) {
   }
 }
 
-std::vector<std::string> options_for(const Source& source, Arch arch, CompilerProduct product) {
+std::vector<std::string> options_for(const Source& source, Arch arch, CompilerProduct product, bool with_cutlass) {
   std::vector<std::string> options = {"--gpu-architecture=" + arch.name()};
   options.emplace_back(product == CompilerProduct::kLtoIr ? "-dlto" : "--ptxas-options=-v");
-  const auto sets_dialect = [](const std::string& option) { return starts_with_any(option, {"-std", "--std"}); };
-  if (std::ranges::none_of(source.options, sets_dialect)) options.emplace_back("--std=c++20");
+  const auto sets = [&](std::initializer_list<std::string_view> names) {
+    return std::ranges::any_of(source.options, [&](std::string_view option) { return starts_with_any(option, names); });
+  };
+  if (!sets({"-std", "--std"})) options.emplace_back("--std=c++20");
+  if (with_cutlass) {
+    // Some functions of CUTLASS have no execution space, and NVRTC refuses host functions.
+    if (!sets({"-default-device", "--device-as-default-execution-space"})) options.emplace_back("-default-device");
+    // Otherwise NVRTC makes the names of internal symbols from the process id and the options, precompiling's included.
+    if (!sets({"-frandom-seed", "--frandom-seed"})) options.emplace_back("--frandom-seed=1");
+  }
   for (const auto& [name, value] : source.defines) options.push_back(concat("-D", name, "=", value));
   options.insert(options.end(), source.options.begin(), source.options.end());
   return options;
@@ -70,7 +82,18 @@ std::string cache_key(const NvrtcInput& input, const Includes& includes) {
 /// A header was saved during the compilation, so the binary may not be what its key describes.
 struct HeadersChanged : std::exception {};
 
-[[noreturn]] void report_failure(NvrtcInput input, std::string log, const Source& source, Arch arch) {
+NvrtcOutput run_compiler(const NvrtcInput& input, const Source& source, const Includes& includes) {
+  const bool precompile = includes.cutlass == Includes::Cutlass::kFound && includes.complete;
+  return precompile ? run_nvrtc_precompiled(input, source, includes) : run_nvrtc(input);
+}
+
+[[noreturn]] void report_failure(NvrtcInput input, std::string log, const Source& source, const Includes& includes,
+                                 Arch arch) {
+  const auto lacks = [&](const char* folder) { return log.find(concat("open source file \"", folder)) != log.npos; };
+  if (includes.cutlass == Includes::Cutlass::kMissing && (lacks("cute/") || lacks("cutlass/"))) {
+    throw Unsupported(source.file, " includes CuTe or CUTLASS, whose headers are not installed; run ",
+                      "pip install 'cubind[cutlass]', or set CUBIND_CUTLASS_PATH to a checkout of CUTLASS");
+  }
   if (log.find("invalid value for --gpu-architecture") != std::string::npos) {
     throw Unsupported("NVRTC ", nvrtc_info().major, ".", nvrtc_info().minor, " cannot compile for ", arch.name(),
                       "; if that card exists, upgrade the package nvidia-cuda-nvrtc");
@@ -81,7 +104,7 @@ struct HeadersChanged : std::exception {};
     input.text = source.text;
     for (const size_t names : {0, 1}) {
       input.name_expressions.assign(names, kernel);
-      if (const NvrtcOutput plain = run_nvrtc(input); !plain.succeeded) {
+      if (const NvrtcOutput plain = run_compiler(input, source, includes); !plain.succeeded) {
         log = plain.log;
         break;
       }
@@ -117,18 +140,18 @@ std::shared_ptr<const NvrtcOutput> compile_source(const Source& source, const st
   if (trim(kernel).empty() || !is_one_line(kernel) || kernel.size() > kMaxNameBytes) {
     throw InvalidArgument("\"", kernel.substr(0, 80), "\" is not a kernel's name; pass one such as scale<float>");
   }
-  const Includes includes = scan_includes(source);
+  Includes includes = scan_includes(source);
   NvrtcInput input{.text = source.text + std::string(kSignatureProbe),
                    .file_name = std::string(kProgramName),
                    .headers = includes.embedded,
-                   .options = options_for(source, arch, product),
+                   .options = options_for(source, arch, product, includes.cutlass == Includes::Cutlass::kFound),
                    .name_expressions = {kernel, signature_expression(kernel)}};
   for (const auto& [name, text] : includes.recoded) input.headers.push_back({name.c_str(), text.c_str()});
   const std::string key = cache_key(input, includes);
   for (const auto& dir : includes.search_dirs) input.options.push_back("-I" + dir.string());
   const auto compile = [&] {
-    NvrtcOutput output = run_nvrtc(input);
-    if (!output.succeeded) report_failure(input, output.log, source, arch);
+    NvrtcOutput output = run_compiler(input, source, includes);
+    if (!output.succeeded) report_failure(input, output.log, source, includes, arch);
     return output;
   };
   if (includes.complete) {
@@ -138,7 +161,8 @@ std::shared_ptr<const NvrtcOutput> compile_source(const Source& source, const st
         if (scan_includes(source).digest != includes.digest) throw HeadersChanged();
         return output;
       });
-    } catch (const HeadersChanged&) {  // NOLINT(bugprone-empty-catch)
+    } catch (const HeadersChanged&) {
+      includes.complete = false;
     }
   }
   return std::make_shared<const NvrtcOutput>(compile());

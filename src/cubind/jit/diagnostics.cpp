@@ -69,6 +69,15 @@ std::string explain_failure(std::string_view log, const Source& source, std::str
   return message;
 }
 
+bool reports_only_after(std::string_view log, int64_t line) {
+  std::istringstream lines{std::string(log)};
+  for (std::string text; std::getline(lines, text);) {
+    if (text.starts_with("__nv_name_map") || text.find("): ") == text.npos || text.starts_with(' ')) continue;
+    if (!text.starts_with(kProgramName) || number_before(text, "): ") <= line) return false;
+  }
+  return true;
+}
+
 std::optional<Spills> spills_in_log(std::string_view log, std::string_view symbol) {
   const std::string heading = concat("Function properties for ", symbol, "\n");
   const size_t at = log.find(heading);

@@ -19,6 +19,9 @@ std::string localize_log(std::string_view raw_log, const Source& source);
 /// The text of the CompileError for a failed compilation.
 std::string explain_failure(std::string_view log, const Source& source, std::string_view kernel);
 
+/// Whether every warning and error is about the source itself, below that line.
+bool reports_only_after(std::string_view log, int64_t line);
+
 struct Spills {
   int64_t store_bytes = 0;
   int64_t load_bytes = 0;

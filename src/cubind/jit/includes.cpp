@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <deque>
 #include <map>
+#include <optional>
 #include <set>
 #include <utility>
 
@@ -49,6 +50,14 @@ std::vector<std::string_view> include_operands(std::string_view text) {
   return operands;
 }
 
+/// CUTLASS writes `CUDA_STD_HEADER(tuple)` for <cuda/std/tuple>.
+std::optional<std::string> standard_header_in(std::string_view operand) {
+  constexpr std::string_view kMacro = "CUDA_STD_HEADER(";
+  if (!operand.starts_with(kMacro)) return std::nullopt;
+  operand.remove_prefix(kMacro.size());
+  return concat("cuda/std/", operand.substr(0, operand.find_first_of(")\n")));
+}
+
 bool needs_recoding(std::string text) {
   const std::string normal = normalize_source(text);
   std::erase(text, '\r');
@@ -57,8 +66,10 @@ bool needs_recoding(std::string text) {
 
 class Scanner {
  public:
-  explicit Scanner(const Source& source) : own_dirs_(source.include_dirs.size()) {
+  explicit Scanner(const Source& source, const std::optional<fs::path>& cutlass = {})
+      : own_dirs_(source.include_dirs.size()) {
     result_.search_dirs = source.include_dirs;
+    if (cutlass) result_.search_dirs.push_back(*cutlass);
     scan(source.text, {});
   }
 
@@ -94,6 +105,8 @@ class Scanner {
       const size_t end = operand.find_first_of(quoted ? "\"\n" : ">\n", 1);
       if ((quoted || operand.starts_with('<')) && end != operand.npos) {
         follow(std::string(operand.substr(1, end - 1)), quoted, parent);
+      } else if (const auto name = standard_header_in(operand); name && result_.cutlass == Includes::Cutlass::kFound) {
+        follow(*name, false, parent);
       } else if (!parent.in_toolkit) {
         result_.complete = false;
       }
@@ -112,6 +125,10 @@ class Scanner {
     }
     if (!std::exchange(toolkit_added_, true)) {
       for (const fs::path& dir : toolkit_include_dirs()) result_.search_dirs.push_back(fs::absolute(dir));
+    }
+    if (result_.cutlass == Includes::Cutlass::kUnused && (name.starts_with("cute/") || name.starts_with("cutlass/"))) {
+      const bool found = std::ranges::any_of(result_.search_dirs, has_cutlass);
+      result_.cutlass = found ? Includes::Cutlass::kFound : Includes::Cutlass::kMissing;
     }
     // NVRTC looks beside the includer for a quoted name. The main source and embedded headers are in no folder.
     const bool on_disk = parent.path.is_absolute();
@@ -169,6 +186,11 @@ class Scanner {
 
 }  // namespace
 
-Includes scan_includes(const Source& source) { return Scanner(source).finish(); }
+Includes scan_includes(const Source& source) {
+  Includes includes = Scanner(source).finish();
+  if (includes.cutlass != Includes::Cutlass::kMissing) return includes;
+  const auto cutlass = cutlass_include_dir();
+  return cutlass ? Scanner(source, cutlass).finish() : includes;
+}
 
 }  // namespace cubind

@@ -19,8 +19,10 @@ struct Includes {
   /// Text to give NVRTC in place of files, by name as included. It cannot read a byte order mark, or lines that end in
   /// CR.
   std::map<std::string, std::string> recoded;
-  /// The source's own folders, then CUDA's if anything was looked for there.
+  /// The source's own folders, then CUTLASS's and CUDA's if anything was looked for there.
   std::vector<std::filesystem::path> search_dirs;
+  enum class Cutlass : uint8_t { kUnused, kMissing, kFound };
+  Cutlass cutlass = Cutlass::kUnused;
 };
 
 Includes scan_includes(const Source& source);

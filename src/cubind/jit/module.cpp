@@ -21,13 +21,21 @@ Module Module::from_file(const std::filesystem::path& path, Source settings) {
   return Module(std::move(settings));
 }
 
-Module Module::from_ptx(std::string_view text) { return {Image::Kind::kPtx, normalize_source(text)}; }
+Module Module::from_ptx(std::string_view text) {
+  std::string ptx = normalize_source(text);
+  // NVRTC's output ends in a NUL, and the driver reads no further than the first.
+  ptx.erase(ptx.find_last_not_of('\0') + 1);
+  if (ptx.find('\0') != std::string::npos) {
+    throw InvalidArgument("this is not PTX: it has a NUL byte; a cubin goes to from_cubin");
+  }
+  return {Image::Kind::kPtx, std::move(ptx)};
+}
 
 Module Module::from_cubin(std::string bytes) { return {Image::Kind::kCubin, std::move(bytes)}; }
 
 Binary Module::compile(const std::string& kernel, Arch arch) const {
   if (source_) return Binary::compile(source_, kernel, arch);
-  Binary binary = Binary::from_image(image_, contents_, kernel);
+  Binary binary = Binary::from_image(image_, contents_, kernel, arch);
   if (!image_->runs_on(arch.sm)) {
     throw Unsupported(kernel, " is compiled for ", image_->arch.name(), ", which does not run on ", arch.name());
   }

@@ -16,6 +16,9 @@ class Module {
   /// Throws Unsupported if the module is PTX or a cubin that cannot run on `arch`.
   [[nodiscard]] Binary compile(const std::string& kernel, Arch arch) const;
 
+  /// What PTX or a cubin holds. CUDA C++ has no kernels here, since they are known only once they are compiled.
+  [[nodiscard]] const ImageContents& contents() const { return contents_; }
+
  private:
   Module(Image::Kind kind, std::string bytes);
 

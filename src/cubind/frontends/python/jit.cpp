@@ -60,6 +60,13 @@ void bind_jit(nb::module_& module) {
                   })
       .def_static("from_ptx", [](const nb::bytes& text) { return Module::from_ptx(view_of(text)); })
       .def_static("from_cubin", [](const nb::bytes& bytes) { return Module::from_cubin(std::string(view_of(bytes))); })
+      .def_prop_ro("image_arch", [](const Module& self) { return self.contents().arch.name(); })
+      .def_prop_ro("image_symbols",
+                   [](const Module& self) {
+                     std::vector<std::string> symbols;
+                     for (const auto& [symbol, entry] : self.contents().kernels) symbols.push_back(symbol);
+                     return symbols;
+                   })
       .def("compile", [](const Module& self, const std::string& kernel, const std::string& arch) {
         return without_gil([&] { return self.compile(kernel, Arch::parse(arch)); });
       });

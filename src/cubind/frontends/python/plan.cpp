@@ -29,8 +29,8 @@ std::vector<std::pair<std::string, Binary>> binaries_of(const Plan& plan) {
     if (launch == nullptr) continue;
     const Image& image = *launch->kernel.image;
     const ImageContents contents = image.kind == Image::Kind::kPtx ? read_ptx(image.bytes) : read_cubin(image.bytes);
-    binaries.emplace_back(launch->kernel.name,
-                          Binary::from_image(launch->kernel.image, contents, launch->kernel.symbol));
+    binaries.emplace_back(launch->kernel.name, Binary::from_image(launch->kernel.image, contents, launch->kernel.symbol,
+                                                                  launch->kernel.image->arch));
   }
   return binaries;
 }
