@@ -1,6 +1,7 @@
 """Making the Plan of the quantizer: with its kernel to compile, and with the kernel in the disk cache.
 
 A "first" case includes finding and loading NVRTC, which a process does once. A "later" case comes after another kernel.
+The "cute" case is a second kernel that includes CuTe, against the first, which also precompiles the headers.
 """
 
 import functools
@@ -18,6 +19,19 @@ TAKES_CONFIG = False
 
 _ROUNDS = 3
 
+_CUTE_SOURCE = """
+#include <cute/tensor.hpp>
+using namespace cute;
+
+template <class T> __global__ void copy_tiles(const T* x, T* out, int rows, int columns) {
+  const auto mine = [&](auto* data) {
+    Tensor whole = make_tensor(make_gmem_ptr(data), make_shape(rows, columns), LayoutRight{});
+    Tensor tile = local_tile(whole, Shape<_64, _64>{}, make_coord(blockIdx.x, blockIdx.y));
+    return local_partition(tile, make_layout(Shape<_8, _32>{}, LayoutRight{}), threadIdx.x);
+  };
+  copy(mine(x), mine(out));
+}"""
+
 
 def cases(options: Options) -> Iterator[Case]:
     for cached, first in itertools.product((False, True), (False, True)):
@@ -25,6 +39,21 @@ def cases(options: Options) -> Iterator[Case]:
         build = functools.partial(in_fresh_processes, job, options.rounds_or(_ROUNDS), shared_cache=cached)
         name = f"quantize-{'cached' if cached else 'cold'}-{'first' if first else 'later'}"
         yield Case(name, [Contestant(OURS, build, ours=True)], rounds=_ROUNDS, on_host=True)
+    of_second, of_first = (
+        functools.partial(in_fresh_processes, Job(__name__, "before_cute", (is_first,)), options.rounds_or(_ROUNDS))
+        for is_first in (False, True)
+    )
+    contestants = [Contestant(OURS, of_second, ours=True), Contestant("the first kernel", of_first, baseline=True)]
+    yield Case("cute-second-kernel", contestants, rounds=_ROUNDS, on_host=True)
+
+
+def before_cute(first: bool) -> Callable[[], object]:
+    assume_a_card()
+    cb.Module("__global__ void another(int* x) { *x = 1; }")["another"].compile()
+    module = cb.Module(_CUTE_SOURCE)
+    if not first:
+        module["copy_tiles<int>"].compile()
+    return module["copy_tiles<float>"].compile
 
 
 def before_planning(first: bool) -> Callable[[], object]:
