@@ -79,7 +79,7 @@ def to_argument(plan: _core.Plan, value: Any, where: str) -> _core.Argument:
         value = Scalar(value.item(), value.dtype)
     if isinstance(value, Scalar):
         number = value.value.item() if isinstance(value.value, np.generic) else value.value
-        return _core.Argument.scalar(dtype_name(to_dtype(value.dtype)), number)
+        return _core.Argument.scalar(dtype_name(to_dtype(value.dtype, f"{where}: ")), number)
     if isinstance(value, int | float | _core.Size):
         return _core.Argument.number(value)
     if isinstance(value, TensorMap):

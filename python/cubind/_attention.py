@@ -6,6 +6,8 @@ import functools
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, cast
 
+import numpy as np
+
 from cubind import _frameworks
 from cubind._block_mask import BlockMask
 from cubind._entry import entry
@@ -68,6 +70,10 @@ def attention(
         raise InvalidArgument(
             f"attention: mask is a {type(mask).__module__}.{type(mask).__name__}; pass a cubind.BlockMask, which "
             "BlockMask.from_dense makes from a boolean block map, and BlockMask.from_flex from FlexAttention's mask"
+        )
+    if not isinstance(return_lse, bool | np.bool_):
+        raise InvalidArgument(
+            f"attention: return_lse is {return_lse!r:.80}; pass True or False, and mark it static under jax.jit"
         )
     left, right = (None, None) if window is None else _pair("window", window, "(left, right)")
     if isinstance(segment_ids, tuple | list):

@@ -21,8 +21,8 @@ Dim: TypeAlias = "int | _core.Size"
 """A size: an int, or an expression where the shape is symbolic or depends on the shard."""
 
 
-def to_dtype(dtype: Any) -> np.dtype[Any]:
-    """Takes a dtype of NumPy, JAX or PyTorch, or its name."""
+def to_dtype(dtype: Any, where: str = "") -> np.dtype[Any]:
+    """Takes a dtype of NumPy, JAX or PyTorch, or its name. `where` starts the message if it is none."""
     if isinstance(dtype, np.dtype):
         return dtype
     if type(dtype).__module__ == "torch":
@@ -30,9 +30,9 @@ def to_dtype(dtype: Any) -> np.dtype[Any]:
     if dtype is not None:
         try:
             return np.dtype(dtype.strip().lower() if isinstance(dtype, str) else dtype)
-        except TypeError:
+        except (TypeError, ValueError, SyntaxError):
             pass
-    raise InvalidArgument(f"{dtype!r} is not a dtype; pass one such as numpy.float32 or 'bfloat16'")
+    raise InvalidArgument(f"{where}{dtype!r} is not a dtype; pass one such as numpy.float32 or 'bfloat16'")
 
 
 @functools.cache

@@ -79,7 +79,8 @@ def dequantize(
     """Each element times its scale, rounded to `dtype`: float32, bfloat16 or float16."""
     if not isinstance(q, Mxfp8):
         raise InvalidArgument(f"{_DEQUANTIZE.name}: q is a {type(q).__name__}; pass one Mxfp8")
-    attributes = {"direction": q.direction, "scale_layout": q.scale_layout, "dtype": dtype_name(to_dtype(dtype))}
+    wide = dtype_name(to_dtype(dtype, f"{_DEQUANTIZE.name}: dtype: "))
+    attributes = {"direction": q.direction, "scale_layout": q.scale_layout, "dtype": wide}
     return _DEQUANTIZE({"data": q.data, "scales": q.scales}, attributes, backend, config)[0]
 
 

@@ -67,6 +67,10 @@ WRONG = [
     ({"sinks": floats(6)}, "sinks is bfloat16; cast it to float32"),
     ({"sinks": floats(2, dtype="float32")}, "axis 0 of sinks must be heads (its size = 2, heads = 6)"),
     ({"deterministic": "yes"}, 'deterministic is "yes"; pass True or False'),
+    ({"return_lse": "no"}, "return_lse is 'no'; pass True or False"),
+    ({"window": (2**64, 0)}, "window_left: 18446744073709551616 does not fit"),
+    ({"config": {"l2_mib": 2**64}}, "l2_mib: 18446744073709551616 does not fit"),
+    ({"q": floats(2, 200, 6, 64, dtype="float8_e4m3fnuz")}, "q: dtype float8_e4m3fnuz is not supported"),
     ({"backend": "fast"}, 'backend is "fast"'),
     ({"config": {"warp_speed": 9}}, "config has no knob warp_speed"),
 ]

@@ -87,3 +87,13 @@ def test_the_call_is_checked_against_the_op(call, message):
 
 def test_an_empty_call_launches_nothing():
     assert "custom_call" not in lower_for_gpu(add_one_from(module), jax.ShapeDtypeStruct((0, 64), jnp.float32))
+
+
+@pytest.mark.parametrize("divide", [lambda size: size / 2, lambda size: 1 / size])
+def test_an_unknown_size_makes_no_fraction(divide):
+    @cb.op(outputs=lambda x: x)
+    def mine(plan, x, out):
+        divide(plan.sm_count)
+
+    with pytest.raises(cb.InvalidArgument, match=r"sm_count is not known until launch.*cubind.ceil_div"):
+        lower_for_gpu(mine)

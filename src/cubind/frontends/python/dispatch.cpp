@@ -7,17 +7,28 @@
 namespace cubind::python {
 namespace {
 
+/// A conversion does not know whose value it has, so its error gets `what` in front.
+template <class Convert>
+auto about(std::string_view what, const Convert& convert) {
+  try {
+    return convert();
+  } catch (const InvalidArgument& error) {
+    throw InvalidArgument(what, ": ", error.what());
+  }
+}
+
 Attribute to_attribute(nb::handle value, const std::string& what) {
   if (nb::isinstance<nb::bool_>(value)) return nb::cast<bool>(value);
   if (nb::isinstance<nb::float_>(value)) return nb::cast<double>(value);
   if (nb::isinstance<nb::str>(value)) return nb::cast<std::string>(value);
-  if (const auto integer = try_expr(value)) return integer->evaluate({});
+  if (const auto integer = about(what, [&] { return try_expr(value); })) return integer->evaluate({});
   throw InvalidArgument(what, " is ", nb::repr(value).c_str(), "; pass a plain number, bool or string");
 }
 
 Call make_call(std::string op, nb::handle inputs, const nb::dict& attributes, const nb::dict& config,
                nb::handle backend, int mapped_rank) {
-  Call call{.op = std::move(op), .inputs = to_operands(inputs), .backend = nb::str(backend).c_str()};
+  Call call{.op = std::move(op), .backend = nb::str(backend).c_str()};
+  call.inputs = about(call.op, [&] { return to_operands(inputs); });
   call.mapped_rank = mapped_rank;
   for (const auto [key, value] : attributes) {
     const std::string name = nb::str(key).c_str();
@@ -25,7 +36,7 @@ Call make_call(std::string op, nb::handle inputs, const nb::dict& attributes, co
   }
   for (const auto [key, value] : config) {
     const std::string name = nb::str(key).c_str();
-    const auto integer = try_expr(value);
+    const auto integer = about(concat(call.op, ": ", name), [knob = value] { return try_expr(knob); });
     if (!integer) {
       throw InvalidArgument(call.op, ": config sets ", name, " to ", nb::repr(value).c_str(), "; pass an integer");
     }
@@ -86,7 +97,10 @@ void bind_settings(nb::module_& module) {
 
 std::vector<Operand> to_operands(nb::handle pairs) {
   std::vector<Operand> operands;
-  for (const nb::handle pair : pairs) operands.push_back({nb::cast<std::string>(pair[0]), to_spec(pair[1])});
+  for (const nb::handle pair : pairs) {
+    const auto name = nb::cast<std::string>(pair[0]);
+    operands.push_back({name, about(name, [&] { return to_spec(pair[1]); })});
+  }
   return operands;
 }
 
@@ -127,7 +141,8 @@ void bind_dispatch(nb::module_& module) {
     const DeviceInfo gpu = planning_target(settings);
     std::vector<Candidate> candidates;
     for (const nb::handle pair : pairs) candidates.push_back(to_candidate(pair, gpu));
-    return choose(op, to_operands(inputs), candidates, settings.on_fallback, warn_in_python);
+    const std::vector<Operand> operands = about(op, [&] { return to_operands(inputs); });
+    return choose(op, operands, candidates, settings.on_fallback, warn_in_python);
   });
 }
 

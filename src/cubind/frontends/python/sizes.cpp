@@ -19,6 +19,11 @@ nb::object from_condition(const Condition& condition) {
                         "state it with plan.require(condition, message), or pass it to the kernel");
 }
 
+[[noreturn]] void refuse_fraction(const Size& size, nb::handle /*other*/) {
+  throw InvalidArgument("the value of ", size.expr, " is not known until launch, so / cannot make a float of it; ",
+                        "divide sizes with // or cubind.ceil_div, or divide in the kernel");
+}
+
 /// Evaluates with Python's operators, which JAX's symbolic dimensions have too.
 struct Evaluator {
   nb::handle shapes;
@@ -125,6 +130,8 @@ void bind_sizes(nb::module_& module) {
       .def("evaluate", [](const Size& self, nb::handle shapes, nb::handle sm_count,
                           nb::handle maximum) { return Evaluator{shapes, sm_count, maximum}(self.expr); })
       .def("__neg__", [](const Size& self) { return from_expr(0 - self.expr); })
+      .def("__truediv__", refuse_fraction)
+      .def("__rtruediv__", refuse_fraction)
       .def("__bool__", [](const Size& self) { refuse_branch(self.expr); })
       .def("__index__", [](const Size& self) { refuse_branch(self.expr); })
       .def("__repr__", [](const Size& self) { return concat(self.expr); });

@@ -21,9 +21,12 @@ std::vector<Operand> infer_dequantize(const Call& call, Guards& guards) {
   const Problem problem = dequantize_problem(call);
   const Spec& scales = call.input("scales");
   const Spec expected = problem.scales_spec(problem.dequantized_side());
+  if (scales.dtype != expected.dtype) {
+    throw InvalidArgument(call.op, ": scales is ", scales, "; view its bytes as ", expected.dtype);
+  }
   const std::string message = concat("scales is ", scales, ", but data ", call.input("data"), " needs ", expected,
                                      "; check the direction and scale_layout of the Mxfp8");
-  guards.require(Condition(scales.dtype == expected.dtype && scales.rank() == expected.rank()), message);
+  guards.require(Condition(scales.rank() == expected.rank()), message);
   for (int axis = 0; axis < scales.rank(); ++axis) guards.require(scales.dim(axis) == expected.dim(axis), message);
   return {{"y", {problem.shape, problem.wide}}};
 }
