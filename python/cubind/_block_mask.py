@@ -6,6 +6,7 @@ import dataclasses
 from typing import Any
 
 from cubind import _mask_builders, _mask_report
+from cubind._errors import InvalidArgument
 from cubind._frameworks import container
 from cubind._mask_builders import Lists, check_block_size, check_count
 from cubind._spec import Array
@@ -103,6 +104,15 @@ class BlockMask:
         # This stays out of the pytree, or else masks of one shape from two sources would each be compiled for.
         object.__setattr__(mask, "_kv_blocks", lists.kv_blocks)
         return mask
+
+    def _check_built_for(self, kv_len: Any) -> None:
+        """Lists for another length are sound data, so the op itself would leave keys unseen and say nothing."""
+        built = getattr(self, "_kv_blocks", None)
+        if isinstance(built, int) and isinstance(kv_len, int) and built != (needed := -(-kv_len // self.block_size)):
+            raise InvalidArgument(
+                f"attention: mask was built for {built} KV blocks of {self.block_size}, but kv_len is {kv_len}, which "
+                f"makes {needed}; build it for these keys, as with sliding_window(..., kv_len={kv_len})"
+            )
 
     def _on_host(self, op: str, kv_len: int | None) -> _mask_report.HostMask:
         kv_blocks = getattr(self, "_kv_blocks", None)

@@ -48,8 +48,9 @@ def from_dense(blocks: Array) -> Lists:
 def from_scores(scores: Array, top_k: int) -> Lists:
     op = "BlockMask.from_scores"
     xp, spec = _inspect(op, "scores", scores)
-    if "float" not in spec.dtype.name:
-        raise InvalidArgument(f"{op}: scores is {spec}; cast it to a floating-point type")
+    # Most narrower floats have no infinity, with which the scores are compared.
+    if "float" not in spec.dtype.name or spec.dtype.itemsize < 2:
+        raise InvalidArgument(f"{op}: scores is {spec}; cast it to a floating-point type of 16 bits or more")
     eligible = scores > -math.inf
     best = xp.argsort(xp.where(eligible, -scores, math.inf), stable=True)[..., : check_count(op, "top_k", top_k)]
     return _compact(xp, best, _positions(xp, best) < xp.sum(eligible, axis=-1)[..., None], scores.shape[-1])

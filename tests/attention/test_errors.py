@@ -48,6 +48,8 @@ WRONG = [
     ({"mask": mask(1, 1, 2, 3, indices=floats(1, 1, 2, 3))}, "indices is bfloat16; cast it to int32"),
     ({"mask": mask(1, 1, 2, 3, kv_block_sizes=ints(2))}, "kv_block_sizes must be ceil(kv_len / block_size)"),
     ({"mask": mask(1, 1, 2, 3, kv_block_sizes=ints(3, 3))}, "kv_block_sizes must have the batch of q, or 1"),
+    ({"mask": cb.BlockMask.sliding_window(200, (9, 9))}, "built for 2 KV blocks of 128, but kv_len is 300"),
+    ({"mask": cb.BlockMask.from_dense(np.ones((2, 5), bool))}, "built for 5 KV blocks of 128"),
     ({"causal": True}, 'pass "top_left" to align the first query with the first key, or "bottom_right"'),
     ({"causal": "lower"}, 'causal is "lower"; pass one of "top_left", "bottom_right"'),
     ({"causal": 1}, "causal is 1"),
@@ -103,3 +105,8 @@ def test_vmap_has_a_limit():
 def test_a_gpu_backend_refuses_arrays_on_the_cpu():
     with pytest.raises(cb.Unsupported, match="takes arrays on a GPU"):
         cb.attention(**SOUND, backend="tuned")
+
+
+def test_a_mask_may_cover_only_the_filled_part_of_a_cache():
+    out = cb.attention(**SOUND, mask=cb.BlockMask.sliding_window(200, (9, 9)), kv_lengths=ints(2) + 200)
+    assert out.shape == SOUND["q"].shape

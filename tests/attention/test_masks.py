@@ -131,6 +131,7 @@ def test_from_flex_takes_bare_lists(flex):
         (lambda: cb.BlockMask.from_dense(np.ones(2, bool)), "it must be [batch, heads, q_blocks, kv_blocks]"),
         (lambda: cb.BlockMask.from_dense([[True]]), "blocks is a list"),
         (lambda: cb.BlockMask.from_scores(np.ones((2, 2), np.uint8), 1), "cast it to a floating-point type"),
+        (lambda: cb.BlockMask.from_scores(np.ones((2, 2), "float8_e4m3fn"), 1), "of 16 bits or more"),
         (lambda: cb.BlockMask.from_scores(np.ones((2, 2)), -1), "top_k is -1"),
         (lambda: cb.BlockMask.from_scores(np.ones((2, 2)), 0.5), "top_k is 0.5"),
         (lambda: cb.BlockMask.sliding_window(256, 5), "window is 5; pass (left, right)"),
