@@ -21,7 +21,7 @@ def call(invocation: Invocation, inputs: Sequence[Array]) -> list[Array]:
     outputs = invocation.output_specs(specs)
     cpu_call = invocation.cpu_call(specs)
     if cpu_call is None:
-        return run_reference(invocation, inputs, [(spec.shape, spec.dtype) for spec in outputs], np.asarray)
+        return run_reference(invocation, inputs, [(spec.shape, spec.dtype) for spec in outputs], np.array)
     arrays = [np.require(array, array.dtype.newbyteorder("="), ("C", "A")) for array in inputs]
     results = [np.empty(spec.shape, spec.dtype) for spec in outputs]
     cpu_call.run_on_cpu([(array.ctypes.data, array.shape, dtype_name(array.dtype)) for array in (*arrays, *results)])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -68,6 +69,8 @@ class Op:
     ) -> None:
         self.__name__ = _name_of(function)
         self.__doc__ = function.__doc__
+        self.__module__ = function.__module__
+        self.__qualname__ = getattr(function, "__qualname__", self.__name__)
         self._plan_functions: tuple[PlanFunction, ...] = (function,)
         self._outputs = outputs
         self._reference = reference
@@ -85,6 +88,8 @@ class Op:
         self._handle = _entry.register(self._call)
         parameters = inspect.signature(function).parameters.values()
         self._operand_names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD][1:]
+        takes_any = any(p.kind == p.VAR_POSITIONAL for p in parameters)
+        self._max_inputs = math.inf if takes_any else max(len(self._operand_names) - 1, 0)
         self._defaults = {
             p.name: p.default for p in parameters if p.kind == p.KEYWORD_ONLY and p.default is not p.empty
         }
@@ -119,6 +124,11 @@ class Op:
         return _entry.call_and_remember(self._repeats, self._call, inputs, attributes) if result is None else result
 
     def _compute(self, /, *inputs: Array, **attributes: Any) -> Any:
+        if len(inputs) > self._max_inputs:
+            raise InvalidArgument(
+                f"{self.__name__}: got {len(inputs)} inputs, but its inputs and outputs together are "
+                f"({', '.join(self._operand_names)}); pass input arrays by position and attributes by keyword"
+            )
         invocation = _UserInvocation(self, self._defaults | attributes)
         adapter = _frameworks.adapter_for(self.__name__, dict(zip(self._names(len(inputs)), inputs, strict=True)))
 
@@ -131,9 +141,9 @@ class Op:
             return run(*inputs)
         return adapter.with_gradient(run, *invocation.gradient(*self._gradient, len(inputs)))(*inputs)
 
-    def __deepcopy__(self, memo: object) -> Op:
-        """Copies of a model share its ops, as they do its functions."""
-        return self
+    def __reduce__(self) -> str:
+        """Like a function, an op is pickled by its name, and copies of a model share it."""
+        return self.__qualname__
 
     def __repr__(self) -> str:
         return f"<cubind op {self.__name__}>"
