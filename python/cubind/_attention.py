@@ -60,7 +60,7 @@ def attention(
         layout: "bshd", or "bhsd" if heads come before tokens in q, k, v and the result.
         deterministic: Makes the gradients the same bits on every run.
         return_lse: Also returns the natural log of each denominator, as float32 [batch, heads, q_len].
-        backend: "tuned", "portable" or "cpu". One that is named never falls back.
+        backend: "tuned" or "cpu". One that is named never falls back.
         config: Values for the tuned kernels' knobs, forward and backward.
 
     Returns:

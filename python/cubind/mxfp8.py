@@ -16,7 +16,7 @@ __all__ = ["Mxfp8", "dequantize", "quantize"]
 
 _WHY_NO_GRADIENT = (
     "it has no gradient, since an fp8 cotangent would silently lose small values; "
-    "stop the gradient here, or define one for the whole linear layer"
+    "stop the gradient of its input, or define one for the whole linear layer"
 )
 _QUANTIZE = LibraryOp("mxfp8.quantize", _WHY_NO_GRADIENT)
 _DEQUANTIZE = LibraryOp("mxfp8.dequantize", _WHY_NO_GRADIENT)

@@ -108,6 +108,15 @@ def test_there_is_no_gradient():
         jax.grad(lambda x: cb.mxfp8.dequantize(cb.mxfp8.quantize(x)).sum())(jnp.ones(32))
 
 
+def test_the_straight_through_estimator():
+    def rounded(x):
+        fixed = jax.lax.stop_gradient(x)
+        return (x - fixed + cb.mxfp8.dequantize(cb.mxfp8.quantize(fixed), x.dtype)).sum()
+
+    value, gradient = jax.value_and_grad(rounded)(jnp.full(32, 1.01))
+    assert value == 32 and (gradient == 1).all()
+
+
 @pytest.mark.parametrize("format", reference.FORMATS)
 @pytest.mark.parametrize("rounding", ["rceil", "floor"])
 def test_torchao_agrees(format, rounding):
