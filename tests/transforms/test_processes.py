@@ -51,6 +51,18 @@ def test_an_exported_gradient_and_vmap_over_a_symbolic_size(device):
     assert_same(with_gradients(program.call)(*inputs), with_gradients(jax.vmap(plain_weighted, (None, 1)))(*inputs))
 
 
+@pytest.mark.parametrize("block_size", [64, np.int64(64)])
+def test_a_saved_program_takes_a_mask_and_gives_mxfp8(block_size):
+    def function(q, mask):
+        return cb.mxfp8.quantize(cb.attention(q, q, q, mask), "both", scale_layout="padded")
+
+    inputs = *whole_numbers((1, 130, 2, 64)), cb.BlockMask.sliding_window(130, (9, 0), block_size)
+    results, expected = jax.export.deserialize(export(function, *inputs).serialize()).call(*inputs), function(*inputs)
+    assert jax.tree.structure(results) == jax.tree.structure(expected)
+    for result, wanted in zip(results, expected, strict=True):
+        np.testing.assert_array_equal(cb.mxfp8.dequantize(result), cb.mxfp8.dequantize(wanted))
+
+
 @pytest.mark.gpu
 def test_a_guard_of_an_exported_program_is_checked_at_launch():
     @cb.op(outputs=lambda x: x)

@@ -1,5 +1,6 @@
 """The adapter for JAX."""
 
+import json
 from typing import Any
 
 import jax
@@ -19,3 +20,10 @@ def register(container: Container) -> None:
         return children, tuple(getattr(instance, field) for field in container.static)
 
     jax.tree_util.register_pytree_with_keys(container.cls, flatten, container.rebuild)
+    # Saved programs hold this name and the static fields in their order, so neither may change.
+    jax.export.register_pytree_node_serialization(
+        container.cls,
+        serialized_name=f"cubind.{container.cls.__name__}",
+        serialize_auxdata=lambda static: json.dumps(static, default=int).encode(),
+        deserialize_auxdata=lambda saved: tuple(json.loads(saved)),
+    )
