@@ -29,6 +29,7 @@ def test_any_integer_that_fits_is_taken(size):
     [
         (lambda x, out: (x, out), r"mine: add_one takes 3 arguments \(float const\*, float\*, int\), but got 2"),
         (lambda x, out: (x, 32, out), r"argument 1 of add_one is declared float\*: it takes a buffer"),
+        (lambda x, out: (out, x, 32), "mine: add_one could write the input x but only read the output out"),
         (lambda x, out: (x, out, 2**31), "2147483648 does not fit int32"),
         (lambda x, out: (x, out, 2**64), "does not fit"),
         (lambda x, out: (x, out, x.size / 2), "16 is a float"),

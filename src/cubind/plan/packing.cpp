@@ -126,6 +126,40 @@ class Packer {
   const Parameter& parameter_;
 };
 
+/// The arguments that give a kernel this buffer, in structs and tensor maps too.
+int64_t uses_of(int buffer, const std::vector<PackedArgument>& packed) {
+  const auto is_use = [&](const PackedArgument::Field& field) {
+    const auto* map = std::get_if<TensorMap>(&field.value);
+    const auto* pointer = map != nullptr ? &map->base : std::get_if<Pointer>(&field.value);
+    return pointer != nullptr && pointer->buffer == buffer;
+  };
+  return std::ranges::count_if(packed,
+                               [&](const PackedArgument& each) { return std::ranges::any_of(each.fields, is_use); });
+}
+
+/// Many kernels leave out const, so a writable input alone proves nothing. Beside an output that can only be read, and
+/// holds garbage yet, it means that the two have changed places and the kernel would write to the caller's array.
+void refuse_swap(const Plan& plan, const Kernel& kernel, const std::vector<Argument>& args,
+                 const std::vector<PackedArgument>& packed) {
+  if (!plan.steps().empty()) return;
+  const Buffer* written = nullptr;
+  const Buffer* read = nullptr;
+  for (size_t position = 0; position < args.size(); ++position) {
+    const auto* pointer = std::get_if<Pointer>(&args[position].value);
+    const Parameter& parameter = kernel.parameters[position];
+    if (pointer == nullptr || parameter.kind != Parameter::Kind::kPointer) continue;
+    const Buffer& buffer = plan.buffer(pointer->buffer);
+    if (!parameter.type.ends_with(" const*")) {
+      if (buffer.role == Buffer::Role::kInput) written = &buffer;
+    } else if (buffer.role == Buffer::Role::kOutput && !buffer.alias && uses_of(buffer.index, packed) == 1) {
+      read = &buffer;
+    }
+  }
+  if (written == nullptr || read == nullptr) return;
+  throw InvalidArgument(plan.name(), ": ", kernel.name, " could write the input ", written->name,
+                        " but only read the output ", read->name, "; check the order of the arguments");
+}
+
 }  // namespace
 
 std::vector<PackedArgument> pack_arguments(Plan& plan, const Kernel& kernel, const std::vector<Argument>& args) {
@@ -142,6 +176,7 @@ std::vector<PackedArgument> pack_arguments(Plan& plan, const Kernel& kernel, con
   for (size_t position = 0; position < args.size(); ++position) {
     packed.push_back(Packer(plan, kernel, position).pack(args[position]));
   }
+  refuse_swap(plan, kernel, args, packed);
   return packed;
 }
 
