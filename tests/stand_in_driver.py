@@ -13,7 +13,7 @@ TESTS = Path(__file__).parent
 
 def stand_in_folder():
     built = list(TESTS.parent.glob("build/*/stand_in/libcuda.so.1"))
-    assert built, "the stand-in driver is not built; run `make build`"
+    assert built, "the stand-in driver is not built; run `make build-tests`"
     return max(built, key=lambda path: path.stat().st_mtime).parent
 
 
