@@ -1,6 +1,7 @@
 #include "cubind/ops/attention/sm90_config.h"
 
 #include <algorithm>
+#include <array>
 
 #include "cubind/base/error.h"
 #include "cubind/ops/attention/sm90.h"
@@ -39,6 +40,18 @@ class Chooser {
     throw InvalidArgument(call_.op, ": config sets ", name, " to ", call_.knob(name, 0), ", but ", reason);
   }
 
+  /// With many rules to apply, the kernels that hold queries give the registers of q to the loader.
+  [[nodiscard]] bool has_many_rules() const {
+    const auto has = [&](std::string_view name) { return call_.find(name) != nullptr; };
+    const std::array rules = {problem_.left.has_value(), problem_.right.has_value(), has("kv_lengths"), has("kv_block_sizes")};
+    return has("q_segment_ids") || std::ranges::count(rules, true) > 1;
+  }
+
+  void share_registers(RowConfig& config, std::string_view name, bool queries_fit, int roomy_loader) const {
+    config.queries_in_registers = knob(name, queries_fit && !has_many_rules() ? 1 : 0) != 0;
+    config.loader_registers = config.warpgroups == 3 ? 32 : (config.queries_in_registers ? 40 : roomy_loader);
+  }
+
   [[nodiscard]] int64_t tile_bytes(int64_t rows) const { return rows * dim_ * 2; }
 
   /// Takes as many stages as fit, up to `wanted`, unless the knob says how many.
@@ -55,15 +68,16 @@ class Chooser {
 
   [[nodiscard]] RowConfig forward() const {
     RowConfig config;
-    config.warpgroups = knob("forward_warpgroups", block_ / 64);
+    // At dim 64 the softmax outweighs the products, and a third warpgroup hides more of it.
+    const bool three_suit = problem_.block_size == 0 && dim_ == 64 && !has_many_rules();
+    config.warpgroups = knob("forward_warpgroups", three_suit ? 3 : block_ / 64);
     require(problem_.block_size == 0 || config.warpgroups == block_ / 64, "forward_warpgroups",
             concat("a mask with blocks of ", block_, " needs ", block_ / 64));
     require(config.warpgroups < 3 || dim_ == 64, "forward_warpgroups", "three have registers enough only for dim 64");
     config.blocks_per_step = knob("forward_step_keys", 128) / block_;
     require(config.blocks_per_step > 0, "forward_step_keys", concat("a step takes whole blocks of ", block_));
-    config.queries_in_registers = knob("forward_q_in_registers", config.warpgroups < 3 ? 1 : 0) != 0;
+    share_registers(config, "forward_q_in_registers", config.warpgroups < 3, 72);
     config.take_turns = knob("forward_take_turns", 1) != 0;
-    config.loader_registers = knob("loader_registers", config.warpgroups == 3 ? 32 : 40);
     fit_stages(config, "forward_stages", 2, 6, tile_bytes(int64_t{64} * config.warpgroups),
                tile_bytes(int64_t{config.blocks_per_step} * block_));
     return config;
@@ -80,7 +94,7 @@ class Chooser {
             "blocks of 64 at dim 128 leave no shared memory for that; use 0 or 1");
     config.tile_q = dim_ == 64 ? block_ : 64;
     config.split_columns = knob("backward_split_columns", 1) != 0;
-    config.loader_registers = knob("loader_registers", 40);
+    config.loader_registers = 40;
     int64_t fixed_bytes = 2 * tile_bytes(block_);
     if (config.dq_path != DqPath::kSeparatePass) fixed_bytes += int64_t{2} * config.warpgroups * block_ * config.tile_q;
     if (config.dq_path == DqPath::kThroughSmem) fixed_bytes += 16 * kKib * config.warpgroups;
@@ -93,8 +107,9 @@ class Chooser {
     RowConfig config;
     config.warpgroups = block_ / 64;
     config.blocks_per_step = dim_ == 64 ? 128 / block_ : 1;
-    config.queries_in_registers = knob("dq_q_in_registers", block_ == 64 && dim_ == 128 ? 1 : 0) != 0;
-    config.loader_registers = knob("loader_registers", 40);
+    share_registers(config, "dq_q_in_registers", block_ == 64 && dim_ == 128, 56);
+    require(!config.queries_in_registers || config.blocks_per_step * block_ == 64, "dq_q_in_registers",
+            "q and d_out fit the registers only with blocks of 64 at dim 128");
     fit_stages(config, "dq_stages", 2, 6, 2 * tile_bytes(block_), tile_bytes(int64_t{config.blocks_per_step} * block_));
     return config;
   }
@@ -118,7 +133,6 @@ std::vector<Knob> sm90_knobs() {
           {"backward_split_columns", {0, 1}},
           {"dq_stages", {2, 3, 4, 5, 6, 7, 8}},
           {"dq_q_in_registers", {0, 1}},
-          {"loader_registers", {24, 32, 40, 56}},
           {"l2_mib", {0, 4, 8, 16, 32, 64}}};
 }
 

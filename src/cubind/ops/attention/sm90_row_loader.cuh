@@ -79,7 +79,7 @@ class RowLoader {
       const int block = kHasMask ? __ldg(list.blocks + entry) : entry;
       if (!is_block(params_, block)) return -1;
       const Span real = real_keys(params_, batch, keys, block);
-      const Coverage covered = coverage(params_, batch, queries, real, shift);
+      const Coverage covered = coverage<kTileQ>(params_, batch, queries, real, shift);
       return covered == kHidden ? -1 : KeyBlock::encode(block, kBlock - (real.end - real.begin), covered);
     };
 

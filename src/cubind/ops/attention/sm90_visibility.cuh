@@ -41,13 +41,14 @@ __device__ __forceinline__ Span queries_in_window(const Params& params, Span key
           kHasLeft ? clamp(keys.end - shift + params.left, 0, params.q_len) : params.q_len};
 }
 
+template <int kMostTokens>
 __device__ __forceinline__ int2 segment_range(const int2* ranges, int batch, int length, Span tokens) {
-  ranges += int64_t{batch} * ceil_div(length, kSegmentTokens);
-  int at = tokens.begin / kSegmentTokens;
-  int2 range = __ldg(ranges + at);
-#pragma unroll 1
-  while (++at * kSegmentTokens < tokens.end) {
-    const int2 more = __ldg(ranges + at);
+  const uint32_t first = batch * ceil_div(length, kSegmentTokens);
+  const auto range_at = [&](uint32_t token) { return __ldg(ranges + (first + token / kSegmentTokens)); };
+  int2 range = range_at(tokens.begin);
+#pragma unroll
+  for (int ahead = kSegmentTokens; ahead < kMostTokens; ahead += kSegmentTokens) {
+    const int2 more = range_at(min(tokens.begin + ahead, tokens.end - 1));
     range = {min(range.x, more.x), max(range.y, more.y)};
   }
   return range;
@@ -55,6 +56,7 @@ __device__ __forceinline__ int2 segment_range(const int2* ranges, int batch, int
 
 enum Coverage : int { kHidden = -1, kWhole = 0, kPartial = 1 };
 
+template <int kMostQueries>
 __device__ __forceinline__ Coverage coverage(const Params& params, int batch, Span queries, Span keys, int shift) {
   const Span window = keys_in_window(params, queries, shift, keys.end);
   if (queries.begin >= queries.end || max(window.begin, keys.begin) >= window.end) return kHidden;
@@ -62,8 +64,8 @@ __device__ __forceinline__ Coverage coverage(const Params& params, int batch, Sp
   if constexpr (kHasLeft) partial |= keys.begin < queries.end - 1 + shift - params.left;
   if constexpr (kHasRight) partial |= keys.end - 1 > queries.begin + shift + params.right;
   if constexpr (kHasSegments) {
-    const int2 of_queries = segment_range(params.q_segment_ranges, batch, params.q_len, queries);
-    const int2 of_keys = segment_range(params.kv_segment_ranges, batch, params.kv_len, keys);
+    const int2 of_queries = segment_range<kMostQueries>(params.q_segment_ranges, batch, params.q_len, queries);
+    const int2 of_keys = segment_range<kBlock>(params.kv_segment_ranges, batch, params.kv_len, keys);
     if (of_queries.y < of_keys.x || of_keys.y < of_queries.x) return kHidden;
     partial |= min(of_queries.x, of_keys.x) != max(of_queries.y, of_keys.y);
   }
@@ -108,7 +110,7 @@ __device__ __forceinline__ void hide_scores(float* scores, Side rows, Side colum
   uint32_t foreign[2] = {0, 0};
   if constexpr (kHasSegments) {
     const int own[2] = {rows.segment_at(fragment_row()), rows.segment_at(fragment_row() + 8)};
-#pragma unroll 4
+#pragma unroll 2
     for (int bit = 0; bit < kColumns / 4; ++bit) {
       const int id = columns.segment_at(fragment_column() + bit / 2 * 8 + bit % 2);
       foreign[0] |= uint32_t{id != own[0]} << bit;
