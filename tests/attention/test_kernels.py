@@ -1,0 +1,123 @@
+"""The Hopper kernels: what ptxas makes of them, their knobs, and their schedules."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import cubind as cb
+from attention_cases import check, normal_case, random_case, run
+from attention_plans import plans
+from cubind import _core
+
+SHAPES = [(128, 128), (128, 64), (64, 128), (64, 64), (None, 128), (None, 64)]
+NO_OPTIONS = {
+    **dict.fromkeys(["segments", "padding", "window", "scale", "softcap"]),
+    **dict.fromkeys(["causal", "kv_lengths", "sinks", "deterministic"], False),
+    "dtype": "bfloat16",
+}
+DEFAULTS = [
+    *({"block_size": block_size, "dim": dim} for block_size, dim in SHAPES),
+    {"block_size": None, "dim": 128, "causal": True},
+    {"block_size": None, "dim": 64, "causal": True},
+    {"block_size": 64, "dim": 128, "padding": ()},
+    {"block_size": 128, "dim": 128, "deterministic": True, "dtype": "float16"},
+    {"block_size": 128, "dim": 128, "causal": True, "segments": "one"},
+    {"block_size": 128, "dim": 128, "causal": "bottom_right", "window": (9, 0), "kv_lengths": True, "softcap": 30.0},
+]
+
+
+@pytest.fixture
+def for_hopper(monkeypatch):
+    monkeypatch.setenv("CUBIND_ARCH", "sm_90a")
+
+
+def plain_case(**choices):
+    return random_case(0, **NO_OPTIONS | choices)
+
+
+@pytest.mark.parametrize("choices", DEFAULTS, ids=lambda choices: "-".join(map(str, choices.values())))
+def test_default_kernels_neither_spill_nor_serialize(for_hopper, choices):
+    binaries = [binary for plan in plans(plain_case(**choices)) for binary in plan._core.binaries()]
+    assert {"forward", "backward_keys"} <= {binary.name.split("::")[-1] for binary in binaries}
+    for binary in binaries:
+        assert binary.resources.stack_bytes == 0, binary
+        # ptxas reports serialized wgmma and an ignored setmaxnreg as mere information.
+        assert not re.search(r"C75\d\d|Performance Loss|warning", binary.log), binary.log
+
+
+def test_an_option_that_is_off_leaves_no_code(for_hopper):
+    def forward_ptx(**choices):
+        return plans(plain_case(block_size=128, dim=128, **choices), backward=False)[0]._core.binaries()[-1].ptx
+
+    assert "tanh" not in forward_ptx()
+    assert "tanh" in forward_ptx(softcap=30.0)
+
+
+@pytest.mark.parametrize(
+    ("choices", "config", "reason"),
+    [
+        ({}, {"stages": 2}, "no knob stages; the knobs are forward_warpgroups"),
+        ({}, {"forward_stages": 1}, "forward_stages to 1; pass one of 2, 3"),
+        ({}, {"forward_stages": 8}, "forward_stages to 8, but .* allow 2 to 6, by their shared memory"),
+        ({}, {"forward_warpgroups": 1}, "a mask with blocks of 128 needs 2"),
+        ({}, {"forward_step_keys": 64}, "whole blocks of 128"),
+        ({}, {"dq_q_in_registers": 1}, "only with blocks of 64"),
+        ({"block_size": None}, {"forward_warpgroups": 3}, "only for dim 64"),
+        ({"block_size": 64}, {"backward_dq": 2}, "no shared memory"),
+        ({"deterministic": True}, {"backward_dq": 1}, "deterministic=True needs 0"),
+    ],
+)
+def test_an_illegal_config_is_refused_with_the_reason(for_hopper, choices, config, reason):
+    with pytest.raises(cb.InvalidArgument, match=reason):
+        plans(plain_case(**{"block_size": 128, "dim": 128} | choices), config=config)
+
+
+@pytest.mark.parametrize(
+    ("arch", "choices", "reason"),
+    [
+        ("sm_80", {}, r"tuned: needs a Hopper card \(sm_90\), found sm_80"),
+        ("sm_90a", {"dim": 96}, "tuned: needs dim 64 or 128, found 96"),
+        ("sm_90a", {"dtype": "float32"}, "tuned: needs bfloat16 or float16, found float32"),
+    ],
+)
+def test_what_the_kernels_cannot_serve_is_named(monkeypatch, arch, choices, reason):
+    monkeypatch.setenv("CUBIND_ARCH", arch)
+    with pytest.raises(cb.Unsupported, match=reason):
+        plans(plain_case(**choices))
+
+
+def test_the_manual_and_the_config_type_list_every_knob():
+    knobs = _core.op_knobs("attention")
+    manual = (Path(__file__).parents[2] / "docs" / "attention-kernels.md").read_text()
+    assert re.findall(r"^\| `([a-z0-9]+_\w+)` \|", manual, re.MULTILINE) == list(knobs)
+    assert list(cb.AttentionConfig.__annotations__) == list(knobs)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("block_size", "dim", "config"),
+    [
+        (128, 128, {"forward_stages": 2, "forward_take_turns": 0, "backward_dq": 1, "backward_stages": 2, "l2_mib": 0}),
+        (128, 64, {"forward_q_in_registers": 0, "backward_dq": 0, "dq_stages": 2, "backward_split_columns": 0}),
+        (64, 128, {"forward_step_keys": 64, "forward_q_in_registers": 1, "backward_dq": 1}),
+        (64, 64, {"forward_stages": 3, "backward_dq": 2}),
+        (None, 128, {"forward_warpgroups": 1}),
+        (None, 64, {"forward_warpgroups": 3}),
+    ],
+)
+def test_knobs_change_no_result(block_size, dim, config):
+    check(random_case(5, block_size=block_size, dim=dim, deterministic=False), config=config)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("block_size", [64, 128])
+def test_a_column_that_every_row_lists_is_split_and_sums_the_same_every_time(block_size):
+    blocks = 3072 // block_size
+    indices = np.stack([np.zeros(blocks), np.arange(blocks)], -1).astype(np.int32)[None, None]
+    mask = cb.BlockMask(indices, np.full((1, 1, blocks), 2, np.int32), block_size)
+    case = normal_case("popular", (1, 3072, 2, 128), (1, 3072, 1, 128), mask, deterministic=True)
+    first = check(case)
+    for name, again in run(case).items():
+        np.testing.assert_array_equal(again, first[name])
