@@ -39,20 +39,23 @@ def plain_case(**choices):
 
 @pytest.mark.parametrize("choices", DEFAULTS, ids=lambda choices: "-".join(map(str, choices.values())))
 def test_default_kernels_neither_spill_nor_serialize(for_hopper, choices):
-    binaries = [binary for plan in plans(plain_case(**choices)) for binary in plan._core.binaries()]
-    assert {"forward", "backward_keys"} <= {binary.name.split("::")[-1] for binary in binaries}
-    for binary in binaries:
-        assert binary.resources.stack_bytes == 0, binary
-        # ptxas reports serialized wgmma and an ignored setmaxnreg as mere information.
-        assert not re.search(r"C75\d\d|Performance Loss|warning", binary.log), binary.log
+    binaries = dict(named for plan in plans(plain_case(**choices)) for named in plan._core.binaries())
+    assert {"cubind::attention::forward", "cubind::attention::backward_keys"} <= set(binaries)
+    for name, binary in binaries.items():
+        assert binary.resources.stack_bytes == 0, name
+        if "ward" in name:
+            # ptxas reports both faults as mere information. Serialized products each end a group of their own.
+            products = re.findall(r"HGMMA.*", sass := binary.sass)
+            assert 0 < sum("gsb0" in product for product in products) <= len(products) / 4, name
+            assert sass.count("USETMAXREG") == 2, name
 
 
 def test_an_option_that_is_off_leaves_no_code(for_hopper):
-    def forward_ptx(**choices):
-        return plans(plain_case(block_size=128, dim=128, **choices), backward=False)[0]._core.binaries()[-1].ptx
+    def forward_sass(**choices):
+        return plans(plain_case(block_size=128, dim=128, **choices), backward=False)[0]._core.binaries()[-1][1].sass
 
-    assert "tanh" not in forward_ptx()
-    assert "tanh" in forward_ptx(softcap=30.0)
+    assert "MUFU.TANH" not in forward_sass()
+    assert "MUFU.TANH" in forward_sass(softcap=30.0)
 
 
 @pytest.mark.parametrize(

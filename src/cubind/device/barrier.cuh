@@ -21,11 +21,6 @@ struct Barrier {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                  : "memory");
   }
-  /// One arrival for the whole warp.
-  __device__ __forceinline__ void arrive_as_warp() {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) arrive();
-  }
   /// Waits for the end of the phase with this parity. On a new barrier, parity 1 passes at once.
   __device__ __forceinline__ void wait(uint32_t parity) {
     asm volatile(
@@ -58,10 +53,10 @@ struct Ring {
   Barrier filled[kSlots];
   Barrier drained[kSlots];
 
-  __device__ __forceinline__ void init(int reading_warps) {
+  __device__ __forceinline__ void init(int reading_threads) {
     for (int slot = 0; slot < kSlots; ++slot) {
       filled[slot].init(1);
-      drained[slot].init(reading_warps);
+      drained[slot].init(reading_threads);
     }
   }
   __device__ __forceinline__ void wait_until_free(Position at) { drained[at.slot].wait(at.parity ^ 1); }
@@ -72,7 +67,11 @@ struct Ring {
     at.advance();
     return slot;
   }
-  __device__ __forceinline__ void release(uint32_t slot) { drained[slot].arrive_as_warp(); }
+  __device__ __forceinline__ void release(uint32_t slot) {
+#if LANE0
+ __syncwarp(); if (threadIdx.x % 32 == 0)
+#endif
+ drained[slot].arrive(); }
 };
 
 /// Makes this thread's writes to shared memory visible to TMA and wgmma. A barrier must still follow.

@@ -22,10 +22,6 @@ struct Bf16 {
   static __device__ __forceinline__ float2 unpack(uint32_t pair) {
     return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)};
   }
-  static __device__ __forceinline__ uint32_t multiply(uint32_t pair, float first, float second) {
-    asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(pack(first, second)));
-    return pair;
-  }
 };
 
 struct Fp16 {
@@ -44,10 +40,6 @@ struct Fp16 {
         : "r"(pair));
     return values;
   }
-  /// In fp32, since a factor may be too large for fp16 where the product is not.
-  static __device__ __forceinline__ uint32_t multiply(uint32_t pair, float first, float second) {
-    return pack(unpack(pair).x * first, unpack(pair).y * second);
-  }
 };
 
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
@@ -58,7 +50,9 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
 template <class Layout>
 __device__ __forceinline__ Layout& dynamic_smem() {
   extern __shared__ __align__(1024) char dynamic_smem_bytes[];
-  return *reinterpret_cast<Layout*>(dynamic_smem_bytes);
+  // Through a shuffle, or ptxas reads a special register for the address again in every trip of a loop.
+  const uint32_t address = __shfl_sync(kWholeWarp, shared_address(dynamic_smem_bytes), 0);
+  return *static_cast<Layout*>(__cvta_shared_to_generic(address));
 }
 
 }  // namespace cubind::device

@@ -77,6 +77,13 @@ __device__ __forceinline__ void wgmma_step(float (&sums)[kCount], const uint32_t
                "l"(b.descriptor(step)), "n"(int{kAdd}), "n"(B::kTransposeFlag));
 }
 
+/// Two floats of shared memory, for starting sums. Were equal loads merged, the copies would serialize the products.
+__device__ __forceinline__ float2 load_afresh(const float* pair) {
+  float2 values;
+  asm volatile("ld.volatile.shared.v2.f32 {%0, %1}, [%2];" : "=f"(values.x), "=f"(values.y) : "r"(shared_address(pair)) : "memory");
+  return values;
+}
+
 /// Keeps the compiler from moving uses of these registers across the instructions around it.
 template <int kCount>
 __device__ __forceinline__ void pin(float (&values)[kCount]) {

@@ -85,7 +85,7 @@ void plan_backward(const Call& call, const DeviceInfo& /*gpu*/, Plan& plan) {
   const Expr padded_len = round_up(p.q_len, config.block);
   const Expr row_tiles = all_heads * (padded_len / 64);
   const Struct statistics{{add_vector_scratch(plan, "row_lse", {all_heads, padded_len}, DType::kFloat32),
-                           add_vector_scratch(plan, "row_delta", {all_heads, padded_len}, DType::kFloat32),
+                           add_vector_scratch(plan, "row_minus_delta", {all_heads, padded_len}, DType::kFloat32),
                            i32(padded_len)}};
   Argument dq_sums = nullptr;
   if (!separate_dq) dq_sums = add_vector_scratch(plan, "dq_sums", {all_heads, padded_len, config.dim}, DType::kFloat32);

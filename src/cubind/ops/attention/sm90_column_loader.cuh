@@ -22,7 +22,8 @@ struct ColumnWork {
 };
 
 struct alignas(16) ColumnStep {
-  int head, first_query, is_partial, is_last;
+  int row_tile;  ///< RowStatistics::offset of the first query, in units of 64.
+  int first_query, is_partial, is_last;
 };
 
 /// What dq needs of shared memory on each path.
@@ -41,7 +42,7 @@ struct ColumnSmem : DqBuffers<kDqPath> {
   HeadTile<kBlock> k, v;
   HeadTile<kTileQ> q[kStages], d_out[kStages];
   alignas(16) float lse[kStages][kTileQ];
-  alignas(16) float delta[kStages][kTileQ];
+  alignas(16) float minus_delta[kStages][kTileQ];
   ColumnStep steps[kStages];
   ColumnWork work;
   Ring<1> resident_ring;
@@ -93,8 +94,10 @@ class ColumnLoader {
       const int current = code;
       code = walk.next(judge);
       const uint32_t tile = current >> 1;
-      send_queries(batch, {static_cast<int>(kv_head * params_.group + tile / q_tiles),
-                           static_cast<int>(tile % q_tiles * kTileQ), current & 1, code < 0});
+      const int head = kv_head * params_.group + tile / q_tiles;
+      const int first = tile % q_tiles * kTileQ;
+      const auto row_tile = static_cast<int>(statistics_.offset(params_, batch, head, first) / kFragmentRows);
+      send_queries(batch, head, {row_tile, first, current & 1, code < 0});
     }
   }
 
@@ -114,19 +117,19 @@ class ColumnLoader {
     resident_at_.advance();
   }
 
-  __device__ __forceinline__ void send_queries(int batch, const ColumnStep& step) {
+  __device__ __forceinline__ void send_queries(int batch, int head, const ColumnStep& step) {
     if (elect_one()) {
       const uint32_t slot = at_.slot;
       smem_.ring.wait_until_free(at_);
       smem_.steps[slot] = step;
       Barrier& done = smem_.ring.filled[slot];
       done.arrive_expecting(2 * sizeof(smem_.q[0]) + 2 * sizeof(smem_.lse[0]));
-      load_queries(smem_.q[slot], maps_.q, done, params_.entry_of(params_.q, batch), step.head, step.first_query);
-      load_queries(smem_.d_out[slot], maps_.d_out, done, params_.entry_of(params_.d_out, batch), step.head,
+      load_queries(smem_.q[slot], maps_.q, done, params_.entry_of(params_.q, batch), head, step.first_query);
+      load_queries(smem_.d_out[slot], maps_.d_out, done, params_.entry_of(params_.d_out, batch), head,
                    step.first_query);
-      const int64_t row = statistics_.offset(params_, batch, step.head, step.first_query);
+      const int64_t row = int64_t{step.row_tile} * kFragmentRows;
       load_bytes(smem_.lse[slot], statistics_.lse + row, sizeof(smem_.lse[0]), done);
-      load_bytes(smem_.delta[slot], statistics_.delta + row, sizeof(smem_.delta[0]), done);
+      load_bytes(smem_.minus_delta[slot], statistics_.minus_delta + row, sizeof(smem_.minus_delta[0]), done);
     }
     at_.advance();
   }

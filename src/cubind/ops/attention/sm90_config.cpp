@@ -77,7 +77,8 @@ class Chooser {
     config.blocks_per_step = knob("forward_step_keys", 128) / block_;
     require(config.blocks_per_step > 0, "forward_step_keys", concat("a step takes whole blocks of ", block_));
     share_registers(config, "forward_q_in_registers", config.warpgroups < 3, 72);
-    config.take_turns = knob("forward_take_turns", 1) != 0;
+    config.take_turns = knob("forward_take_turns", dim_ == 128 ? 1 : 0) != 0;
+    config.overlap_softmax = knob("forward_overlap_softmax", dim_ == 128 ? 1 : 0) != 0;
     fit_stages(config, "forward_stages", 2, 6, tile_bytes(int64_t{64} * config.warpgroups),
                tile_bytes(int64_t{config.blocks_per_step} * block_));
     return config;
@@ -86,7 +87,7 @@ class Chooser {
   [[nodiscard]] ColumnConfig keys() const {
     ColumnConfig config;
     config.warpgroups = block_ / 64;
-    const DqPath fastest = block_ == 64 ? DqPath::kSeparatePass : DqPath::kThroughSmem;
+    const DqPath fastest = block_ == 64 && dim_ == 128 ? DqPath::kSeparatePass : DqPath::kThroughSmem;
     config.dq_path = static_cast<DqPath>(knob("backward_dq", problem_.deterministic ? 0 : static_cast<int>(fastest)));
     require(!problem_.deterministic || config.dq_path == DqPath::kSeparatePass, "backward_dq",
             "that adds in no fixed order, and deterministic=True needs 0");
@@ -127,7 +128,7 @@ std::vector<Knob> sm90_knobs() {
           {"forward_step_keys", {64, 128}},
           {"forward_stages", {2, 3, 4, 5, 6, 7, 8}},
           {"forward_q_in_registers", {0, 1}},
-          {"forward_take_turns", {0, 1}},
+          {"forward_take_turns", {0, 1}},{"forward_overlap_softmax", {0, 1}},{"lane0",{0,1}},{"ahead",{0,1}},
           {"backward_dq", {0, 1, 2}},
           {"backward_stages", {2, 3, 4, 5}},
           {"backward_split_columns", {0, 1}},

@@ -28,6 +28,7 @@ struct RowConfig : BlockConfig {
   int blocks_per_step = 1;
   bool queries_in_registers = false;
   bool take_turns = false;
+  bool overlap_softmax = false;
 };
 
 /// Of the kernel that holds keys and streams queries.

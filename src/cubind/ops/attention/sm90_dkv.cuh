@@ -13,6 +13,8 @@ namespace cubind::attention {
 inline constexpr int kScores = kTileQ / 2;
 /// Of the step's dq, each warpgroup computes this many squares.
 inline constexpr int kSquares = kTileQ / kFragmentRows * (kDim / kPanelColumns) / kWarpgroups;
+/// True if the registers have room for a step's lse.
+inline constexpr bool kHoldsLse = kTileQ == 64 && !kHasSegments && !kHasSoftcap && READ_AHEAD;
 
 struct Gradients {
   Element* dk;
@@ -43,92 +45,122 @@ class ColumnMath {
       if (work.pieces == 1 || join_pieces(work)) store(work);
       __syncwarp();
     }
-    if (kDqPath == DqPath::kThroughSmem && elect_one()) wait_for_bulk_reads();
+    if constexpr (kDqPath == DqPath::kThroughSmem) {
+      fence_async_proxy();
+      __syncwarp();
+      send_staged();
+      if (elect_one()) wait_for_bulk_reads();
+    }
   }
 
  private:
   __device__ __forceinline__ int first_row() const { return warpgroup_ * kFragmentRows; }
 
-  __device__ __forceinline__ uint32_t start_scores(float (&scores)[kScores]) {
-    const uint32_t slot = smem_.ring.take(at_);
-    start_product<Element, kDim, false>(scores, rows_of(smem_.k, first_row()), rows_of(smem_.q[slot]));
-    return slot;
+  /// What a step starts from. Shared memory answers slowly while products run, so all of it is read a step ahead.
+  struct Step {
+    uint32_t slot;
+    ColumnStep told;
+    float2 lse[kHoldsLse ? kScores / 4 : 1];
+    float scores[kScores];
+    float d_weights[kScores];  ///< Starts as -delta, which saves subtracting that afterwards.
+  };
+
+  __device__ __forceinline__ static float2 pair_of(const float (&columns)[kTileQ], int group) {
+    return *reinterpret_cast<const float2*>(&columns[8 * group + fragment_column()]);
+  }
+
+  __device__ __forceinline__ void start_scores(Step& step) {
+    step.slot = smem_.ring.take(at_);
+    step.told = smem_.steps[step.slot];
+    if constexpr (kHoldsLse) {
+#pragma unroll
+      for (int i = 0; i < kScores / 4; ++i) step.lse[i] = pair_of(smem_.lse[step.slot], i);
+    }
+    start_product<Element, kDim, false>(step.scores, rows_of(smem_.k, first_row()), rows_of(smem_.q[step.slot]));
+  }
+
+  __device__ __forceinline__ void await_scores(Step& step) const {
+#pragma unroll
+    for (int i = 0; i < kScores / 2; ++i) {
+      const float2 start = load_afresh(&smem_.minus_delta[step.slot][i / 2 * 8 + fragment_column()]);
+      step.d_weights[2 * i] = start.x;
+      step.d_weights[2 * i + 1] = start.y;
+    }
+    await_products<0>(step.scores);
   }
 
   __device__ __forceinline__ void sum_column() {
-    float scores[kScores];
-    uint32_t slot = start_scores(scores);
-    await_products<0>(scores);
+    Step step;
+    start_scores(step);
 #pragma unroll 1
-    while (!uniform(smem_.steps[slot].is_last)) slot = step<false>(slot, scores);
-    step<true>(slot, scores);
+    while (!uniform(step.told.is_last)) advance<false>(step);
+    advance<true>(step);
   }
 
-  /// Takes the scores of one step, and leaves those of the next. Gives the next one's slot.
+  /// Finishes a step, and leaves the next one in its place.
   template <bool kLast>
-  __device__ __forceinline__ uint32_t step(uint32_t slot, float (&scores)[kScores]) {
-    float d_weights[kScores];
-    start_product<Element, kDim, false>(d_weights, rows_of(smem_.v, first_row()), rows_of(smem_.d_out[slot]));
+  __device__ __forceinline__ void advance(Step& step) {
+    const uint32_t slot = step.slot;
+    float(&scores)[kScores] = step.scores;
+    await_scores(step);
+    start_product<Element, kDim, true>(step.d_weights, rows_of(smem_.v, first_row()), rows_of(smem_.d_out[slot]));
     shape_scores(params_, scores);
-    if (uniform(smem_.steps[slot].is_partial)) hide(smem_.steps[slot].first_query, scores);
+    if (uniform(step.told.is_partial)) hide(step.told.first_query, scores);
 
     uint32_t weights[kScores / 2];
     uint32_t slopes[kScores / 2];  // Of each weight by its score. In fp32 they would not fit the registers.
 #pragma unroll
     for (int i = 0; i < kScores / 2; ++i) {
-      const float2 lse = *reinterpret_cast<const float2*>(&smem_.lse[slot][i / 2 * 8 + fragment_column()]);
+      const float2 lse = kHoldsLse ? step.lse[kHoldsLse ? i / 2 : 0] : pair_of(smem_.lse[slot], i / 2);
       const float first = fast_exp2(fmaf(scores[2 * i], params_.exp2_scale, -lse.x));
       const float second = fast_exp2(fmaf(scores[2 * i + 1], params_.exp2_scale, -lse.y));
       weights[i] = Element::pack(first, second);
-      slopes[i] = kHasSoftcap
-                      ? Element::pack(first * softcap_slope(scores[2 * i]), second * softcap_slope(scores[2 * i + 1]))
-                      : weights[i];
+      slopes[i] = kHasSoftcap ? Element::pack(first * softcap_slope(scores[2 * i]), second * softcap_slope(scores[2 * i + 1])) : weights[i];
     }
     start_product<Element, kTileQ, true>(dv_, weights, columns_of(smem_.d_out[slot]));
 
-    await_products<1>(d_weights);
+    await_products<1>(step.d_weights);
     uint32_t d_scores[kScores / 2];
 #pragma unroll
     for (int i = 0; i < kScores / 2; ++i) {
-      const float2 delta = *reinterpret_cast<const float2*>(&smem_.delta[slot][i / 2 * 8 + fragment_column()]);
-      d_scores[i] = Element::multiply(slopes[i], d_weights[2 * i] - delta.x, d_weights[2 * i + 1] - delta.y);
+      const float2 slope = Element::unpack(slopes[i]);
+      d_scores[i] = Element::pack(slope.x * step.d_weights[2 * i], slope.y * step.d_weights[2 * i + 1]);
     }
     if constexpr (kDqPath != DqPath::kSeparatePass) {
       if constexpr (kScoreBuffers == 1) sync_named(1 + math_team(), kMathThreads);
       store_fragment(smem_.d_scores[buffer_], first_row(), d_scores);
-      fence_async_proxy();
     }
     start_product<Element, kTileQ, true>(dk_, d_scores, columns_of(smem_.q[slot]));
-    return finish_step<kLast>(slot, scores);
-  }
 
-  template <bool kLast>
-  __device__ __forceinline__ uint32_t finish_step(uint32_t slot, float (&scores)[kScores]) {
-    uint32_t next_slot = 0;
     if constexpr (kDqPath == DqPath::kSeparatePass) {
       await_products<1>(dv_);
-      if constexpr (!kLast) next_slot = start_scores(scores);
+      if constexpr (!kLast) start_scores(step);
       await_products<kLast ? 0 : 1>(dk_);
       smem_.ring.release(slot);
     } else {
-      const ColumnStep step = smem_.steps[slot];
-      float square[kSquareValues];
-      sync_named(1 + math_team(), kMathThreads);
-      start_square(square, 0);
-      await_products<1>(dk_, dv_);
-      smem_.ring.release(slot);
-      if constexpr (kSquares == 2) {
-        await_products<0>(square);
-        add_square(step, square, 0);
-        start_square(square, 1);
-      }
-      if constexpr (!kLast) next_slot = start_scores(scores);
-      await_products<kLast ? 0 : 1>(square);
-      add_square(step, square, kSquares - 1);
-      buffer_ = (buffer_ + 1) % kScoreBuffers;
+      add_dq<kLast>(step);
     }
-    if constexpr (!kLast) await_products<0>(scores);
-    return next_slot;
+  }
+
+  template <bool kLast>
+  __device__ __forceinline__ void add_dq(Step& step) {
+    const int row_tile = step.told.row_tile;
+    float square[kSquareValues];
+    fence_async_proxy();
+    sync_named(1 + math_team(), kMathThreads);
+    start_square(square, 0);
+    send_staged();
+    await_products<1>(dk_, dv_);
+    smem_.ring.release(step.slot);
+    if constexpr (kSquares == 2) {
+      await_products<0>(square);
+      add_square(row_tile, square, 0);
+      start_square(square, 1);
+    }
+    if constexpr (!kLast) start_scores(step);
+    await_products<kLast ? 0 : 1>(square);
+    add_square(row_tile, square, kSquares - 1);
+    buffer_ = (buffer_ + 1) % kScoreBuffers;
   }
 
   __device__ __forceinline__ void hide(int first_query, float (&scores)[kScores]) const {
@@ -154,22 +186,30 @@ class ColumnMath {
                                           columns_of(smem_.k, panel_of(square)));
   }
 
-  __device__ __forceinline__ void add_square(const ColumnStep& step, const float (&values)[kSquareValues], int square) {
-    const int64_t row =
-        statistics_.offset(params_, smem_.work.batch, step.head, step.first_query + query_panel() * kFragmentRows);
-    float4* to = warp_part_of_square(gradients_.dq_sums, row, panel_of(square));
+  __device__ __forceinline__ float4* sums_of(int row_tile, int square) const {
+    return warp_part_of_square(gradients_.dq_sums, int64_t{row_tile + query_panel()} * kFragmentRows, panel_of(square));
+  }
+
+  __device__ __forceinline__ void add_square(int row_tile, const float (&values)[kSquareValues], int square) {
     if constexpr (kDqPath == DqPath::kFromRegisters) {
+      float4* to = sums_of(row_tile, square) + lane_index();
 #pragma unroll
-      for (int i = 0; i < kSquareValues / 4; ++i) add_float4(to + 32 * i + lane_index(), four_of(values, i));
+      for (int i = 0; i < kSquareValues / 4; ++i) add_float4(to + 32 * i, four_of(values, i));
     } else if constexpr (kDqPath == DqPath::kThroughSmem) {
-      auto& staged = smem_.dq[math_warp()];
       if (elect_one()) wait_for_bulk_reads();
       __syncwarp();
 #pragma unroll
-      for (int i = 0; i < kSquareValues / 4; ++i) staged[i][lane_index()] = four_of(values, i);
-      fence_async_proxy();
-      __syncwarp();
-      if (elect_one()) add_floats(to, staged, sizeof(staged));
+      for (int i = 0; i < kSquareValues / 4; ++i) smem_.dq[math_warp()][i][lane_index()] = four_of(values, i);
+      staged_row_tile_ = row_tile;
+    }
+  }
+
+  /// A staged square leaves after the next step's fence, since a fence of its own would stall on the stores.
+  __device__ __forceinline__ void send_staged() const {
+    if constexpr (kDqPath == DqPath::kThroughSmem) {
+      if (staged_row_tile_ >= 0 && elect_one()) {
+        add_floats(sums_of(staged_row_tile_, 0), smem_.dq[math_warp()], sizeof(smem_.dq[0]));
+      }
     }
   }
 
@@ -223,6 +263,7 @@ class ColumnMath {
   int warpgroup_;
   RingPosition<kStages> at_;
   uint32_t buffer_ = 0;
+  int staged_row_tile_ = -1;
   float dk_[kDim / 2];
   float dv_[kDim / 2];
 };

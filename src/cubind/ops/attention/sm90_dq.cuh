@@ -13,7 +13,7 @@ __device__ __forceinline__ void sum_dq(const Params& params, const RowStatistics
                                        float (&dq)[kDim / 2]) {
   const int64_t row = statistics.offset(params, work.batch, work.head, work.first_query + fragment_row());
   const float lse[2] = {__ldg(statistics.lse + row), __ldg(statistics.lse + row + 8)};
-  const float delta[2] = {__ldg(statistics.delta + row), __ldg(statistics.delta + row + 8)};
+  const float minus_delta[2] = {__ldg(statistics.minus_delta + row), __ldg(statistics.minus_delta + row + 8)};
   const QueryOperand q(smem.queries[0], warpgroup);
   const QueryOperand d_out(smem.queries[1], warpgroup);
   if constexpr (kQueriesInRegisters) smem.resident_ring.release(0);
@@ -38,7 +38,7 @@ __device__ __forceinline__ void sum_dq(const Params& params, const RowStatistics
     await_products<0>(d_weights);
     smem.ring.release(v_slot);
 #pragma unroll
-    for (int i = 0; i < kTileKv / 2; ++i) scores[i] *= d_weights[i] - delta[i / 2 % 2];
+    for (int i = 0; i < kTileKv / 2; ++i) scores[i] *= d_weights[i] + minus_delta[i / 2 % 2];
     uint32_t d_scores[kTileKv / 4];
     pack_fragment<Element>(d_scores, scores);
     start_product<Element, kTileKv, true>(dq, d_scores, columns_of(smem.stages[k_slot]));

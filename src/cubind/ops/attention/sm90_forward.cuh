@@ -8,6 +8,8 @@ namespace cubind::attention {
 
 /// The warpgroups of a block take turns at the tensor cores, so that one multiplies while another is in its softmax.
 inline constexpr bool kTakeTurns = TAKE_TURNS && kWarpgroups > 1;
+/// The exponentials run beside p.v. Otherwise they wait for it, and packing the weights hides among them.
+inline constexpr bool kOverlapSoftmax = OVERLAP_SOFTMAX;
 
 using ForwardSmem = RowSmem<1>;
 
@@ -15,8 +17,8 @@ using ForwardSmem = RowSmem<1>;
 /// maximum only when that outgrows it by kSlack, so most steps rescale nothing.
 class Softmax {
  public:
-  /// Turns scores into weights. True if the sums so far must be rescaled, in the whole warp alike.
-  __device__ __forceinline__ bool absorb(float (&scores)[kTileKv / 2], float exp2_scale) {
+  /// Takes in the maximum of the scores. True if the sums so far must be rescaled, in the whole warp alike.
+  __device__ __forceinline__ bool follow(const float (&scores)[kTileKv / 2], float exp2_scale) {
     float highest[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -40,6 +42,11 @@ class Softmax {
         total_[half] *= factor_[half];
       }
     }
+    return outgrown;
+  }
+
+  /// Turns scores into weights.
+  __device__ __forceinline__ void weigh(float (&scores)[kTileKv / 2], float exp2_scale) {
     float sums[4] = {total_[0], 0, total_[1], 0};
 #pragma unroll
     for (int at = 0; at < kTileKv / 2; ++at) {
@@ -48,7 +55,6 @@ class Softmax {
     }
     total_[0] = sums[0] + sums[1];
     total_[1] = sums[2] + sums[3];
-    return outgrown;
   }
 
   __device__ __forceinline__ void rescale(float (&out)[kDim / 2]) const {
@@ -121,7 +127,8 @@ __device__ __forceinline__ void attend(const Params& params, ForwardSmem& smem, 
     await_products<0>(scores);
     smem.ring.release(k_slot);
     shape_and_hide(params, work, step, scores);
-    softmax.absorb(scores, params.exp2_scale);
+    softmax.follow(scores, params.exp2_scale);
+    softmax.weigh(scores, params.exp2_scale);
     pack_fragment<Element>(weights, scores);
   }
 #pragma unroll 1
@@ -137,11 +144,15 @@ __device__ __forceinline__ void attend(const Params& params, ForwardSmem& smem, 
     await_products<1>(scores);
     smem.ring.release(k_slot);
     shape_and_hide(params, work, step, scores);
-    const bool outgrown = softmax.absorb(scores, params.exp2_scale);
-    keep_before_wait(softmax.witness());
+    const bool outgrown = softmax.follow(scores, params.exp2_scale);
+    if constexpr (kOverlapSoftmax) {
+      softmax.weigh(scores, params.exp2_scale);
+      keep_before_wait(softmax.witness());
+    }
     await_products<0>(out);
     smem.ring.release(v_slot);
     if (outgrown) softmax.rescale(out);
+    if constexpr (!kOverlapSoftmax) softmax.weigh(scores, params.exp2_scale);
     pack_fragment<Element>(weights, scores);
   }
   if constexpr (!kQueriesInRegisters) smem.resident_ring.release(0);

@@ -79,8 +79,8 @@ struct Params {
 struct RowStatistics {
   /// lse in base 2. It is +inf for padding and for rows that see nothing, which makes all their weights 0.
   float* lse;
-  /// The sum of d_out * out, less lse's cotangent.
-  float* delta;
+  /// Delta is the sum of d_out * out, less lse's cotangent.
+  float* minus_delta;
   int padded_len;
 
   __device__ __forceinline__ int64_t offset(const Params& params, int batch, int head, int token) const {

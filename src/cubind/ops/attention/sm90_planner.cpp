@@ -148,9 +148,16 @@ Planner::Queue Planner::add_queue(const std::string& name, const Expr& heads, co
 
 void Planner::launch(std::string_view file, const std::string& kernel, const Expr& grid, int threads,
                      std::vector<Argument> args) {
+  Defines defines = problem_defines();
+  // These files apply no rule, so one compilation of them serves every set of rules.
+  if (file == "rowwise" || file == "transpose") {
+    for (auto& [name, value] : defines) {
+      if (name.starts_with("HAS_") || name == "BOTTOM_RIGHT" || name == "SCALE_FIRST") value = "0";
+    }
+  }
   pending_.push_back({.header = concat("cubind/ops/attention/sm90_", file, ".cuh"),
                       .kernel = "cubind::attention::" + kernel,
-                      .defines = problem_defines(),
+                      .defines = std::move(defines),
                       .launch = {.grid = {grid}, .block = {threads}, .args = std::move(args)}});
 }
 
@@ -168,7 +175,7 @@ void Planner::launch_persistent(std::string_view file, const std::string& kernel
   added.launch.smem_bytes = config.smem_bytes;
   added.defines.merge(defines);
   added.defines.insert({{"WARPGROUPS", concat(config.warpgroups)},
-                        {"STAGES", concat(config.stages)},
+                        {"READ_AHEAD", concat(call_.knob("ahead", 1))},{"LANE0", concat(call_.knob("lane0", 0))},{"STAGES", concat(config.stages)},
                         {"LOADER_REGISTERS", concat(config.loader_registers)},
                         {"SMEM_BYTES", concat(config.smem_bytes)}});
 }
@@ -183,7 +190,7 @@ void Planner::launch_on_rows(std::string_view file, const std::string& kernel, c
   launch_persistent(file, kernel, config,
                     {{"BLOCKS_PER_STEP", concat(config.blocks_per_step)},
                      {"QUERIES_IN_REGISTERS", concat(config.queries_in_registers)},
-                     {"TAKE_TURNS", concat(config.take_turns)}},
+                     {"TAKE_TURNS", concat(config.take_turns)}, {"OVERLAP_SOFTMAX", concat(config.overlap_softmax)}},
                     tile_q, queue, args);
 }
 

@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(256)
   const float d_lse = !blind && params.d_lse.data != nullptr ? of_row(params.d_lse, token) : 0;
   const int64_t at = statistics.offset(params, rows.batch, rows.head, token);
   statistics.lse[at] = blind ? infinity() : lse * kLog2E;
-  statistics.delta[at] = blind ? 0 : deltas[threadIdx.x] - d_lse;
+  statistics.minus_delta[at] = blind ? 0 : d_lse - deltas[threadIdx.x];
 }
 
 /// Scales the sums of dq and rounds them. One warpgroup for each square.
@@ -106,7 +106,7 @@ __global__ void __launch_bounds__(1024)
   const int64_t first = statistics.offset(params, batch, head, 0);
   float sum = 0;
   for (int token = threadIdx.x; token < params.q_len; token += blockDim.x) {
-    sum -= exp2f(sink - statistics.lse[first + token]) * statistics.delta[first + token];
+    sum += exp2f(sink - statistics.lse[first + token]) * statistics.minus_delta[first + token];
   }
   sum = scan_block(sum).total;
   if (threadIdx.x == 0) d_sinks[blockIdx.x] = sum;

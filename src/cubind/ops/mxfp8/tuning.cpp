@@ -15,16 +15,15 @@ bool needs_whole_columns(Cast cast, const Problem& problem) {
 /// The choices for a wide matrix.
 Tiling default_tiling(Cast cast, const Problem& problem) {
   const bool whole_sectors = (problem.n % 32 == 0).surely();
-  const int load_hint = whole_sectors ? 1 : 0;
-  if (needs_whole_columns(cast, problem)) {
-    return {.lanes_across = 8, .warps_across = 8, .warps_down = 1, .staged = !whole_sectors, .load_hint = load_hint};
+  if (!needs_whole_columns(cast, problem)) {
+    return {.lanes_across = 32, .thread_rows = 2, .warps_across = 4, .warps_down = whole_sectors ? 2 : 1, .staged = false};
   }
-  return {.lanes_across = 32,
-          .thread_rows = 4,
-          .warps_across = 4,
-          .warps_down = 2,
-          .staged = false,
-          .load_hint = load_hint};
+  // A tile should fill whole sectors of the scales: swizzled ones lie in squares, and plain ones in rows.
+  const bool square = problem.options.swizzled;
+  return {.lanes_across = 8,
+          .warps_across = square ? 4 : (whole_sectors ? 16 : 8),
+          .warps_down = square ? 2 : 1,
+          .staged = !whole_sectors};
 }
 
 }  // namespace
