@@ -1,6 +1,6 @@
 """cubind: GPU kernels, compiled at run time, as first-class ops."""
 
-from cubind import mxfp8
+from cubind import cutedsl, mxfp8
 from cubind._arguments import Buffer, Pointer, Scalar, TensorMap
 from cubind._attention import attention
 from cubind._block_mask import BlockMask
@@ -39,6 +39,7 @@ __all__ = [
     "__version__",
     "attention",
     "ceil_div",
+    "cutedsl",
     "maximum",
     "minimum",
     "mxfp8",

@@ -13,9 +13,9 @@ namespace cubind {
 
 inline constexpr size_t kMaxImageBytes = size_t{256} << 20;
 
-/// GPU code that the driver can load.
+/// GPU code that the driver can load, or a shared library that holds some and launches it.
 struct Image {
-  enum class Kind : uint8_t { kCubin, kPtx };
+  enum class Kind : uint8_t { kCubin, kPtx, kHostLibrary };
 
   Kind kind;
   Arch arch;

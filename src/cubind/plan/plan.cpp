@@ -145,7 +145,7 @@ void Plan::check(const Pointer& pointer, const std::string& where, int64_t align
 }
 
 void Plan::check(const LaunchStep& step) {
-  if (!step.kernel.image)
+  if (!step.kernel.image || step.kernel.image->kind == Image::Kind::kHostLibrary)
     throw InvalidArgument(name(), ": kernel ", step.kernel.name, " has no code; compile it first");
   require_launch_shape(guards_, step.kernel, step.shape);
   int64_t total_bytes = 0;
@@ -172,15 +172,28 @@ void Plan::check(const LaunchStep& step) {
   }
 }
 
+void Plan::check(const HostCallStep& step) {
+  if (!step.library || step.library->kind != Image::Kind::kHostLibrary || step.args.size() > kMaxArgumentBytes) {
+    throw InvalidArgument(name(), ": ", step.name, " needs a host library and at most ", kMaxArgumentBytes,
+                          " arguments");
+  }
+  for (const HostCallStep::Argument& argument : step.args) {
+    if (const auto* pointer = std::get_if<Pointer>(&argument)) check(*pointer, "an argument of " + step.name, 1);
+  }
+}
+
 void Plan::check_fits(const DeviceInfo& gpu, const Bindings* bindings) const {
+  const auto check_arch = [&](const std::string& owner, const Image& image) {
+    if (image.runs_on(gpu.arch.sm)) return;
+    throw Unsupported(owner, " is compiled for ", image.arch.name(), ", which does not run on ", gpu.name, " (sm_",
+                      gpu.arch.sm, ")");
+  };
   for (const Step& step : steps_) {
+    if (const auto* call = std::get_if<HostCallStep>(&step)) check_arch(call->name, *call->library);
     const auto* launch = std::get_if<LaunchStep>(&step);
     if (launch == nullptr) continue;
     const Kernel& kernel = launch->kernel;
-    if (!kernel.image->runs_on(gpu.arch.sm)) {
-      throw Unsupported(kernel.name, " is compiled for ", kernel.image->arch.name(), ", which does not run on ",
-                        gpu.name, " (sm_", gpu.arch.sm, ")");
-    }
+    check_arch(kernel.name, *kernel.image);
     const LaunchShape& shape = launch->shape;
     if (gpu.arch.sm < 90 && (shape.programmatic || product(shape.cluster.all()).known() != 1)) {
       throw Unsupported(kernel.name, ": clusters and programmatic launch need sm_90, found sm_", gpu.arch.sm);

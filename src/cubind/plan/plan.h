@@ -63,7 +63,16 @@ struct LaunchStep {
   std::vector<PackedArgument> args;
 };
 
-using Step = std::variant<FillStep, CopyStep, LaunchStep>;
+/// Calls compiled host code that queues work of its own; see driver/host_function.h.
+struct HostCallStep {
+  using Argument = std::variant<Pointer, Expr>;
+
+  std::string name;
+  std::shared_ptr<const Image> library;
+  std::vector<Argument> args;  ///< After the stream.
+};
+
+using Step = std::variant<FillStep, CopyStep, LaunchStep, HostCallStep>;
 
 /// Every method checks what it is given and throws InvalidArgument, so a Plan that exists is sound. What depends on
 /// sizes that are not known yet becomes a guard.
@@ -105,7 +114,7 @@ class Plan {
   /// than the card has. Without bindings, sizes that are not known yet pass.
   void check_fits(const DeviceInfo& gpu, const Bindings* bindings = nullptr) const;
 
-  /// A versioned format. It holds GPU code, so trust it as you would a program.
+  /// A versioned format. It holds code, so trust it as you would a program.
   [[nodiscard]] std::string serialize() const;
   static Plan deserialize(std::string_view bytes);
 
@@ -115,6 +124,7 @@ class Plan {
   void check(const FillStep& step);
   void check(const CopyStep& step);
   void check(const LaunchStep& step);
+  void check(const HostCallStep& step);
   void check(const Pointer& pointer, const std::string& where, int64_t alignment_bytes);
 
   std::deque<Buffer> buffers_;

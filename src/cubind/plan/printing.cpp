@@ -47,6 +47,16 @@ void print(std::ostream& stream, const Plan& plan, const LaunchStep& step) {
          << " bytes]";
 }
 
+void print(std::ostream& stream, const Plan& plan, const HostCallStep& step) {
+  std::vector<std::string> args = {"stream"};
+  for (const HostCallStep::Argument& argument : step.args) {
+    const auto* pointer = std::get_if<Pointer>(&argument);
+    args.push_back(pointer != nullptr ? show(plan, *pointer) : concat(std::get<Expr>(argument)));
+  }
+  stream << "call    " << step.name << "(" << join(args) << ") [" << step.library->arch.name() << " host library, "
+         << step.library->bytes.size() << " bytes]";
+}
+
 }  // namespace
 
 std::ostream& operator<<(std::ostream& stream, const Plan& plan) {
@@ -63,6 +73,8 @@ std::ostream& operator<<(std::ostream& stream, const Plan& plan) {
       stream << "fill    " << plan.buffer(fill->buffer).name << " with " << concat(std::hex, "0x", fill->pattern);
     } else if (const auto* copy = std::get_if<CopyStep>(&step)) {
       stream << "copy    " << plan.buffer(copy->from).name << " to " << plan.buffer(copy->to).name;
+    } else if (const auto* call = std::get_if<HostCallStep>(&step)) {
+      print(stream, plan, *call);
     } else {
       print(stream, plan, std::get<LaunchStep>(step));
     }

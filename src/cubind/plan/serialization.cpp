@@ -115,6 +115,11 @@ class PlanWriter {
     out_.choice(step.shape.programmatic);
     list(step.args);
   }
+  void put(const HostCallStep& step) {
+    out_.text(step.name);
+    put(step.library);
+    list(step.args);
+  }
 
   ArchiveWriter out_{kPlanFormat};
   Images images_;
@@ -185,14 +190,19 @@ class PlanReader {
   std::shared_ptr<const Image> image() {
     const size_t number = in_.count(images_.size());
     if (number == images_.size()) {
-      const auto kind = in_.choice(Image::Kind::kPtx);
+      const auto kind = in_.choice(Image::Kind::kHostLibrary);
       const Arch arch = Arch::parse(in_.text());
       images_.push_back(Image::make(kind, arch, in_.text()));
     }
     return images_[number];
   }
+  HostCallStep::Argument host_argument() {
+    if (in_.flag()) return expr();
+    return pointer();
+  }
   Step step() {
-    const size_t kind = in_.count(2);
+    const size_t kind = in_.count(3);
+    if (kind == 3) return HostCallStep{in_.text(), image(), list(kMaxArgumentBytes, &PlanReader::host_argument)};
     if (kind == 0) return FillStep{index(), integer(), static_cast<uint32_t>(in_.count(UINT32_MAX))};
     if (kind == 1) return CopyStep{index(), index()};
     return LaunchStep{.kernel = {in_.text(), in_.text(), image(), {}, in_.integer(0, INT32_MAX), in_.integer(1, 1024)},

@@ -10,7 +10,7 @@ namespace cubind {
 
 struct Executable::Loaded {
   const DeviceInfo* gpu;
-  std::vector<Function> functions;  ///< By step.
+  std::vector<StepCode> functions;  ///< By step.
   std::optional<Schedule> fixed;    ///< If no size depends on the tensors.
 };
 
@@ -83,8 +83,10 @@ const Executable::Loaded& Executable::loaded(int device) const {
   const DeviceScope scope(device);
   auto fresh = std::make_unique<Loaded>(Loaded{.gpu = &gpu});
   for (const Step& step : plan_.steps()) {
-    const auto* launch = std::get_if<LaunchStep>(&step);
-    fresh->functions.push_back(launch != nullptr ? load_function(launch->kernel, gpu, needs_of(*launch)) : nullptr);
+    StepCode& code = fresh->functions.emplace_back();
+    if (const auto* launch = std::get_if<LaunchStep>(&step))
+      code = load_function(launch->kernel, gpu, needs_of(*launch));
+    if (const auto* call = std::get_if<HostCallStep>(&step)) code = &HostFunction::load(*call->library, call->name);
   }
   if (const auto shapes = known_shapes(plan_)) {
     const std::vector<std::span<const int64_t>> views(shapes->begin(), shapes->end());

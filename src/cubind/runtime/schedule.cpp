@@ -37,7 +37,7 @@ int64_t bytes_of(const Tensor& tensor) {
 }  // namespace
 
 Schedule::Schedule(const Plan& plan, const DeviceInfo& gpu, const Bindings& bindings,
-                   std::span<const Function> functions)
+                   std::span<const StepCode> functions)
     : plan_(&plan) {
   plan.guards().check(bindings);
   plan.check_fits(gpu, &bindings);
@@ -58,7 +58,9 @@ Schedule::Schedule(const Plan& plan, const DeviceInfo& gpu, const Bindings& bind
       if (buffers_[fill->buffer].bytes > 0) steps_.emplace_back(*fill);
     } else if (const auto* copy = std::get_if<CopyStep>(&step)) {
       if (buffers_[copy->to].bytes > 0 && homes_[copy->from] != copy->to) steps_.emplace_back(*copy);
-    } else if (KernelCall call = prepare(std::get<LaunchStep>(step), functions[index], bindings);
+    } else if (const auto* host = std::get_if<HostCallStep>(&step)) {
+      add(*host, std::get<const HostFunction*>(functions[index]), bindings);
+    } else if (KernelCall call = prepare(std::get<LaunchStep>(step), std::get<Function>(functions[index]), bindings);
                std::ranges::min(call.sizes.grid) > 0) {
       steps_.emplace_back(std::move(call));
     }
@@ -93,6 +95,32 @@ Schedule::KernelCall Schedule::prepare(const LaunchStep& step, Function function
     }
   }
   return call;
+}
+
+void Schedule::add(const HostCallStep& step, const HostFunction* function, const Bindings& bindings) {
+  HostCall call{.name = &step.name, .function = function, .values = {HostValue{}}};
+  bool has_work = false;
+  for (const HostCallStep::Argument& argument : step.args) {
+    const auto* pointer = std::get_if<Pointer>(&argument);
+    if (pointer != nullptr) {
+      call.pointers.push_back({call.values.size(), pointer->buffer, pointer->offset_bytes.evaluate(bindings)});
+      const Sizes& sizes = buffers_[homes_[pointer->buffer]];
+      has_work |= sizes.bytes > 0 && sizes.buffer->role != Buffer::Role::kInput;
+    }
+    call.values.push_back(HostValue::integer(pointer != nullptr ? 0 : std::get<Expr>(argument).evaluate(bindings)));
+  }
+  // With nothing to write, a launcher would ask for an empty grid, which CUDA refuses.
+  if (has_work) steps_.emplace_back(std::move(call));
+}
+
+void Schedule::launch(const HostCall& call, Stream stream, std::span<const Tensor> tensors) const {
+  thread_local std::vector<HostValue> values;
+  values = call.values;
+  values.front() = HostValue::pointer(stream);
+  for (const Address& pointer : call.pointers) {
+    values[pointer.at] = HostValue::pointer(data_of(pointer.buffer, tensors) + pointer.offset_bytes);
+  }
+  call.function->call(values, *call.name);
 }
 
 char* Schedule::data_of(int buffer, std::span<const Tensor> tensors) const {
@@ -133,6 +161,8 @@ bool Schedule::queue(Stream stream, std::span<const Tensor> tensors) const {
   for (const auto& step : steps_) {
     if (const auto* call = std::get_if<KernelCall>(&step)) {
       launch(*call, stream, tensors);
+    } else if (const auto* host = std::get_if<HostCall>(&step)) {
+      launch(*host, stream, tensors);
     } else if (const auto* fill = std::get_if<FillStep>(&step)) {
       queue_fill(stream, data_of(fill->buffer, tensors), buffers_[fill->buffer].bytes, fill->pattern,
                  fill->pattern_bytes);

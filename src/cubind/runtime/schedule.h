@@ -5,15 +5,19 @@
 #include <variant>
 #include <vector>
 
+#include "cubind/driver/host_function.h"
 #include "cubind/driver/stream.h"
 #include "cubind/plan/plan.h"
 
 namespace cubind {
 
+/// What was loaded for a step. A fill or a copy has a null Function.
+using StepCode = std::variant<Function, const HostFunction*>;
+
 class Schedule {
  public:
   /// Checks the guards and the card's limits. `functions` has an entry for each step. `plan` must outlive this.
-  Schedule(const Plan& plan, const DeviceInfo& gpu, const Bindings& bindings, std::span<const Function> functions);
+  Schedule(const Plan& plan, const DeviceInfo& gpu, const Bindings& bindings, std::span<const StepCode> functions);
 
   /// Throws InvalidArgument unless the tensors are what the Plan's buffers describe.
   void check(std::span<const Tensor> tensors) const;
@@ -42,6 +46,15 @@ class Schedule {
     std::vector<std::pair<Address, TensorMapSizes>> tensor_maps;
   };
 
+  struct HostCall {
+    const std::string* name;
+    const HostFunction* function;
+    std::vector<HostValue> values;  ///< The first is the stream's place.
+    std::vector<Address> pointers;  ///< Their `at` counts values.
+  };
+
+  void add(const HostCallStep& step, const HostFunction* function, const Bindings& bindings);
+  void launch(const HostCall& call, Stream stream, std::span<const Tensor> tensors) const;
   [[nodiscard]] KernelCall prepare(const LaunchStep& step, Function function, const Bindings& bindings) const;
   [[nodiscard]] char* data_of(int buffer, std::span<const Tensor> tensors) const;
   void launch(const KernelCall& call, Stream stream, std::span<const Tensor> tensors) const;
@@ -50,7 +63,7 @@ class Schedule {
   std::vector<Sizes> buffers_;
   std::vector<int> homes_;  ///< For each buffer, the one whose memory it uses: an aliased input lives in its output.
   std::vector<CopyStep> alias_copies_;
-  std::vector<std::variant<FillStep, CopyStep, KernelCall>> steps_;
+  std::vector<std::variant<FillStep, CopyStep, KernelCall, HostCall>> steps_;
 };
 
 }  // namespace cubind

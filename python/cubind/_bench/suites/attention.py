@@ -1,4 +1,4 @@
-"""Attention in useful TFLOP/s, beside FlexAttention on the same mask and dense cuDNN."""
+"""Attention in useful TFLOP/s, beside FlexAttention and cuDNN Frontend on the same mask and dense cuDNN."""
 
 import concurrent.futures
 import dataclasses
@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import cubind as cb
 from cubind._bench.case import OURS, Case, Config, Contestant, Options, ours, sets_to_rotate
 from cubind._bench.jax_replay import jax_replay, random_array
+from cubind._bench.peers import cudnn_sparse
 from cubind._bench.timer import Replay
 from cubind._bench.top_k import TopK, forward_flops
 from cubind._bench.worker import Job
@@ -109,9 +110,17 @@ def _pull_back(attend: Callable[..., Any], q: Any, k: Any, v: Any, mask: Any) ->
 
 
 def _in_cubind(problem: Problem, config: Config | None) -> Replay:
+    return _in_jax(problem, problem.attend(config))
+
+
+def cudnn_frontend(q: Any, k: Any, v: Any, mask: Any) -> Any:
+    block = q.shape[2] // mask.indices.shape[2]
+    return cudnn_sparse.attention(q, k, v, mask.indices, mask.counts, block=block, full_rows=True)
+
+
+def _in_jax(problem: Problem, attend: Callable[..., Any]) -> Replay:
     """The mask is an argument of the program, so whatever is derived from it is derived in every call."""
     mask = block_mask(problem.pattern) if problem.pattern else None
-    attend = problem.attend(config)
     if not problem.backward:
         return jax_replay(attend, [(q, k, v, mask) for q, k, v, _ in problem.inputs()])
     save = jax.jit(functools.partial(_pull_back, attend))
@@ -144,4 +153,7 @@ def _case(problem: Problem, options: Options) -> Case:
         arguments = (problem.heads, problem.tokens, problem.pattern.block, problem.dim)
         job = Job("cubind._bench.peers.torch_attention", "compile_flex", arguments)
         contestants.append(Contestant("FlexAttention", functools.partial(_in_torch, problem), problem.flops, job=job))
+        if problem.dim == 128 or not problem.backward:
+            build = functools.partial(_in_jax, problem, cudnn_frontend)
+            contestants.append(Contestant("cuDNN Frontend", build, problem.flops))
     return Case(problem.name, contestants, "TFLOP/s", rounds=5)

@@ -12,6 +12,7 @@ import cubind as cb
 from cubind import _core
 from cubind._bench.case import OURS, Case, Contestant, Options
 from cubind._bench.worker import Job, in_fresh_processes
+from cubind._cutedsl.cache import is_installed
 from cubind._target import assume_a_card, plan_quantize
 
 NEEDS_GPU = False
@@ -45,6 +46,11 @@ def cases(options: Options) -> Iterator[Case]:
     )
     contestants = [Contestant(OURS, of_second, ours=True), Contestant("the first kernel", of_first, baseline=True)]
     yield Case("cute-second-kernel", contestants, rounds=_ROUNDS, on_host=True)
+    if options.peers and is_installed():
+        job, rounds = Job(__name__, "before_first_dsl_call", ()), options.rounds_or(_ROUNDS)
+        hit = Contestant(OURS, functools.partial(in_fresh_processes, job, rounds, shared_cache=True), ours=True)
+        cold = Contestant(f"{OURS}, cold", functools.partial(in_fresh_processes, job, rounds), baseline=True)
+        yield Case("cutedsl-cached-first", [hit, cold], rounds=_ROUNDS, on_host=True)
 
 
 def before_cute(first: bool) -> Callable[[], object]:
@@ -54,6 +60,16 @@ def before_cute(first: bool) -> Callable[[], object]:
     if not first:
         module["copy_tiles<int>"].compile()
     return module["copy_tiles<float>"].compile
+
+
+def before_first_dsl_call() -> Callable[[], object]:
+    """The timed part makes the Plan, and runs it if there is a GPU. Only a cold one has to import the DSL."""
+    assume_a_card()
+    op, x = cb.cutedsl.op("cubind._bench.peers.cutedsl_add:add_one", outputs=lambda x: x), cb.Spec(1024, "float32")
+    if _core.why_no_gpu():
+        return lambda: op.plan(x)
+    array = cb.DeviceArray(x)
+    return lambda: op.plan(x).run(array)
 
 
 def before_planning(first: bool) -> Callable[[], object]:

@@ -12,6 +12,7 @@ from cubind._bench.case import OURS, Case, Contestant, Options
 from cubind._bench.jax_replay import program_replay, random_array
 from cubind._bench.timer import Replay
 from cubind._bench.worker import Job, in_fresh_processes
+from cubind._cutedsl.cache import is_installed
 
 NEEDS_GPU = True
 TAKES_CONFIG = False
@@ -32,6 +33,9 @@ def add_one(plan: cb.PlanBuilder, x: cb.Buffer, out: cb.Buffer) -> None:
     plan.launch(_module["add_one"], grid=cb.ceil_div(x.size, 256), block=256, args=(x, out, x.size))
 
 
+dsl_add_one = cb.cutedsl.op("cubind._bench.peers.cutedsl_add:add_one", outputs=lambda x: x, reference=lambda x: x + 1)
+
+
 def cases(options: Options) -> Iterator[Case]:
     def case(name: str, build: Callable[[str], Replay], rounds: int) -> Case:
         contestants = [
@@ -46,6 +50,10 @@ def cases(options: Options) -> Iterator[Case]:
     yield case("one-jitted-call", lambda who: program_replay(jax.jit(step_of(who)), _input()), 15)
     yield case("each-of-200-chained", _chained, 15)
     yield case("first-call", first_call, _FIRST_CALL_ROUNDS)
+    if options.peers and is_installed():
+        dsl = Contestant(f"{OURS}, CuTe DSL", lambda: program_replay(jax.jit(dsl_add_one), _input()), ours=True)
+        cpp = Contestant(f"{OURS}, CUDA C++", lambda: program_replay(jax.jit(add_one), _input()), baseline=True)
+        yield Case("cutedsl-jitted-call", [dsl, cpp], rounds=15, on_host=True)
 
 
 def step_of(who: str) -> Callable[[jax.Array], Any]:

@@ -49,6 +49,7 @@ NB_MODULE(_core, module) {
   bind_sizes(module);
   bind_jit(module);
   bind_plan(module);
+  bind_host_calls(module);
   bind_splits(module);
   bind_dispatch(module);
   bind_direct(module);

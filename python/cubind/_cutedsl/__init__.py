@@ -1,0 +1,1 @@
+"""What `cubind.cutedsl` is made of. Only `compiler` imports the DSL."""

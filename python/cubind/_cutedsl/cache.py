@@ -1,0 +1,73 @@
+"""Launchers in cubind's cache. A hit does not import the DSL."""
+
+import dataclasses
+import functools
+import importlib.metadata
+import os
+import platform
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from cubind import _core
+from cubind._cutedsl.collector import paused_collector
+from cubind._cutedsl.identity import Indescribable, describe
+from cubind._cutedsl.tensors import View
+from cubind._errors import Unsupported
+
+_ABI = 1
+"""Raise it when `compiler` would make other code of the same launcher."""
+
+# The DSL keeps the state of a compilation in globals.
+_one_at_a_time = threading.RLock()
+
+
+@dataclasses.dataclass(frozen=True)
+class Artifacts:
+    """What the DSL made of one launcher, with all of its kernels. The MLIR is the module after lowering."""
+
+    name: str
+    arch: str
+    ptx: str = dataclasses.field(repr=False)
+    cubin: bytes = dataclasses.field(repr=False)
+    mlir: str = dataclasses.field(repr=False)
+
+
+def compiled(
+    name: str, launcher: Any, views: Sequence[View], constants: dict[str, Any], arch: str, options: str
+) -> tuple[bytes, Artifacts]:
+    """The host library, and the rest."""
+    variables = sorted(item for item in os.environ.items() if item[0].startswith("CUTE_DSL_"))
+    settings = ("cutedsl", _ABI, _dsl_version(), platform.machine(), variables, list(views), arch, options)
+
+    def make() -> list[bytes]:
+        with paused_collector():
+            try:
+                from cubind._cutedsl.compiler import compile_launcher
+            except ImportError as error:
+                raise Unsupported(f"CuTe DSL cannot be imported ({error}); install cubind[cutedsl]") from None
+            return compile_launcher(name, launcher, views, constants, arch, options)
+
+    with _one_at_a_time:
+        try:
+            key = repr((settings, describe(launcher, constants))).encode()
+        except Indescribable:
+            key = None
+        library, ptx, cubin, mlir = make() if key is None else _core.cached_parts(key, make)
+    return library, Artifacts(name, arch, ptx.decode(), cubin, mlir.decode())
+
+
+def is_installed() -> bool:
+    try:
+        return bool(_dsl_version())
+    except Unsupported:
+        return False
+
+
+@functools.cache
+def _dsl_version() -> str:
+    try:
+        importlib.metadata.distribution("apache-tvm-ffi")
+        return importlib.metadata.version("nvidia-cutlass-dsl")
+    except importlib.metadata.PackageNotFoundError as error:
+        raise Unsupported(f"{error.name} is not installed; install cubind[cutedsl]") from None

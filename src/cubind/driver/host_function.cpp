@@ -1,0 +1,111 @@
+#include "cubind/driver/host_function.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <map>
+#include <mutex>
+#include <system_error>
+
+#include "cubind/base/error.h"
+#include "cubind/driver/cuda_api.h"
+#include "cubind/driver/shared_library.h"
+
+namespace cubind {
+namespace {
+
+/// The start of the ABI's error object.
+struct RaisedError {
+  struct Text {
+    const char* data;
+    size_t size;
+  };
+  uint64_t references;
+  uint64_t type;
+  void* deleter;
+  Text kind;
+  Text message;
+};
+
+struct Libraries {
+  std::mutex mutex;
+  std::vector<std::filesystem::path> package_dirs;
+  std::map<std::string, HostFunction> by_digest;
+};
+
+Libraries& libraries() {
+  static auto* shared = new Libraries;
+  return *shared;
+}
+
+/// Once it is open, the loader finds it by its name for the libraries that need it.
+void open_runtime(const std::filesystem::path& in_package, const std::string& name) {
+  std::string why_not;
+  for (const std::filesystem::path& dir : libraries().package_dirs) {
+    if (SharedLibrary::open(dir / in_package, why_not)) return;
+  }
+  if (SharedLibrary::open(in_package.filename(), why_not)) return;
+  throw Unsupported(name, " was compiled by CuTe DSL. Running it needs libcute_dsl_runtime.so and libtvm_ffi.so, but ",
+                    "not the DSL's compiler (", why_not, "); install cubind[cutedsl], or put both on LD_LIBRARY_PATH");
+}
+
+SharedLibrary open_from_memory(std::string_view bytes, const std::string& name) {
+  const int file = memfd_create("cubind", MFD_CLOEXEC);
+  ssize_t written = 0;
+  while (!bytes.empty() && file >= 0 && (written = write(file, bytes.data(), bytes.size())) > 0) {
+    bytes.remove_prefix(written);
+  }
+  std::string why_not = std::generic_category().message(errno);
+  if (bytes.empty()) {
+    // The file stays open: the loader tells libraries apart by path, so its number must never be used again.
+    if (auto library = SharedLibrary::open(concat("/proc/self/fd/", file), why_not)) return *std::move(library);
+  }
+  if (file >= 0) close(file);
+  throw Unsupported(name, ": cannot load its host code (", why_not, "); plan it again on this kind of machine");
+}
+
+}  // namespace
+
+void set_package_dirs(std::vector<std::filesystem::path> dirs) {
+  const std::scoped_lock lock(libraries().mutex);
+  libraries().package_dirs = std::move(dirs);
+}
+
+HostFunction::HostFunction(const Image& library, const std::string& name) {
+  open_runtime("tvm_ffi/lib/libtvm_ffi.so", name);
+  open_runtime("nvidia_cutlass_dsl/cu13/lib/libcute_dsl_runtime.so", name);
+  const SharedLibrary code = open_from_memory(library.bytes, name);
+  code.bind(launch_, "__tvm_ffi_launch");
+  code.bind(load_kernels_, "__tvm_ffi_module_init");
+  code.bind(take_error_, "TVMFFIErrorMoveFromRaised");
+  code.bind(release_, "TVMFFIObjectDecRef");
+}
+
+const HostFunction& HostFunction::load(const Image& library, const std::string& name) {
+  const std::scoped_lock lock(libraries().mutex);
+  auto found = libraries().by_digest.find(library.digest);
+  if (found == libraries().by_digest.end()) {
+    found = libraries().by_digest.emplace(library.digest, HostFunction(library, name)).first;
+  }
+  HostFunction& function = found->second;
+  if (!function.has_kernels_loaded_) {
+    const RelaxedCapture relaxed;
+    function.call(function.load_kernels_, {}, name);
+    function.has_kernels_loaded_ = true;
+  }
+  return function;
+}
+
+void HostFunction::call(Entry entry, std::span<const HostValue> values, const std::string& name) const {
+  HostValue result;
+  if (entry(nullptr, values.data(), static_cast<int32_t>(values.size()), &result) == 0) return;
+  void* raised = nullptr;
+  take_error_(&raised);
+  if (raised == nullptr) throw Error(name, " failed, and gave no reason");
+  const RaisedError::Text& text = static_cast<const RaisedError*>(raised)->message;
+  const std::string message(text.data, text.size);
+  release_(raised);
+  throw Error(name, " failed: ", message);
+}
+
+}  // namespace cubind

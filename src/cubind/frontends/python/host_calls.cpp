@@ -1,0 +1,53 @@
+// What another compiler's front end needs: the cache, and the step that calls its host code.
+#include "cubind/base/hash.h"
+#include "cubind/driver/host_function.h"
+#include "cubind/frontends/python/casters.h"
+#include "cubind/jit/cache.h"
+#include "cubind/plan/plan.h"
+
+namespace cubind::python {
+namespace {
+
+/// Done ahead, because no Python may run while a Plan is loaded.
+void note_package_dirs() {
+  std::vector<std::filesystem::path> dirs;
+  for (const nb::handle entry : nb::module_::import_("sys").attr("path")) {
+    std::filesystem::path dir;
+    if (nb::try_cast(entry, dir) && !dir.empty()) dirs.push_back(std::move(dir));
+  }
+  set_package_dirs(std::move(dirs));
+}
+
+void add_host_call(Plan& plan, std::string name, const std::string& arch, const nb::bytes& library,
+                   const std::vector<int>& buffers, nb::handle sizes) {
+  note_package_dirs();
+  HostCallStep step{
+      .name = std::move(name),
+      .library = Image::make(Image::Kind::kHostLibrary, Arch::parse(arch), std::string(view_of(library)))};
+  for (const int index : buffers) step.args.emplace_back(Pointer{index, 0, plan.buffer(index).dtype});
+  for (const Expr& size : to_shape(sizes, "a size")) step.args.emplace_back(size);
+  plan.add_step(std::move(step));
+}
+
+/// The GIL is held throughout, so callers must not ask for one key in two threads at once.
+nb::list cached_parts(const nb::bytes& key, const nb::callable& make) {
+  const auto entry = cached(digest_of(view_of(key)), [&] {
+    NvrtcOutput output{.succeeded = true};  // An entry's list of names holds any bytes.
+    for (const nb::handle part : make()) output.lowered_names.emplace_back(view_of(nb::cast<nb::bytes>(part)));
+    return output;
+  });
+  nb::list parts;
+  for (const std::string& part : entry->lowered_names) parts.append(to_bytes(part));
+  return parts;
+}
+
+}  // namespace
+
+void bind_host_calls(nb::module_& module) {
+  note_package_dirs();
+  module.def("add_host_call", add_host_call);
+  module.def("is_input", [](const Plan& plan, int index) { return plan.buffer(index).role == Buffer::Role::kInput; });
+  module.def("cached_parts", cached_parts);
+}
+
+}  // namespace cubind::python
