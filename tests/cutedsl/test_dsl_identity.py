@@ -54,6 +54,10 @@ def test_an_imported_file(module, tmp_path):
 def test_what_cannot_be_told_is_not_cached(module, tmp_path):
     with pytest.raises(Indescribable):
         describe(module.launch, {"token": object()})
+    fileless = {"__name__": "a_notebook"}
+    exec(LAUNCHER, fileless)
+    with pytest.raises(Indescribable):
+        describe(fileless["launch"], {})
     (tmp_path / "tiles_for_identity.py").write_text("TILE = 32")
     with pytest.raises(Indescribable):
         describe(module.launch, {})

@@ -1,6 +1,8 @@
 """Compiling and lowering, with no GPU."""
 
 import pickle
+import runpy
+from pathlib import Path
 
 import jax
 import pytest
@@ -32,6 +34,21 @@ def test_the_vendors_attention_lowers_with_its_gradient():
     pytest.importorskip("cudnn")
     function, _, inputs = ATTENTION["block128"]
     assert lower(function, *inputs(0)).count("custom_call @cubind_plan_v1") == 2
+
+
+def test_the_example_runs_on_the_cpu_and_lowers():
+    pytest.importorskip("cutlass")
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "cutedsl_scale.py"))
+    assert "cubind_plan_v1" in lower(lambda x: example["scale"](x, factor=2.0), example["x"])
+
+
+def test_shards_need_no_gathering():
+    pytest.importorskip("cudnn")
+    mesh = jax.make_mesh((2,), ("batch",), (jax.sharding.AxisType.Auto,))
+    function, _, inputs = ATTENTION["block128"]
+    sharded = jax.device_put(inputs(0), jax.NamedSharding(mesh, jax.P("batch")))
+    calls = [line for line in lower(function, *sharded).splitlines() if "@cubind_plan_v1" in line]
+    assert len(calls) == 2 and all("sharding_rule" in call for call in calls)
 
 
 def test_a_symbolic_shape_is_an_argument():

@@ -83,12 +83,17 @@ class _Description:
         if module.partition(".")[0] in _NOT_FOLLOWED and not module.startswith("cubind."):
             return module, name
         self.add_module(module)
+        if module not in self.modules:
+            raise Indescribable
         if isinstance(value, type):
             members = {key: item for key, item in vars(value).items() if key == "__call__" or key[:2] != "__"}
             return module, name, self._of_variables(members), self.of(value.__bases__)
         if not inspect.isfunction(value):
             return module, name
-        cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        try:
+            cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        except ValueError:  # One is not assigned yet.
+            raise Indescribable from None
         line = value.__code__.co_firstlineno if "<" in name else None
         return module, name, line, self.of((cells, value.__defaults__, value.__kwdefaults__))
 
@@ -111,8 +116,6 @@ class _Description:
             return
         path = _file_of(name)
         if path is None:
-            if name == "__main__":
-                raise Indescribable
             return
         depth = name.count(".") + (path.stem == "__init__")
         is_own = name == "__main__" or name.startswith("cubind.")
@@ -129,8 +132,8 @@ class _Description:
         if self._with_globals and name in sys.modules:
             variables = vars(sys.modules[name])
             read = {key: variables[key] for key in source.names_read if key in variables}
-            # Functions and modules are in the source, and the DSL rewrites functions when it first traces them.
-            data = {key: item for key, item in read.items() if isinstance(item, type) or not _is_code(item)}
+            # The source has the rest of a function, and the DSL rewrites one when it first traces it.
+            data = {key: _name_of(item) if _is_code(item) else item for key, item in read.items()}
             self.modules[name] = source.digest, self._of_variables(data)
 
 
@@ -138,12 +141,16 @@ def _is_code(value: Any) -> bool:
     return inspect.isroutine(value) or inspect.ismodule(value) or type(value).__module__.startswith("cubind.")
 
 
+def _name_of(code: Any) -> list[Any]:
+    return [getattr(code, field, None) for field in ("__module__", "__qualname__", "__name__")]
+
+
 def _file_of(name: str) -> Path | None:
     """Imports nothing."""
     file = getattr(sys.modules.get(name), "__file__", None)
     if name not in sys.modules:
         top, *parts = name.split(".")
-        spec = importlib.util.find_spec(top) if top not in sys.modules else sys.modules[top].__spec__
+        spec = importlib.util.find_spec(top) if top not in sys.modules else getattr(sys.modules[top], "__spec__", None)
         for part in parts:
             folders = spec and spec.submodule_search_locations
             spec = importlib.machinery.PathFinder.find_spec(part, list(folders)) if folders else None
