@@ -3,6 +3,7 @@
 from cubind import cutedsl, mxfp8
 from cubind._arguments import Buffer, Pointer, Scalar, TensorMap
 from cubind._attention import attention
+from cubind._attention_config import AttentionConfig
 from cubind._block_mask import BlockMask
 from cubind._builder import PlanBuilder
 from cubind._core import Binary
@@ -17,6 +18,7 @@ from cubind._spec import Spec, ceil_div, maximum, minimum
 
 __all__ = [
     "XLA_TARGETS",
+    "AttentionConfig",
     "Binary",
     "BlockMask",
     "Buffer",

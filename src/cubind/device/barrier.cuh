@@ -67,11 +67,8 @@ struct Ring {
     at.advance();
     return slot;
   }
-  __device__ __forceinline__ void release(uint32_t slot) {
-#if LANE0
- __syncwarp(); if (threadIdx.x % 32 == 0)
-#endif
- drained[slot].arrive(); }
+  /// Every reading thread arrives. That is as fast as one lane for each warp, and racecheck can follow it.
+  __device__ __forceinline__ void release(uint32_t slot) { drained[slot].arrive(); }
 };
 
 /// Makes this thread's writes to shared memory visible to TMA and wgmma. A barrier must still follow.

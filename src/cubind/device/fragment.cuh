@@ -55,13 +55,14 @@ __device__ __forceinline__ void load_fragment(uint32_t (&pairs)[kPairs], const S
 }
 
 template <int kPairs, class SharedTile>
-__device__ __forceinline__ void store_fragment(SharedTile& tile, int first_row, const uint32_t (&pairs)[kPairs]) {
+__device__ __forceinline__ void store_fragment(SharedTile& tile, int first_row, int first_panel,
+                                               const uint32_t (&pairs)[kPairs]) {
 #pragma unroll
   for (int i = 0; i < kPairs; i += 4) {
-    asm volatile(
-        "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(tile.matrix_address(first_row, i / 4)),
-        "r"(pairs[i]), "r"(pairs[i + 1]), "r"(pairs[i + 2]), "r"(pairs[i + 3])
-        : "memory");
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                     tile.matrix_address(first_row, 4 * first_panel + i / 4)),
+                 "r"(pairs[i]), "r"(pairs[i + 1]), "r"(pairs[i + 2]), "r"(pairs[i + 3])
+                 : "memory");
   }
 }
 

@@ -35,10 +35,10 @@ __device__ __forceinline__ auto rows_of(const SharedTile& tile, int first_row = 
   return SharedOperand<SharedTile::kPanelBytes, false>(tile.panels[0][first_row]);
 }
 
-/// The tile's columns from `first_panel` are.
+/// The tile's columns from `first_panel` are, and its rows from `first_row` are the terms.
 template <class SharedTile>
-__device__ __forceinline__ auto columns_of(const SharedTile& tile, int first_panel = 0) {
-  return SharedOperand<SharedTile::kPanelBytes, true>(tile.panels[first_panel]);
+__device__ __forceinline__ auto columns_of(const SharedTile& tile, int first_panel = 0, int first_row = 0) {
+  return SharedOperand<SharedTile::kPanelBytes, true>(tile.panels[first_panel][first_row]);
 }
 
 // Inline PTX needs every register spelled out.
@@ -80,7 +80,10 @@ __device__ __forceinline__ void wgmma_step(float (&sums)[kCount], const uint32_t
 /// Two floats of shared memory, for starting sums. Were equal loads merged, the copies would serialize the products.
 __device__ __forceinline__ float2 load_afresh(const float* pair) {
   float2 values;
-  asm volatile("ld.volatile.shared.v2.f32 {%0, %1}, [%2];" : "=f"(values.x), "=f"(values.y) : "r"(shared_address(pair)) : "memory");
+  asm volatile("ld.volatile.shared.v2.f32 {%0, %1}, [%2];"
+               : "=f"(values.x), "=f"(values.y)
+               : "r"(shared_address(pair))
+               : "memory");
   return values;
 }
 
@@ -91,15 +94,15 @@ __device__ __forceinline__ void pin(float (&values)[kCount]) {
   for (float& value : values) asm volatile("" : "+f"(value)::"memory");
 }
 
-/// Starts sums = a * b, or with kAdd sums += a * b, over kTerms terms, as one group.
-template <class Element, int kTerms, bool kAdd, int kCount, class A, class B>
+/// Starts sums = a * b, or with kAdd sums += a * b, over the terms from kFirstTerm up to kTerms, as one group.
+template <class Element, int kTerms, bool kAdd, int kFirstTerm = 0, int kCount, class A, class B>
 __device__ __forceinline__ void start_product(float (&sums)[kCount], const A& a, B b) {
   static_assert(kCount == 32 || kCount == 64);
-  if constexpr (kAdd) pin(sums);
+  if constexpr (kAdd && kFirstTerm == 0) pin(sums);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-  wgmma_step<Element, kAdd>(sums, a, b, 0);
+  wgmma_step<Element, kAdd>(sums, a, b, kFirstTerm / 16);
 #pragma unroll
-  for (int step = 1; step < kTerms / 16; ++step) wgmma_step<Element, true>(sums, a, b, step);
+  for (int step = kFirstTerm / 16 + 1; step < kTerms / 16; ++step) wgmma_step<Element, true>(sums, a, b, step);
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 

@@ -43,7 +43,8 @@ class Chooser {
   /// With many rules to apply, the kernels that hold queries give the registers of q to the loader.
   [[nodiscard]] bool has_many_rules() const {
     const auto has = [&](std::string_view name) { return call_.find(name) != nullptr; };
-    const std::array rules = {problem_.left.has_value(), problem_.right.has_value(), has("kv_lengths"), has("kv_block_sizes")};
+    const std::array rules = {problem_.left.has_value(), problem_.right.has_value(), has("kv_lengths"),
+                              has("kv_block_sizes")};
     return has("q_segment_ids") || std::ranges::count(rules, true) > 1;
   }
 
@@ -77,8 +78,8 @@ class Chooser {
     config.blocks_per_step = knob("forward_step_keys", 128) / block_;
     require(config.blocks_per_step > 0, "forward_step_keys", concat("a step takes whole blocks of ", block_));
     share_registers(config, "forward_q_in_registers", config.warpgroups < 3, 72);
-    config.take_turns = knob("forward_take_turns", dim_ == 128 ? 1 : 0) != 0;
-    config.overlap_softmax = knob("forward_overlap_softmax", dim_ == 128 ? 1 : 0) != 0;
+    config.take_turns = knob("forward_take_turns", config.warpgroups == 2 ? 1 : 0) != 0;
+    config.overlap_softmax = knob("forward_overlap_softmax", config.warpgroups == 2 ? 0 : 1) != 0;
     fit_stages(config, "forward_stages", 2, 6, tile_bytes(int64_t{64} * config.warpgroups),
                tile_bytes(int64_t{config.blocks_per_step} * block_));
     return config;
@@ -128,7 +129,8 @@ std::vector<Knob> sm90_knobs() {
           {"forward_step_keys", {64, 128}},
           {"forward_stages", {2, 3, 4, 5, 6, 7, 8}},
           {"forward_q_in_registers", {0, 1}},
-          {"forward_take_turns", {0, 1}},{"forward_overlap_softmax", {0, 1}},{"lane0",{0,1}},{"ahead",{0,1}},
+          {"forward_take_turns", {0, 1}},
+          {"forward_overlap_softmax", {0, 1}},
           {"backward_dq", {0, 1, 2}},
           {"backward_stages", {2, 3, 4, 5}},
           {"backward_split_columns", {0, 1}},

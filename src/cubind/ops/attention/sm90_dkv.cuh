@@ -10,11 +10,16 @@
 
 namespace cubind::attention {
 
-inline constexpr int kScores = kTileQ / 2;
+/// A step takes its queries in parts of this many, and finds dq once it has them all.
+inline constexpr int kPartQ = 64;
+inline constexpr int kParts = kTileQ / kPartQ;
+inline constexpr int kScores = kPartQ / 2;
 /// Of the step's dq, each warpgroup computes this many squares.
 inline constexpr int kSquares = kTileQ / kFragmentRows * (kDim / kPanelColumns) / kWarpgroups;
 /// True if the registers have room for a step's lse.
-inline constexpr bool kHoldsLse = kTileQ == 64 && !kHasSegments && !kHasSoftcap && READ_AHEAD;
+inline constexpr bool kHoldsLse = kDim == 64 || (!kHasSegments && !kHasSoftcap);
+/// dv starts early on as many of the queries as there are spare registers for the packed weights of.
+inline constexpr int kEarlyTerms = kDim == 64 ? kPartQ : 48;
 
 struct Gradients {
   Element* dk;
@@ -45,12 +50,8 @@ class ColumnMath {
       if (work.pieces == 1 || join_pieces(work)) store(work);
       __syncwarp();
     }
-    if constexpr (kDqPath == DqPath::kThroughSmem) {
-      fence_async_proxy();
-      __syncwarp();
-      send_staged();
-      if (elect_one()) wait_for_bulk_reads();
-    }
+    send_staged();
+    if (kDqPath == DqPath::kThroughSmem && elect_one()) wait_for_bulk_reads();
   }
 
  private:
@@ -62,79 +63,51 @@ class ColumnMath {
     ColumnStep told;
     float2 lse[kHoldsLse ? kScores / 4 : 1];
     float scores[kScores];
-    float d_weights[kScores];  ///< Starts as -delta, which saves subtracting that afterwards.
+    float square[kSquareValues];  ///< As a local of add_dq, it would go to the stack.
   };
 
-  __device__ __forceinline__ static float2 pair_of(const float (&columns)[kTileQ], int group) {
-    return *reinterpret_cast<const float2*>(&columns[8 * group + fragment_column()]);
+  __device__ __forceinline__ static const float* pair_in(const float (&columns)[kTileQ], int part, int group) {
+    return &columns[part * kPartQ + 8 * group + fragment_column()];
   }
 
+  __device__ __forceinline__ float2 lse_of(uint32_t slot, int part, int group) const {
+    return *reinterpret_cast<const float2*>(pair_in(smem_.lse[slot], part, group));
+  }
+
+  template <int kPart>
   __device__ __forceinline__ void start_scores(Step& step) {
-    step.slot = smem_.ring.take(at_);
-    step.told = smem_.steps[step.slot];
+    if constexpr (kPart == 0) {
+      step.slot = smem_.ring.take(at_);
+      step.told = smem_.steps[step.slot];
+    }
     if constexpr (kHoldsLse) {
 #pragma unroll
-      for (int i = 0; i < kScores / 4; ++i) step.lse[i] = pair_of(smem_.lse[step.slot], i);
+      for (int i = 0; i < kScores / 4; ++i) step.lse[i] = lse_of(step.slot, kPart, i);
     }
-    start_product<Element, kDim, false>(step.scores, rows_of(smem_.k, first_row()), rows_of(smem_.q[step.slot]));
-  }
-
-  __device__ __forceinline__ void await_scores(Step& step) const {
-#pragma unroll
-    for (int i = 0; i < kScores / 2; ++i) {
-      const float2 start = load_afresh(&smem_.minus_delta[step.slot][i / 2 * 8 + fragment_column()]);
-      step.d_weights[2 * i] = start.x;
-      step.d_weights[2 * i + 1] = start.y;
-    }
-    await_products<0>(step.scores);
+    start_product<Element, kDim, false>(step.scores, rows_of(smem_.k, first_row()),
+                                        rows_of(smem_.q[step.slot], kPart * kPartQ));
   }
 
   __device__ __forceinline__ void sum_column() {
     Step step;
-    start_scores(step);
+    start_scores<0>(step);
 #pragma unroll 1
     while (!uniform(step.told.is_last)) advance<false>(step);
     advance<true>(step);
   }
 
-  /// Finishes a step, and leaves the next one in its place.
+  /// Finishes a step whose scores have been started, and starts those of the next.
   template <bool kLast>
   __device__ __forceinline__ void advance(Step& step) {
-    const uint32_t slot = step.slot;
-    float(&scores)[kScores] = step.scores;
-    await_scores(step);
-    start_product<Element, kDim, true>(step.d_weights, rows_of(smem_.v, first_row()), rows_of(smem_.d_out[slot]));
-    shape_scores(params_, scores);
-    if (uniform(step.told.is_partial)) hide(step.told.first_query, scores);
-
-    uint32_t weights[kScores / 2];
-    uint32_t slopes[kScores / 2];  // Of each weight by its score. In fp32 they would not fit the registers.
-#pragma unroll
-    for (int i = 0; i < kScores / 2; ++i) {
-      const float2 lse = kHoldsLse ? step.lse[kHoldsLse ? i / 2 : 0] : pair_of(smem_.lse[slot], i / 2);
-      const float first = fast_exp2(fmaf(scores[2 * i], params_.exp2_scale, -lse.x));
-      const float second = fast_exp2(fmaf(scores[2 * i + 1], params_.exp2_scale, -lse.y));
-      weights[i] = Element::pack(first, second);
-      slopes[i] = kHasSoftcap ? Element::pack(first * softcap_slope(scores[2 * i]), second * softcap_slope(scores[2 * i + 1])) : weights[i];
+    add_dk_and_dv<0>(step);
+    if constexpr (kParts == 2) {
+      start_scores<1>(step);
+      add_dk_and_dv<1>(step);
     }
-    start_product<Element, kTileQ, true>(dv_, weights, columns_of(smem_.d_out[slot]));
-
-    await_products<1>(step.d_weights);
-    uint32_t d_scores[kScores / 2];
-#pragma unroll
-    for (int i = 0; i < kScores / 2; ++i) {
-      const float2 slope = Element::unpack(slopes[i]);
-      d_scores[i] = Element::pack(slope.x * step.d_weights[2 * i], slope.y * step.d_weights[2 * i + 1]);
-    }
-    if constexpr (kDqPath != DqPath::kSeparatePass) {
-      if constexpr (kScoreBuffers == 1) sync_named(1 + math_team(), kMathThreads);
-      store_fragment(smem_.d_scores[buffer_], first_row(), d_scores);
-    }
-    start_product<Element, kTileQ, true>(dk_, d_scores, columns_of(smem_.q[slot]));
-
     if constexpr (kDqPath == DqPath::kSeparatePass) {
+      const uint32_t slot = step.slot;
       await_products<1>(dv_);
-      if constexpr (!kLast) start_scores(step);
+      if constexpr (!kLast) start_scores<0>(step);
       await_products<kLast ? 0 : 1>(dk_);
       smem_.ring.release(slot);
     } else {
@@ -142,14 +115,65 @@ class ColumnMath {
     }
   }
 
+  template <int kPart>
+  __device__ __forceinline__ void add_dk_and_dv(Step& step) {
+    const HeadTile<kTileQ>& d_out = smem_.d_out[step.slot];
+    // It starts as -delta, which saves subtracting that afterwards.
+    float d_weights[kScores];
+#pragma unroll
+    for (int i = 0; i < kScores / 2; ++i) {
+      const float2 start = load_afresh(pair_in(smem_.minus_delta[step.slot], kPart, i / 2));
+      d_weights[2 * i] = start.x;
+      d_weights[2 * i + 1] = start.y;
+    }
+    float (&scores)[kScores] = step.scores;
+    await_products<0>(scores);
+    start_product<Element, kDim, true>(d_weights, rows_of(smem_.v, first_row()), rows_of(d_out, kPart * kPartQ));
+    if constexpr (kPart == 0) send_staged();
+    shape_scores(params_, scores);
+    if (uniform(step.told.is_partial)) hide(step.told.first_query + kPart * kPartQ, scores);
+
+    // `scores` goes on as the slope of each weight by its score, in fp32: rounded twice, dq would be less accurate.
+    uint32_t weights[kScores / 2];
+    const auto weigh = [&](int i) {
+      const float2 lse = kHoldsLse ? step.lse[kHoldsLse ? i / 2 : 0] : lse_of(step.slot, kPart, i / 2);
+      const float first = fast_exp2(fmaf(scores[2 * i], params_.exp2_scale, -lse.x));
+      const float second = fast_exp2(fmaf(scores[2 * i + 1], params_.exp2_scale, -lse.y));
+      weights[i] = Element::pack(first, second);
+      scores[2 * i] = first * softcap_slope(scores[2 * i]);
+      scores[2 * i + 1] = second * softcap_slope(scores[2 * i + 1]);
+    };
+    // Without a softcap the slope is the weight, so the late ones can be packed from it.
+    constexpr int kWeighedEarly = kHasSoftcap ? kEarlyTerms / 4 : kScores / 2;
+#pragma unroll
+    for (int i = 0; i < kWeighedEarly; ++i) weigh(i);
+    start_product<Element, kEarlyTerms, true>(dv_, weights, columns_of(d_out, 0, kPart * kPartQ));
+
+    await_products<1>(d_weights);
+    uint32_t d_scores[kScores / 2];
+#pragma unroll
+    for (int i = 0; i < kScores / 2; ++i) {
+      if (i >= kWeighedEarly) weigh(i);
+      if (!kHasSoftcap && i >= kEarlyTerms / 4) weights[i] = Element::pack(scores[2 * i], scores[2 * i + 1]);
+      d_scores[i] = Element::pack(scores[2 * i] * d_weights[2 * i], scores[2 * i + 1] * d_weights[2 * i + 1]);
+    }
+    if constexpr (kEarlyTerms < kPartQ) {
+      start_product<Element, kPartQ, true, kEarlyTerms>(dv_, weights, columns_of(d_out, 0, kPart * kPartQ));
+    }
+    if constexpr (kDqPath != DqPath::kSeparatePass) {
+      if constexpr (kScoreBuffers == 1) sync_named(1 + math_team(), kMathThreads);
+      store_fragment(smem_.d_scores[buffer_], first_row(), kPart, d_scores);
+    }
+    start_product<Element, kPartQ, true>(dk_, d_scores, columns_of(smem_.q[step.slot], 0, kPart * kPartQ));
+  }
+
   template <bool kLast>
   __device__ __forceinline__ void add_dq(Step& step) {
     const int row_tile = step.told.row_tile;
-    float square[kSquareValues];
+    float (&square)[kSquareValues] = step.square;
     fence_async_proxy();
     sync_named(1 + math_team(), kMathThreads);
     start_square(square, 0);
-    send_staged();
     await_products<1>(dk_, dv_);
     smem_.ring.release(step.slot);
     if constexpr (kSquares == 2) {
@@ -157,7 +181,7 @@ class ColumnMath {
       add_square(row_tile, square, 0);
       start_square(square, 1);
     }
-    if constexpr (!kLast) start_scores(step);
+    if constexpr (!kLast) start_scores<0>(step);
     await_products<kLast ? 0 : 1>(square);
     add_square(row_tile, square, kSquares - 1);
     buffer_ = (buffer_ + 1) % kScoreBuffers;
@@ -168,9 +192,9 @@ class ColumnMath {
     const int pad = work.pad - first_row();
     const int first_key = work.block * kBlock - pad;
     const int diagonal = first_key - work.shift - first_query;
-    hide_scores<kTileQ, kHasLeft>(scores, key_side(params_, work.batch, first_key),
+    hide_scores<kPartQ, kHasLeft>(scores, key_side(params_, work.batch, first_key),
                                   query_side(params_, work.batch, first_query), [&](int row) {
-                                    return Span{row < pad ? kTileQ : (kHasRight ? diagonal + row - params_.right : 0),
+                                    return Span{row < pad ? kPartQ : (kHasRight ? diagonal + row - params_.right : 0),
                                                 diagonal + row + params_.left + 1};
                                   });
   }
@@ -204,9 +228,12 @@ class ColumnMath {
     }
   }
 
-  /// A staged square leaves after the next step's fence, since a fence of its own would stall on the stores.
+  /// A staged square leaves early in the next step. By then the fence does not stall on the stores, and the copy has
+  /// a whole step to read them.
   __device__ __forceinline__ void send_staged() const {
     if constexpr (kDqPath == DqPath::kThroughSmem) {
+      fence_async_proxy();
+      __syncwarp();
       if (staged_row_tile_ >= 0 && elect_one()) {
         add_floats(sums_of(staged_row_tile_, 0), smem_.dq[math_warp()], sizeof(smem_.dq[0]));
       }

@@ -175,7 +175,7 @@ void Planner::launch_persistent(std::string_view file, const std::string& kernel
   added.launch.smem_bytes = config.smem_bytes;
   added.defines.merge(defines);
   added.defines.insert({{"WARPGROUPS", concat(config.warpgroups)},
-                        {"READ_AHEAD", concat(call_.knob("ahead", 1))},{"LANE0", concat(call_.knob("lane0", 0))},{"STAGES", concat(config.stages)},
+                        {"STAGES", concat(config.stages)},
                         {"LOADER_REGISTERS", concat(config.loader_registers)},
                         {"SMEM_BYTES", concat(config.smem_bytes)}});
 }
@@ -190,7 +190,8 @@ void Planner::launch_on_rows(std::string_view file, const std::string& kernel, c
   launch_persistent(file, kernel, config,
                     {{"BLOCKS_PER_STEP", concat(config.blocks_per_step)},
                      {"QUERIES_IN_REGISTERS", concat(config.queries_in_registers)},
-                     {"TAKE_TURNS", concat(config.take_turns)}, {"OVERLAP_SOFTMAX", concat(config.overlap_softmax)}},
+                     {"TAKE_TURNS", concat(config.take_turns)},
+                     {"OVERLAP_SOFTMAX", concat(config.overlap_softmax)}},
                     tile_q, queue, args);
 }
 

@@ -16,7 +16,8 @@ bool needs_whole_columns(Cast cast, const Problem& problem) {
 Tiling default_tiling(Cast cast, const Problem& problem) {
   const bool whole_sectors = (problem.n % 32 == 0).surely();
   if (!needs_whole_columns(cast, problem)) {
-    return {.lanes_across = 32, .thread_rows = 2, .warps_across = 4, .warps_down = whole_sectors ? 2 : 1, .staged = false};
+    return {
+        .lanes_across = 32, .thread_rows = 2, .warps_across = 4, .warps_down = whole_sectors ? 2 : 1, .staged = false};
   }
   // A tile should fill whole sectors of the scales: swizzled ones lie in squares, and plain ones in rows.
   const bool square = problem.options.swizzled;
