@@ -16,6 +16,7 @@
   X(cuDeviceGetName)                   \
   X(cuDeviceGetAttribute)              \
   X(cuDevicePrimaryCtxRetain)          \
+  X(cuDevicePrimaryCtxGetState)        \
   X(cuCtxGetCurrent)                   \
   X(cuCtxGetDevice)                    \
   X(cuCtxPushCurrent)                  \

@@ -74,6 +74,19 @@ int current_device() {
   return context != nullptr && cuda().cuCtxGetDevice(&device) == CUDA_SUCCESS ? device : 0;
 }
 
+std::vector<int> devices_in_use() {
+  int count = 0;
+  check(cuda().cuDeviceGetCount(&count), "count the GPUs");
+  std::vector<int> devices;
+  for (int device = 0; device < count; ++device) {
+    unsigned flags = 0;
+    int active = 0;
+    check(cuda().cuDevicePrimaryCtxGetState(handle_of(device), &flags, &active), "ask for the GPU's context");
+    if (active != 0) devices.push_back(device);
+  }
+  return devices;
+}
+
 const DeviceInfo& device_info(int device) {
   static std::array<std::atomic<const DeviceInfo*>, kMaxDevices> infos;
   check_ordinal(device);

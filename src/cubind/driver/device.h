@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "cubind/base/arch.h"
 
@@ -15,6 +16,9 @@ std::optional<std::string> why_no_gpu();
 
 /// That of the thread's context, or 0 if it has none.
 int current_device();
+
+/// Those on which this process has a context already.
+std::vector<int> devices_in_use();
 
 const DeviceInfo& device_info(int device);
 

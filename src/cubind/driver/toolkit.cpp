@@ -34,6 +34,11 @@ std::vector<std::filesystem::path> toolkit_roots() {
 }
 
 std::vector<std::string> library_candidates(const std::string& part, std::string_view file) {
+  // JAX and PyTorch load these themselves. The front end would find that copy too, but take 40 ms over it.
+  if (void* loaded = dlopen(std::string(file).c_str(), RTLD_LAZY | RTLD_NOLOAD)) {
+    dlclose(loaded);
+    return {std::string(file)};
+  }
   std::vector<std::string> candidates;
   for (const auto& path : locate(part)) candidates.push_back(path);
   for (const auto& root : toolkit_roots()) {

@@ -8,10 +8,36 @@
 
 namespace cubind {
 
+namespace {
+
+/// Sizes that are given at launch mostly repeat.
+class RecentSchedule {
+ public:
+  template <class Make>
+  std::shared_ptr<const Schedule> for_shapes_of(std::span<const Tensor> tensors, const Make& make) {
+    const auto same = [](const Tensor& tensor, const auto& shape) { return std::ranges::equal(tensor.shape, shape); };
+    const std::scoped_lock lock(mutex_);
+    if (schedule_ && std::ranges::equal(tensors, shapes_, same)) return schedule_;
+    schedule_ = make();
+    shapes_.resize(tensors.size());
+    for (size_t at = 0; at < tensors.size(); ++at)
+      shapes_[at].assign(tensors[at].shape.begin(), tensors[at].shape.end());
+    return schedule_;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::vector<std::vector<int64_t>> shapes_;
+  std::shared_ptr<const Schedule> schedule_;
+};
+
+}  // namespace
+
 struct Executable::Loaded {
-  const DeviceInfo* gpu;
+  const DeviceInfo* gpu = nullptr;
   std::vector<StepCode> functions;  ///< By step.
   std::optional<Schedule> fixed;    ///< If no size depends on the tensors.
+  mutable RecentSchedule recent;    ///< Otherwise.
 };
 
 namespace {
@@ -81,7 +107,8 @@ const Executable::Loaded& Executable::loaded(int device) const {
 
   plan_.check_fits(gpu);
   const DeviceScope scope(device);
-  auto fresh = std::make_unique<Loaded>(Loaded{.gpu = &gpu});
+  auto fresh = std::make_unique<Loaded>();
+  fresh->gpu = &gpu;
   for (const Step& step : plan_.steps()) {
     StepCode& code = fresh->functions.emplace_back();
     if (const auto* launch = std::get_if<LaunchStep>(&step))
@@ -147,9 +174,12 @@ bool Executable::launch(int device, Stream stream, std::span<const Tensor> tenso
     return schedule.queue(stream, tensors);
   };
   if (ready.fixed) return run(*ready.fixed);
-  std::vector<std::span<const int64_t>> shapes(tensors.size());
-  std::ranges::transform(tensors, shapes.begin(), &Tensor::shape);
-  return run(Schedule(plan_, *ready.gpu, {.shapes = shapes, .sm_count = ready.gpu->sm_count}, ready.functions));
+  return run(*ready.recent.for_shapes_of(tensors, [&] {
+    std::vector<std::span<const int64_t>> shapes(tensors.size());
+    std::ranges::transform(tensors, shapes.begin(), &Tensor::shape);
+    const Bindings bindings{.shapes = shapes, .sm_count = ready.gpu->sm_count};
+    return std::make_shared<const Schedule>(plan_, *ready.gpu, bindings, ready.functions);
+  }));
 }
 
 }  // namespace cubind

@@ -84,6 +84,13 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
   });
 }
 
+CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* flags, int* active) {
+  return entry_on_device("cuDevicePrimaryCtxGetState", device, [&](CUctx_st& /*card*/) {
+    *flags = 0;
+    return give(active, 1);
+  });
+}
+
 CUresult cuCtxGetCurrent(CUcontext* context) {
   return entry("cuCtxGetCurrent", [&] { return give(context, current_context()); });
 }

@@ -27,7 +27,7 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
 
 nb::tuple from_target(const xla_ffi::Target& target) {
   nb::dict stages;
-  if (target.initialize != nullptr) stages["initialize"] = nb::capsule(target.initialize);
+  if (target.instantiate != nullptr) stages["instantiate"] = nb::capsule(target.instantiate);
   stages["execute"] = nb::capsule(target.execute);
   return nb::make_tuple(target.name, stages);
 }

@@ -101,9 +101,17 @@ void queue_nothing(int device, Stream stream) {
   nothing->launch(device, stream, {});
 }
 
-// XLA calls this before every execution, replays of a graph included, and never while it records one.
-ffi::Error initialize_gpu(int32_t device, std::string_view plan, std::string_view /*partition*/) {
-  return guarded([&] { executable_of(plan).prepare(device); });
+// XLA calls this once for each call site, before any execution: loading a kernel in the middle of one could wait on a
+// collective that waits for us. Its stage "initialize" knows the device, but adds 0.4 us to every replay.
+ffi::Error instantiate_gpu(std::string_view plan, std::string_view /*partition*/) {
+  return guarded([&] {
+    const Executable& executable = executable_of(plan);
+    if (why_no_gpu()) return;
+    for (const int device : devices_in_use()) {
+      // The program may never run on this device. If it does, the launch reports the fault.
+      static_cast<void>(guarded([&] { executable.prepare(device); }));
+    }
+  });
 }
 
 ffi::Error execute_gpu(Stream stream, int32_t device, std::string_view plan, std::string_view partition,
@@ -120,11 +128,8 @@ ffi::Error execute_cpu(std::string_view call, std::string_view partition, ffi::R
 }
 
 // The trait sits in each stage's own metadata, which is where XLA reads it.
-XLA_FFI_DEFINE_HANDLER(kInitializeGpu, initialize_gpu,
-                       ffi::Ffi::Bind<ffi::ExecutionStage::kInitialize>()
-                           .Ctx<ffi::DeviceOrdinal>()
-                           .Attr<std::string_view>("plan")
-                           .Attr<std::string_view>("partition"),
+XLA_FFI_DEFINE_HANDLER(kInstantiateGpu, instantiate_gpu,
+                       ffi::Ffi::BindInstantiate().Attr<std::string_view>("plan").Attr<std::string_view>("partition"),
                        {ffi::Traits::kCmdBufferCompatible});
 XLA_FFI_DEFINE_HANDLER(kExecuteGpu, execute_gpu,
                        ffi::Ffi::Bind()
@@ -146,7 +151,7 @@ void* erased(XLA_FFI_Handler* handler) { return reinterpret_cast<void*>(handler)
 
 }  // namespace
 
-Target gpu_target() { return {"cubind_plan_v1", erased(kInitializeGpu), erased(kExecuteGpu)}; }
+Target gpu_target() { return {"cubind_plan_v1", erased(kInstantiateGpu), erased(kExecuteGpu)}; }
 
 Target cpu_target() { return {"cubind_cpu_v1", nullptr, erased(kExecuteCpu)}; }
 

@@ -6,11 +6,11 @@
 
 namespace cubind::xla_ffi {
 
-/// What a framework registers. The stages are XLA_FFI_Handler pointers; `initialize` may be null.
+/// What a framework registers. The stages are XLA_FFI_Handler pointers; `instantiate` may be null.
 struct Target {
   /// It ends in the version of the call's attributes, because exported programs store it.
   std::string_view name;
-  void* initialize;
+  void* instantiate;
   void* execute;
 };
 
