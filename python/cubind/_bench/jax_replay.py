@@ -20,12 +20,14 @@ def jax_replay(function: Callable[..., Any], argument_sets: Sequence[Sequence[An
     return program_replay(program, sets, calls=len(sets))
 
 
-def program_replay(program: Callable[[Any], Any], argument: Any, calls: int = 1) -> Replay:
+def program_replay(program: Callable[[Any], Any], argument: Any, calls: int = 1, same_buffers: bool = True) -> Replay:
+    """Without `same_buffers`, a result lives until the next is made, and XLA must update its graph for each call."""
     results: list[Any] = []
 
     def start() -> None:
-        results.clear()  # The next results then take the same memory.
-        results.append(program(argument))
+        if same_buffers:
+            results.clear()
+        results[:] = [program(argument)]
 
     return Replay(start, lambda: jax.block_until_ready(results.pop()), calls)
 

@@ -48,7 +48,8 @@ def cases(options: Options) -> Iterator[Case]:
         return in_fresh_processes(Job(__name__, "before_first_call", (who,)), options.rounds_or(_FIRST_CALL_ROUNDS))
 
     yield case("one-jitted-call", lambda who: program_replay(jax.jit(step_of(who)), _input()), 15)
-    yield case("each-of-200-chained", _chained, 15)
+    yield case("each-of-200-chained", lambda who: _chained(who, same_buffers=False), 15)
+    yield case("each-of-200-same-buffers", lambda who: _chained(who, same_buffers=True), 15)
     yield case("first-call", first_call, _FIRST_CALL_ROUNDS)
     if options.peers and is_installed():
         dsl = Contestant(f"{OURS}, CuTe DSL", lambda: program_replay(jax.jit(dsl_add_one), _input()), ours=True)
@@ -83,7 +84,7 @@ def _input() -> jax.Array:
     return random_array(0, (_SIZE,), jnp.float32)
 
 
-def _chained(who: str) -> Replay:
+def _chained(who: str, same_buffers: bool) -> Replay:
     step = step_of(who)
 
     def chain(x: jax.Array) -> jax.Array:
@@ -91,4 +92,4 @@ def _chained(who: str) -> Replay:
             x = jax.lax.optimization_barrier(step(x))
         return x
 
-    return program_replay(jax.jit(chain), _input(), _CHAIN)
+    return program_replay(jax.jit(chain), _input(), _CHAIN, same_buffers)
