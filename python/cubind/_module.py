@@ -72,6 +72,10 @@ class Module:
         module._core = core
         return module
 
+    def __deepcopy__(self, memo: object) -> Module:
+        """It never changes, so copies of a model share it."""
+        return self
+
     def __getitem__(self, name: str) -> Kernel:
         if not isinstance(name, str):
             raise InvalidArgument(f"a kernel's name is text, such as 'scale<float>', not {name!r}")

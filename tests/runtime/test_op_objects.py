@@ -3,11 +3,12 @@
 import copy
 import pickle
 
+import jax
 import numpy as np
 import pytest
 
 import cubind as cb
-from user_kernels import reversed_in_smem, scaled
+from user_kernels import module, reversed_in_smem, scaled
 
 
 def with_reference(reference, **options):
@@ -45,3 +46,17 @@ def test_an_op_is_pickled_by_name():
     assert pickle.loads(pickle.dumps(scaled)) is scaled
     local = with_reference(lambda x: x)
     assert copy.deepcopy(local) is local
+
+
+def test_a_model_that_holds_a_kernel_can_be_copied():
+    assert copy.deepcopy(module["add_one"]) == module["add_one"]
+
+
+@pytest.mark.parametrize("platform", ["tpu", "rocm"])
+def test_another_platform_takes_the_reference_or_is_named(platform):
+    def lower(op):
+        return jax.jit(op).trace(np.ones(32, np.float32)).lower(lowering_platforms=(platform,)).as_text()
+
+    assert "stablehlo.reverse" in lower(reversed_in_smem)
+    with pytest.raises(cb.Unsupported, match=f"quantize has no backend for the platform {platform};"):
+        lower(cb.mxfp8.quantize)

@@ -9,6 +9,7 @@ import numpy as np
 from jax.interpreters import mlir
 
 from cubind import _core
+from cubind._errors import Unsupported
 from cubind._invocation import Invocation
 from cubind._jax import mesh_types, partitioning
 from cubind._jax.shapes import specs_of, to_jax_dim
@@ -58,6 +59,13 @@ def lower_for_cpu(ctx: mlir.LoweringRuleContext, *operands: Any, op: Invocation)
     if partition := partitioning.partition_of(ctx, op):
         return partitioning.emit(ctx, CPU_TARGET, partition, operands, call=serialized)
     return jax.ffi.ffi_lowering(CPU_TARGET)(ctx, *operands, call=serialized, partition=b"")
+
+
+def lower_elsewhere(ctx: mlir.LoweringRuleContext, *operands: Any, op: Invocation) -> Sequence[Any]:
+    if op.reference is None:
+        platforms = ", ".join(ctx.platforms or ctx.module_context.platforms)
+        raise Unsupported(f"{op.name} has no backend for the platform {platforms}; run it on an NVIDIA GPU")
+    return lower_reference(ctx, *operands, op=op)
 
 
 def lower_reference(ctx: mlir.LoweringRuleContext, *operands: Any, op: Invocation) -> Sequence[Any]:

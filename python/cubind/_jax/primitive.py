@@ -73,4 +73,4 @@ batching.primitive_batchers[primitive] = _batch
 ad.primitive_jvps[primitive] = _refuse_gradient
 mlir.register_lowering(primitive, lowering.lower_for_gpu, platform="cuda")
 mlir.register_lowering(primitive, lowering.lower_for_cpu, platform="cpu")
-mlir.register_lowering(primitive, lowering.lower_reference)
+mlir.register_lowering(primitive, lowering.lower_elsewhere)
