@@ -58,7 +58,7 @@ def emit(
             "sdy.sharding_rule": _sharding_rule(passed, arrangements[count:], leading_rank),
         },
     )
-    results = rule(
+    results: Sequence[Any] = rule(
         ctx.replace(avals_in=[avals[at] for at in inputs], avals_out=avals[count:]),
         *(_arrange(operands[at], arrangements[at]) for at in inputs),
         partition=partition.serialize(),
