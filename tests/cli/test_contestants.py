@@ -177,3 +177,10 @@ def test_the_lock_nests_and_keeps_others_out():
             with pytest.raises(BlockingIOError):
                 fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
         fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def test_an_inherited_lock_is_kept(monkeypatch, tmp_path):
+    monkeypatch.setenv(gpu_lock._VARIABLE, str(tmp_path / "lock"))
+    with gpu_lock.shared_with_workers():
+        assert os.environ[gpu_lock._VARIABLE] == str(tmp_path / "lock")
+    assert os.environ[gpu_lock._VARIABLE] == str(tmp_path / "lock")

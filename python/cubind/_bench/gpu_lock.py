@@ -12,7 +12,10 @@ _held = False
 
 @contextlib.contextmanager
 def shared_with_workers() -> Iterator[None]:
-    """Processes that start inside share the lock with this one."""
+    """Processes that start inside share the lock with this one. A lock that this one has inherited stays."""
+    if _VARIABLE in os.environ:
+        yield
+        return
     with tempfile.NamedTemporaryFile(prefix="cubind-bench-") as file:
         os.environ[_VARIABLE] = file.name
         try:
