@@ -60,6 +60,8 @@ PlanSettings PlanSettings::from_environment() {
       throw InvalidArgument("CUBIND_ARCH: ", error.what());
     }
   }
+  settings.use_tunings = choice("CUBIND_TUNINGS", {"on", "off"}, "on") == "on";
+  settings.tuning_dir = path_variable("CUBIND_TUNING_DIR");
   return settings;
 }
 

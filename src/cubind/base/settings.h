@@ -19,6 +19,8 @@ struct PlanSettings {
   std::string backend = "auto";                        ///< CUBIND_BACKEND
   FallbackPolicy on_fallback = FallbackPolicy::kWarn;  ///< CUBIND_ON_FALLBACK
   std::optional<Arch> arch;                            ///< CUBIND_ARCH
+  bool use_tunings = true;                             ///< CUBIND_TUNINGS
+  std::optional<std::filesystem::path> tuning_dir;     ///< CUBIND_TUNING_DIR
 
   static PlanSettings from_environment();
 };

@@ -53,6 +53,9 @@ struct Op {
   /// The independent dimensions of a call that `infer` has passed, given its outputs, beyond those that vmap has added.
   /// Sharding along them needs no communication.
   std::function<std::vector<NamedSplit>(const Call&, const std::vector<Operand>&)> splits;
+  /// What tells one problem from another in a tuning table, for a call whose sizes are all known. Without it, that is
+  /// the inputs' specs and the attributes.
+  std::function<std::vector<std::string>(const Call&)> tuning_key;
 };
 
 /// Each op's op.cpp calls this while the library loads. Returns true.

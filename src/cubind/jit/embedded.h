@@ -1,4 +1,4 @@
-// Files that the build puts inside the library: device headers, and the portable kernels' images.
+// Files that the build puts inside the library: device headers, the portable kernels' images and tuning tables.
 #pragma once
 
 #include <span>
@@ -17,5 +17,8 @@ std::span<const EmbeddedFile> embedded_headers();
 
 /// Named by op folder and target: "mxfp8/sm_90.cubin", "mxfp8/sm_80.ptx".
 std::span<const EmbeddedFile> embedded_images();
+
+/// The shipped tuning tables, named by architecture: "sm_90a.json".
+std::span<const EmbeddedFile> embedded_tunings();
 
 }  // namespace cubind
