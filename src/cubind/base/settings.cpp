@@ -3,6 +3,8 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <charconv>
+#include <cmath>
 #include <cstdlib>
 #include <cstring>
 
@@ -85,6 +87,33 @@ std::optional<std::filesystem::path> cache_dir_setting() {
   if (const auto dir = path_variable("XDG_CACHE_HOME"); dir && dir->is_absolute()) return *dir / "cubind";
   if (const auto home = path_variable("HOME")) return *home / ".cache" / "cubind";
   return std::nullopt;
+}
+
+std::optional<int64_t> cache_limit_setting() {
+  const std::string value = variable("CUBIND_CACHE_LIMIT").value_or("2GiB");
+  if (normalize_choice(value) == "none") return std::nullopt;
+  try {
+    return parse_bytes(value, "CUBIND_CACHE_LIMIT");
+  } catch (const InvalidArgument& error) {
+    throw InvalidArgument(error.what(), ", or none for no limit");
+  }
+}
+
+// A bare number is refused: whoever writes 0 for "no limit", or 5 for gigabytes, would empty the cache.
+int64_t parse_bytes(std::string_view text, std::string_view what) {
+  const std::string size = normalize_choice(text);
+  const char* end = size.data() + size.size();
+  double count = -1;
+  const std::string_view unit = trim({std::from_chars(size.data(), end, count, std::chars_format::fixed).ptr, end});
+  double unit_bytes = unit == "b" ? 1 : 0;
+  int power = 1;
+  for (const std::string prefix : {"k", "m", "g", "t"}) {
+    if (unit == prefix || unit == prefix + "b") unit_bytes = std::pow(1000.0, power);
+    if (unit == prefix + "i" || unit == prefix + "ib") unit_bytes = std::pow(1024.0, power);
+    ++power;
+  }
+  if (unit_bytes > 0 && count >= 0 && count * unit_bytes < 0x1p62) return std::llround(count * unit_bytes);
+  throw InvalidArgument(what, " is \"", text, "\"; write a size with its unit, such as 500MB or 2GiB");
 }
 
 std::optional<std::filesystem::path> nvrtc_path_setting() { return path_variable("CUBIND_NVRTC_PATH"); }

@@ -32,6 +32,12 @@ bool raw_settings_are(std::string_view raw);
 /// CUBIND_CACHE_DIR, or `cubind` under the XDG cache folder. Nothing if the user has no home.
 std::optional<std::filesystem::path> cache_dir_setting();
 
+/// CUBIND_CACHE_LIMIT, in bytes. Nothing if there is to be no limit.
+std::optional<int64_t> cache_limit_setting();
+
+/// A size with its unit, such as "500MB" or "1.5 GiB". `what` starts the message if it is none.
+int64_t parse_bytes(std::string_view text, std::string_view what);
+
 /// CUBIND_NVRTC_PATH: the NVRTC library to use, and no other.
 std::optional<std::filesystem::path> nvrtc_path_setting();
 

@@ -1,6 +1,7 @@
 #include "cubind/driver/cuda_api.h"
 
 #include "cubind/base/error.h"
+#include "cubind/driver/device.h"
 #include "cubind/driver/shared_library.h"
 
 #define CUBIND_QUOTE(name) #name
@@ -8,6 +9,7 @@
 namespace cubind {
 namespace {
 
+constexpr const char* kDriverFile = "libcuda.so.1";
 constexpr int kOldestDriver = 13000;
 
 std::string describe(const CudaApi& api, CUresult result) {
@@ -21,13 +23,11 @@ std::string describe(const CudaApi& api, CUresult result) {
 
 CudaApi open_driver() {
   std::string why_not;
-  const auto library = SharedLibrary::open("libcuda.so.1", why_not);
+  const auto library = SharedLibrary::open(kDriverFile, why_not);
   if (!library) throw Unsupported("no NVIDIA driver is installed (", why_not, ")");
   CudaApi api;
   // The version comes first, since an old driver also lacks some of the other symbols.
-  library->bind(api.cuDriverGetVersion, "cuDriverGetVersion");
-  int version = 0;
-  if (api.cuDriverGetVersion(&version) == CUDA_SUCCESS && version < kOldestDriver) {
+  if (const int version = driver_version(); version != 0 && version < kOldestDriver) {
     throw Unsupported("the NVIDIA driver serves CUDA ", version / 1000, ".", version % 1000 / 10,
                       ", and cubind needs CUDA 13; install driver 580 or later");
   }
@@ -41,6 +41,16 @@ CudaApi open_driver() {
 }
 
 }  // namespace
+
+int driver_version() {
+  std::string why_not;
+  const auto library = SharedLibrary::open(kDriverFile, why_not);
+  if (!library) return 0;
+  decltype(&cuDriverGetVersion) get_version = nullptr;
+  library->bind(get_version, "cuDriverGetVersion");
+  int version = 0;
+  return get_version(&version) == CUDA_SUCCESS ? version : 0;
+}
 
 const CudaApi& cuda() {
   static const CudaApi api = open_driver();

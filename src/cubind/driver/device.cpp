@@ -16,8 +16,7 @@ void check_ordinal(int device) {
 }
 
 CUdevice handle_of(int device) {
-  int count = 0;
-  check(cuda().cuDeviceGetCount(&count), "count the GPUs");
+  const int count = device_count();
   if (device >= count) throw InvalidArgument("there is no device ", device, "; this process sees ", count, " GPUs");
   CUdevice handle = 0;
   check(cuda().cuDeviceGet(&handle, device), "open the GPU");
@@ -55,11 +54,15 @@ CUcontext primary_context(int device) {
 
 }  // namespace
 
+int device_count() {
+  int count = 0;
+  check(cuda().cuDeviceGetCount(&count), "count the GPUs");
+  return count;
+}
+
 std::optional<std::string> why_no_gpu() {
   try {
-    int count = 0;
-    check(cuda().cuDeviceGetCount(&count), "count the GPUs");
-    if (count == 0) return "the driver sees no GPU";
+    if (device_count() == 0) return "the driver sees no GPU";
     return std::nullopt;
   } catch (const Error& error) {
     return error.what();
@@ -75,8 +78,7 @@ int current_device() {
 }
 
 std::vector<int> devices_in_use() {
-  int count = 0;
-  check(cuda().cuDeviceGetCount(&count), "count the GPUs");
+  const int count = device_count();
   std::vector<int> devices;
   for (int device = 0; device < count; ++device) {
     unsigned flags = 0;

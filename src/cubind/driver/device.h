@@ -14,6 +14,11 @@ inline constexpr int kMaxDevices = 64;
 /// Nothing if a driver and a card are there.
 std::optional<std::string> why_no_gpu();
 
+/// The newest CUDA that the driver serves, as 13020 for 13.2, even if it is too old or has no card. 0 with no driver.
+int driver_version();
+
+int device_count();
+
 /// That of the thread's context, or 0 if it has none.
 int current_device();
 

@@ -1,9 +1,5 @@
 #include "cubind/jit/binary.h"
 
-#include <cxxabi.h>
-
-#include <cstdlib>
-
 #include "cubind/base/error.h"
 #include "cubind/base/hash.h"
 #include "cubind/driver/jit_link.h"
@@ -15,22 +11,6 @@
 
 namespace cubind {
 namespace {
-
-/// "scale<float>" for the symbol of `void scale<float>(const float*, ...)`.
-std::string plain_name(const std::string& symbol) {
-  if (!symbol.starts_with("_Z")) return symbol;
-  const std::unique_ptr<char, decltype(&std::free)> demangled(
-      abi::__cxa_demangle(symbol.c_str(), nullptr, nullptr, nullptr), &std::free);
-  if (!demangled) return symbol;
-  std::string_view name = demangled.get();
-  if (name.starts_with("void ")) name.remove_prefix(5);
-  int depth = 0;
-  for (size_t at = name.size(); at-- > 0;) {
-    if (name[at] == ')') ++depth;
-    if (name[at] == '(' && --depth == 0) return std::string(name.substr(0, at));
-  }
-  return std::string(name);
-}
 
 std::string find_symbol(const ImageContents& contents, const std::string& name) {
   if (contents.kernels.contains(name)) return name;

@@ -102,6 +102,21 @@ std::string signature_expression(std::string_view kernel) {
   return concat("&", kSignatureProbeName, "<decltype(", kernel, ")>");
 }
 
+std::string plain_name(const std::string& symbol) {
+  if (!symbol.starts_with("_Z")) return symbol;
+  const std::unique_ptr<char, decltype(&std::free)> demangled(
+      abi::__cxa_demangle(symbol.c_str(), nullptr, nullptr, nullptr), &std::free);
+  if (!demangled) return symbol;
+  std::string_view name = demangled.get();
+  if (name.starts_with("void ")) name.remove_prefix(5);
+  int depth = 0;
+  for (size_t at = name.size(); at-- > 0;) {
+    if (name[at] == ')') ++depth;
+    if (name[at] == '(' && --depth == 0) return std::string(name.substr(0, at));
+  }
+  return std::string(name);
+}
+
 void add_parameter_types(std::vector<Parameter>& parameters, const std::string& probe_symbol) {
   // A symbol with internal linkage gets a prefix that is not part of its mangled name.
   const size_t start = probe_symbol.find("_Z19cubind_signature_of");

@@ -17,6 +17,9 @@ inline constexpr std::string_view kSignatureProbe =
 
 std::string signature_expression(std::string_view kernel);
 
+/// "scale<float>" for the symbol of `void scale<float>(const float*, ...)`.
+std::string plain_name(const std::string& symbol);
+
 /// Fills in the types of parameters whose sizes are known. A symbol that cannot be read leaves them as they are.
 void add_parameter_types(std::vector<Parameter>& parameters, const std::string& probe_symbol);
 

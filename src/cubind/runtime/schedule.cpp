@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "cubind/base/error.h"
+#include "cubind/driver/profiler.h"
 
 namespace cubind {
 namespace {
@@ -151,6 +152,7 @@ void Schedule::check(std::span<const Tensor> tensors) const {
 }
 
 bool Schedule::queue(Stream stream, std::span<const Tensor> tensors) const {
+  const ProfilerRange range(plan_->name());
   bool queued = !steps_.empty();
   // A caller who gives an aliased output memory of its own keeps the input as it was.
   for (const auto [to, from] : alias_copies_) {

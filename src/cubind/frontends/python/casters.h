@@ -52,6 +52,7 @@ auto without_gil(const Body& body) {
 
 void bind_sizes(nb::module_& module);
 void bind_jit(nb::module_& module);
+void bind_installation(nb::module_& module);
 void bind_plan(nb::module_& module);
 void bind_host_calls(nb::module_& module);
 void bind_splits(nb::module_& module);

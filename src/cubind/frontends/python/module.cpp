@@ -48,6 +48,7 @@ NB_MODULE(_core, module) {
   module.attr("version") = CUBIND_VERSION;
   bind_sizes(module);
   bind_jit(module);
+  bind_installation(module);
   bind_plan(module);
   bind_host_calls(module);
   bind_splits(module);

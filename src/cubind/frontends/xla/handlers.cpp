@@ -155,4 +155,6 @@ Target gpu_target() { return {"cubind_plan_v1", erased(kInstantiateGpu), erased(
 
 Target cpu_target() { return {"cubind_cpu_v1", nullptr, erased(kExecuteCpu)}; }
 
+std::pair<int, int> api_version() { return {XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR}; }
+
 }  // namespace cubind::xla_ffi

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <string_view>
+#include <utility>
 
 namespace cubind::xla_ffi {
 
@@ -19,5 +20,8 @@ Target gpu_target();
 
 /// Takes the attribute "call", a serialized Call.
 Target cpu_target();
+
+/// The major and minor version of the FFI's headers at the time of building. An older XLA refuses the handlers.
+std::pair<int, int> api_version();
 
 }  // namespace cubind::xla_ffi
