@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from cubind import _cpu_calls
 from cubind._invocation import Invocation
 from cubind._reference import run_reference
 from cubind._spec import Array, Spec, dtype_name, spec_of
@@ -19,6 +20,7 @@ def specs_of(arrays: Sequence[Array]) -> list[Spec]:
 def call(invocation: Invocation, inputs: Sequence[Array]) -> list[Array]:
     specs = specs_of(inputs)
     outputs = invocation.output_specs(specs)
+    _cpu_calls.announce(invocation, specs)
     cpu_call = invocation.cpu_call(specs)
     if cpu_call is None:
         return run_reference(invocation, inputs, [(spec.shape, spec.dtype) for spec in outputs], np.array)

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import torch
 from torch.autograd import forward_ad
 
-from cubind import _core, _entry
+from cubind import _core, _cpu_calls, _entry
 from cubind._containers import CONTAINERS
 from cubind._errors import Unsupported
 from cubind._invocation import Invocation
@@ -62,6 +62,7 @@ def _prepare(
             return prepare_for_gpu(invocation, device, inputs, outputs)
     if device.type != "cpu":
         raise Unsupported(f"{invocation.name}: its inputs are on {device}; move them to a CUDA device or the CPU")
+    _cpu_calls.announce(invocation, inputs)
     call = invocation.cpu_call(inputs)
     if call is None:
         return functools.partial(_run_reference, invocation, outputs)
