@@ -37,6 +37,10 @@ class CaseResult:
     case: str
     rows: list[Row]
 
+    @property
+    def name(self) -> str:
+        return f"{self.suite}/{self.case}"
+
     def ours_failed(self) -> bool:
         return not any(row.ours and row.error is None for row in self.rows)
 
@@ -66,6 +70,9 @@ class Report:
         warning = "\nThe shapes are tiny, so these figures say nothing of speed." * self._header["options"]["tiny"]
         return f"{machine['gpu'] or 'No GPU'}; {machine['cpu_cores']} cores of {machine['cpu']}\n{versions}{warning}"
 
+    def device(self) -> str:
+        return _device(self._header)
+
     def add(self, result: CaseResult) -> None:
         self.cases.append(result)
         self._write()
@@ -82,6 +89,32 @@ class Report:
         aside = self._path.with_name(f".{self._path.name}.{os.getpid()}")
         aside.write_text(json.dumps(document, indent=1) + "\n")
         aside.replace(self._path)
+
+
+def load(path: Path) -> tuple[str, list[CaseResult]]:
+    """What a saved run was measured on, and its cases."""
+    try:
+        document = json.loads(path.read_bytes())
+        if (version := document["format_version"]) > FORMAT_VERSION:
+            raise Error(f"{path} has format {version}, and this cubind reads {FORMAT_VERSION}; upgrade cubind")
+        cases = [CaseResult(case["suite"], case["case"], list(map(_row, case["rows"]))) for case in document["cases"]]
+        return _device(document), cases
+    except (ValueError, KeyError, TypeError) as error:
+        raise InvalidArgument(f"{path} is not a file that cubind bench --json wrote: {error!r}") from None
+
+
+def _row(saved: dict[str, Any]) -> Row:
+    row = Row(str(saved["name"]), saved["ours"], unit=str(saved["unit"]), note=str(saved["note"]))
+    if saved["seconds"] is None:
+        row.error = str(saved["error"])
+    else:
+        row.seconds, row.spread, row.samples = float(saved["seconds"]), float(saved["spread"]), saved["samples"]
+        row.rate, row.our_speed = (None if saved[key] is None else float(saved[key]) for key in ("rate", "our_speed"))
+    return row
+
+
+def _device(header: dict[str, Any]) -> str:
+    return f"{header['machine']['gpu'] or 'No GPU'}{', tiny shapes' if header['options']['tiny'] else ''}"
 
 
 def _machine() -> dict[str, Any]:

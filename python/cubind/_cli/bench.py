@@ -8,7 +8,7 @@ import typer
 from rich.table import Table
 
 from cubind import Error, InvalidArgument
-from cubind._bench import report, runner, suites
+from cubind._bench import chart, report, runner, suites
 from cubind._bench.case import OURS, Options
 from cubind._cli.output import console, table
 
@@ -29,8 +29,19 @@ def bench(
     rounds: Annotated[int | None, typer.Option(min=1, max=1000, help="Samples of each contestant.")] = None,
     tiny: Annotated[bool, typer.Option("--tiny", help="Tiny shapes, to try the suites with or without a GPU.")] = False,
     list_cases: Annotated[bool, typer.Option("--list", help="Print the names of the cases, and stop.")] = False,
+    chart_path: Annotated[
+        Path | None, typer.Option("--chart", help="Draw attention's speed against density: .svg, .png or .pdf.")
+    ] = None,
+    saved: Annotated[
+        list[Path] | None, typer.Option("--from", help="Run nothing, and take the results from this JSON file.")
+    ] = None,
 ) -> None:
     """Time cubind beside its peers."""
+    if saved:
+        if json or config or rounds or tiny or list_cases or not peers:
+            raise InvalidArgument("--from runs nothing, so it goes only with suites' names, --only and --chart")
+        _show_saved(saved, names or [], only or [], chart_path)
+        return
     options = Options(tiny=tiny, peers=peers, rounds=rounds, configs=_parse_configs(config or []))
     if config and (len(names or ()) != 1 or not suites.load((names or [""])[0]).TAKES_CONFIG):
         raise InvalidArgument("--config sets the knobs of one op; name its suite alone, as in: cubind bench attention")
@@ -49,15 +60,46 @@ def bench(
         if needy:
             out.print(f"Leaving out {', '.join(needy)}: {reason}.")
 
+    if chart_path:
+        chart.check(chart_path, (f"{suite}/{case.name}" for suite, case in cases))
     results = report.Report(json, options)
     out.print(results.headline())
     for result in runner.run(cases, options):
         results.add(result)
-        out.print(f"\n{result.suite}/{result.case}", style="bold")
-        out.print(results_table(result.rows))
+        _show(result)
     results.finish()
-    if failed := [f"{result.suite}/{result.case}" for result in results.cases if result.ours_failed()]:
+    if chart_path:
+        chart.save(results.cases, results.device(), chart_path)
+    if failed := [result.name for result in results.cases if result.ours_failed()]:
         raise Error(f"{OURS} could not run {', '.join(failed)}; the rows above give the reasons")
+
+
+def _show(result: report.CaseResult) -> None:
+    out = console()
+    out.print(f"\n{result.name}", style="bold")
+    out.print(results_table(result.rows))
+
+
+def _show_saved(paths: list[Path], names: list[str], patterns: list[str], chart_path: Path | None) -> None:
+    """A case in a later file replaces the same case in an earlier one."""
+    runs = [report.load(path) for path in paths]
+    devices = list(dict.fromkeys(device for device, _ in runs))
+    if len(devices) > 1:
+        raise InvalidArgument(f"--from mixes results of {' and '.join(map(repr, devices))}; pass those of one card")
+    results = {
+        result.name: result
+        for _, cases in runs
+        for result in cases
+        if result.suite in (names or [result.suite]) and suites.matches(result.name, patterns)
+    }
+    if not results:
+        raise InvalidArgument("no saved case matches; --from alone prints them all")
+    if chart_path:
+        chart.check(chart_path, results)
+        chart.save(results.values(), devices[0], chart_path)
+    console().print(devices[0])
+    for result in results.values():
+        _show(result)
 
 
 def results_table(rows: list[report.Row]) -> Table:

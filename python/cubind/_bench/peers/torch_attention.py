@@ -1,6 +1,7 @@
 """FlexAttention, the sparse peer, and dense cuDNN, the ceiling for each block that is computed."""
 
 import functools
+import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,23 +17,28 @@ from cubind._errors import Unsupported
 Sets = Sequence[Sequence[Any]]
 """Of q, k, v and the output's cotangent, each [batch, heads, tokens, dim]."""
 
+TUNING_BLOCKS = 32
+"""Flex's autotuner gets this many partial blocks in each list, and as many full ones."""
+
 
 def cudnn(sets: Sets, causal: bool, backward: bool) -> Replay:
-    def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-            return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal)
+    return one_pass(functools.partial(dense_cudnn, causal=causal), on_gpu(sets), backward)
 
-    return one_pass(attend, _on_gpu(sets), backward)
+
+def dense_cudnn(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool) -> torch.Tensor:
+    grouped = q.shape[1] != k.shape[1]
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=grouped)
 
 
 def flex(sets: Sets, pattern: TopK, backward: bool) -> Replay:
-    tensors = _on_gpu(sets)
+    tensors = on_gpu(sets)
     return one_pass(_flex_on(flex_mask(pattern, tensors[0][0].device)), tensors, backward)
 
 
 def compile_flex(heads: int, tokens: int, block: int, dim: int) -> None:
     """Fills inductor's disk cache. The mask has one shape at any density, so one kernel serves them all."""
-    _need_gpu(torch.cuda.is_available())
+    need_gpu(torch.cuda.is_available())
     q, k, v, cotangent = (torch.randn(1, heads, tokens, dim, dtype=torch.bfloat16, device="cuda") for _ in range(4))
     leaves = [x.requires_grad_() for x in (q, k, v)]
     out = _flex_on(flex_mask(TopK(heads, tokens, block, 0), q.device))(*leaves)
@@ -60,21 +66,30 @@ def one_pass(attend: Callable[..., torch.Tensor], sets: Sets, backward: bool) ->
 
 
 def _flex_on(mask: BlockMask) -> Callable[..., torch.Tensor]:
-    return functools.partial(_compiled_flex(), block_mask=mask)
+    return functools.partial(compiled_flex(), block_mask=mask)
 
 
 @functools.cache
-def _compiled_flex() -> Callable[..., Any]:
+def compiled_flex() -> Callable[..., Any]:
     set_up_inductor()
+    _tune_on_sparse_lists()
     return torch.compile(flex_attention, dynamic=False, mode="max-autotune-no-cudagraphs")
 
 
-def _on_gpu(sets: Sets) -> Sets:
+def _tune_on_sparse_lists() -> None:
+    """Left alone, the autotuner lists every block twice. That is unlike our masks, and takes minutes when long."""
+    importlib.import_module("torch._inductor.lowering")
+    lowering = vars(importlib.import_module("torch._inductor.kernel.flex.flex_attention"))
+    if whole := lowering.get(name := "create_num_blocks_fake_generator"):
+        lowering[name] = lambda indices: lambda counts: whole(indices)(counts).clamp(max=TUNING_BLOCKS)
+
+
+def on_gpu(sets: Sets) -> Sets:
     tensors = [[to_torch(array) for array in arrays] for arrays in sets]
-    _need_gpu(tensors[0][0].is_cuda)
+    need_gpu(tensors[0][0].is_cuda)
     return tensors
 
 
-def _need_gpu(present: bool) -> None:
+def need_gpu(present: bool) -> None:
     if not present:
         raise Unsupported("needs a GPU")

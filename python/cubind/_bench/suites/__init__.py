@@ -8,7 +8,7 @@ from typing import Protocol, cast
 from cubind._bench.case import Case, Options
 from cubind._errors import InvalidArgument
 
-NAMES = ("mxfp8", "attention", "vmap", "launch", "eager", "compile", "cpu")
+NAMES = ("mxfp8", "attention", "workloads", "scaling", "vmap", "launch", "eager", "compile", "cpu")
 """In the order they run. Those that time the host come last, when the compilers are done."""
 
 
@@ -26,13 +26,17 @@ def load(name: str) -> Suite:
     return cast(Suite, importlib.import_module(f"{__name__}.{name}"))
 
 
+def matches(name: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatch.fnmatchcase(name, f"*{pattern.lower()}*") for pattern in patterns or [""])
+
+
 def select(names: Sequence[str], patterns: Sequence[str], options: Options) -> list[tuple[str, Case]]:
     """The cases of the named suites, or of all, whose "suite/case" contains a match of any pattern."""
     cases = [
         (name, case)
         for name in dict.fromkeys(names or NAMES)
         for case in load(name).cases(options)
-        if any(fnmatch.fnmatchcase(f"{name}/{case.name}", f"*{pattern.lower()}*") for pattern in patterns or [""])
+        if matches(f"{name}/{case.name}", patterns)
     ]
     if not cases:
         raise InvalidArgument(f"no case matches {' or '.join(map(repr, patterns))}; --list prints their names")
