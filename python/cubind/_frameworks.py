@@ -33,6 +33,12 @@ class Adapter(Protocol):
 
     def specs_of(self, arrays: Sequence[Array]) -> list[Spec]: ...
 
+    def may_differentiate(self, leaves: Sequence[Any]) -> bool:
+        """False if no gradient of these arrays can be asked for."""
+
+    def shard_count(self, array: Array) -> int:
+        """How many devices the framework may share an array's first dimension among."""
+
     def with_gradient(
         self, function: Callable[..., Any], forward: Callable[..., Any], backward: Callable[..., Any]
     ) -> Callable[..., Any]:

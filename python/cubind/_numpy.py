@@ -30,6 +30,14 @@ def call(invocation: Invocation, inputs: Sequence[Array]) -> list[Array]:
     return results
 
 
+def may_differentiate(leaves: Sequence[Any]) -> bool:
+    return False
+
+
+def shard_count(array: Array) -> int:
+    return 1
+
+
 def with_gradient(
     function: Callable[..., Any], forward: Callable[..., Any], backward: Callable[..., Any]
 ) -> Callable[..., Any]:

@@ -10,13 +10,14 @@ from cubind import _frameworks
 from cubind._entry import entry
 from cubind._errors import InvalidArgument
 from cubind._library import LibraryOp
+from cubind._mxfp8_products import linear, matmul, mla_q_projection
 from cubind._spec import Array, dtype_name, to_dtype
 
-__all__ = ["Mxfp8", "dequantize", "quantize"]
+__all__ = ["Mxfp8", "dequantize", "linear", "matmul", "mla_q_projection", "quantize"]
 
 _WHY_NO_GRADIENT = (
     "it has no gradient, since an fp8 cotangent would silently lose small values; "
-    "stop the gradient of its input, or define one for the whole linear layer"
+    "use mxfp8.linear, which has one, or stop the gradient of its input"
 )
 _QUANTIZE = LibraryOp("mxfp8.quantize", _WHY_NO_GRADIENT)
 _DEQUANTIZE = LibraryOp("mxfp8.dequantize", _WHY_NO_GRADIENT)

@@ -7,6 +7,7 @@
 #include "cubind/jit/module.h"
 #include "cubind/ops/attention/api.h"
 #include "cubind/ops/mxfp8/api.h"
+#include "cubind/ops/mxfp8/product_api.h"
 #include "cubind/plan/plan_file.h"
 #include "cubind/runtime/device_array.h"
 #include "cubind/runtime/executable.h"

@@ -1,11 +1,16 @@
 """Gives a function its gradient, so that it also holds on a mesh."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
 from cubind._jax import mesh_types
+
+
+def may_differentiate(leaves: Sequence[Any]) -> bool:
+    """A traced function can be differentiated later. XLA drops the gradients that go unused."""
+    return True
 
 
 def with_gradient(

@@ -64,6 +64,12 @@ def with_automatic_axes(
     return automatic
 
 
+def shard_count(array: Array) -> int:
+    """Counts every automatic axis, since types do not show which of them XLA will use."""
+    sharding = jax.typeof(array).sharding
+    return math.prod(sharding.mesh.shape[name] for name in (*_names(sharding.spec[0]), *sharding.mesh.auto_axes))
+
+
 def shard_like(array: Array, aval: Any) -> Array:
     """Moves an array to the explicit sharding of `aval`, if it has another."""
     own = jax.typeof(array)

@@ -31,6 +31,13 @@ __device__ __forceinline__ void mma(float* sums, const uint32_t* a, uint32_t b0,
 }
 #undef CUBIND_MMA
 
+/// Scales a register of a fragment. sm_80 has no mul for bf16, and adding -0 changes nothing.
+__device__ __forceinline__ uint32_t multiply_bf16_pairs(uint32_t left, uint32_t right) {
+  uint32_t product;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(left), "r"(right), "r"(0x80008000));
+  return product;
+}
+
 /// Loads four 8 x 8 matrices of 16-bit elements. Lane 8 * i + r gives the shared address of row r of matrix i, and
 /// pairs[i] gets its elements (g, c) and (g, c + 1).
 __device__ __forceinline__ void load_matrices(uint32_t* pairs, uint32_t row_address) {

@@ -1,0 +1,71 @@
+// A call of matmul or mla_q_projection, validated: what every backend works from.
+#pragma once
+
+#include <array>
+
+#include "cubind/dispatch/op.h"
+#include "cubind/ops/mxfp8/product_params.cuh"
+
+namespace cubind::mxfp8 {
+
+/// An input, and how it is broadcast over the batch.
+struct BatchedInput {
+  std::string name;  ///< Of the buffer.
+  Expr matrices;     ///< How many it holds.
+  /// The fields of a BatchMap.
+  std::array<Expr, 4> map = {1, 1, 1, 1};
+
+  [[nodiscard]] bool is_shared() const { return matrices.known() == 1; }
+};
+
+/// One side of a product. Its blocks run along k: the data is [lines, k] if rowwise, and [k, lines] if colwise.
+struct Factor {
+  BatchedInput data;
+  std::optional<BatchedInput> scales;  ///< None if the data is bf16, as only that of the projection can be.
+  DType dtype = DType::kFloat8E4m3;
+  bool colwise = false;
+  bool padded = false;  ///< Swizzled scales are too.
+  bool swizzled = false;
+  Expr lines;  ///< m or n.
+  /// The ScaleGrid of one matrix, with its padding.
+  Expr scale_lines;
+  Expr scale_blocks;
+
+  [[nodiscard]] bool e5m2() const { return dtype == DType::kFloat8E5m2; }
+};
+
+/// c [batch, m, n] = a times the transpose of b. Each size is below 2^31, and k may be 0.
+///
+/// matmul has the inputs a_data, a_scales, b_data and b_scales, and the output c.
+struct Product {
+  Shape batch_shape;  ///< The leading dimensions of the outputs.
+  Expr batch;
+  Expr m;  ///< Where matmul has one b and nothing tells a's rows from its batch, this counts both, and `batch` is 1.
+  Expr n;
+  Expr k;
+  Factor a;
+  Factor b;
+  DType dtype = DType::kBfloat16;  ///< Of c: float32, bfloat16 or float16.
+};
+
+/// The inputs are x, w, perhaps w_scales, cos and sin. The outputs are those of kRows and kColumns, in E4M3 with plain
+/// scales, for the matrices [batch, m, n].
+struct Projection {
+  Product product;  ///< m is t, and n is heads * kHeadFeatures. a is bf16, and b is rowwise.
+  Expr heads;
+  BatchedInput cos;  ///< [m, kRotaryFeatures], as is sin.
+  BatchedInput sin;
+  DType table_dtype = DType::kFloat32;  ///< Of both: float32, bfloat16 or float16.
+};
+
+Product matmul_problem(const Call& call, Guards& guards);
+Projection projection_problem(const Call& call, Guards& guards);
+/// For a call that `infer` has passed.
+Product matmul_problem(const Call& call);
+Projection projection_problem(const Call& call);
+
+/// The kernel arguments BatchMap and FactorParams.
+Struct batch_map_argument(const BatchedInput& input);
+Struct factor_argument(const Factor& factor, const Plan& plan);
+
+}  // namespace cubind::mxfp8

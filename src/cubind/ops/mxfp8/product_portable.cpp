@@ -1,0 +1,57 @@
+// The Plans of the products' portable backend.
+#include "cubind/base/text.h"
+#include "cubind/jit/library_kernels.h"
+#include "cubind/ops/mxfp8/problem.h"
+#include "cubind/ops/mxfp8/product_backends.h"
+#include "cubind/ops/mxfp8/product_kernels/tiling.cuh"
+
+namespace cubind::mxfp8 {
+namespace {
+
+/// A packed::Type.
+Scalar type_argument(DType dtype) {
+  if (dtype == DType::kFloat32) return i32(2);
+  return i32(dtype == DType::kBfloat16 ? 0 : 1);
+}
+
+/// `rest` are the fields that follow the ProductParams in the kernel's argument.
+void launch(const std::string& kernel, const Product& problem, std::vector<Argument> rest, const DeviceInfo& gpu,
+            Plan& plan) {
+  rest.insert(rest.begin(),
+              Struct{{factor_argument(problem.a, plan), factor_argument(problem.b, plan), i32(problem.k)}});
+  plan.launch(
+      {.kernel = portable_binary("mxfp8/product_kernels", kernel, gpu.arch).kernel(),
+       .grid = {problem.batch * ceil_div(problem.m, portable::kTileSide) * ceil_div(problem.n, portable::kTileSide)},
+       .block = {portable::kThreads},
+       .smem_bytes = portable::kSmemBytes,
+       .args = {Struct{std::move(rest)}}});
+}
+
+void plan_matmul(const Call& call, const DeviceInfo& gpu, Plan& plan) {
+  const Product problem = matmul_problem(call);
+  launch("matmul", problem, {plan.buffer("c"), type_argument(problem.dtype)}, gpu, plan);
+}
+
+void plan_projection(const Call& call, const DeviceInfo& gpu, Plan& plan) {
+  const Projection problem = projection_problem(call);
+  const auto table = [&](const BatchedInput& input) {
+    return Struct{{plan.buffer(input.name), batch_map_argument(input)}};
+  };
+  plan.require_aligned(plan.buffer(kRows.data), 16);
+  launch(problem.product.b.scales ? "project_mxfp8" : "project_bf16", problem.product,
+         {table(problem.cos), table(problem.sin), plan.buffer(kRows.data), plan.buffer(kRows.scales),
+          plan.buffer(kColumns.data), plan.buffer(kColumns.scales), type_argument(problem.table_dtype)},
+         gpu, plan);
+}
+
+std::optional<std::string> why_not(const Call& /*call*/, const DeviceInfo& gpu) {
+  if (gpu.arch.sm < 80) return concat("needs sm_80 or later, found sm_", gpu.arch.sm);
+  return std::nullopt;
+}
+
+}  // namespace
+
+GpuBackend portable_matmul() { return {.name = "portable", .why_not = why_not, .plan = plan_matmul}; }
+GpuBackend portable_projection() { return {.name = "portable", .why_not = why_not, .plan = plan_projection}; }
+
+}  // namespace cubind::mxfp8
