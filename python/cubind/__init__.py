@@ -6,6 +6,8 @@ from cubind._attention import attention
 from cubind._attention_config import AttentionConfig
 from cubind._block_mask import BlockMask
 from cubind._builder import PlanBuilder
+from cubind._check import check
+from cubind._check.report import CheckReport
 from cubind._core import Binary
 from cubind._core import version as __version__
 from cubind._device_array import DeviceArray
@@ -22,6 +24,7 @@ __all__ = [
     "Binary",
     "BlockMask",
     "Buffer",
+    "CheckReport",
     "CompileError",
     "DeviceArray",
     "Error",
@@ -41,6 +44,7 @@ __all__ = [
     "__version__",
     "attention",
     "ceil_div",
+    "check",
     "cutedsl",
     "maximum",
     "minimum",

@@ -18,6 +18,8 @@ class Invocation(abc.ABC):
     name: str
     reference: Callable[..., Sequence[Array]] | None = None
     """Computes the outputs with the framework's own operations."""
+    backend = "auto"
+    """The one that the caller named."""
     shared: frozenset[int] = frozenset()
     """The inputs to which `mapped` adds no dimension. If vmap maps one of them, it has to loop."""
     aliases: Mapping[int, int] = MappingProxyType({})
@@ -48,6 +50,10 @@ class Invocation(abc.ABC):
     def cpu_call(self, inputs: Sequence[Spec]) -> _core.Call | None:
         """The call of its CPU backend, if it has one."""
         return None
+
+    def on_cpu(self) -> Invocation:
+        """The same op for arrays on the CPU, whichever backend the caller named. It gives the results to expect."""
+        return self
 
     def mapped(self) -> Invocation | None:
         """The same op for operands with one more leading dimension, or None if vmap has to loop."""

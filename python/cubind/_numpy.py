@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from cubind import _cpu_calls
+from cubind import _cpu_calls, _interception
 from cubind._invocation import Invocation
 from cubind._reference import run_reference
 from cubind._spec import Array, Spec, dtype_name, spec_of
@@ -18,6 +18,10 @@ def specs_of(arrays: Sequence[Array]) -> list[Spec]:
 
 
 def call(invocation: Invocation, inputs: Sequence[Array]) -> list[Array]:
+    return _interception.offer(_run, invocation, inputs)
+
+
+def _run(invocation: Invocation, inputs: Sequence[Array]) -> list[Array]:
     specs = specs_of(inputs)
     outputs = invocation.output_specs(specs)
     _cpu_calls.announce(invocation, specs)

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from cubind import _core, _entry, _frameworks, _planning
+from cubind import _core, _entry, _frameworks, _interception, _planning
 from cubind._arguments import Buffer
 from cubind._builder import PlanBuilder
 from cubind._errors import InvalidArgument
@@ -132,12 +132,17 @@ class Op:
         invocation = _UserInvocation(self, self._defaults | attributes)
         adapter = _frameworks.adapter_for(self.__name__, dict(zip(self._names(len(inputs)), inputs, strict=True)))
 
+        replaced = _interception.by_reference.get()
+        reference = None if replaced is None else invocation.reference
+        if replaced is not None and self._gradient:
+            replaced[self.__name__] = reference is not None
+
         def run(*arrays: Array) -> Any:
-            results = adapter.call(invocation, arrays)
+            results = adapter.call(invocation, arrays) if reference is None else reference(*arrays)
             is_single = len(results) == 1 and invocation.is_single(adapter.specs_of(arrays))
             return results[0] if is_single else tuple(results)
 
-        if self._gradient is None:
+        if self._gradient is None or reference is not None:
             return run(*inputs)
         return adapter.with_gradient(run, *invocation.gradient(*self._gradient, len(inputs)))(*inputs)
 

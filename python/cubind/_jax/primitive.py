@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from cubind import _interception
 from cubind._errors import InvalidArgument, Unsupported
 from cubind._invocation import Invocation
 from cubind._jax import lowering, mesh_types
@@ -30,6 +31,10 @@ def _jitted(op: Invocation) -> Callable[..., list[Array]]:
 
 @primitive.def_impl
 def _run_eagerly(*inputs: Array, op: Invocation) -> list[Array]:
+    return _interception.offer(_run_jitted, op, inputs)
+
+
+def _run_jitted(op: Invocation, inputs: Sequence[Array]) -> list[Array]:
     with jax.disable_jit(False):
         return _jitted(op)(*inputs)
 

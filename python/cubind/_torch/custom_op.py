@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from cubind import _interception
 from cubind._errors import InvalidArgument, Unsupported
 from cubind._invocation import Invocation
 from cubind._spec import Array, Spec
@@ -57,7 +58,7 @@ def _output_specs(invocation: Invocation, inputs: Sequence[Array]) -> list[Spec]
 
 
 def _run(inputs: list[Array], key: str, outputs: str) -> list[Array]:
-    return eager.run(_find(key), tuple(inputs))
+    return _interception.offer(eager.run, _find(key), tuple(inputs))
 
 
 def _fake(inputs: list[Array], key: str, outputs: str) -> list[Array]:

@@ -78,6 +78,7 @@ class Scanner {
       File file = pending_.front();
       std::string text = file.embedded ? std::string(file.embedded->bytes) : read_file(file.path, kMaxSourceBytes);
       record_ += digest_of(text);
+      if (!file.embedded && !file.in_toolkit) result_.own_files.push_back(file.path);
       if (!file.embedded && !file.in_toolkit && needs_recoding(text)) {
         text = normalize_source(text);
         file.recoded = true;

@@ -14,6 +14,8 @@ struct Includes {
   std::string digest;
   /// False if a macro names a file outside CUDA's headers. The binary must not be cached then.
   bool complete = true;
+  /// The files that were reached in the source's own folders.
+  std::vector<std::filesystem::path> own_files;
   /// The embedded headers that were reached.
   std::vector<NamedText> embedded;
   /// Text to give NVRTC in place of files, by name as included. It cannot read a byte order mark, or lines that end in

@@ -3,6 +3,7 @@
 
 #include "cubind/driver/device.h"
 #include "cubind/frontends/python/casters.h"
+#include "cubind/frontends/python/check.h"
 
 namespace cubind::python {
 namespace {
@@ -64,17 +65,9 @@ Candidate to_candidate(nb::handle pair, const DeviceInfo& gpu) {
           }};
 }
 
-/// Each tensor is a triple of its address, shape and dtype's name.
 void run_on_host(const Call& call, nb::handle triples) {
-  std::vector<std::vector<int64_t>> shapes(nb::len(triples));
-  std::vector<Tensor> tensors;
-  for (const nb::handle triple : triples) {
-    std::vector<int64_t>& shape = shapes[tensors.size()];
-    shape = nb::cast<std::vector<int64_t>>(triple[1]);
-    void* data = PyLong_AsVoidPtr(nb::int_(triple[0]).ptr());
-    tensors.push_back({data, parse_dtype(nb::cast<std::string>(triple[2])), shape});
-  }
-  without_gil([&] { run_on_cpu(call, tensors); });
+  const AddressedTensors addressed(triples);
+  without_gil([&] { run_on_cpu(call, addressed.tensors()); });
 }
 
 void bind_settings(nb::module_& module) {

@@ -1,0 +1,161 @@
+"""Runs one call of an op in memory whose every byte is chosen, and notes what the run did to it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from cubind import _core
+from cubind._comparison import differing_bits
+from cubind._device_array import DeviceArray
+from cubind._errors import Unsupported
+from cubind._module import Module
+from cubind._op import op
+from cubind._spec import Array, Spec, dtype_name
+
+GUARD_BYTES = 256 << 10
+
+ZERO, NAN, HUGE = 0x00, 0xFF, 0x7B
+"""Repeated, these bytes are that in every floating type. As integers they are 0, -1 and a large number."""
+
+Tensors: TypeAlias = list[tuple[int, tuple[int, ...], str]]
+
+
+class Buffer(NamedTuple):
+    name: str
+    role: str
+    """"input", "output" or "scratch"."""
+    spec: Spec
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(int, self.spec.shape))
+
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.shape) * self.spec.dtype.itemsize
+
+
+class Place(NamedTuple):
+    """Memory that holds garbage when a call starts."""
+
+    part: str
+    """"contents" or "guards" of a buffer, or "shared" for the shared memory of every SM."""
+    buffer: int = -1
+
+
+@dataclasses.dataclass(frozen=True)
+class Poison:
+    byte: int
+    only: Place | None = None
+    """With a place, all the others hold zeros."""
+
+    def at(self, place: Place) -> int:
+        if self.only not in (None, place):
+            return ZERO
+        # Guards differ, or else a copy from one buffer's guard to another's would leave no trace.
+        return self.byte - 1 - place.buffer % 16 if self.byte == HUGE and place.part == "guards" else self.byte
+
+
+@dataclasses.dataclass
+class Trial:
+    outputs: list[Array]
+    damage: dict[int, list[tuple[int, int, int]]]
+    """By buffer and guard: the number of changed bytes, and the offsets of the first and the last."""
+    changed: dict[int, Array]
+    """By input, which of its elements are no longer as they were."""
+
+
+class Rig:
+    def __init__(
+        self,
+        buffers: Sequence[Buffer],
+        inputs: Sequence[Array],
+        launch: Callable[[Tensors], None],
+        device: int | None = None,
+        guard_bytes: int = GUARD_BYTES,
+        fill_shared: Callable[[int], None] = lambda byte: None,
+    ) -> None:
+        self._buffers, self._inputs, self._launch, self._fill_shared = buffers, inputs, launch, fill_shared
+        self._memory = [_core.GuardedMemory(device, buffer.size_bytes, guard_bytes) for buffer in buffers]
+
+    def run(self, poison: Poison) -> Trial:
+        tensors: Tensors = []
+        for at, (buffer, memory) in enumerate(zip(self._buffers, self._memory, strict=True)):
+            memory.set_guards(poison.at(Place("guards", at)))
+            if buffer.role == "input":
+                memory.write(self._inputs[at].ctypes.data, self._inputs[at].nbytes)
+            else:
+                memory.fill(poison.at(Place("contents", at)))
+            tensors.append((memory.address, buffer.shape, dtype_name(buffer.spec.dtype)))
+        self._fill_shared(poison.at(Place("shared")))
+        self._launch(tensors)
+        changes = enumerate(differing_bits(self._read(at), given) for at, given in enumerate(self._inputs))
+        return Trial(
+            [self._read(at) for at, buffer in enumerate(self._buffers) if buffer.role == "output"],
+            {at: found for at, memory in enumerate(self._memory) if (found := memory.damage())},
+            {at: changed for at, changed in changes if changed.any()},
+        )
+
+    def _read(self, at: int) -> Array:
+        array = np.empty(self._buffers[at].shape, self._buffers[at].spec.dtype)
+        self._memory[at].read(array.ctypes.data, array.nbytes)
+        return array
+
+
+def buffers_of_plan(plan: _core.Plan, device: int) -> list[Buffer]:
+    return [Buffer(name, role, Spec(*spec)) for name, role, spec in _core.buffers_of(plan, device)]
+
+
+def buffers_of_call(call: _core.Call) -> list[Buffer]:
+    given = [Buffer(name, "input", Spec(*spec)) for name, spec in _core.inputs_of(call)]
+    return given + [Buffer(name, "output", Spec(*spec)) for name, spec in call.infer().items()]
+
+
+def gpu_rig(plan: _core.Plan, device: int, inputs: Sequence[Array], bare: bool = False) -> Rig:
+    """A bare rig has no guards and runs no kernel of its own, which suits a sanitizer."""
+    executable, buffers = _core.Executable(plan), buffers_of_plan(plan, device)
+
+    def launch(tensors: Tensors) -> None:
+        _core.launch_and_wait(executable, device, tensors)
+
+    if bare:
+        return Rig(buffers, inputs, launch, device, 0)
+    return Rig(buffers, inputs, launch, device, GUARD_BYTES, _shared_filler(device))
+
+
+_FILL_SHARED = Module(r"""
+__global__ void fill_shared(const unsigned* pattern, unsigned* done, int vectors) {
+  extern __shared__ uint4 all[];
+  const unsigned start = __cvta_generic_to_shared(all), word = *pattern;
+  // In assembly, since the compiler would drop stores that nothing reads.
+  for (int at = threadIdx.x; at < vectors; at += blockDim.x) {
+    asm volatile("st.shared.v4.u32 [%0], {%1, %1, %1, %1};" ::"r"(start + 16 * at), "r"(word) : "memory");
+  }
+  if (blockIdx.x + threadIdx.x == 0) *done = word;
+}""")
+
+
+@op(outputs=lambda pattern: pattern)
+def _fill_shared(plan: Array, pattern: Array, done: Array) -> None:
+    """A block that takes all of an SM's shared memory has the SM to itself, so each SM gets one."""
+    size = plan.max_smem_bytes
+    args = (pattern, done, size // 16)
+    plan.launch(_FILL_SHARED["fill_shared"], grid=plan.sm_count, block=128, smem_bytes=size, args=args)
+
+
+def _shared_filler(device: int) -> Callable[[int], None]:
+    """Shared memory keeps what the last kernel left, so a repeated run finds the very values that it failed to await."""
+    with contextlib.suppress(Unsupported):  # There is no NVRTC.
+        plan = _fill_shared.plan(Spec(1, "uint32"))
+
+        def fill(byte: int) -> None:
+            plan.run(DeviceArray.from_numpy(np.full(4, byte, np.uint8).view(np.uint32), device))
+
+        return fill
+    return lambda byte: None

@@ -1,0 +1,82 @@
+// What cb.check needs of the core: guarded buffers, a launch on them, and the files of a source.
+#include "cubind/frontends/python/check.h"
+
+#include <bit>
+
+#include "cubind/driver/device.h"
+#include "cubind/driver/toolkit.h"
+#include "cubind/frontends/python/casters.h"
+#include "cubind/jit/compiler.h"
+#include "cubind/jit/includes.h"
+#include "cubind/runtime/executable.h"
+#include "cubind/tools/guarded_memory.h"
+
+namespace cubind::python {
+namespace {
+
+std::span<uint8_t> host_range(uintptr_t address, size_t bytes) { return {std::bit_cast<uint8_t*>(address), bytes}; }
+
+/// Every buffer of a Plan whose inputs have known sizes, as the Plan's name, role and spec for it.
+nb::list buffers_of(const Plan& plan, int device) {
+  constexpr std::array<const char*, 3> kRoles = {"input", "output", "scratch"};
+  std::vector<std::vector<int64_t>> shapes;
+  nb::list buffers;
+  for (const Buffer& buffer : plan.buffers()) {
+    const std::vector<std::span<const int64_t>> earlier(shapes.begin(), shapes.end());
+    const Bindings bindings{.shapes = earlier, .sm_count = device_info(device).sm_count};
+    std::vector<int64_t> shape;
+    for (const Expr& dim : buffer.shape) shape.push_back(dim.evaluate(bindings));
+    const Spec spec{.shape = {shape.begin(), shape.end()}, .dtype = buffer.dtype};
+    buffers.append(nb::make_tuple(to_text(buffer.name), kRoles.at(static_cast<size_t>(buffer.role)), from_spec(spec)));
+    shapes.push_back(std::move(shape));
+  }
+  return buffers;
+}
+
+void launch_and_wait(const Executable& executable, int device, nb::handle triples) {
+  const AddressedTensors addressed(triples);
+  without_gil([&] {
+    executable.launch(device, nullptr, addressed.tensors());
+    synchronize(device);
+  });
+}
+
+}  // namespace
+
+AddressedTensors::AddressedTensors(nb::handle triples) : shapes_(nb::len(triples)) {
+  for (const nb::handle triple : triples) {
+    std::vector<int64_t>& shape = shapes_[tensors_.size()];
+    shape = nb::cast<std::vector<int64_t>>(triple[1]);
+    void* data = PyLong_AsVoidPtr(nb::int_(triple[0]).ptr());
+    tensors_.push_back({data, parse_dtype(nb::cast<std::string>(triple[2])), shape});
+  }
+}
+
+void bind_check(nb::module_& module) {
+  nb::class_<GuardedMemory>(module, "GuardedMemory")
+      .def(nb::init<std::optional<int>, int64_t, int64_t>(), nb::arg().none(), nb::arg(), nb::arg())
+      .def_prop_ro("address", [](const GuardedMemory& self) { return reinterpret_cast<uintptr_t>(self.data()); })
+      .def("fill", [](GuardedMemory& self, uint8_t value) { self.fill(value); })
+      .def("set_guards", &GuardedMemory::set_guards)
+      .def("write", [](GuardedMemory& self, uintptr_t from, size_t bytes) { self.write(host_range(from, bytes)); })
+      .def("read", [](const GuardedMemory& self, uintptr_t to, size_t bytes) { self.read(host_range(to, bytes)); })
+      .def("damage", [](const GuardedMemory& self) {
+        nb::list found;
+        for (const GuardDamage& guard : self.damage()) found.append(nb::make_tuple(guard.count, guard.first, guard.last));
+        return found;
+      });
+  module.def("buffers_of", buffers_of);
+  module.def("inputs_of", [](const Call& call) {
+    nb::list pairs;
+    for (const Operand& input : call.inputs) pairs.append(nb::make_tuple(to_text(input.name), from_spec(input.spec)));
+    return pairs;
+  });
+  module.def("launch_and_wait", launch_and_wait);
+  module.def("find_toolkit_program", find_toolkit_program);
+  module.def("own_headers", [](const nb::bytes& text, std::vector<std::filesystem::path> include_dirs) {
+    const Source source{.text = std::string(view_of(text)), .include_dirs = std::move(include_dirs)};
+    return scan_includes(checked_source(source)).own_files;
+  });
+}
+
+}  // namespace cubind::python
