@@ -18,8 +18,6 @@ class Invocation(abc.ABC):
     name: str
     reference: Callable[..., Sequence[Array]] | None = None
     """Computes the outputs with the framework's own operations."""
-    backend = "auto"
-    """The one that the caller named."""
     shared: frozenset[int] = frozenset()
     """The inputs to which `mapped` adds no dimension. If vmap maps one of them, it has to loop."""
     aliases: Mapping[int, int] = MappingProxyType({})
@@ -58,6 +56,10 @@ class Invocation(abc.ABC):
     def mapped(self) -> Invocation | None:
         """The same op for operands with one more leading dimension, or None if vmap has to loop."""
         return None
+
+    @property
+    def names_cpu_backend(self) -> bool:
+        return False
 
     @property
     def broadcasts(self) -> bool:

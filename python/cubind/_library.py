@@ -65,13 +65,13 @@ class _LibraryInvocation(Invocation):
         self._op = op
         self._operand_names = operand_names
         self._attributes = attributes
-        self.backend = backend
+        self._backend = backend
         self._config = config
         self._mapped_rank = mapped_rank
 
     def cpu_call(self, inputs: Sequence[Spec]) -> _core.Call:
         operands = list(zip(self._operand_names, map(to_core, inputs), strict=True))
-        return _core.Call.make(self.name, operands, self._attributes, self._config, self.backend, self._mapped_rank)
+        return _core.Call.make(self.name, operands, self._attributes, self._config, self._backend, self._mapped_rank)
 
     def output_specs(self, inputs: Sequence[Spec]) -> list[Spec]:
         return [Spec(*output) for output in self.cpu_call(inputs).infer().values()]
@@ -90,8 +90,12 @@ class _LibraryInvocation(Invocation):
 
     def mapped(self) -> Invocation:
         return _LibraryInvocation(
-            self._op, self._operand_names, self._attributes, self.backend, self._config, self._mapped_rank + 1
+            self._op, self._operand_names, self._attributes, self._backend, self._config, self._mapped_rank + 1
         )
+
+    @property
+    def names_cpu_backend(self) -> bool:
+        return str(self._backend).strip().lower() == "cpu"
 
     @property
     def broadcasts(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import dataclasses
 import os
 import sys
@@ -15,6 +16,24 @@ from cubind._source_location import locate_text
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Defines: TypeAlias = Mapping[str, str | int | float | bool]
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """What a module was made of: text or a file, and for CUDA C++ the folders of its headers."""
+
+    source: bytes | Path
+    include_dirs: tuple[Path, ...] | None = None
+
+
+origins: contextvars.ContextVar[list[Origin] | None] = contextvars.ContextVar("origins", default=None)
+"""Each new module adds its own here, if there is a list. A repro bundle is packed from them."""
+
+
+def _note(source: bytes | Path, include_dirs: Iterable[Path] | None = None) -> None:
+    if (noted := origins.get()) is not None:
+        folders = None if include_dirs is None else tuple(folder.absolute() for folder in include_dirs)
+        noted.append(Origin(source.absolute() if isinstance(source, Path) else source, folders))
 
 
 class Module:
@@ -41,7 +60,9 @@ class Module:
             raise InvalidArgument(f"Module: source is {source!r}, which looks like a path; use Module.from_file")
         file, line = locate_text(source, sys._getframe(1))
         text = source.encode(errors="surrogateescape")
-        self._core = _core.Module.from_source(text, file, line, *_settings(include_dirs, defines, options))
+        settings = _settings(include_dirs, defines, options)
+        self._core = _core.Module.from_source(text, file, line, *settings)
+        _note(text, settings[0])
 
     @classmethod
     def from_file(
@@ -53,7 +74,10 @@ class Module:
         options: Iterable[str] | str = (),
     ) -> Module:
         """Reads CUDA C++ from a file, whose folder is searched for headers first."""
-        return cls._wrap(_core.Module.from_file(Path(path).expanduser(), *_settings(include_dirs, defines, options)))
+        file, settings = Path(path).expanduser(), _settings(include_dirs, defines, options)
+        core = _core.Module.from_file(file, *settings)
+        _note(file, [file.parent, *settings[0]])
+        return cls._wrap(core)
 
     @classmethod
     def from_ptx(cls, ptx: str | bytes | os.PathLike[str]) -> Module:
@@ -112,4 +136,7 @@ def _settings(
 def _contents(source: bytes | PathLike) -> bytes:
     if isinstance(source, bytes | bytearray | memoryview):
         return bytes(source)
-    return _core.read_image(Path(source).expanduser())
+    file = Path(source).expanduser()
+    contents = _core.read_image(file)
+    _note(file)
+    return contents

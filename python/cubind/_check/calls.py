@@ -99,7 +99,7 @@ class _Call:
             self.section.notes.append("its outputs are empty")
             return self._zeros()
         no_gpu = _core.why_no_gpu()
-        if self._cpu_call is not None and (no_gpu or self._invocation.backend.strip().lower() == "cpu"):
+        if self._cpu_call is not None and (no_gpu or self._invocation.names_cpu_backend):
             return self._examine_on_cpu(self._cpu_call)
         if no_gpu:
             return self._leave_out(f"its kernel needs a GPU: {no_gpu}")
@@ -109,7 +109,7 @@ class _Call:
         self.section.title = "cpu backend"
         buffers = buffers_of_call(call)
         outputs = self._investigate(buffers, Rig(buffers, self._inputs, call.run_on_cpu).run, None)
-        self.section.notes.append("the cpu backend is what other backends are compared with; it has only reference=")
+        self.section.notes.append("the cpu backend is the reference of the others, so its values are not compared")
         if arrays.gpu_of(self._model) is None:
             self._compare_paths(buffers, outputs)
         return outputs
@@ -120,7 +120,8 @@ class _Call:
             return self._leave_out("no plan serves these inputs: " + "; ".join(choice.declined))
         home = arrays.gpu_of(self._model)
         plan, device = Plan(choice.plan), home or 0
-        self.section.title = f"{choice.backend} {'backend' if self._cpu_call else 'plan'} on GPU {device}"
+        way = f"{choice.backend} backend" if self._cpu_call else f"plan function {choice.backend}"
+        self.section.title = f"{way} on {self._invocation.settings.target().name}"
         buffers = buffers_of_plan(choice.plan, device)
         expected = self._expect(self._inputs)
         if expected is None:
@@ -133,10 +134,10 @@ class _Call:
             self.section.blame(loss.kind, None, self._explain(loss))
         if self._options.sanitize and not any(fault.kind == "hang" for fault in self.section.faults):
             sanitizer.sanitize(self.section, plan, device, self._inputs, self._options.timeout)
-        if home is None:
-            self.section.notes.append("its arrays are not on the GPU, so it ran on the direct path alone")
-        else:
+        if home is not None:
             self._compare_paths(buffers, outputs)
+        elif not self.section.faults:
+            self.section.notes.append("its arrays are not on the GPU, so it ran on the direct path alone")
         self.is_usable &= not self.section.faults
         # So that the ops after a faulty one are not blamed for what it gave them.
         return outputs if self.is_usable or expected is None else expected

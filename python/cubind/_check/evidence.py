@@ -94,4 +94,4 @@ def _error_map(name: str, excess: Array) -> ErrorMap:
     pixels = table
     for axis, size in enumerate(table.shape):
         pixels = np.maximum.reduceat(pixels, np.arange(0, size, -(-size // _MAX_PIXELS)), axis)
-    return ErrorMap(f"{name}{list(excess.shape)}", pixels, table.shape[0], table.shape[1], label)
+    return ErrorMap(f"{name}, of shape {list(excess.shape)}", pixels, table.shape[0], table.shape[1], label)

@@ -20,7 +20,7 @@ def index_of(flat: int, shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def describe(name: str, marked: Array) -> str:
-    """As in "4096 of 65536 elements: out[64:128, 0:64], which is tile (1, 0) of 64 x 64"."""
+    """As in "4096 of 65536 elements, out[64:128, 0:64] (tile [1, 0], in tiles of 64 x 64)"."""
     count = np.count_nonzero(marked)
     if count == marked.size:
         return f"all of {name}"
@@ -65,9 +65,9 @@ def _show(name: str, box: Sequence[slice], shape: Sequence[int]) -> str:
 
 
 def _as_tile(box: Sequence[slice], shape: Sequence[int]) -> str:
-    spans = [(part.start, part.stop - part.start) for part, size in zip(box, shape, strict=True)]
+    spans = [(part.start, part.stop - part.start) for part in box]
     cut = [(start, length) for (start, length), size in zip(spans, shape, strict=True) if 1 < length < size]
     if not cut or any(start % length for start, length in cut):
         return ""
     places = ", ".join(str(start // length) for start, length in cut)
-    return f" (tile {places} of {' x '.join(str(length) for _, length in cut)})"
+    return f" (tile [{places}], in tiles of {' x '.join(str(length) for _, length in cut)})"

@@ -82,7 +82,8 @@ class CheckReport:
             image = axes.imshow(pixels, cmap=colors, norm=scale, extent=extent, aspect="auto", interpolation="nearest")
             axes.set_title(f"{op}: {drawn.title}", parse_math=False)
             axes.set(xlabel="column", ylabel=drawn.row_label)
-            label = "error / limit\nmagenta: unwritten, NaN, or no limit"
+            axes.locator_params(integer=True, min_n_ticks=1)
+            label = "error / limit\nmagenta: garbage, NaN or unequal integers"
             figure.colorbar(image, ax=axes, extend="max", ticks=(1, 10, 100), label=label)
         figure.savefig(Path(path).expanduser(), format="png")
 

@@ -131,8 +131,8 @@ def gpu_rig(plan: _core.Plan, device: int, inputs: Sequence[Array], bare: bool =
 
 _FILL_SHARED = Module(r"""
 __global__ void fill_shared(const unsigned* pattern, unsigned* done, int vectors) {
-  extern __shared__ uint4 all[];
-  const unsigned start = __cvta_generic_to_shared(all), word = *pattern;
+  extern __shared__ uint4 memory[];
+  const unsigned start = __cvta_generic_to_shared(memory), word = *pattern;
   // In assembly, since the compiler would drop stores that nothing reads.
   for (int at = threadIdx.x; at < vectors; at += blockDim.x) {
     asm volatile("st.shared.v4.u32 [%0], {%1, %1, %1, %1};" ::"r"(start + 16 * at), "r"(word) : "memory");
