@@ -13,7 +13,17 @@ from cubind import Error, _core
 from cubind._cache import cache_dir, format_bytes, format_entries, is_writable
 from cubind._doctor.finding import Finding, Status, split_advice
 
-_VARIABLES = ("ARCH", "BACKEND", "CACHE_DIR", "CACHE_LIMIT", "CUTLASS_PATH", "NVRTC_PATH", "ON_FALLBACK")
+_VARIABLES = (
+    "ARCH",
+    "BACKEND",
+    "CACHE_DIR",
+    "CACHE_LIMIT",
+    "CUTLASS_PATH",
+    "NVRTC_PATH",
+    "ON_FALLBACK",
+    "TUNINGS",
+    "TUNING_DIR",
+)
 
 
 def package() -> Finding:
