@@ -33,6 +33,17 @@ __device__ __forceinline__ unsigned pack(const float* values) {
   return word;
 }
 
+/// Rounds a value into element `index` of an array.
+template <Type kType>
+__device__ __forceinline__ void store(void* array, long long index, float value) {
+  if constexpr (kType == Type::kFp32) {
+    static_cast<float*>(array)[index] = value;
+  } else {
+    const float values[2] = {value, 0};
+    static_cast<unsigned short*>(array)[index] = pack<kType>(values);
+  }
+}
+
 /// For each element, the larger magnitude, with any sign. NaN is skipped unless both are NaN.
 template <Type kType>
 __device__ __forceinline__ unsigned larger_magnitude(unsigned left, unsigned right) {

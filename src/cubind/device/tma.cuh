@@ -11,6 +11,14 @@ struct alignas(64) TensorMap {
 };
 
 /// Coordinates go innermost first. What lies outside the tensor, before it too, arrives as zeros.
+__device__ __forceinline__ void load_box(void* to, const TensorMap& map, Barrier& done, int c0, int c1, int c2) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5}], [%2];" ::"r"(shared_address(to)),
+      "l"(&map), "r"(shared_address(&done)), "r"(c0), "r"(c1), "r"(c2)
+      : "memory");
+}
+
 __device__ __forceinline__ void load_box(void* to, const TensorMap& map, Barrier& done, int c0, int c1, int c2,
                                          int c3) {
   asm volatile(
@@ -26,6 +34,28 @@ __device__ __forceinline__ void load_box(void* to, const TensorMap& map, Barrier
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(shared_address(to)),
       "l"(&map), "r"(shared_address(&done)), "r"(c0), "r"(c1), "r"(c2), "r"(c3), "r"(c4)
+      : "memory");
+}
+
+/// Loads into the same place of each of the cluster's kBlocks blocks, and counts the bytes on each one's `done`.
+template <int kBlocks>
+__device__ __forceinline__ void load_box_for_cluster(void* to, const TensorMap& map, Barrier& done, int c0, int c1,
+                                                     int c2) {
+  if constexpr (kBlocks == 1) return load_box(to, map, done, c0, c1, c2);
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%3, %4, %5}], [%2], %6;" ::"r"(shared_address(to)),
+      "l"(&map), "r"(shared_address(&done)), "r"(c0), "r"(c1), "r"(c2),
+      "h"(static_cast<unsigned short>((1 << kBlocks) - 1))
+      : "memory");
+}
+
+/// What lies outside the tensor is dropped.
+__device__ __forceinline__ void store_box(const TensorMap& map, const void* from, int c0, int c1, int c2) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];\n"
+      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(shared_address(from)), "r"(c0), "r"(c1), "r"(c2)
       : "memory");
 }
 
@@ -46,8 +76,11 @@ __device__ __forceinline__ void add_floats(void* to, const void* from, int bytes
       : "memory");
 }
 
-/// Waits until this thread's add_floats have read their shared memory.
-__device__ __forceinline__ void wait_for_bulk_reads() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+/// Waits until this thread's store_box and add_floats, but for the last kPending, have read their shared memory.
+template <int kPending = 0>
+__device__ __forceinline__ void wait_for_bulk_reads() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
 
 /// The same sum straight from registers.
 __device__ __forceinline__ void add_float4(float4* to, float4 value) {

@@ -1,4 +1,4 @@
-// Asynchronous matrix products of a warpgroup (sm_90a): 64 rows, 64 or 128 columns, fp32 sums.
+// Asynchronous matrix products of a warpgroup (sm_90a): 64 rows, 8 to 256 columns, fp32 sums.
 #pragma once
 
 #include "cubind/device/fragment.cuh"
@@ -41,40 +41,54 @@ __device__ __forceinline__ auto columns_of(const SharedTile& tile, int first_pan
   return SharedOperand<SharedTile::kPanelBytes, true>(tile.panels[first_panel][first_row]);
 }
 
-// Inline PTX needs every register spelled out.
+// Inline PTX needs every register spelled out, and numbers the operands that follow the sums by their count.
 // clang-format off
-#define CUBIND_SUMS_8(i) \
-  "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3]), \
-  "+f"(sums[i + 4]), "+f"(sums[i + 5]), "+f"(sums[i + 6]), "+f"(sums[i + 7])
-#define CUBIND_SUMS_32(i) CUBIND_SUMS_8(i), CUBIND_SUMS_8(i + 8), CUBIND_SUMS_8(i + 16), CUBIND_SUMS_8(i + 24)
+#define CUBIND_SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+#define CUBIND_SUMS_8(i) CUBIND_SUMS_4(i), CUBIND_SUMS_4(i + 4)
+#define CUBIND_SUMS_16(i) CUBIND_SUMS_8(i), CUBIND_SUMS_8(i + 8)
+#define CUBIND_SUMS_32(i) CUBIND_SUMS_16(i), CUBIND_SUMS_16(i + 16)
+#define CUBIND_SUMS_64(i) CUBIND_SUMS_32(i), CUBIND_SUMS_32(i + 32)
+#define CUBIND_SUMS_96(i) CUBIND_SUMS_64(i), CUBIND_SUMS_32(i + 64)
+#define CUBIND_SUMS_128(i) CUBIND_SUMS_64(i), CUBIND_SUMS_64(i + 64)
 #define CUBIND_TEN(t) "%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9,"
-#define CUBIND_THIRTY "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9," CUBIND_TEN(1) CUBIND_TEN(2)
-#define CUBIND_WGMMA_64(type, operands, ...) \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type \
-               " {" CUBIND_THIRTY "%30,%31}, " operands ";" : CUBIND_SUMS_32(0) : __VA_ARGS__)
-#define CUBIND_WGMMA_128(type, operands, ...) \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type \
-               " {" CUBIND_THIRTY CUBIND_TEN(3) CUBIND_TEN(4) CUBIND_TEN(5) "%60,%61,%62,%63}, " operands ";" \
-               : CUBIND_SUMS_32(0), CUBIND_SUMS_32(32) : __VA_ARGS__)
-#define CUBIND_WGMMA(operands_64, operands_128, ...) \
-  if constexpr (kCount == 32 && Element::kIsBf16) CUBIND_WGMMA_64("bf16", operands_64, __VA_ARGS__); \
-  else if constexpr (kCount == 32) CUBIND_WGMMA_64("f16", operands_64, __VA_ARGS__); \
-  else if constexpr (Element::kIsBf16) CUBIND_WGMMA_128("bf16", operands_128, __VA_ARGS__); \
-  else CUBIND_WGMMA_128("f16", operands_128, __VA_ARGS__)
+#define CUBIND_THIRTY CUBIND_TEN() CUBIND_TEN(1) CUBIND_TEN(2)
+#define CUBIND_SIXTY CUBIND_THIRTY CUBIND_TEN(3) CUBIND_TEN(4) CUBIND_TEN(5)
+#define CUBIND_NINETY CUBIND_SIXTY CUBIND_TEN(6) CUBIND_TEN(7) CUBIND_TEN(8)
+#define CUBIND_WGMMA_OF(count, columns, registers, operands, ...) \
+  if constexpr (kCount == count && Element::kIsBf16) \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.bf16.bf16 {" registers "}, " operands ";" \
+                 : CUBIND_SUMS_##count(0) : __VA_ARGS__); \
+  else if constexpr (kCount == count) \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.f16.f16 {" registers "}, " operands ";" \
+                 : CUBIND_SUMS_##count(0) : __VA_ARGS__); \
+  else
+#define CUBIND_WGMMA(form, ...) \
+  CUBIND_WGMMA_OF(4, 8, "%0,%1,%2,%3", form(4, 5, 6, 7, 8, 9, 10), __VA_ARGS__) \
+  CUBIND_WGMMA_OF(8, 16, "%0,%1,%2,%3,%4,%5,%6,%7", form(8, 9, 10, 11, 12, 13, 14), __VA_ARGS__) \
+  CUBIND_WGMMA_OF(16, 32, CUBIND_TEN() "%10,%11,%12,%13,%14,%15", form(16, 17, 18, 19, 20, 21, 22), __VA_ARGS__) \
+  CUBIND_WGMMA_OF(32, 64, CUBIND_THIRTY "%30,%31", form(32, 33, 34, 35, 36, 37, 38), __VA_ARGS__) \
+  CUBIND_WGMMA_OF(64, 128, CUBIND_SIXTY "%60,%61,%62,%63", form(64, 65, 66, 67, 68, 69, 70), __VA_ARGS__) \
+  CUBIND_WGMMA_OF(96, 192, CUBIND_NINETY "%90,%91,%92,%93,%94,%95", form(96, 97, 98, 99, 100, 101, 102), __VA_ARGS__) \
+  CUBIND_WGMMA_OF(128, 256, \
+                  CUBIND_NINETY CUBIND_TEN(9) CUBIND_TEN(10) CUBIND_TEN(11) "%120,%121,%122,%123,%124,%125,%126,%127", \
+                  form(128, 129, 130, 131, 132, 133, 134), __VA_ARGS__) \
+  static_assert(kCount == 0, "no wgmma has this many columns")
+#define CUBIND_A_IN_SMEM(a, b, add, a_flag, b_flag, ...) "%" #a ", %" #b ", %" #add ", 1, 1, %" #a_flag ", %" #b_flag
+#define CUBIND_A_IN_REGISTERS(a0, a1, a2, a3, b, add, b_flag) \
+  "{%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "}, %" #b ", %" #add ", 1, 1, %" #b_flag
 // clang-format on
 
 template <class Element, bool kAdd, int kCount, int kPanelBytes, bool kTransposed, class B>
 __device__ __forceinline__ void wgmma_step(float (&sums)[kCount], SharedOperand<kPanelBytes, kTransposed> a, B b,
                                            int step) {
-  CUBIND_WGMMA("%32, %33, %34, 1, 1, %35, %36", "%64, %65, %66, 1, 1, %67, %68", "l"(a.descriptor(step)),
-               "l"(b.descriptor(step)), "n"(int{kAdd}), "n"(int{kTransposed}), "n"(B::kTransposeFlag));
+  CUBIND_WGMMA(CUBIND_A_IN_SMEM, "l"(a.descriptor(step)), "l"(b.descriptor(step)), "n"(int{kAdd}),
+               "n"(int{kTransposed}), "n"(B::kTransposeFlag));
 }
 
 template <class Element, bool kAdd, int kCount, int kPairs, class B>
 __device__ __forceinline__ void wgmma_step(float (&sums)[kCount], const uint32_t (&a)[kPairs], B b, int step) {
-  CUBIND_WGMMA("{%32, %33, %34, %35}, %36, %37, 1, 1, %38", "{%64, %65, %66, %67}, %68, %69, 1, 1, %70",
-               "r"(a[4 * step]), "r"(a[4 * step + 1]), "r"(a[4 * step + 2]), "r"(a[4 * step + 3]),
-               "l"(b.descriptor(step)), "n"(int{kAdd}), "n"(B::kTransposeFlag));
+  CUBIND_WGMMA(CUBIND_A_IN_REGISTERS, "r"(a[4 * step]), "r"(a[4 * step + 1]), "r"(a[4 * step + 2]),
+               "r"(a[4 * step + 3]), "l"(b.descriptor(step)), "n"(int{kAdd}), "n"(B::kTransposeFlag));
 }
 
 /// Two floats of shared memory, for starting sums. Were equal loads merged, the copies would serialize the products.
@@ -97,7 +111,6 @@ __device__ __forceinline__ void pin(float (&values)[kCount]) {
 /// Starts sums = a * b, or with kAdd sums += a * b, over the terms from kFirstTerm up to kTerms, as one group.
 template <class Element, int kTerms, bool kAdd, int kFirstTerm = 0, int kCount, class A, class B>
 __device__ __forceinline__ void start_product(float (&sums)[kCount], const A& a, B b) {
-  static_assert(kCount == 32 || kCount == 64);
   if constexpr (kAdd && kFirstTerm == 0) pin(sums);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
   wgmma_step<Element, kAdd>(sums, a, b, kFirstTerm / 16);

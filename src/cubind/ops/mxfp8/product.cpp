@@ -131,7 +131,7 @@ class InputReader {
 void fold_batch_into_rows(Product& problem) {
   Factor& a = problem.a;
   const auto is_whole = [&](const BatchedInput& input) { return input.matrices.same_as(problem.batch); };
-  if (!a.scales || !problem.b.scales || !problem.b.data.is_shared() || !problem.b.scales->is_shared()) return;
+  if (!a.scales || !problem.b.scales || !problem.b.is_shared()) return;
   if (a.colwise || a.padded || !is_whole(a.data) || !is_whole(*a.scales)) return;
   if ((problem.batch * problem.m > kMaxSize).surely()) return;
   problem.m = a.lines = a.scale_lines = problem.batch * problem.m;
@@ -206,6 +206,14 @@ Struct factor_argument(const Factor& factor, const Plan& plan) {
            i64(factor.scale_lines), i64(factor.scale_blocks), batch_map_argument(factor.data),
            batch_map_argument(factor.scales.value_or(BatchedInput{})), i32(factor.lines), flag(factor.colwise),
            flag(factor.e5m2()), flag(factor.swizzled)}};
+}
+
+Struct head_argument(const Projection& problem, const Plan& plan) {
+  const auto table = [&](const BatchedInput& input) {
+    return Struct{{plan.buffer(input.name), batch_map_argument(input)}};
+  };
+  return {{table(problem.cos), table(problem.sin), plan.buffer(kRows.data), plan.buffer(kRows.scales),
+           plan.buffer(kColumns.data), plan.buffer(kColumns.scales)}};
 }
 
 }  // namespace cubind::mxfp8

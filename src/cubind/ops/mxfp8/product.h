@@ -31,6 +31,7 @@ struct Factor {
   Expr scale_lines;
   Expr scale_blocks;
 
+  [[nodiscard]] bool is_shared() const { return data.is_shared() && (!scales || scales->is_shared()); }
   [[nodiscard]] bool e5m2() const { return dtype == DType::kFloat8E5m2; }
 };
 
@@ -64,8 +65,9 @@ Projection projection_problem(const Call& call, Guards& guards);
 Product matmul_problem(const Call& call);
 Projection projection_problem(const Call& call);
 
-/// The kernel arguments BatchMap and FactorParams.
+/// The kernel arguments BatchMap, FactorParams and HeadParams.
 Struct batch_map_argument(const BatchedInput& input);
 Struct factor_argument(const Factor& factor, const Plan& plan);
+Struct head_argument(const Projection& problem, const Plan& plan);
 
 }  // namespace cubind::mxfp8

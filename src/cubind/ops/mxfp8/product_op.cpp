@@ -46,10 +46,6 @@ std::vector<NamedSplit> batch_splits(const Product& problem, const Call& call, c
   return found;
 }
 
-bool is_shared(const Factor& factor) {
-  return factor.data.is_shared() && (!factor.scales || factor.scales->is_shared());
-}
-
 /// The rows of one operand are cut, and only if the other is one matrix. An operand that one split cuts and another
 /// shares would be copied for each device.
 std::vector<NamedSplit> matmul_splits(const Call& call, const std::vector<Operand>& outputs) {
@@ -61,10 +57,10 @@ std::vector<NamedSplit> matmul_splits(const Call& call, const std::vector<Operan
     return product(std::span(shape).first(shape.size() - 2)).known() == 1;
   };
   const bool one_a = is_matrix("a_data") && is_matrix("a_scales");
-  const bool cuts_b = one_a && (!is_shared(problem.b) || (c.dim(-1) >= c.dim(-2) * kSkinnyRatio).surely());
+  const bool cuts_b = one_a && (!problem.b.is_shared() || (c.dim(-1) >= c.dim(-2) * kSkinnyRatio).surely());
   const Factor& cut = cuts_b ? problem.b : problem.a;
   // Swizzled scales lie in bands of 128 lines, which for colwise ones are not the columns of the array.
-  if (!cut.scales || (!cuts_b && !is_shared(problem.b)) || (cut.swizzled && cut.colwise)) return found;
+  if (!cut.scales || (!cuts_b && !problem.b.is_shared()) || (cut.swizzled && cut.colwise)) return found;
   const int c_axis = c.rank() - (cuts_b ? 1 : 2);
   const int part_lines = cut.padded ? kPaddedSide : 1;
   NamedSplit lines{.parts = c.dim(c_axis) / part_lines, .axes = {{"c", c_axis}}};
@@ -79,7 +75,7 @@ std::vector<NamedSplit> matmul_splits(const Call& call, const std::vector<Operan
 std::vector<NamedSplit> projection_splits(const Call& call, const std::vector<Operand>& outputs) {
   const Product problem = projection_problem(call).product;
   std::vector<NamedSplit> found = batch_splits(problem, call, outputs);
-  if (!is_shared(problem.b) || !(problem.m % kBlock == 0).surely()) return found;
+  if (!problem.b.is_shared() || !(problem.m % kBlock == 0).surely()) return found;
   NamedSplit tokens = batch_split(static_cast<int>(problem.batch_shape.size()), {}, outputs);
   tokens.parts = problem.m / kBlock;
   for (const auto& [name, spec] : call.inputs) tokens.axes[name] = name.starts_with('w') ? kShared : spec.rank() - 2;
@@ -91,7 +87,8 @@ const bool kMatmulIsRegistered = register_op({
     .name = "mxfp8.matmul",
     .infer = infer_matmul,
     .run_cpu = matmul_on_cpu,
-    .gpu_backends = {portable_matmul()},
+    .gpu_backends = {tuned_matmul(), portable_matmul()},
+    .knobs = matmul_knobs(),
     .broadcasts = true,
     .splits = matmul_splits,
 });
@@ -100,7 +97,8 @@ const bool kProjectionIsRegistered = register_op({
     .name = "mxfp8.mla_q_projection",
     .infer = infer_projection,
     .run_cpu = project_on_cpu,
-    .gpu_backends = {portable_projection()},
+    .gpu_backends = {tuned_projection(), portable_projection()},
+    .knobs = projection_knobs(),
     .broadcasts = true,
     .splits = projection_splits,
 });

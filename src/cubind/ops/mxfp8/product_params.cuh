@@ -49,4 +49,19 @@ struct FactorParams {
   }
 };
 
+struct Table {
+  const void* data;
+  BatchMap batch;
+};
+
+/// What the projection needs after its product.
+struct HeadParams {
+  Table cos;
+  Table sin;
+  unsigned char* row_data;
+  unsigned char* row_scales;
+  unsigned char* column_data;
+  unsigned char* column_scales;
+};
+
 }  // namespace cubind::mxfp8

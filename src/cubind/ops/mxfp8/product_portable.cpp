@@ -34,13 +34,9 @@ void plan_matmul(const Call& call, const DeviceInfo& gpu, Plan& plan) {
 
 void plan_projection(const Call& call, const DeviceInfo& gpu, Plan& plan) {
   const Projection problem = projection_problem(call);
-  const auto table = [&](const BatchedInput& input) {
-    return Struct{{plan.buffer(input.name), batch_map_argument(input)}};
-  };
   plan.require_aligned(plan.buffer(kRows.data), 16);
   launch(problem.product.b.scales ? "project_mxfp8" : "project_bf16", problem.product,
-         {table(problem.cos), table(problem.sin), plan.buffer(kRows.data), plan.buffer(kRows.scales),
-          plan.buffer(kColumns.data), plan.buffer(kColumns.scales), type_argument(problem.table_dtype)},
+         {head_argument(problem, plan), type_argument(problem.table_dtype)},
          gpu, plan);
 }
 

@@ -12,19 +12,9 @@ struct MatmulParams {
   Type type;
 };
 
-struct Table {
-  const void* data;
-  BatchMap batch;
-};
-
 struct ProjectionParams {
   ProductParams product;
-  Table cos;
-  Table sin;
-  unsigned char* row_data;
-  unsigned char* row_scales;
-  unsigned char* column_data;
-  unsigned char* column_scales;
+  HeadParams head;
   Type table_type;
 };
 
@@ -54,8 +44,8 @@ __device__ __forceinline__ void round_and_rotate(const ProjectionParams& params,
   static_assert(kPanelSide == kRotaryFeatures && kPlainFeatures % kPanelSide == 0);
   const int lane = lane_index();
   const Index t = params.product.a.lines;
-  const Index cos_start = (params.cos.batch.matrix(tile.entry) * t + tile.row) * kRotaryFeatures + lane;
-  const Index sin_start = (params.sin.batch.matrix(tile.entry) * t + tile.row) * kRotaryFeatures + lane;
+  const Index cos_start = (params.head.cos.batch.matrix(tile.entry) * t + tile.row) * kRotaryFeatures + lane;
+  const Index sin_start = (params.head.sin.batch.matrix(tile.entry) * t + tile.row) * kRotaryFeatures + lane;
 #pragma unroll 1
   for (int column = 0; column < tile.columns; column += kPanelSide) {
     const bool is_rotary = (tile.column + column) % kHeadFeatures == kPlainFeatures;
@@ -65,8 +55,8 @@ __device__ __forceinline__ void round_and_rotate(const ProjectionParams& params,
       const auto [u, z] = Bf16::unpack(Bf16::pack(panel[2 * lane], panel[2 * lane + 1]));
       __syncwarp();
       if (is_rotary) {
-        const auto cos = [&](int at) { return table_value(params.cos, params.table_type, cos_start + at); };
-        const auto sin = [&](int at) { return table_value(params.sin, params.table_type, sin_start + at); };
+        const auto cos = [&](int at) { return table_value(params.head.cos, params.table_type, cos_start + at); };
+        const auto sin = [&](int at) { return table_value(params.head.sin, params.table_type, sin_start + at); };
         const int low = row * kRotaryFeatures;
         panel[lane] = u * cos(low) - z * sin(low);
         panel[32 + lane] = z * cos(low + 32) + u * sin(low + 32);
@@ -126,14 +116,14 @@ __device__ __forceinline__ void quantize_both_ways(const ProjectionParams& param
     const Index at = (tile.entry * t + tile.row + row) * n + tile.column + column;
     if (colwise) {
       const Index block = Index{tile.entry} * ceil_div(t, kBlock) + (tile.row + row) / kBlock;
-      params.column_scales[block * n + tile.column + column] = code;
+      params.head.column_scales[block * n + tile.column + column] = code;
 #pragma unroll
       for (int i = 0; i < kBlock; ++i) {
-        if (row + i < tile.rows) params.column_data[at + i * n] = bytes.word[i / 4] >> 8 * (i % 4);
+        if (row + i < tile.rows) params.head.column_data[at + i * n] = bytes.word[i / 4] >> 8 * (i % 4);
       }
     } else {
-      params.row_scales[at / kBlock] = code;
-      *reinterpret_cast<Words<kBlock / 4>*>(params.row_data + at) = bytes;
+      params.head.row_scales[at / kBlock] = code;
+      *reinterpret_cast<Words<kBlock / 4>*>(params.head.row_data + at) = bytes;
     }
   }
 }
