@@ -50,7 +50,11 @@ def excess(got: Array, want: Array, tolerance: Tolerance) -> Array:
             if atol is None:
                 atol = 0.0 if is_exact or rtol == 0 else rtol * _typical(size) + _underflow(got.dtype)
             limit = atol + rtol * size
-        same = np.atleast_1d(got == want) if is_exact else (got_wide == want_wide) | (np.isnan(got_wide) & np.isnan(want_wide))
+        same = (
+            np.atleast_1d(got == want)
+            if is_exact
+            else (got_wide == want_wide) | (np.isnan(got_wide) & np.isnan(want_wide))
+        )
         ratio = np.where(same, 0, np.nan_to_num(error / limit, nan=np.inf, posinf=np.inf)).astype(np.float32)
     # Rounding tips an fp8 value over to its neighbour now and then, but only a fault tips many.
     if is_stepped and np.count_nonzero(ratio) > 1 + ratio.size // 100:
@@ -66,7 +70,11 @@ def excesses(results: Sequence[Array], expected: Sequence[Array], tolerance: Tol
             continue
         # MXFP8 data is followed by its scales. Where one of those tipped over, its block is doubled or halved.
         tipped = np.count_nonzero(ratios[at + 1])
-        if tipped and ratios[at + 1].max() <= 1 and np.count_nonzero(ratios[at]) <= 32 * tipped + ratios[at].size // 100:
+        if (
+            tipped
+            and ratios[at + 1].max() <= 1
+            and np.count_nonzero(ratios[at]) <= 32 * tipped + ratios[at].size // 100
+        ):
             got, want = widen(results[at]), widen(expected[at])
             info = ml_dtypes.finfo(results[at].dtype)
             for factor in (1, 2, 0.5):

@@ -100,7 +100,9 @@ class _Whole:
             raise Unsupported(f"the reference cannot be differentiated: {reason}") from error
         if self._given_reference:
             return expected
-        self.section.notes += [f"{op} has no reference to compare its gradient rule with" for op in rules if not rules[op]]
+        self.section.notes += [
+            f"{op} has no reference to compare its gradient rule with" for op in rules if not rules[op]
+        ]
         return expected if any(rules.values()) else None
 
     def _gradients(self, function: Callable[..., Any], primals: Sequence[Array]) -> list[Array]:
@@ -118,7 +120,10 @@ class _Whole:
 
     def _primals(self) -> dict[str, Array]:
         """By the names of their gradients, in the order of `map_leaves`."""
-        named = [*zip(_parameter_names(self._function, len(self._args)), self._args, strict=True), *self._kwargs.items()]
+        named = [
+            *zip(_parameter_names(self._function, len(self._args)), self._args, strict=True),
+            *self._kwargs.items(),
+        ]
         primals = {}
         for name, value in named:
             leaves: list[Any] = []

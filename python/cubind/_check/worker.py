@@ -86,7 +86,9 @@ class Worker:
         return answer
 
 
-def start_python(function: Callable[..., None], *arguments: str, under: Sequence[str] = (), **streams: Any) -> subprocess.Popen[bytes]:
+def start_python(
+    function: Callable[..., None], *arguments: str, under: Sequence[str] = (), **streams: Any
+) -> subprocess.Popen[bytes]:
     """Calls one of our functions in a process that finds the same packages as this one."""
     program = f"import sys; from {function.__module__} import {function.__name__} as main; main(*sys.argv[1:])"
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}

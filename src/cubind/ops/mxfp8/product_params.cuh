@@ -10,6 +10,10 @@ inline constexpr int kPlainFeatures = 128;
 inline constexpr int kRotaryFeatures = 64;
 inline constexpr int kHeadFeatures = kPlainFeatures + kRotaryFeatures;
 
+/// With a code in this range, each finite element of either format times its scale is 0 or a normal bf16.
+inline constexpr int kLowestCode = 17;
+inline constexpr int kHighestCode = 239;
+
 /// Which of a buffer's matrices serves an entry of the batch. The buffer has at most two runs of batch dimensions, and
 /// is broadcast along the others.
 struct BatchMap {

@@ -36,8 +36,7 @@ void plan_projection(const Call& call, const DeviceInfo& gpu, Plan& plan) {
   const Projection problem = projection_problem(call);
   plan.require_aligned(plan.buffer(kRows.data), 16);
   launch(problem.product.b.scales ? "project_mxfp8" : "project_bf16", problem.product,
-         {head_argument(problem, plan), type_argument(problem.table_dtype)},
-         gpu, plan);
+         {head_argument(problem, plan), type_argument(problem.table_dtype)}, gpu, plan);
 }
 
 std::optional<std::string> why_not(const Call& /*call*/, const DeviceInfo& gpu) {

@@ -2,6 +2,8 @@
 //
 // Elements are widened on their way to shared memory, and scaled once they are fragments: there a register holds two
 // elements of one block, whichever way the operand lies in memory.
+// A code that is not from kLowestCode to kHighestCode is clamped, and the rest of its scale is applied to the block's
+// own sums.
 #pragma once
 
 #include "cubind/device/fp8.cuh"
@@ -15,11 +17,6 @@ namespace cubind::mxfp8::portable {
 
 using namespace cubind::device;
 using vector_io::Words;
-
-/// With a code in this range, each finite element of either format times its scale is 0 or a normal bf16. Any other
-/// code is clamped to it, and the rest of its scale is applied to the block's own sums.
-inline constexpr int kLowestCode = 17;
-inline constexpr int kHighestCode = 239;
 
 inline constexpr int kPanelSide = 64;
 inline constexpr int kPanelRowBytes = 2 * kPanelSide;

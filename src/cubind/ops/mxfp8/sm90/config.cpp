@@ -18,7 +18,9 @@ constexpr int kMostStages = 8;
 
 constexpr std::array<int64_t, 8> kSplitChoices = {1, 2, 3, 4, 6, 8, 12, 16};
 
-int knob(const Call& call, std::string_view name, int otherwise) { return static_cast<int>(call.knob(name, otherwise)); }
+int knob(const Call& call, std::string_view name, int otherwise) {
+  return static_cast<int>(call.knob(name, otherwise));
+}
 
 /// As many as fit, unless the knob says how many.
 int stage_count(const Call& call, int fixed_bytes, int stage_bytes) {
@@ -74,7 +76,8 @@ LargeConfig projection_config(const Call& call, const Product& problem) {
 }
 
 SkinnyConfig skinny_config(const Call& call, const Product& problem, const DeviceInfo& gpu) {
-  const int rows = static_cast<int>(std::bit_ceil<uint64_t>(std::clamp<int64_t>(problem.m.known().value_or(128), 8, 128)));
+  const int rows =
+      static_cast<int>(std::bit_ceil<uint64_t>(std::clamp<int64_t>(problem.m.known().value_or(128), 8, 128)));
   const Expr steps = ceil_div(problem.k, kSkinnyDepth);
   // In the time that an SM takes to load one line of b for a step.
   const auto cost = [&](int64_t warpgroups, int64_t splits) -> int64_t {

@@ -1,7 +1,8 @@
 // Keeps products right at scales where bf16 cannot hold an element times its scale.
 //
 // Whoever widens a line of an operand and loses something marks the line as in doubt. The sums that it has a part in
-// are then made again in fp64, from the fp8 bytes. That is slow, and takes magnitudes beyond about 2^-110 or 2^127.
+// are then made again in fp64, from the fp8 bytes. That is slow, and takes magnitudes below about 2^-100 or above
+// 2^120.
 #pragma once
 
 #include "cubind/device/fp8.cuh"
@@ -13,11 +14,7 @@ namespace cubind::mxfp8::sm90 {
 
 using namespace cubind::device;
 
-/// With a code in this range, bf16 holds every element of either format times its scale.
-inline constexpr int kLowestSafeCode = 10;
-inline constexpr int kHighestSafeCode = 239;
-
-__device__ __forceinline__ bool is_safe(int code) { return code >= kLowestSafeCode && code <= kHighestSafeCode; }
+__device__ __forceinline__ bool is_safe(int code) { return code >= kLowestCode && code <= kHighestCode; }
 
 struct Operand {
   FactorParams factor;
@@ -43,10 +40,10 @@ __device__ __forceinline__ float2 decode_pair(unsigned short bytes, bool e5m2) {
   return Fp16::unpack(e5m2 ? fp8::to_fp16_pair<true>(bytes) : fp8::to_fp16_pair<false>(bytes));
 }
 
-/// True if rounding an element times its scale to bf16 changes it.
+/// True if a finite element times its scale is neither 0 nor a normal bf16. Tensor cores sum denormals less precisely.
 __device__ __forceinline__ bool loses_in_bf16(float element, int code) {
-  const float widened = Bf16::unpack(Bf16::pack(element * scale_value(code), 0)).x;
-  return code != 255 && element == element && widened * inverse_scale(code) != element;
+  const float widened = fabsf(element * scale_value(code));
+  return element != 0 && fabsf(element) < infinity() && (widened < 0x1p-126F || widened == infinity());
 }
 
 /// One line of a factor, in any direction and layout.
@@ -63,7 +60,8 @@ class Line {
   __device__ __forceinline__ int code(int term) const { return codes_[factor_.code_offset(0, term / kBlock)]; }
 
   __device__ __forceinline__ double value(int term) const {
-    if (factor_.scales == nullptr) return Bf16::unpack(reinterpret_cast<const Bf16*>(factor_.data)[start_ + term].bits).x;
+    if (factor_.scales == nullptr)
+      return Bf16::unpack(reinterpret_cast<const Bf16*>(factor_.data)[start_ + term].bits).x;
     return static_cast<double>(element(term)) * scale_value(code(term));
   }
 

@@ -11,8 +11,9 @@ using packed::Type;
 /// Sends a warpgroup's sums through kPieces panels of shared memory. Each warp has its own 16 rows of them, so it waits
 /// for no other, and the last pieces leave while the next tile is summed.
 template <Type kType, int kPieces, int kCount>
-__device__ __forceinline__ void send_sums(const TensorMap& c, Tile<Bf16, kFragmentRows, kPieces * kPanelColumns>& pieces,
-                                          Corner corner, const float (&sums)[kCount]) {
+__device__ __forceinline__ void send_sums(const TensorMap& c,
+                                          Tile<Bf16, kFragmentRows, kPieces * kPanelColumns>& pieces, Corner corner,
+                                          const float (&sums)[kCount]) {
   constexpr int kPieceValues = kPieceRowBytes / 8 * packed::kPerWord<kType>;
   const int first_row = threadIdx.x / 32 % 4 * 16;
 #pragma unroll

@@ -176,10 +176,11 @@ class Planner {
     const bool aligned = (source.columns % 8 == 0).surely();
     if (aligned) plan_.require_aligned(plan_.buffer(factor.data.name), 8);
     if (aligned && factor.colwise && factor.scales) plan_.require_aligned(plan_.buffer(factor.scales->name), 8);
-    launch("widen", instance("widen", factor.colwise, factor.e5m2(), factor.swizzled, aligned),
-           {.grid = {source.batch.matrices * ceil_div(source.rows, kWidenRows) * ceil_div(source.columns, kWidenColumns)},
-            .block = {kWidenThreads},
-            .args = {operand(factor, source), k, *source.buffer, doubts}});
+    launch(
+        "widen", instance("widen", factor.colwise, factor.e5m2(), factor.swizzled, aligned),
+        {.grid = {source.batch.matrices * ceil_div(source.rows, kWidenRows) * ceil_div(source.columns, kWidenColumns)},
+         .block = {kWidenThreads},
+         .args = {operand(factor, source), k, *source.buffer, doubts}});
     return source;
   }
 
@@ -208,7 +209,9 @@ class Planner {
   std::vector<Pending> pending_;
 };
 
-bool has_no_terms(const Product& problem) { return (problem.batch * problem.m * problem.n == 0).surely() || problem.k.known() == 0; }
+bool has_no_terms(const Product& problem) {
+  return (problem.batch * problem.m * problem.n == 0).surely() || problem.k.known() == 0;
+}
 
 /// TMA reads rows of a multiple of 16 bytes.
 bool can_read_in_place(const Factor& factor, const Product& problem) {

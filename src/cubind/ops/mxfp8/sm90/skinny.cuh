@@ -1,8 +1,8 @@
 // The kernels of a product with few rows, which is bound by reading b once.
 //
 // The product is summed transposed. Lines of b arrive as fp8, are widened in registers and become wgmma's A operand.
-// Each of the four lanes that share a line takes one whole block of a step, so it needs one scale and two 16-byte loads.
-// That shuffles the terms of the step, and `arrange_rows` widens a in the same order.
+// Each of the four lanes that share a line takes one whole block of a step, so it needs one scale and two 16-byte
+// loads. That shuffles the terms of the step, and `arrange_rows` widens a in the same order.
 #pragma once
 
 #include "cubind/device/latency.cuh"
@@ -223,11 +223,10 @@ __global__ void __launch_bounds__(kWarpgroups* kWarpgroupThreads + 32, 1)
   for (int row = 0; row < kRows; row += 32) any_doubt |= a.is_in_doubt(entry, first_row + row + lane_index());
   if (__any_sync(kWholeWarp, any_doubt)) {
     const int first = first_step * kSkinnyDepth;
-    resolve_doubts(sums, params.operands, entry, first, first + min(steps * kSkinnyDepth, k - first), place_of,
-                   [&](int index) {
-                     return (index / 2 % 2 == 0 ? upper_doubt : lower_doubt) ||
-                            a.is_in_doubt(entry, place_of(index).row);
-                   });
+    resolve_doubts(
+        sums, params.operands, entry, first, first + min(steps * kSkinnyDepth, k - first), place_of, [&](int index) {
+          return (index / 2 % 2 == 0 ? upper_doubt : lower_doubt) || a.is_in_doubt(entry, place_of(index).row);
+        });
   }
   const Index start = (Index{split} * params.batch + entry) * m * n;
 #pragma unroll
