@@ -41,31 +41,47 @@ function(cubind_embed_headers result)
   set(${result} "${source}" PARENT_SCOPE)
 endfunction()
 
+# Compiles SOURCE, a path under ops/, to the IMAGES that portable_binary finds under `name`. A cubin and the PTX for the
+# same architecture come from one compilation.
+function(cubind_portable_part name)
+  cmake_parse_arguments(PARSE_ARGV 1 part "" SOURCE "IMAGES;DEFINES")
+  set(source "${PROJECT_SOURCE_DIR}/src/cubind/ops/${part_SOURCE}")
+  set(folder "${PROJECT_BINARY_DIR}/generated/portable/${name}")
+  file(MAKE_DIRECTORY "${folder}")
+  list(TRANSFORM part_DEFINES PREPEND -D)
+  list(TRANSFORM part_IMAGES REPLACE "[.].*" "" OUTPUT_VARIABLE archs)
+  list(REMOVE_DUPLICATES archs)
+  foreach(arch IN LISTS archs)
+    set(outputs ${part_IMAGES})
+    list(FILTER outputs INCLUDE REGEX "^${arch}[.]")
+    list(TRANSFORM outputs PREPEND "${folder}/")
+    # The program is built first, but is no dependency: every change to the lower layers relinks it.
+    add_custom_command(
+      OUTPUT ${outputs}
+      COMMAND "${CMAKE_COMMAND}" -E env "CUBIND_NVRTC_PATH=${CUBIND_BUILD_NVRTC}" $<TARGET_FILE:cubind_precompile>
+              "${source}" "${PROJECT_SOURCE_DIR}/src" "${folder}/${arch}.d" ${outputs} ${part_DEFINES}
+      DEPENDS "${source}" "${PROJECT_SOURCE_DIR}/cmake/precompile.cpp"
+      DEPFILE "${folder}/${arch}.d"
+      COMMENT "Compiling the portable kernels of ${name} for ${arch}"
+      VERBATIM)
+  endforeach()
+  list(TRANSFORM part_IMAGES PREPEND "${name}/")
+  set_property(GLOBAL APPEND PROPERTY cubind_portable_images ${part_IMAGES})
+endfunction()
+
+# A folder under ops/ has its kernels in portable.cu, or lists parts in portable.cmake.
 function(cubind_embed_portable_kernels result)
   set(ops_dir "${PROJECT_SOURCE_DIR}/src/cubind/ops")
-  set(root "${PROJECT_BINARY_DIR}/generated/portable")
-  set(names "")
-  file(GLOB_RECURSE kernel_files CONFIGURE_DEPENDS RELATIVE "${ops_dir}" "${ops_dir}/*/portable.cu")
-  foreach(kernel_file IN LISTS kernel_files)
-    cmake_path(GET kernel_file PARENT_PATH op)
-    set(headers ${cubind_device_headers})
-    # A subfolder of an op has images of its own, and may include the op's headers, but for those of Hopper's kernels.
-    string(REGEX MATCH "^[^/]+" top "${op}")
-    list(FILTER headers INCLUDE REGEX "^cubind/(device|ops/${top}|ops/${op})/[^/]+$")
-    list(FILTER headers EXCLUDE REGEX "/sm90_")
-    list(TRANSFORM headers PREPEND "${PROJECT_SOURCE_DIR}/src/")
-    file(MAKE_DIRECTORY "${root}/${op}")
-    foreach(target IN LISTS CUBIND_PORTABLE_TARGETS)
-      add_custom_command(
-        OUTPUT "${root}/${op}/${target}"
-        COMMAND "${CMAKE_COMMAND}" -E env "CUBIND_NVRTC_PATH=${CUBIND_BUILD_NVRTC}" $<TARGET_FILE:cubind_precompile>
-                "${ops_dir}/${kernel_file}" "${PROJECT_SOURCE_DIR}/src" "${root}/${op}/${target}"
-        DEPENDS cubind_precompile "${ops_dir}/${kernel_file}" ${headers}
-        COMMENT "Compiling ${kernel_file} to ${target}"
-        VERBATIM)
-      list(APPEND names "${op}/${target}")
-    endforeach()
+  file(GLOB_RECURSE files CONFIGURE_DEPENDS RELATIVE "${ops_dir}" "${ops_dir}/portable.cu" "${ops_dir}/portable.cmake")
+  foreach(file IN LISTS files)
+    cmake_path(GET file PARENT_PATH op)
+    if(file MATCHES "cmake$")
+      include("${ops_dir}/${file}")
+    else()
+      cubind_portable_part(${op} SOURCE ${file} IMAGES ${CUBIND_PORTABLE_TARGETS})
+    endif()
   endforeach()
-  cubind_embed(source embedded_images "${root}" ${names})
+  get_property(names GLOBAL PROPERTY cubind_portable_images)
+  cubind_embed(source embedded_images "${PROJECT_BINARY_DIR}/generated/portable" ${names})
   set(${result} "${source}" PARENT_SCOPE)
 endfunction()

@@ -1,4 +1,4 @@
-// Barriers, rings of buffers, and the roles of warps (sm_90).
+// Barriers, rings of buffers, and the roles of warps. mbarriers, elections and moving registers need sm_90.
 #pragma once
 
 #include "cubind/device/types.cuh"
@@ -91,6 +91,14 @@ __device__ __forceinline__ bool elect_one() {
 
 /// The shuffle tells the compiler that all lanes hold the same value, so that it may use uniform registers.
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
+
+/// ptxas moves a wait up to the top of its basic block, above the arithmetic that was meant to run beside the
+/// product. This ends the block. `witness` is a result of that arithmetic, and must not be -1.
+__device__ __forceinline__ void keep_before_wait(float witness) {
+  asm volatile(
+      "{.reg .pred never; setp.eq.u32 never, %0, 0xBF800000; @never nanosleep.u32 0;}" ::"r"(__float_as_uint(witness))
+      : "memory");
+}
 
 /// Moves registers between the warpgroups of a block. Each role must be one branch of a single if.
 template <int kRegisters>

@@ -67,9 +67,10 @@ __device__ __forceinline__ void store_fragment(SharedTile& tile, int first_row, 
 }
 
 /// Scales one of this thread's two rows and writes it to global memory, unless `row` is null. The four lanes that
-/// share the row first trade pairs, so that each stores 16 bytes at once.
+/// share the row first trade pairs, so that each stores 16 bytes at once. `columns` is a multiple of 8.
 template <class Element, int kCount>
-__device__ __forceinline__ void store_row(Element* row, const float (&values)[kCount], int half, float scale) {
+__device__ __forceinline__ void store_row(Element* row, const float (&values)[kCount], int half, float scale,
+                                          int columns = 2 * kCount) {
 #pragma unroll
   for (int first = 0; first < kCount / 4; first += 4) {
     uint32_t pairs[4];
@@ -89,7 +90,7 @@ __device__ __forceinline__ void store_row(Element* row, const float (&values)[kC
         pairs[low + bit] = upper ? pairs[low + bit] : traded;
       }
     }
-    if (row != nullptr)
+    if (row != nullptr && (first + threadIdx.x % 4) * 8 < columns)
       reinterpret_cast<uint4*>(row)[first + threadIdx.x % 4] = {pairs[0], pairs[1], pairs[2], pairs[3]};
   }
 }

@@ -14,11 +14,11 @@
 
 namespace cubind::device {
 
-#define CUBIND_MMA(type)                                                     \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+#define CUBIND_MMA(type)                                                              \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 
 /// Adds a times the transpose of b to four sums. Element is Bf16 or Fp16.
 template <class Element>
@@ -64,6 +64,14 @@ __device__ __forceinline__ void copy_async(uint32_t to_address, const void* from
 __device__ __forceinline__ void copy_async_or_zeros(uint32_t to_address, const void* from, int size_bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to_address), "l"(from), "r"(size_bytes)
                : "memory");
+}
+
+/// Unless `wanted`, reads nothing and writes 16 zeros. It takes fewer instructions than a size of 0 or 16.
+__device__ __forceinline__ void copy_async_if(bool wanted, uint32_t to_address, const void* from) {
+  asm volatile(
+      "{.reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, skip;}" ::"r"(to_address),
+      "l"(from), "r"(uint32_t{wanted})
+      : "memory");
 }
 
 /// Closes a group: the copies that this thread has started since the last one. It may be empty.

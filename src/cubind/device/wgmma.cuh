@@ -1,6 +1,7 @@
 // Asynchronous matrix products of a warpgroup (sm_90a): 64 rows, 8 to 256 columns, fp32 sums.
 #pragma once
 
+#include "cubind/device/barrier.cuh"
 #include "cubind/device/fragment.cuh"
 
 namespace cubind::device {
@@ -117,14 +118,6 @@ __device__ __forceinline__ void start_product(float (&sums)[kCount], const A& a,
 #pragma unroll
   for (int step = kFirstTerm / 16 + 1; step < kTerms / 16; ++step) wgmma_step<Element, true>(sums, a, b, step);
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-}
-
-/// ptxas moves a wait up to the top of its basic block, above the arithmetic that was meant to run beside the
-/// product. This ends the block. `witness` is a result of that arithmetic, and must not be -1.
-__device__ __forceinline__ void keep_before_wait(float witness) {
-  asm volatile(
-      "{.reg .pred never; setp.eq.u32 never, %0, 0xBF800000; @never nanosleep.u32 0;}" ::"r"(__float_as_uint(witness))
-      : "memory");
 }
 
 /// Waits for all products but the last kPending, and names the sums that are then ready.

@@ -65,7 +65,7 @@ class Backward {
     const LaneTokens out(host_, queries, host_.queries("out", entry, head));
     const float* d_lse = host_.per_query("d_lse", entry, head);
     Row delta{};
-    for (int64_t row = 0; row < host_.dim; ++row) {
+    for (int64_t row = 0; row < host_.v_dim; ++row) {
       for (int lane = 0; lane < kTile; ++lane) {
         delta.lanes[lane] += out.rows()[row].lanes[lane] * d_out.rows()[row].lanes[lane];
       }
@@ -88,7 +88,7 @@ class Backward {
     Row lse{};
     std::copy_n(host_.per_query("lse", entry, head) + queries.begin, queries.size(), lse.lanes);
 
-    LaneTokens dq(host_, queries);
+    LaneTokens dq(host_, queries, host_.dim);
     RowTokens streamed(host_);
     PairTile logit_pairs(host_);
     PairTile gradient_pairs(host_);
@@ -126,8 +126,8 @@ class Backward {
     const Range keys{slots.begin, slots.begin + rules.real(slots).size()};
     const LaneTokens k(host_, keys, host_.keys("k", entry, kv_head));
     const LaneTokens v(host_, keys, host_.keys("v", entry, kv_head));
-    LaneTokens dk(host_, keys);
-    LaneTokens dv(host_, keys);
+    LaneTokens dk(host_, keys, host_.dim);
+    LaneTokens dv(host_, keys, host_.v_dim);
     RowTokens streamed_q(host_);
     RowTokens streamed_d_out(host_);
     PairTile logit_pairs(host_);
@@ -150,8 +150,10 @@ class Backward {
     }
     dk.store(host_.keys("dk", entry, kv_head), host_.scale);
     dv.store(host_.keys("dv", entry, kv_head), 1);
-    const LaneTokens padding(host_, {keys.end, slots.end});
-    for (const char* name : {"dk", "dv"}) padding.store(host_.keys(name, entry, kv_head), 1);
+    for (const char* name : {"dk", "dv"}) {
+      const Tokens target = host_.keys(name, entry, kv_head);
+      LaneTokens(host_, {keys.end, slots.end}, target.dim).store(target, 1);
+    }
   }
 
   void sink_gradient(int64_t entry, int64_t head) {

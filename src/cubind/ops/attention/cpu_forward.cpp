@@ -15,7 +15,7 @@ void attend(const HostProblem& host, const Share& share) {
   const Tokens k = host.keys("k", entry, head / host.group);
   const Tokens v = host.keys("v", entry, head / host.group);
   const LaneTokens q(host, queries, host.queries("q", entry, head));
-  LaneTokens numerator(host, queries);
+  LaneTokens numerator(host, queries, host.v_dim);
   RowTokens streamed(host);
   PairTile pairs(host);
 

@@ -35,6 +35,7 @@ HostProblem::HostProblem(const Call& call, const HostTensors& tensors)
       q_len(number(problem.q_len)),
       kv_len(number(problem.kv_len)),
       dim(number(problem.dim)),
+      v_dim(number(problem.v_dim)),
       scale(static_cast<float>(problem.scale.value_or(1 / std::sqrt(static_cast<double>(dim))))),
       softcap(static_cast<float>(problem.softcap.value_or(0))) {
   for (const Operand& input : call.inputs) place(tensors, input, batch_shape_of(call, input.name));
@@ -63,18 +64,20 @@ std::byte* HostProblem::address(std::string_view name, int64_t entry) const {
   return data;
 }
 
-Tokens HostProblem::tokens(std::byte* data, int64_t head, int64_t head_count, int64_t len) const {
-  const int64_t vector_bytes = dim * item_bytes(problem.dtype);
-  if (problem.heads_first) return {data + head * len * vector_bytes, vector_bytes};
-  return {data + head * vector_bytes, head_count * vector_bytes};
+Tokens HostProblem::tokens(std::string_view name, int64_t entry, int64_t head, int64_t head_count, int64_t len) const {
+  std::byte* data = address(name, entry);
+  const int64_t width = name == "q" || name == "k" || name == "dq" || name == "dk" ? dim : v_dim;
+  const int64_t vector_bytes = width * item_bytes(problem.dtype);
+  if (problem.heads_first) return {data + head * len * vector_bytes, vector_bytes, width};
+  return {data + head * vector_bytes, head_count * vector_bytes, width};
 }
 
 Tokens HostProblem::queries(std::string_view name, int64_t entry, int64_t head) const {
-  return tokens(address(name, entry), head, heads, q_len);
+  return tokens(name, entry, head, heads, q_len);
 }
 
 Tokens HostProblem::keys(std::string_view name, int64_t entry, int64_t kv_head) const {
-  return tokens(address(name, entry), kv_head, kv_heads, kv_len);
+  return tokens(name, entry, kv_head, kv_heads, kv_len);
 }
 
 float* HostProblem::per_query(std::string_view name, int64_t entry, int64_t head) const {

@@ -29,6 +29,7 @@ struct Range {
 struct Tokens {
   std::byte* data;
   int64_t stride_bytes;
+  int64_t dim;
 
   [[nodiscard]] std::byte* at(int64_t token) const { return data + token * stride_bytes; }
 };
@@ -108,6 +109,7 @@ class HostProblem {
   const int64_t q_len;
   const int64_t kv_len;
   const int64_t dim;
+  const int64_t v_dim;
   const float scale;
   const float softcap;  ///< 0 for none.
 
@@ -119,7 +121,8 @@ class HostProblem {
 
   void place(const HostTensors& tensors, const Operand& operand, const Shape& batch);
   [[nodiscard]] std::byte* address(std::string_view name, int64_t entry) const;
-  [[nodiscard]] Tokens tokens(std::byte* data, int64_t head, int64_t head_count, int64_t len) const;
+  [[nodiscard]] Tokens tokens(std::string_view name, int64_t entry, int64_t head, int64_t head_count,
+                              int64_t len) const;
 
   std::map<std::string, Placement, std::less<>> placements_;
 };

@@ -20,19 +20,19 @@ int clamp_to_tile(int64_t distance) { return static_cast<int>(std::clamp<int64_t
 }  // namespace
 
 Matrix RowTokens::load(Tokens source, Range range) {
-  const int64_t pitch = host_.dim + kCacheLineFloats;
+  const int64_t pitch = source.dim + kCacheLineFloats;
   const auto widen = tile_math().widen;
   for (int row = 0; row < range.size(); ++row) {
-    widen(source.at(range.begin + row), host_.problem.dtype, host_.dim, &data_[row * pitch]);
+    widen(source.at(range.begin + row), host_.problem.dtype, source.dim, &data_[row * pitch]);
   }
   return {.data = data_.data(), .row_stride = pitch, .column_stride = 1};
 }
 
-LaneTokens::LaneTokens(const HostProblem& host, Range range, Tokens source) : LaneTokens(host, range) {
-  std::vector<float> token(host.dim);
+LaneTokens::LaneTokens(const HostProblem& host, Range range, Tokens source) : LaneTokens(host, range, source.dim) {
+  std::vector<float> token(source.dim);
   for (int lane = 0; lane < range.size(); ++lane) {
-    tile_math().widen(source.at(range.begin + lane), host.problem.dtype, host.dim, token.data());
-    for (int64_t row = 0; row < host.dim; ++row) rows_[row].lanes[lane] = token[row];
+    tile_math().widen(source.at(range.begin + lane), host.problem.dtype, source.dim, token.data());
+    for (int64_t row = 0; row < source.dim; ++row) rows_[row].lanes[lane] = token[row];
   }
 }
 
@@ -60,7 +60,7 @@ void LaneTokens::store(Tokens target, float factor) const {
 
 Tile PairTile::dot_products(Matrix rows, Range range, const LaneTokens& lanes) {
   const Tile tile{.rows = rows_.data(), .height = range.size(), .width = lanes.range().size()};
-  tile_math().multiply(tile, rows, lanes.rows(), host_.dim, false);
+  tile_math().multiply(tile, rows, lanes.rows(), lanes.dim(), false);
   return tile;
 }
 

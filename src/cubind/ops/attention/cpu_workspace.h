@@ -8,7 +8,8 @@ namespace cubind::attention {
 /// Up to kTile tokens as the rows of a matrix.
 class RowTokens {
  public:
-  explicit RowTokens(const HostProblem& host) : host_(host), data_(kTile * (host.dim + kCacheLineFloats)) {}
+  explicit RowTokens(const HostProblem& host)
+      : host_(host), data_(kTile * (std::max(host.dim, host.v_dim) + kCacheLineFloats)) {}
 
   Matrix load(Tokens source, Range range);
 
@@ -20,12 +21,13 @@ class RowTokens {
 /// Up to kTile tokens as the lanes of a tile with dim rows. It starts as zeros.
 class LaneTokens {
  public:
-  LaneTokens(const HostProblem& host, Range range) : host_(host), range_(range), rows_(host.dim) {}
+  LaneTokens(const HostProblem& host, Range range, int64_t dim) : host_(host), range_(range), rows_(dim) {}
   LaneTokens(const HostProblem& host, Range range, Tokens source);
 
   [[nodiscard]] Range range() const { return range_; }
+  [[nodiscard]] int64_t dim() const { return std::ssize(rows_); }
   [[nodiscard]] const Row* rows() const { return rows_.data(); }
-  [[nodiscard]] Tile tile() { return {rows_.data(), host_.dim, range_.size()}; }
+  [[nodiscard]] Tile tile() { return {rows_.data(), dim(), range_.size()}; }
 
   /// Adds the tokens of `rows`, each with the weight that its row of `weights` has for the lane.
   void add(Matrix rows, Tile weights);

@@ -2,6 +2,7 @@
 #include "cubind/dispatch/op.h"
 
 #include "cubind/ops/attention/cpu.h"
+#include "cubind/ops/attention/portable.h"
 #include "cubind/ops/attention/problem.h"
 #include "cubind/ops/attention/sm90.h"
 
@@ -26,8 +27,9 @@ void require_operands(const Call& call, std::initializer_list<std::string_view> 
 std::vector<Operand> infer_forward(const Call& call, Guards& guards) {
   require_operands(call, {"q", "k", "v"});
   const Problem problem = make_problem(call, guards);
-  return {{"out", batched_like(problem, call.input("q"))},
-          {"lse", batched(problem, Shape{problem.heads, problem.q_len}, DType::kFloat32)}};
+  Spec out = batched_like(problem, call.input("q"));
+  out.shape.back() = problem.v_dim;
+  return {{"out", out}, {"lse", batched(problem, Shape{problem.heads, problem.q_len}, DType::kFloat32)}};
 }
 
 std::vector<Operand> infer_backward(const Call& call, Guards& guards) {
@@ -66,7 +68,7 @@ const bool kForwardIsRegistered = register_op({
     .name = "attention",
     .infer = infer_forward,
     .run_cpu = cpu_forward,
-    .gpu_backends = {sm90_forward()},
+    .gpu_backends = {sm90_forward(), portable_forward()},
     .knobs = sm90_knobs(),
     .broadcasts = true,
     .splits = splits,
@@ -76,7 +78,7 @@ const bool kBackwardIsRegistered = register_op({
     .name = "attention.backward",
     .infer = infer_backward,
     .run_cpu = cpu_backward,
-    .gpu_backends = {sm90_backward()},
+    .gpu_backends = {sm90_backward(), portable_backward()},
     .knobs = sm90_knobs(),
     .broadcasts = true,
     .splits = splits,

@@ -110,6 +110,7 @@ void read_sizes(const Call& call, Guards& guards, Problem& problem) {
   problem.q_len = call.input("q").dim(len_axis);
   problem.kv_len = call.input("k").dim(len_axis);
   problem.dim = call.input("q").dim(-1);
+  problem.v_dim = call.input("v").dim(-1);
 
   const Condition divides = (problem.kv_heads > 0) & (problem.heads % max(problem.kv_heads, 1) == 0);
   guards.require((problem.heads == problem.kv_heads) | ((problem.heads > 0) & divides),
@@ -118,6 +119,7 @@ void read_sizes(const Call& call, Guards& guards, Problem& problem) {
                                             : "[batch, len, heads, dim], unless you pass layout=\"bhsd\""),
                  {{"heads", problem.heads}, {"kv_heads", problem.kv_heads}});
   guards.require(problem.dim > 0, "dim must be at least 1", {{"dim", problem.dim}});
+  guards.require(problem.v_dim > 0, "the dim of v must be at least 1", {{"v_dim", problem.v_dim}});
   guards.require((problem.q_len < kMaxLength) & (problem.kv_len < kMaxLength), "lengths must be below 2^29",
                  {{"q_len", problem.q_len}, {"kv_len", problem.kv_len}});
 
@@ -128,8 +130,9 @@ void read_sizes(const Call& call, Guards& guards, Problem& problem) {
     std::swap(of_k[0], of_k[1]);
   }
   require_dims(call, guards, "k", of_k, ", as in q");
+  of_q.back() = of_k.back() = {"v_dim", problem.v_dim};
   require_dims(call, guards, "v", of_k, ", as in k");
-  for (const char* name : {"out", "d_out"}) require_dims(call, guards, name, of_q, ", as in q");
+  for (const char* name : {"out", "d_out"}) require_dims(call, guards, name, of_q, ", as in q and v");
   for (const char* name : {"lse", "d_lse"}) {
     require_dims(call, guards, name, {{"heads", problem.heads}, {"q_len", problem.q_len}});
   }

@@ -3,8 +3,9 @@
 // `...` stands for the batch dimensions: those that vmap has added, then the caller's own. An operand may have 1 for
 // any of them that vmap has added, and a mask's arrays for the caller's too. Outputs have them all in full.
 //
-//   q, out, d_out, dq            [..., q_len, heads, dim], or [..., heads, q_len, dim] if heads_first
-//   k, v, dk, dv                 the same with kv_len and kv_heads
+//   q, dq                        [..., q_len, heads, dim], or [..., heads, q_len, dim] if heads_first
+//   k, dk                        the same with kv_len and kv_heads
+//   v, dv; out, d_out            like k; like q; but with v_dim
 //   lse, d_lse                   fp32 [..., heads, q_len]
 //   indices                      int32 [..., mask_heads, q_blocks, max_count]
 //   counts                       int32 [..., mask_heads, q_blocks]
@@ -40,6 +41,7 @@ struct Problem {
   Expr q_len;
   Expr kv_len;
   Expr dim;
+  Expr v_dim;
 
   /// 0 without a mask.
   int block_size = 0;

@@ -83,7 +83,7 @@ class ColumnLoader {
       const uint32_t tile = (kHasMask ? __ldg(list.rows + entry) : entry) * kStepsPerBlock + step % kStepsPerBlock;
       const int first = tile % q_tiles * kTileQ;
       const Coverage covered =
-          coverage<kTileQ>(params_, batch, {first, min(first + kTileQ, params_.q_len)}, real, shift);
+          coverage<kTileQ, kBlock>(params_, batch, {first, min(first + kTileQ, params_.q_len)}, real, shift);
       return covered == kHidden ? -1 : static_cast<int>((repeat * q_tiles + tile) << 1) | covered;
     };
 

@@ -22,12 +22,7 @@ class Chooser {
         block_(problem.block_size == 0 ? 128 : problem.block_size) {}
 
   [[nodiscard]] Sm90Config choose() const {
-    return {.dim = dim_,
-            .block = block_,
-            .l2_bytes = call_.knob("l2_mib", 16) * kKib * kKib,
-            .forward = forward(),
-            .keys = keys(),
-            .dq = dq()};
+    return {.dim = dim_, .block = block_, .forward = forward(), .keys = keys(), .dq = dq()};
   }
 
  private:
@@ -146,7 +141,10 @@ std::optional<std::string> why_not_sm90(const Call& call, const DeviceInfo& gpu)
     return concat("needs bfloat16 or float16, found ", problem.dtype, "; convert q, k and v");
   }
   if (problem.dim.known() != 64 && problem.dim.known() != 128) {
-    return concat("needs dim 64 or 128, found ", problem.dim, "; pad a smaller one with zeros, and pass scale");
+    return concat("needs dim 64 or 128, found ", problem.dim);
+  }
+  if (problem.v_dim.known() != problem.dim.known()) {
+    return concat("needs v to have the dim of q and k, ", problem.dim, ", found ", problem.v_dim);
   }
   return std::nullopt;
 }

@@ -41,7 +41,6 @@ struct ColumnConfig : BlockConfig {
 struct Sm90Config {
   int dim = 0;
   int block = 0;
-  int64_t l2_bytes = 0;
   RowConfig forward;
   ColumnConfig keys;
   RowConfig dq;

@@ -140,8 +140,8 @@ class ColumnMath {
       const float first = fast_exp2(fmaf(scores[2 * i], params_.exp2_scale, -lse.x));
       const float second = fast_exp2(fmaf(scores[2 * i + 1], params_.exp2_scale, -lse.y));
       weights[i] = Element::pack(first, second);
-      scores[2 * i] = first * softcap_slope(scores[2 * i]);
-      scores[2 * i + 1] = second * softcap_slope(scores[2 * i + 1]);
+      scores[2 * i] = first * softcap_slope(scores[2 * i], kHasSoftcap);
+      scores[2 * i + 1] = second * softcap_slope(scores[2 * i + 1], kHasSoftcap);
     };
     // Without a softcap the slope is the weight, so the late ones can be packed from it.
     constexpr int kWeighedEarly = kHasSoftcap ? kEarlyTerms / 4 : kScores / 2;
@@ -192,7 +192,7 @@ class ColumnMath {
     const int pad = work.pad - first_row();
     const int first_key = work.block * kBlock - pad;
     const int diagonal = first_key - work.shift - first_query;
-    hide_scores<kPartQ, kHasLeft>(scores, key_side(params_, work.batch, first_key),
+    hide_scores<kPartQ, kHasLeft>(params_, scores, fragment_row(), key_side(params_, work.batch, first_key),
                                   query_side(params_, work.batch, first_query), [&](int row) {
                                     return Span{row < pad ? kPartQ : (kHasRight ? diagonal + row - params_.right : 0),
                                                 diagonal + row + params_.left + 1};

@@ -31,7 +31,8 @@ __device__ __forceinline__ void sum_dq(const Params& params, const RowStatistics
     shape_and_hide(params, work, step, scores);
 #pragma unroll
     for (int i = 0; i < kTileKv / 2; ++i) {
-      scores[i] = fast_exp2(fmaf(scores[i], params.exp2_scale, -lse[i / 2 % 2])) * softcap_slope(scores[i]);
+      scores[i] =
+          fast_exp2(fmaf(scores[i], params.exp2_scale, -lse[i / 2 % 2])) * softcap_slope(scores[i], kHasSoftcap);
     }
     pin(scores);
     keep_before_wait(scores[kTileKv / 2 - 1]);

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cubind/device/fragment.cuh"
-#include "cubind/ops/attention/sm90_params.cuh"
+#include "cubind/ops/attention/params.cuh"
 
 namespace cubind::attention {
 

@@ -1,91 +1,19 @@
-// What all the attention kernels are given. sm90_params.cpp sets the macros and lays out the structs.
+// The options of the tuned kernels, by short names. sm90_planner.cpp sets the macros.
+//
+// A block with padding is loaded so that its real tokens end the tile and TMA fills the start with zeros. NaN in the
+// padding is then never read, at no cost. Column c of the tile is key block * kBlock - pad + c, for c >= pad.
 #pragma once
 
-#include "cubind/device/math.cuh"
+#include "cubind/ops/attention/params.cuh"
 
 namespace cubind::attention {
 
-using namespace cubind::device;
-
-using Element = ELEMENT;
-inline constexpr int kDim = DIM;
-/// Tokens in a block of keys. Without a mask the kernels still walk blocks, of 128.
-inline constexpr int kBlock = BLOCK;
-inline constexpr int kBatchRank = BATCH_RANK;
-inline constexpr bool kHasMask = HAS_MASK;
-inline constexpr bool kHasBlockSizes = HAS_BLOCK_SIZES;
-inline constexpr bool kHasLengths = HAS_LENGTHS;
-inline constexpr bool kHasSegments = HAS_SEGMENTS;
-inline constexpr bool kHasSinks = HAS_SINKS;
-inline constexpr bool kHasLeft = HAS_LEFT;
-inline constexpr bool kHasRight = HAS_RIGHT;
-inline constexpr bool kBottomRight = BOTTOM_RIGHT;
-inline constexpr bool kHasSoftcap = HAS_SOFTCAP;
-/// A scale above 0 folds into the exponent. Any other must be applied before the maximum is taken.
-inline constexpr bool kScaleFirst = SCALE_FIRST;
-
-inline constexpr int kSegmentTokens = 64;
-
-template <class Value>
-struct Input {
-  const Value* data;
-  int batch_strides[4];  ///< In batch entries; 0 where it is broadcast.
-};
-
-/// Where the rows of q, k or a tensor like them lie, in elements.
-struct RowStrides {
-  int64_t batch, head, token;
-
-  __device__ __forceinline__ int64_t offset(int at_batch, int at_head, int at_token) const {
-    return at_batch * batch + at_head * head + at_token * token;
-  }
-};
-
-struct Params {
-  int batch_sizes[4];
-  int batch, heads, kv_heads, group, q_len, kv_len, kv_blocks;
-  int mask_heads, heads_per_mask, max_count;
-  int left, right;
-  float scale;
-  float score_scale;  ///< Applied to q.k before the softcap's tanh, or if kScaleFirst.
-  float exp2_scale;   ///< Above 0. Turns a score into a logit in base 2.
-  RowStrides q_strides, kv_strides;
-  Input<Element> q, k, v, out, d_out;
-  Input<float> lse, d_lse, sinks;
-  Input<int> indices, counts, kv_block_sizes, kv_lengths, q_segment_ids, kv_segment_ids;
-  /// The least and greatest id of every kSegmentTokens tokens, by batch entry.
-  int2* q_segment_ranges;
-  int2* kv_segment_ranges;
-
-  /// The entry of an input's own batch that serves an entry of the whole batch.
-  template <class Value>
-  __device__ __forceinline__ int entry_of(const Input<Value>& input, uint32_t at_batch) const {
-    int entry = 0;
-#pragma unroll
-    for (int axis = kBatchRank - 1; axis > 0; --axis) {
-      entry += at_batch % batch_sizes[axis] * input.batch_strides[axis];
-      at_batch /= batch_sizes[axis];
-    }
-    return entry + at_batch * input.batch_strides[0];
-  }
-
-  template <class Value>
-  __device__ __forceinline__ const Value* data_of(const Input<Value>& input, int at_batch, int64_t per_entry) const {
-    return input.data + entry_of(input, at_batch) * per_entry;
-  }
-};
-
-/// What the backward pass knows of each query, as [batch, heads, padded_len].
-struct RowStatistics {
-  /// lse in base 2. It is +inf for padding and for rows that see nothing, which makes all their weights 0.
-  float* lse;
-  /// Delta is the sum of d_out * out, less lse's cotangent.
-  float* minus_delta;
-  int padded_len;
-
-  __device__ __forceinline__ int64_t offset(const Params& params, int batch, int head, int token) const {
-    return int64_t{batch * params.heads + head} * padded_len + token;
-  }
-};
+inline constexpr int kBlock = Params::block;
+inline constexpr bool kHasMask = Params::has_mask;
+inline constexpr bool kHasSegments = Params::has_segments;
+inline constexpr bool kHasSinks = Params::has_sinks;
+inline constexpr bool kHasLeft = Params::has_left;
+inline constexpr bool kHasRight = Params::has_right;
+inline constexpr bool kHasSoftcap = Params::has_softcap;
 
 }  // namespace cubind::attention

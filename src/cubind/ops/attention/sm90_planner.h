@@ -1,27 +1,21 @@
-// What the forward and backward Plans share: the kernels' macros and arguments, as sm90_params.cuh and
-// sm90_queue.cuh declare them.
+// What the tuned forward and backward Plans share: the kernels' macros, tensor maps and queues.
 #pragma once
 
 #include <map>
 
+#include "cubind/ops/attention/planner.h"
 #include "cubind/ops/attention/sm90_config.h"
-#include "cubind/plan/plan.h"
 
 namespace cubind::attention {
 
-class Planner {
+class Sm90Planner final : public Planner {
  public:
   using Defines = std::map<std::string, std::string>;
 
   /// Also adds the steps that every pass starts with.
-  Planner(const Call& call, Plan& plan);
+  Sm90Planner(const Call& call, Plan& plan);
 
-  [[nodiscard]] const Problem& problem() const { return problem_; }
   [[nodiscard]] const Sm90Config& config() const { return config_; }
-  [[nodiscard]] const Struct& params() const { return params_; }
-  [[nodiscard]] Expr batch() const { return product(problem_.batch); }
-  [[nodiscard]] Expr kv_blocks() const { return ceil_div(problem_.kv_len, config_.block); }
-  [[nodiscard]] bool has_mask() const { return problem_.block_size != 0; }
 
   struct Queue {
     Struct argument;
@@ -32,9 +26,8 @@ class Planner {
   Queue add_queue(const std::string& name, const Expr& heads, const Expr& tiles, const Expr& sharing,
                   const Expr& head_bytes, const std::optional<Expr>& slots);
 
-  /// Launches a kernel of sm90_<file>.cuh.
   void launch(std::string_view file, const std::string& kernel, const Expr& grid, int threads,
-              std::vector<Argument> args);
+              std::vector<Argument> args) override;
   /// A main kernel, on as many blocks as the card holds at once. Its first three arguments are added here.
   void launch_persistent(std::string_view file, const std::string& kernel, const BlockConfig& config, Defines defines,
                          int tile_q, const Queue& queue, const std::vector<Argument>& args);
@@ -53,18 +46,11 @@ class Planner {
     Launch launch;
   };
 
-  [[nodiscard]] Defines problem_defines() const;
-  [[nodiscard]] Struct input(std::string_view name) const;
-  [[nodiscard]] Struct row_strides(const Expr& heads, const Expr& length) const;
-  [[nodiscard]] Struct make_params();
+  [[nodiscard]] Defines problem_defines(bool with_rules) const;
   [[nodiscard]] Argument tensor_map(std::string_view name, const Expr& heads, const Expr& length, int box_tokens,
                                     bool by_block) const;
 
-  const Call& call_;
-  Plan& plan_;
-  Problem problem_;
   Sm90Config config_;
-  Struct params_;
   std::vector<Pending> pending_;
 };
 

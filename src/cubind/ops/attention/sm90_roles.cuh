@@ -3,7 +3,8 @@
 
 #include "cubind/device/tma.cuh"
 #include "cubind/device/wgmma.cuh"
-#include "cubind/ops/attention/sm90_lists.cuh"
+#include "cubind/ops/attention/lists.cuh"
+#include "cubind/ops/attention/sm90_params.cuh"
 #include "cubind/ops/attention/sm90_queue.cuh"
 
 namespace cubind::attention {

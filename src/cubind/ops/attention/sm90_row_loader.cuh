@@ -79,7 +79,7 @@ class RowLoader {
       const int block = kHasMask ? __ldg(list.blocks + entry) : entry;
       if (!is_block(params_, block)) return -1;
       const Span real = real_keys(params_, batch, keys, block);
-      const Coverage covered = coverage<kTileQ>(params_, batch, queries, real, shift);
+      const Coverage covered = coverage<kTileQ, kBlock>(params_, batch, queries, real, shift);
       return covered == kHidden ? -1 : KeyBlock::encode(block, kBlock - (real.end - real.begin), covered);
     };
 
@@ -175,12 +175,12 @@ __device__ __forceinline__ void shape_and_hide(const Params& params, const RowWo
     if (!block.partial()) continue;
     const int first_key = block.block() * kBlock - block.pad();
     const int diagonal = work.first_query + work.shift - first_key;
-    hide_scores<kBlock, kHasRight>(scores + part * kBlock / 2, query_side(params, work.batch, work.first_query),
-                                   key_side(params, work.batch, first_key), [&](int row) {
-                                     return Span{
-                                         kHasLeft ? max(block.pad(), diagonal + row - params.left) : block.pad(),
-                                         diagonal + row + params.right + 1};
-                                   });
+    hide_scores<kBlock, kHasRight>(
+        params, scores + part * kBlock / 2, fragment_row(), query_side(params, work.batch, work.first_query),
+        key_side(params, work.batch, first_key), [&](int row) {
+          return Span{kHasLeft ? max(block.pad(), diagonal + row - params.left) : block.pad(),
+                      diagonal + row + params.right + 1};
+        });
   }
 }
 

@@ -2,7 +2,8 @@
 // rest keep their own order, in which neighbours share what they read from L2. One block does it all.
 #pragma once
 
-#include "cubind/ops/attention/sm90_lists.cuh"
+#include "cubind/ops/attention/lists.cuh"
+#include "cubind/ops/attention/sm90_params.cuh"
 #include "cubind/ops/attention/sm90_queue.cuh"
 
 namespace cubind::attention {

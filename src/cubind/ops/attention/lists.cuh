@@ -1,7 +1,7 @@
-// The lists that the kernels walk: a mask's rows as they are given, and its columns as sm90_transpose.cuh makes them.
+// The lists that the kernels walk: a mask's rows as they are given, and its columns as transpose.cuh makes them.
 #pragma once
 
-#include "cubind/ops/attention/sm90_visibility.cuh"
+#include "cubind/ops/attention/visibility.cuh"
 
 namespace cubind::attention {
 
@@ -12,13 +12,13 @@ struct RowList {
 
 /// `row` counts through the mask's heads and their blocks of queries.
 __device__ __forceinline__ RowList row_list(const Params& params, int batch, int row) {
-  const int64_t rows = params.mask_heads * ceil_div(params.q_len, kBlock);
+  const int64_t rows = params.mask_heads * ceil_div(params.q_len, params.block);
   return {params.indices.data + (params.entry_of(params.indices, batch) * rows + row) * params.max_count,
           clamp(__ldg(params.data_of(params.counts, batch, rows) + row), 0, params.max_count)};
 }
 
 __device__ __forceinline__ RowList row_list(const Params& params, int batch, int head, int q_block) {
-  return row_list(params, batch, head / params.heads_per_mask * ceil_div(params.q_len, kBlock) + q_block);
+  return row_list(params, batch, head / params.heads_per_mask * ceil_div(params.q_len, params.block) + q_block);
 }
 
 __device__ __forceinline__ bool is_block(const Params& params, int index) {
@@ -53,7 +53,7 @@ struct ColumnList {
 __device__ __forceinline__ ColumnList column_list(const Params& params, const Columns& columns, int batch, int kv_head,
                                                   int block, Span keys, int shift) {
   if (keys.begin == keys.end) return {};
-  if constexpr (kHasMask) {
+  if (params.has_mask) {
     const int table =
         (columns.table_batch > 1 ? batch : 0) * columns.table_heads + (columns.table_heads > 1 ? kv_head : 0);
     const int* ends = columns.ends_of(params, table) + block * kRuns;
@@ -61,7 +61,7 @@ __device__ __forceinline__ ColumnList column_list(const Params& params, const Co
   }
   const Span queries = queries_in_window(params, keys, shift);
   if (queries.begin >= queries.end) return {};
-  return {nullptr, {queries.begin / kBlock, ceil_div(queries.end, kBlock)}};
+  return {nullptr, {queries.begin / params.block, ceil_div(queries.end, params.block)}};
 }
 
 }  // namespace cubind::attention

@@ -1,7 +1,7 @@
 // Turns a mask's rows into columns, by a stable counting sort: count, scan, place. `ends` starts at zero.
 #pragma once
 
-#include "cubind/ops/attention/sm90_lists.cuh"
+#include "cubind/ops/attention/lists.cuh"
 
 namespace cubind::attention {
 

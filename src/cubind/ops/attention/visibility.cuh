@@ -1,11 +1,8 @@
 // Which keys a query sees: first for whole tiles, which loaders skip or flag, then for the scores of a flagged tile.
-//
-// A block with padding is loaded so that its real tokens end the tile and TMA fills the start with zeros. NaN in the
-// padding is then never read, at no cost. Column c of the tile is key block * kBlock - pad + c, for c >= pad.
 #pragma once
 
 #include "cubind/device/fragment.cuh"
-#include "cubind/ops/attention/sm90_params.cuh"
+#include "cubind/ops/attention/params.cuh"
 
 namespace cubind::attention {
 
@@ -15,30 +12,32 @@ struct Span {
 };
 
 __device__ __forceinline__ int keys_of(const Params& params, int batch) {
-  return kHasLengths ? clamp(__ldg(params.data_of(params.kv_lengths, batch, 1)), 0, params.kv_len) : params.kv_len;
+  return params.has_lengths ? clamp(__ldg(params.data_of(params.kv_lengths, batch, 1)), 0, params.kv_len)
+                            : params.kv_len;
 }
 
 /// Query i lies on the diagonal at key i + shift.
 __device__ __forceinline__ int diagonal_shift(const Params& params, int keys) {
-  return kBottomRight ? keys - params.q_len : 0;
+  return params.bottom_right ? keys - params.q_len : 0;
 }
 
 /// The tokens of a block that are neither padding nor past the end.
 __device__ __forceinline__ Span real_keys(const Params& params, int batch, int keys, int block) {
-  int size = kBlock;
-  if constexpr (kHasBlockSizes) size = __ldg(params.data_of(params.kv_block_sizes, batch, params.kv_blocks) + block);
-  return {block * kBlock, block * kBlock + max(0, min(min(size, kBlock), keys - block * kBlock))};
+  int size = params.block;
+  if (params.has_block_sizes) size = __ldg(params.data_of(params.kv_block_sizes, batch, params.kv_blocks) + block);
+  return {block * params.block,
+          block * params.block + max(0, min(min(size, params.block), keys - block * params.block))};
 }
 
 /// Of `limit` keys, those that the window lets any of the queries see.
 __device__ __forceinline__ Span keys_in_window(const Params& params, Span queries, int shift, int limit) {
-  return {kHasLeft ? max(0, queries.begin + shift - params.left) : 0,
-          kHasRight ? clamp(queries.end + shift + params.right, 0, limit) : limit};
+  return {params.has_left ? max(0, queries.begin + shift - params.left) : 0,
+          params.has_right ? clamp(queries.end + shift + params.right, 0, limit) : limit};
 }
 
 __device__ __forceinline__ Span queries_in_window(const Params& params, Span keys, int shift) {
-  return {kHasRight ? max(0, keys.begin - shift - params.right) : 0,
-          kHasLeft ? clamp(keys.end - shift + params.left, 0, params.q_len) : params.q_len};
+  return {params.has_right ? max(0, keys.begin - shift - params.right) : 0,
+          params.has_left ? clamp(keys.end - shift + params.left, 0, params.q_len) : params.q_len};
 }
 
 template <int kMostTokens>
@@ -56,16 +55,18 @@ __device__ __forceinline__ int2 segment_range(const int2* ranges, int batch, int
 
 enum Coverage : int { kHidden = -1, kWhole = 0, kPartial = 1 };
 
-template <int kMostQueries>
-__device__ __forceinline__ Coverage coverage(const Params& params, int batch, Span queries, Span keys, int shift) {
+/// `keys` are the real ones of a tile that has room for `tile_keys`.
+template <int kMostQueries, int kMostKeys>
+__device__ __forceinline__ Coverage coverage(const Params& params, int batch, Span queries, Span keys, int shift,
+                                             int tile_keys = kMostKeys) {
   const Span window = keys_in_window(params, queries, shift, keys.end);
   if (queries.begin >= queries.end || max(window.begin, keys.begin) >= window.end) return kHidden;
-  bool partial = keys.end - keys.begin < kBlock;
-  if constexpr (kHasLeft) partial |= keys.begin < queries.end - 1 + shift - params.left;
-  if constexpr (kHasRight) partial |= keys.end - 1 > queries.begin + shift + params.right;
-  if constexpr (kHasSegments) {
+  bool partial = keys.end - keys.begin < tile_keys;
+  if (params.has_left) partial |= keys.begin < queries.end - 1 + shift - params.left;
+  if (params.has_right) partial |= keys.end - 1 > queries.begin + shift + params.right;
+  if (params.has_segments) {
     const int2 of_queries = segment_range<kMostQueries>(params.q_segment_ranges, batch, params.q_len, queries);
-    const int2 of_keys = segment_range<kBlock>(params.kv_segment_ranges, batch, params.kv_len, keys);
+    const int2 of_keys = segment_range<kMostKeys>(params.kv_segment_ranges, batch, params.kv_len, keys);
     if (of_queries.y < of_keys.x || of_keys.y < of_queries.x) return kHidden;
     partial |= min(of_queries.x, of_keys.x) != max(of_queries.y, of_keys.y);
   }
@@ -75,15 +76,17 @@ __device__ __forceinline__ Coverage coverage(const Params& params, int batch, Sp
 /// Applies the softcap's tanh, or a scale that cannot wait. Multiplying by exp2_scale then gives logits in base 2.
 template <int kCount>
 __device__ __forceinline__ void shape_scores(const Params& params, float (&scores)[kCount]) {
-  if constexpr (kHasSoftcap || kScaleFirst) {
+  if (params.has_softcap || params.scale_first) {
 #pragma unroll
     for (float& score : scores)
-      score = kHasSoftcap ? fast_tanh(score * params.score_scale) : score * params.score_scale;
+      score = params.has_softcap ? fast_tanh(score * params.score_scale) : score * params.score_scale;
   }
 }
 
 /// The softcap's derivative at a shaped score; 0 for a hidden one.
-__device__ __forceinline__ float softcap_slope(float score) { return kHasSoftcap ? fmaxf(0, 1 - score * score) : 1; }
+__device__ __forceinline__ float softcap_slope(float score, bool has_softcap) {
+  return has_softcap ? fmaxf(0, 1 - score * score) : 1;
+}
 
 /// One side of a tile of scores: its segment ids, and the token at its row or column 0.
 struct Side {
@@ -104,12 +107,14 @@ __device__ __forceinline__ Side key_side(const Params& params, int batch, int fi
   return {params.data_of(params.kv_segment_ids, batch, params.kv_len), params.kv_len, first};
 }
 
-/// Sets to -inf the scores of other segments, and those outside the columns that `visible(row)` gives.
+/// Sets to -inf the scores of other segments, and those outside the columns that `visible(row)` gives. This
+/// thread's rows are `row` and `row + 8`.
 template <int kColumns, bool kHasEnd, class Visible>
-__device__ __forceinline__ void hide_scores(float* scores, Side rows, Side columns, Visible visible) {
+__device__ __forceinline__ void hide_scores(const Params& params, float* scores, int row, Side rows, Side columns,
+                                            Visible visible) {
   uint32_t foreign[2] = {0, 0};
-  if constexpr (kHasSegments) {
-    const int own[2] = {rows.segment_at(fragment_row()), rows.segment_at(fragment_row() + 8)};
+  if (params.has_segments) {
+    const int own[2] = {rows.segment_at(row), rows.segment_at(row + 8)};
 #pragma unroll 2
     for (int bit = 0; bit < kColumns / 4; ++bit) {
       const int id = columns.segment_at(fragment_column() + bit / 2 * 8 + bit % 2);
@@ -119,7 +124,7 @@ __device__ __forceinline__ void hide_scores(float* scores, Side rows, Side colum
   }
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const Span span = visible(fragment_row() + 8 * half);
+    const Span span = visible(row + 8 * half);
     const int begin = span.begin - fragment_column();
     const int end = span.end - fragment_column();
 #pragma unroll

@@ -1,0 +1,130 @@
+// The portable backward kernel that holds keys and streams queries, and the row-wise kernels around it. Scores are
+// computed transposed, keys by queries. A step's share of dq is found while the next step's tiles load.
+#pragma once
+
+#include "cubind/ops/attention/portable_pairs.cuh"
+#include "cubind/ops/attention/rowwise.cuh"
+
+namespace cubind::attention {
+
+using ColumnSmem = StepSmem<ColumnWork<kStep>>;
+
+/// A step's dq is cut into eight patches, for one warp each. Their fp32 sums lie in the order in which its registers
+/// hold them, so that every access is contiguous.
+struct Patch {
+  static constexpr int kCount = 8;
+  static constexpr int kColumns = 32;
+  static constexpr int kMatrices = kStep * kDim / kCount / kColumns / 16;
+  static constexpr int kValues = kColumns / 2;
+  using Values = float[kMatrices][kValues];
+
+  uint32_t index;
+
+  __device__ __forceinline__ int row() const { return index % (kStep / 16 / kMatrices) * 16 * kMatrices; }
+  __device__ __forceinline__ int column() const { return index / (kStep / 16 / kMatrices) * kColumns; }
+
+  /// This lane's first sum; the others are 32 apart. `step_row` is as RowStatistics::offset gives it.
+  __device__ __forceinline__ float* sums_in(float* dq_sums, int64_t step_row) const {
+    return dq_sums + step_row * kDim + index * (kMatrices * kValues * 32) + lane_index();
+  }
+};
+
+/// Adds d_scores times k, for one pair's keys.
+__device__ __forceinline__ void add_keys(Patch::Values& dq, const Patch& patch, const PairSmem& pair) {
+  // Transposed, a square's matrices must come in the order 0, 2, 1, 3.
+  const uint32_t place = threadIdx.x / 8 % 2 * 2 + threadIdx.x / 16 % 2;
+  const uint32_t d_scores = shared_address(pair.d_scores[0][patch.row() / 4 + place]) + threadIdx.x % 8 * 16;
+  const Squares k = Squares::down(shared_address(pair.held[kOfScores]));
+  const uint32_t k_squares[2] = {k.at(0, patch.column()), k.at(0, patch.column() + 16)};
+#pragma unroll
+  for (int keys = 0; keys < kStacked; ++keys) {
+    uint32_t a[Patch::kMatrices][4];
+#pragma unroll
+    for (int matrix = 0; matrix < Patch::kMatrices; ++matrix) {
+      load_matrices_transposed(a[matrix], d_scores + keys * sizeof(pair.d_scores[0]) + matrix * 512);
+    }
+#pragma unroll
+    for (int square = 0; square < 2; ++square) {
+      uint32_t b[4];
+      load_matrices_transposed(b, k_squares[square] + 16 * keys * kRowBytes);
+      add_squares(dq, 16 * square, a, 0, b);
+    }
+  }
+}
+
+__device__ __forceinline__ void add_dq(const Params& params, ColumnSmem& smem, float* dq_sums, int code) {
+#pragma unroll 1
+  for (Patch patch{static_cast<uint32_t>(uniform(threadIdx.x / 32))}; patch.index < Patch::kCount;
+       patch.index += blockDim.x / 32) {
+    if (patch.column() >= params.dim) break;
+    Patch::Values dq = {};
+#pragma unroll 1
+    for (int pair = 0; pair < pair_count(); pair += 2) {
+      add_keys(dq, patch, smem.pairs()[pair]);
+      add_keys(dq, patch, smem.pairs()[pair + 1]);
+    }
+    float* sums = patch.sums_in(dq_sums, smem.work.row_of(code));
+#pragma unroll
+    for (int at = 0; at < Patch::kMatrices * Patch::kValues; ++at) {
+      atomicAdd(sums + 32 * at, dq[at / Patch::kValues][at % Patch::kValues]);
+    }
+  }
+}
+
+/// Two or four pairs of warps. Without `dq_sums`, dq is left to a pass of its own.
+__global__ void __launch_bounds__(256, 1)
+    portable_backward_keys(const __grid_constant__ Params params, const Grid grid, const Columns columns,
+                           const RowStatistics statistics, Element* dk, Element* dv, float* dq_sums) {
+  ColumnSmem& smem = dynamic_smem<ColumnSmem>();
+  const ColumnWork<kStep>& work = smem.work;
+  if (threadIdx.x == 0) smem.work.start(params, grid, columns, statistics);
+  __syncthreads();
+  PairedWarp<ColumnWork<kStep>, true> warp(params, smem);
+  Walk walk(work.steps.begin, work.steps.end);
+#pragma unroll 1
+  for (int previous = -1;;) {
+    const int code = next_step(params, work, walk);
+    if (code >= 0) {
+      if (previous < 0) warp.copy_held(key_source(params, warp.product(), work.batch, work.head));
+      warp.copy_statistics(statistics, work.row_of(code), kStep);
+      warp.copy_step(code);
+    }
+    if (previous >= 0 && dq_sums != nullptr) add_dq(params, smem, dq_sums, previous);
+    if (code < 0) break;
+    warp.take_step(code, dq_sums != nullptr);
+    previous = code;
+  }
+  const bool has_dv = warp.product() == kOfScores;
+  warp.store(has_dv ? dv : dk, has_dv ? params.v_strides : params.kv_strides, params.kv_len);
+}
+
+__global__ void __launch_bounds__(256)
+    prepare_rows(const __grid_constant__ Params params, const RowStatistics statistics, float4* dq_sums) {
+  make_statistics(params, params.out_strides, params.v_dim, statistics, dq_sums);
+}
+
+/// Scales the sums of dq and rounds them. One warp for each patch.
+__global__ void __launch_bounds__(32 * Patch::kCount)
+    round_dq(const __grid_constant__ Params params, const RowStatistics statistics, float* dq_sums, Element* dq) {
+  const Rows rows(params, statistics);
+  const Patch patch{threadIdx.x / 32};
+  if (patch.column() >= params.dim) return;
+#pragma unroll
+  for (int first = 0; first < kFragmentRows; first += kStep) {
+    const float* sums = patch.sums_in(dq_sums, int64_t{blockIdx.x} * kFragmentRows + first);
+    Patch::Values values;
+#pragma unroll
+    for (int at = 0; at < Patch::kMatrices * Patch::kValues; ++at) {
+      values[at / Patch::kValues][at % Patch::kValues] = __ldcs(sums + 32 * at);
+    }
+#pragma unroll
+    for (int eight = 0; eight < 2 * Patch::kMatrices; ++eight) {
+      const int token = rows.first + first + patch.row() + 8 * eight + lane_row();
+      Element* row = dq + params.q_strides.offset(rows.batch, rows.head, token) + patch.column();
+      store_row(token < params.q_len ? row : nullptr, values[eight / 2], eight % 2, params.scale,
+                params.dim - patch.column());
+    }
+  }
+}
+
+}  // namespace cubind::attention
