@@ -38,7 +38,7 @@ class Case:
                 return f"({', '.join(map(show, x))})"
             return str(x.tolist() if x.size < 9 else f"{x.dtype}{list(x.shape)}") if hasattr(x, "shape") else repr(x)
 
-        parts = {"q": self.q, "k": self.k, **(vars(self.mask) if self.mask else {}), **self.options}
+        parts = {"q": self.q, "k": self.k, "v": self.v, **(vars(self.mask) if self.mask else {}), **self.options}
         parts["d_lse"] = self.d_lse
         return f"{self.name} ({', '.join(f'{name}={show(x)}' for name, x in parts.items() if x is not None)})"
 
@@ -51,10 +51,10 @@ class Case:
         return self.reference(), self.reference(plain=True)
 
 
-def normal_case(name, q_shape, kv_shape, mask=None, dtype="bfloat16", seed=0, **options):
+def normal_case(name, q_shape, kv_shape, mask=None, dtype="bfloat16", seed=0, v_dim=None, **options):
     """Normally distributed inputs, with these shapes and options."""
     rng = np.random.default_rng(seed)
-    shapes = (q_shape, kv_shape, kv_shape, q_shape)
+    shapes = (q_shape, kv_shape, *((*shape[:-1], v_dim or shape[-1]) for shape in (kv_shape, q_shape)))
     arrays = (rng.standard_normal(shape, np.float32).astype(dtype) for shape in shapes)
     return Case(name, *arrays, mask=mask, options=options)
 
@@ -99,6 +99,7 @@ def random_case(seed, **fixed):
 
     # The kernels differ most by these, so every combination occurs in each run of 16 seeds.
     dim = fixed.pop("dim", (128, 64)[seed % 2])
+    v_dim = fixed.pop("v_dim", dim)
     block_size = fixed.pop("block_size", (128, 64, 128, 64, None, 64, 128, None)[seed // 2 % 8])
     dtype = deal("dtype", "bfloat16", "float16")
     wild = deal("wild", False, True)
@@ -148,7 +149,7 @@ def random_case(seed, **fixed):
     shapes = [(batch, heads, q_len, dim), (batch, kv_heads, kv_len, dim)]
     if options["layout"] == "bshd":
         shapes, unseen = [(b, s, h, d) for b, h, s, d in shapes], unseen.swapaxes(1, 2)
-    case = normal_case(f"random_case({seed})", *shapes, mask, dtype, seed, **rules, **options)
+    case = normal_case(f"random_case({seed})", *shapes, mask, dtype, seed, v_dim, **rules, **options)
     return dataclasses.replace(case, d_lse=d_lse, unseen=unseen)
 
 

@@ -17,23 +17,26 @@ def operands_of(q, k, v, mask=None, segment_ids=None, sinks=None, kv_lengths=Non
     return {name: x for name, x in operands.items() if x is not None}, attributes
 
 
-def plan_of(op, operands, attributes, config=None):
+def plan_of(op, operands, attributes, config=None, backend=None):
     specs = [cb.Spec(x.shape, x.dtype) for x in operands.values()]
-    return cb.Plan(op.invocation(tuple(operands), attributes, None, config).choose(specs).plan)
+    return cb.Plan(op.invocation(tuple(operands), attributes, backend, config).choose(specs).plan)
 
 
-def plans(case, backward=True, config=None):
+def plans(case, backward=True, config=None, backend=None):
     operands, attributes = operands_of(case.q, case.k, case.v, case.mask, **case.options)
-    forward = plan_of(_FORWARD, operands, attributes, config)
+    forward = plan_of(_FORWARD, operands, attributes, config, backend)
     if not backward:
         return [forward]
-    return [forward, plan_of(_BACKWARD, operands | forward.outputs | {"d_out": case.q}, attributes, config)]
+    return [
+        forward,
+        plan_of(_BACKWARD, operands | forward.outputs | {"d_out": case.d_out}, attributes, config, backend),
+    ]
 
 
-def run_directly(q, k, v, mask=None, config=None, **options):
+def run_directly(q, k, v, mask=None, config=None, backend=None, **options):
     """The forward and the backward pass, each array in an allocation of its own."""
     operands, attributes = operands_of(q, k, v, mask, **options)
     operands = {name: cb.DeviceArray.from_numpy(np.asarray(x)) for name, x in operands.items()}
-    out, lse = plan_of(_FORWARD, operands, attributes, config).run(*operands.values())
-    operands |= {"out": out, "lse": lse, "d_out": operands["q"]}
-    return plan_of(_BACKWARD, operands, attributes, config).run(*operands.values())
+    out, lse = plan_of(_FORWARD, operands, attributes, config, backend).run(*operands.values())
+    operands |= {"out": out, "lse": lse, "d_out": out}
+    return plan_of(_BACKWARD, operands, attributes, config, backend).run(*operands.values())

@@ -86,7 +86,7 @@ def reference(
     d_scores = rounded(rounded(rounded(p * (d_p + common)) * slope) * scale)
 
     def over_group(x):
-        return rounded(rounded(x).reshape(batch, kv_heads, heads // kv_heads, kv_len, dim).sum(2))
+        return rounded(rounded(x).reshape(batch, kv_heads, heads // kv_heads, kv_len, x.shape[-1]).sum(2))
 
     results = {
         "out": swap_layout(out),

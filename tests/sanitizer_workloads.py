@@ -44,12 +44,12 @@ def mxfp8(backend):
             run(cb.mxfp8.dequantize.plan(q, dtype, backend=backend), q.data, q.scales)
 
 
-def attention(block_size, dim, config=None):
+def attention(block_size, dim, config=None, **options):
     """Ragged lengths, every rule, lists full of junk, and a column that is long enough to be split."""
     q_len, kv_len = 700, 200
     q, kv = normal((2, q_len, 4, dim), ml_dtypes.bfloat16), normal((2, kv_len, 1, dim), ml_dtypes.bfloat16)
     if block_size is None:
-        run_directly(q, kv, kv, causal="top_left", config=config)
+        run_directly(q, kv, kv, causal="top_left", config=config, **options)
         return
     q_blocks, kv_blocks = -(-q_len // block_size), -(-kv_len // block_size)
     indices = np.tile(np.array([0, -1, kv_blocks - 1, kv_blocks, 2**31 - 1, 1], np.int32), (2, 1, q_blocks, 1))
@@ -60,13 +60,14 @@ def attention(block_size, dim, config=None):
         "segment_ids": tuple(np.tile(np.arange(length, dtype=np.int32) % 3, (2, 1)) for length in (q_len, kv_len)),
         "sinks": normal(4),
     }
-    run_directly(q, kv, kv, cb.BlockMask(indices, counts, block_size, sizes), config, **rules)
+    run_directly(q, kv, kv, cb.BlockMask(indices, counts, block_size, sizes), config, **rules, **options)
 
 
 WORKLOADS = {
     "attention_128": lambda: attention(128, 128),
     "attention_64": lambda: attention(64, 128),
     "attention_dense": lambda: attention(None, 64),
+    "attention_portable": lambda: attention(128, 96, backend="portable"),
     "user_kernels": user_kernels,
     "mxfp8_tuned": lambda: mxfp8("tuned"),
     "mxfp8_portable": lambda: mxfp8("portable"),

@@ -49,7 +49,7 @@ def attention(
     Args:
         q: [batch, q_len, heads, dim]; bfloat16 or float16, and on the CPU also float32.
         k: [batch, kv_len, kv_heads, dim]. Head h uses KV head h // (heads // kv_heads).
-        v: Like k.
+        v: Like k, but it may have another dim.
         mask: The KV blocks that each query block sees. None means all.
         causal: "top_left" or "bottom_right". True means "top_left", and needs equal lengths.
         window: (left, right) tokens around the diagonal, inclusive. None leaves a side open.
@@ -61,11 +61,11 @@ def attention(
         layout: "bshd", or "bhsd" if heads come before tokens in q, k, v and the result.
         deterministic: Makes the gradients the same bits on every run.
         return_lse: Also returns the natural log of each denominator, as float32 [batch, heads, q_len].
-        backend: "tuned" or "cpu". One that is named never falls back.
+        backend: "tuned", "portable" or "cpu". One that is named never falls back.
         config: Values for the tuned kernels' knobs, forward and backward.
 
     Returns:
-        An array like q, or with `return_lse` the pair of it and lse.
+        An array like q with the dim of v, or with `return_lse` the pair of it and lse.
     """
     if mask is not None and not isinstance(mask, BlockMask):
         raise InvalidArgument(

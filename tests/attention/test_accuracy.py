@@ -26,23 +26,28 @@ def test_cpu_takes_any_dim_and_float32(seed, dim, dtype):
     check(random_case(seed, dim=dim, dtype=dtype))
 
 
+@pytest.mark.parametrize(("seed", "dim", "v_dim"), [(33, 24, 7), (34, 5, 90)])
+def test_cpu_takes_any_dim_for_v(seed, dim, v_dim):
+    check(random_case(seed, dim=dim, v_dim=v_dim))
+
+
 @pytest.mark.parametrize("block_size", [64, 128])
 @pytest.mark.parametrize(("q_len", "kv_len"), [(150, 17_000), (20_000, 200)], ids=["long lists", "long columns"])
-def test_lists_and_columns_of_hundreds_of_blocks(device, block_size, q_len, kv_len):
+def test_lists_and_columns_of_hundreds_of_blocks(each_backend, block_size, q_len, kv_len):
     rng = np.random.default_rng(0)
     mask = random_mask(rng, (1, 1, -(-q_len // block_size)), -(-kv_len // block_size), block_size, wild=True)
     check(normal_case("long", (1, q_len, 2, 128), (1, kv_len, 1, 128), mask))
 
 
 @pytest.mark.parametrize("slope", [0.5, -0.5], ids=["rising", "falling"])
-def test_logits_far_beyond_the_range_of_exp(device, slope):
+def test_logits_far_beyond_the_range_of_exp(each_backend, slope):
     case = normal_case("steep", (1, 200, 1, 128), (1, 600, 1, 128))
     case.q[..., 0] = 16
     case.k[0, :, 0, 0] = np.arange(600) * slope
     check(case)
 
 
-def test_sinks_of_any_size(device):
+def test_sinks_of_any_size(each_backend):
     sinks = np.array([-np.inf, -200, 0, 200], np.float32)
     check(normal_case("sinks", (1, 150, 4, 64), (1, 100, 2, 64), sinks=sinks, causal="bottom_right"))
 

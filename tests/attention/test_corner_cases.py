@@ -36,7 +36,7 @@ def run_on_used_memory(case):
     return {name: np.asarray(x, np.float32).squeeze((0, 1 if name == "lse" else 2)) for name, x in run(case).items()}
 
 
-def test_an_empty_list(device):
+def test_an_empty_list(each_backend):
     got = run_on_used_memory(uniform_case(256, 256, lists([0], [])))
     np.testing.assert_array_equal(got["out"][:128], 1)
     np.testing.assert_allclose(got["lse"][:128], np.log(128), 1e-5)
@@ -46,7 +46,7 @@ def test_an_empty_list(device):
     assert got["dv"][:128].any()
 
 
-def test_most_lists_of_a_long_sequence_are_empty(device):
+def test_most_lists_of_a_long_sequence_are_empty(each_backend):
     mask = lists(*[[] if block % 4 else [block] for block in range(512)])
     got = run_on_used_memory(uniform_case(65_536, 65_536, mask))
     listed = np.arange(65_536) // 128 % 4 == 0
@@ -54,7 +54,7 @@ def test_most_lists_of_a_long_sequence_are_empty(device):
     np.testing.assert_array_equal(got["dv"].any(-1), listed)
 
 
-def test_a_ragged_last_block(device):
+def test_a_ragged_last_block(each_backend):
     got = run_on_used_memory(uniform_case(100, 100, lists([0, 1], [0, 1], block_size=64)))
     np.testing.assert_array_equal(got["out"], 1)
     np.testing.assert_allclose(got["lse"], np.log(100), 1e-5)
@@ -62,7 +62,7 @@ def test_a_ragged_last_block(device):
 
 @pytest.mark.parametrize("rule", ["kv_lengths", "kv_block_sizes"])
 @pytest.mark.parametrize("junk", [np.nan, np.inf])
-def test_junk_in_padding_reaches_no_result(device, rule, junk):
+def test_junk_in_padding_reaches_no_result(each_backend, rule, junk):
     hundred = np.array([100], np.int32)
     if rule == "kv_lengths":
         case = uniform_case(128, 128, kv_lengths=hundred)
@@ -78,7 +78,7 @@ def test_junk_in_padding_reaches_no_result(device, rule, junk):
 
 
 @pytest.mark.parametrize("operand", ["k", "v"])
-def test_nan_in_a_visible_key_is_not_hidden(device, operand):
+def test_nan_in_a_visible_key_is_not_hidden(each_backend, operand):
     case = uniform_case(256, 256, lists([0], [1]))
     getattr(case, operand)[:, 5] = np.nan
     out = run_on_used_memory(case)["out"]
@@ -87,20 +87,20 @@ def test_nan_in_a_visible_key_is_not_hidden(device, operand):
 
 
 @pytest.mark.parametrize(("causal", "means"), [("bottom_right", [62.5, 63, 63.5]), ("top_left", [0, 0.5, 1])])
-def test_the_two_causal_alignments(device, causal, means):
+def test_the_two_causal_alignments(each_backend, causal, means):
     case = uniform_case(3, 128, causal=causal)
     case.v[:] = np.arange(128)[:, None, None]
     np.testing.assert_array_equal(run_on_used_memory(case)["out"].T, [means] * 128)
 
 
-def test_queries_above_the_first_key(device):
+def test_queries_above_the_first_key(each_backend):
     got = run_on_used_memory(uniform_case(5, 2, causal="bottom_right"))
     np.testing.assert_array_equal(got["out"].T, [[0, 0, 0, 1, 1]] * 128)
     np.testing.assert_allclose(got["lse"], [-np.inf] * 3 + [0, np.log(2)], atol=1e-5)
     np.testing.assert_array_equal(got["dq"][:3], 0)
 
 
-def test_a_duplicate_counts_each_time(device):
+def test_a_duplicate_counts_each_time(each_backend):
     case = uniform_case(128, 256, lists([0, 1, 0, 0]))
     case.v[:, 128:] = 5
     got = run_on_used_memory(case)
@@ -109,20 +109,20 @@ def test_a_duplicate_counts_each_time(device):
 
 
 @BOTH_BLOCK_SIZES
-def test_triangular_lists_give_causal_attention(device, block_size):
+def test_triangular_lists_give_causal_attention(each_backend, block_size):
     dense = normal_case("triangle", (1, 512, 1, 64), (1, 512, 1, 64), causal=True)
     mask = lists(*[range(block + 1) for block in range(512 // block_size)], block_size=block_size)
     assert_accurate(dense, run(dataclasses.replace(dense, mask=mask)))
 
 
-def test_the_rest_of_a_list_is_ignored(device):
+def test_the_rest_of_a_list_is_ignored(each_backend):
     case = normal_case("rest", (1, 128, 1, 128), (1, 384, 1, 128), lists([0]))
     padded = cb.BlockMask(np.array([[[[0, -1, -1]]]], np.int32), np.ones((1, 1, 1), np.int32))
     assert_accurate(case, run(dataclasses.replace(case, mask=padded)))
 
 
 @BOTH_BLOCK_SIZES
-def test_bad_lists_do_not_reach_the_neighbouring_batch_entries(device, block_size):
+def test_bad_lists_do_not_reach_the_neighbouring_batch_entries(each_backend, block_size):
     """The first and last entries stand guard: they list nothing, and hold NaN."""
     blocks = 256 // block_size
     indices = np.tile(np.array([-1, blocks, 0, -blocks, 2 * blocks - 1], np.int32), (3, 1, blocks, 1))
@@ -137,19 +137,19 @@ def test_bad_lists_do_not_reach_the_neighbouring_batch_entries(device, block_siz
 
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize(("batch", "q_len", "kv_len"), [(0, 70, 70), (2, 0, 70), (2, 70, 0)])
-def test_empty_shapes(device, masked, batch, q_len, kv_len):
+def test_empty_shapes(each_backend, masked, batch, q_len, kv_len):
     shape = (1, 1, -(-q_len // 128))
     mask = cb.BlockMask(np.zeros((*shape, 1), np.int32), np.ones(shape, np.int32)) if masked else None
     case = normal_case("empty", (batch, q_len, 2, 64), (batch, kv_len, 1, 64), mask, sinks=np.ones(2, np.float32))
     check(dataclasses.replace(case, d_lse=np.ones((batch, 2, q_len), np.float32)))
 
 
-def test_lists_of_no_width(device):
+def test_lists_of_no_width(each_backend):
     mask = cb.BlockMask(np.zeros((1, 1, 1, 0), np.int32), np.ones((1, 1, 1), np.int32))
     check(uniform_case(128, 128, mask))
 
 
-def test_more_batch_entries_than_a_grid_axis_holds(device):
+def test_more_batch_entries_than_a_grid_axis_holds(each_backend):
     batch = 66_000
     v = (jnp.arange(batch) % 251).astype("bfloat16")[:, None, None, None] * jnp.ones((1, 1, 1, 64), "bfloat16")
     out, pull_back = jax.vjp(lambda v: cb.attention(jnp.zeros_like(v), jnp.zeros_like(v), v), v)
@@ -158,7 +158,7 @@ def test_more_batch_entries_than_a_grid_axis_holds(device):
 
 
 @pytest.mark.gpu
-def test_more_than_2_to_the_31_elements():
+def test_more_than_2_to_the_31_elements(each_backend):
     """Each of k, v, dk and dv takes 4.3 GB."""
     kv_len = 2**24 + 256
     small = normal_case("huge", (1, 128, 1, 128), (1, 128, 1, 128))

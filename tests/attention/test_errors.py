@@ -32,7 +32,7 @@ WRONG = [
     ({"k": floats(1, 300, 2, 64)}, "k must have the batch of q (its batch = 1, batch = 2)"),
     ({"k": floats(2, 300, 2, 32)}, "axis 3 of k must be dim, as in q (its size = 32, dim = 64)"),
     ({"v": floats(2, 299, 2, 64)}, "axis 1 of v must be kv_len, as in k (its size = 299, kv_len = 300)"),
-    ({"v": floats(2, 300, 2, 128)}, "axis 3 of v must be dim"),
+    ({"v": floats(2, 300, 2, 0)}, "the dim of v must be at least 1"),
     ({"k": floats(2, 300, 4, 64)}, 'layout="bhsd" (heads = 6, kv_heads = 4)'),
     ({"k": floats(2, 300, 0, 64)}, "heads must be a multiple of kv_heads"),
     ({"q": floats(2, 200, 6, 0)}, "dim must be at least 1"),

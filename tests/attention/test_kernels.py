@@ -82,13 +82,14 @@ def test_an_illegal_config_is_refused_with_the_reason(for_hopper, choices, confi
     [
         ("sm_80", {}, r"tuned: needs a Hopper card \(sm_90\), found sm_80"),
         ("sm_90a", {"dim": 96}, "tuned: needs dim 64 or 128, found 96"),
+        ("sm_90a", {"v_dim": 64}, "tuned: needs v to have the dim of q and k, 128, found 64"),
         ("sm_90a", {"dtype": "float32"}, "tuned: needs bfloat16 or float16, found float32"),
     ],
 )
 def test_what_the_kernels_cannot_serve_is_named(monkeypatch, arch, choices, reason):
     monkeypatch.setenv("CUBIND_ARCH", arch)
     with pytest.raises(cb.Unsupported, match=reason):
-        plans(plain_case(**choices))
+        plans(plain_case(**choices), backend="tuned")
 
 
 def test_the_manual_and_the_config_type_list_every_knob():

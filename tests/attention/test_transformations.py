@@ -81,7 +81,7 @@ def test_vmap_over_some_operands(device, mapped):
         assert_accurate(case_of(f"entry {index} of vmap over {mapped}", shared | own[index]), entry(got, index))
 
 
-def test_nested_vmap_over_different_operands(device):
+def test_nested_vmap_over_different_operands(each_backend):
     shared = operands(make_case(0))
     outer = [{name: operands(make_case(seed))[name] for name in ("q", "sinks")} for seed in (1, 2)]
     inner = [{name: operands(make_case(seed))[name] for name in ("k", "mask")} for seed in (3, 4, 5)]
@@ -140,7 +140,7 @@ def test_new_masks_and_lengths_compile_nothing(device, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("block_size", [64, 128, None])
-def test_deterministic_gradients_have_the_same_bits(device, block_size):
+def test_deterministic_gradients_have_the_same_bits(each_backend, block_size):
     rng = np.random.default_rng(0)
     mask = block_size and random_mask(rng, (1, 4, 1024 // block_size), 1024 // block_size, block_size, wild=True)
     case = normal_case("", (1, 1024, 4, 128), (1, 1024, 1, 128), mask, sinks=np.ones(4, np.float32), deterministic=True)

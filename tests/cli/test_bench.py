@@ -23,6 +23,7 @@ def short_samples(monkeypatch):
         ("mxfp8/dequantize-colwise-128x256", ["cubind", "copy"]),
         ("attention/block128-dim64-density0.500-forward", ["cubind", "cuDNN, dense"]),
         ("attention/block128-dim64-density0.500-backward", ["cubind", "cuDNN, dense"]),
+        ("portable/full-dim128-backward", ["cubind"]),
         ("workloads/video-training", ["cubind", "cuDNN, dense"]),
         ("scaling/tokens256-listed1-forward", ["cubind"]),
         ("vmap/large", ["cubind", "unbatched", "vmap without a signature"]),

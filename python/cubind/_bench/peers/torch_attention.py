@@ -31,6 +31,14 @@ def dense_cudnn(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool)
         return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=grouped)
 
 
+def flash_attention_2(sets: Sets, causal: bool, backward: bool) -> Replay:
+    def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal)
+
+    return one_pass(attend, on_gpu(sets), backward)
+
+
 def flex(sets: Sets, pattern: TopK, backward: bool) -> Replay:
     tensors = on_gpu(sets)
     return one_pass(_flex_on(flex_mask(pattern, tensors[0][0].device)), tensors, backward)

@@ -110,7 +110,7 @@ def _pull_back(attend: Callable[..., Any], q: Any, k: Any, v: Any, mask: Any) ->
 
 
 def _in_cubind(problem: Problem, config: Config | None) -> Replay:
-    return _in_jax(problem, problem.attend(config))
+    return in_jax(problem, problem.attend(config))
 
 
 def cudnn_frontend(q: Any, k: Any, v: Any, mask: Any) -> Any:
@@ -118,7 +118,7 @@ def cudnn_frontend(q: Any, k: Any, v: Any, mask: Any) -> Any:
     return cudnn_sparse.attention(q, k, v, mask.indices, mask.counts, block=block, full_rows=True)
 
 
-def _in_jax(problem: Problem, attend: Callable[..., Any]) -> Replay:
+def in_jax(problem: Problem, attend: Callable[..., Any]) -> Replay:
     """The mask is an argument of the program, so whatever is derived from it is derived in every call."""
     mask = block_mask(problem.pattern) if problem.pattern else None
     if not problem.backward:
@@ -154,6 +154,6 @@ def _case(problem: Problem, options: Options) -> Case:
         job = Job("cubind._bench.peers.torch_attention", "compile_flex", arguments)
         contestants.append(Contestant("FlexAttention", functools.partial(_in_torch, problem), problem.flops, job=job))
         if problem.dim == 128 or not problem.backward:
-            build = functools.partial(_in_jax, problem, cudnn_frontend)
+            build = functools.partial(in_jax, problem, cudnn_frontend)
             contestants.append(Contestant("cuDNN Frontend", build, problem.flops))
     return Case(problem.name, contestants, "TFLOP/s", rounds=5)
