@@ -1,6 +1,6 @@
 """cubind: GPU kernels, compiled at run time, as first-class ops."""
 
-from cubind import cutedsl, mxfp8
+from cubind import cutedsl, flax, mxfp8, transformers
 from cubind._arguments import Buffer, Pointer, Scalar, TensorMap
 from cubind._attention import attention
 from cubind._attention_config import AttentionConfig
@@ -16,6 +16,7 @@ from cubind._frameworks import XLA_TARGETS
 from cubind._module import Kernel, Module
 from cubind._op import Op, op
 from cubind._plan import Plan
+from cubind._ring import ring_attention
 from cubind._spec import Spec, ceil_div, maximum, minimum
 
 __all__ = [
@@ -46,8 +47,11 @@ __all__ = [
     "ceil_div",
     "check",
     "cutedsl",
+    "flax",
     "maximum",
     "minimum",
     "mxfp8",
     "op",
+    "ring_attention",
+    "transformers",
 ]

@@ -98,16 +98,19 @@ def test_the_persistent_cache_serves_a_second_process(device, tmp_path):
     assert second == first[::-1]
 
 
-def test_two_processes_share_out_batch_and_heads():
+def test_two_processes_share_out_batch_and_heads_and_form_a_ring():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     program = """
         import functools, os
         import jax, numpy as np
+        from jax.experimental import multihost_utils
         from jaxlib import _jax
         import cubind as cb
+        from attention_cases import assert_accurate, normal_case, random_mask
         from meshes import make_mesh, run
+        from ring_cases import on_ring
         from transform_ops import plain_weighted, weighted, whole_numbers, with_gradients
 
         # Gloo would listen on the address of the host's name.
@@ -133,6 +136,13 @@ def test_two_processes_share_out_batch_and_heads():
             assert not result.is_fully_addressable
             for shard in result.addressable_shards:
                 np.testing.assert_allclose(shard.data, np.asarray(whole)[shard.index], rtol=1e-4, atol=1e-4)
+
+        mask = random_mask(np.random.default_rng(0), (1, 2, 4), 4, 64)
+        case = normal_case("ring", (1, 256, 2, 16), (1, 256, 1, 16), mask, causal=True)
+        function, inputs = on_ring(case, make_mesh("auto", ring=4))
+        results = jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})(inputs)
+        assert not results["dk"].is_fully_addressable
+        assert_accurate(case, multihost_utils.process_allgather(results, tiled=True))
         print("checked")
     """
     settings = {

@@ -1,0 +1,113 @@
+"""Checks a call of ring attention, and cuts its arrays into the pieces that the passes work on."""
+
+import dataclasses
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from cubind._attention import attention
+from cubind._block_mask import BlockMask
+from cubind._errors import InvalidArgument, Unsupported
+from cubind._jax.gradient import with_gradient
+from cubind._jax.mesh_types import vary_alike
+from cubind._jax.ring_passes import Operands, Passes
+from cubind._jax.ring_schedule import Ring
+from cubind._spec import Array
+
+_OP = "ring_attention"
+
+
+def ring_attention(q: Array, k: Array, v: Array, mask: BlockMask | None, axis_name: Hashable, **options: Any) -> Any:
+    size = _ring_size(axis_name)
+    _check_shard(q, k, v, mask, options)
+    heads_first = "bhsd" in str(options["layout"]).lower()
+    token_axis = 2 if heads_first else 1
+    ring = Ring(axis_name, size, bool(options["causal"]), k.shape[token_axis], int(mask.block_size) if mask else 1)
+    _check_ring(ring, q.shape[token_axis], mask, options["causal"])
+    if size == 1:
+        return attention(q, k, v, mask, **options)
+
+    ids = options["segment_ids"]
+    q_ids, kv_ids = ids if isinstance(ids, tuple | list) else (ids, ids)
+    device = jax.lax.axis_index(axis_name)
+
+    def in_pieces(**arrays: tuple[Array | None, int]) -> Operands:
+        return {
+            name: ring.to_pieces(vary_alike((jnp.asarray(array), device))[0], axis)
+            for name, (array, axis) in arrays.items()
+            if array is not None
+        }
+
+    indices, counts, sizes = (mask.indices, mask.counts, mask.kv_block_sizes) if mask else (None, None, None)
+    rows = in_pieces(q=(q, token_axis), indices=(indices, 2), counts=(counts, 2), q_segment_ids=(q_ids, 1))
+    keys = in_pieces(k=(k, token_axis), v=(v, token_axis), kv_segment_ids=(kv_ids, 1))
+    whole = {"kv_block_sizes": sizes, "kv_lengths": options["kv_lengths"], "sinks": options["sinks"]}
+    whole = {name: jnp.asarray(array) for name, array in whole.items() if array is not None}
+    attributes = {name: options[name] for name in ("scale", "softcap", "layout", "deterministic")}
+    attributes["block_size"] = mask and mask.block_size
+    passes = Passes(ring, heads_first, attributes, options["backend"], options["config"])
+    out, lse = _differentiable(passes, rows, keys, whole)
+    out = ring.to_shard(out, token_axis)
+    return (out, ring.to_shard(lse, 2)) if options["return_lse"] else out
+
+
+def _differentiable(passes: Passes, *groups: Operands) -> Any:
+    def forward(*groups: Operands) -> tuple[Any, Any]:
+        results = passes.forward(*groups)
+        return results, (groups, results)
+
+    def backward(residuals: Any, cotangents: tuple[Array, Array]) -> tuple[Operands, ...]:
+        (rows, keys, whole), results = residuals
+        more = dict(zip(("out", "lse", "d_out", "d_lse"), (*results, *cotangents), strict=True))
+        gradients = passes.backward(rows | more, keys, whole)
+        return tuple({name: gradients.get(name) for name in group} for group in (rows, keys, whole))
+
+    return with_gradient(passes.forward, forward, backward)(*groups)
+
+
+def _ring_size(axis_name: Hashable) -> int:
+    if isinstance(axis_name, tuple | list):
+        raise InvalidArgument(f"{_OP}: axis_name is {axis_name!r:.80}; name the one axis that splits the sequence")
+    try:
+        return jax.lax.axis_size(axis_name)
+    except NameError:
+        raise InvalidArgument(
+            f"{_OP}: axis_name is {axis_name!r:.80}, but no such axis is mapped here; call it inside jax.shard_map, "
+            "with the sequence split over that axis"
+        ) from None
+
+
+def _check_shard(q: Array, k: Array, v: Array, mask: Any, options: dict[str, Any]) -> None:
+    """A shard must be a valid call of `attention`, but for what covers the whole sequence."""
+    if isinstance(mask, BlockMask):
+        mask = dataclasses.replace(mask, kv_block_sizes=None)
+    causal = "top_left" if options["causal"] is True else options["causal"]
+    try:
+        jax.eval_shape(lambda: attention(q, k, v, mask, **options | {"causal": causal}))
+    except (InvalidArgument, Unsupported) as error:
+        raise type(error)(f"{_OP}: on each device's shard, {str(error).removeprefix('attention: ')}") from None
+
+
+def _check_ring(ring: Ring, q_len: int, mask: BlockMask | None, causal: Any) -> None:
+    if not isinstance(ring.kv_len, int) or not isinstance(q_len, int):
+        raise InvalidArgument(f"{_OP}: a shard has q_len={q_len} and kv_len={ring.kv_len}; they cannot be symbolic")
+    if "bottom_right" in str(causal).lower() or (ring.causal and q_len != ring.kv_len):
+        raise InvalidArgument(
+            f"{_OP}: causal is {causal!r}, and a shard has q_len={q_len} and kv_len={ring.kv_len}; a ring takes "
+            'causal=True or "top_left", with equal lengths'
+        )
+    if ring.size * ring.kv_len >= 1 << 30:
+        raise InvalidArgument(f"{_OP}: the sequence has {ring.size * ring.kv_len} keys; it must stay below 2^30")
+    if ring.size > 1 and (q_len % ring.block or ring.kv_len % ring.block):
+        raise InvalidArgument(
+            f"{_OP}: a shard has q_len={q_len} and kv_len={ring.kv_len}, so blocks of {ring.block} would straddle "
+            f"devices; pad the sequence to a multiple of {ring.size * ring.block}, and pass kv_lengths"
+        )
+    blocks = ring.size * -(-ring.kv_len // ring.block)
+    if mask and mask.kv_block_sizes is not None and (shape := jnp.shape(mask.kv_block_sizes))[-1:] != (blocks,):
+        raise InvalidArgument(
+            f"{_OP}: kv_block_sizes has shape {shape}, but the whole sequence has {blocks} KV blocks; give every "
+            "device all of it, with P() as its entry of in_specs"
+        )

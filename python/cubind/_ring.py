@@ -1,0 +1,69 @@
+"""Attention over a sequence that is split among devices."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from cubind import _frameworks
+from cubind._attention_config import AttentionConfig
+from cubind._block_mask import BlockMask
+from cubind._errors import InvalidArgument
+from cubind._spec import Array
+
+
+def ring_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: BlockMask | None = None,
+    *,
+    axis_name: Hashable,
+    causal: bool | str | None = False,
+    kv_lengths: Array | None = None,
+    segment_ids: Array | tuple[Array, Array] | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Array | None = None,
+    layout: str = "bshd",
+    deterministic: bool = False,
+    return_lse: bool = False,
+    backend: str | None = None,
+    config: AttentionConfig | Mapping[str, int] | None = None,
+) -> Any:
+    """Inside `jax.shard_map`, this device's part of `attention` over the whole sequence.
+
+    Keys and values pass around the ring of devices, so that memory does not grow with its size. The arguments that
+    are not listed here are those of `attention`.
+
+    Args:
+        q: This device's stretch of the sequence. k, v and segment_ids are split likewise, and so are the results.
+        mask: The lists of this device's query blocks. Their indices count blocks of the whole sequence, and
+            kv_block_sizes covers all of it.
+        axis_name: The mesh axis over which the sequence is split.
+        causal: True or "top_left"; it needs equal lengths. Every device then does the same work.
+        kv_lengths: int32 [batch], counted in the whole sequence.
+    """
+    adapter = _frameworks.adapter_for("ring_attention", {"q": q, "k": k, "v": v})
+    if adapter is not sys.modules.get("cubind._jax"):
+        raise InvalidArgument(f"ring_attention: q is a {type(q).__name__}; call it on JAX arrays, inside jax.shard_map")
+    return importlib.import_module("cubind._jax.ring").ring_attention(
+        q,
+        k,
+        v,
+        mask,
+        axis_name,
+        causal=causal,
+        kv_lengths=kv_lengths,
+        segment_ids=segment_ids,
+        scale=scale,
+        softcap=softcap,
+        sinks=sinks,
+        layout=layout,
+        deterministic=deterministic,
+        return_lse=return_lse,
+        backend=backend,
+        config=config,
+    )

@@ -1,0 +1,1 @@
+"""What makes cubind an attention implementation of Hugging Face Transformers."""

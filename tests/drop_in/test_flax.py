@@ -1,0 +1,118 @@
+"""Flax's layers give the same with our attention_fn as with their own."""
+
+import functools
+import runpy
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import cubind as cb
+from attention_reference import allowed, times_seen
+
+nn = pytest.importorskip("flax.linen")
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def ours(**options):
+    return functools.partial(cb.flax.attention_fn, **options)
+
+
+def variables_of(layer, x):
+    """Seeded weights and an empty cache, with no compilation."""
+    shapes = jax.eval_shape(layer.init, jax.random.key(0), x)
+    variables = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
+    return variables | {"params": jax.tree.map(lambda x: normal(*x.shape, seed=x.size) / 4, shapes["params"])}
+
+
+def assert_close(results, expected):
+    for result, wanted in zip(jax.tree.leaves(results), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(result, wanted, atol=2e-4, rtol=1e-4)
+
+
+def test_linen_with_a_block_mask_and_gradients():
+    x, mask = normal(2, 200, 16), cb.BlockMask.sliding_window(200, (1, 0), 64, causal=True)
+    stock = nn.MultiHeadAttention(2, dropout_rate=0.5, deterministic=True)
+    variables = variables_of(stock, x)
+
+    def results(layer, mask):
+        out, pull_back = jax.vjp(lambda x: layer.apply(variables, x, mask=mask), x)
+        return out, pull_back(x)
+
+    tokens = times_seen(mask, 2, 2, 200, 200) * allowed(2, 200, 200, causal=True)
+    expected = jax.jit(results, static_argnums=0)(stock, tokens)
+    assert_close(jax.jit(results, static_argnums=0)(stock.clone(attention_fn=ours(causal=True)), mask), expected)
+
+
+@pytest.mark.parametrize("batch", [(), (2, 3)])
+def test_any_batch_with_a_mask_of_keys(batch):
+    q, k, mask = normal(*batch, 5, 2, 8), normal(*batch, 9, 2, 8, seed=1), normal(*batch[1:], 1, 1, 9) > -0.2
+    results = (jax.jit(function)(q, k, k, mask=mask) for function in (ours(), nn.dot_product_attention))
+    assert_close(*results)
+
+
+def test_decoding_matches_the_whole_sequence():
+    x = normal(2, 6, 16)
+    layer = nn.MultiHeadAttention(2, decode=True, attention_fn=ours(causal=True, window=(2, 0)))
+    variables = variables_of(layer, x)
+    step, outs = jax.jit(functools.partial(layer.apply, mutable="cache")), []
+    for token in np.split(x, 6, axis=1):
+        out, cache = step(variables, token)
+        variables |= cache
+        outs.append(out)
+    expected = jax.jit(nn.MultiHeadAttention(2).apply)(variables, x, mask=allowed(2, 6, 6, True, (2, 0)))
+    assert_close(np.concatenate(outs, axis=1), expected)
+
+
+def test_nnx_with_grouped_heads():
+    from flax import nnx
+
+    def out_of(attention_fn, **keywords):
+        def layer(x):
+            options = {"num_kv_heads": 2, "decode": False, "kernel_init": lambda key, shape, dtype: normal(*shape) / 4}
+            return nnx.MultiHeadAttention(4, 16, attention_fn=attention_fn, rngs=nnx.Rngs(0), **options)(x, **keywords)
+
+        return jax.jit(layer)(normal(2, 7, 16))
+
+    expected = out_of(nnx.dot_product_attention, mask=allowed(2, 7, 7, causal=True))
+    assert_close(out_of(cb.flax.attention_fn, is_causal=True), expected)
+
+
+@pytest.mark.parametrize(
+    ("fields", "keywords", "name"),
+    [
+        ({"dropout_rate": 0.1, "deterministic": False}, {"dropout_rng": 0}, "dropout_rate=0.1"),
+        ({}, {"sow_weights": True}, "sow_weights"),
+        ({}, {"mask": np.ones((1, 1, 4, 4))}, r"mask has shape \(1, 1, 4, 4\)"),
+        ({"attention_fn": ours(bias=np.ones((1, 1, 4, 4)))}, {}, "bias"),
+        ({"attention_fn": ours(layout="bhsd")}, {}, "layout"),
+        (dict.fromkeys(("qk_attn_weights_einsum_cls", "attn_weights_value_einsum_cls"), lambda: jnp.einsum), {}, "qk_"),
+    ],
+)
+def test_what_it_cannot_honour_is_refused_by_name(fields, keywords, name):
+    layer = nn.MultiHeadAttention(1, **{"attention_fn": cb.flax.attention_fn, **fields})
+    with pytest.raises(cb.Unsupported, match=f"flax.attention_fn: {name}"):
+        jax.eval_shape(lambda: layer.init(jax.random.key(0), normal(1, 4, 8), **keywords))
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"mask": np.ones((1, 1, 1, 5))}, "it must fit"),
+        ({"mask": np.ones(4), "segment_ids": np.ones((1, 4), np.int32)}, "both set"),
+        (dict.fromkeys(("mask", "block_mask"), cb.BlockMask.sliding_window(4, (1, 1))), "pass one of them"),
+    ],
+)
+def test_bad_masks(keywords, message):
+    with pytest.raises(cb.InvalidArgument, match=message):
+        jax.eval_shape(ours(**keywords), *normal(3, 1, 4, 1, 8))
+
+
+def test_the_example_learns_with_one_compilation(device):
+    pytest.importorskip("optax")
+    assert runpy.run_path(str(Path(__file__).parents[2] / "examples" / "flax_top_k.py"))["step"]._cache_size() == 1
