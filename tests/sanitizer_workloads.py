@@ -11,6 +11,7 @@ import numpy as np
 
 import cubind as cb
 from attention_plans import run_directly
+from paged_cases import random_case
 from user_kernels import reversed_in_smem, scaled
 
 
@@ -63,7 +64,15 @@ def attention(block_size, dim, config=None, **options):
     run_directly(q, kv, kv, cb.BlockMask(indices, counts, block_size, sizes), config, **rules, **options)
 
 
+def paged_attention():
+    """Both schedules, with junk in the page table and the lists."""
+    case = random_case([420, 200], lists=(2, 2, 6), padding=(2,), wild=True, sinks=True, q_len=3)
+    for keywords in ({"config": {"splits": 4}}, {"config": {"splits": 0}}, {"backend": "portable"}):
+        run(case.plan(**keywords), *case.arrays())
+
+
 WORKLOADS = {
+    "paged_attention": paged_attention,
     "attention_128": lambda: attention(128, 128),
     "attention_64": lambda: attention(64, 128),
     "attention_dense": lambda: attention(None, 64),

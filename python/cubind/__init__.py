@@ -15,6 +15,7 @@ from cubind._errors import CompileError, Error, FallbackError, FallbackWarning, 
 from cubind._frameworks import XLA_TARGETS
 from cubind._module import Kernel, Module
 from cubind._op import Op, op
+from cubind._paged_attention import paged_attention
 from cubind._plan import Plan
 from cubind._ring import ring_attention
 from cubind._spec import Spec, ceil_div, maximum, minimum
@@ -52,6 +53,7 @@ __all__ = [
     "minimum",
     "mxfp8",
     "op",
+    "paged_attention",
     "ring_attention",
     "transformers",
 ]

@@ -67,18 +67,16 @@ def attention(
     Returns:
         An array like q with the dim of v, or with `return_lse` the pair of it and lse.
     """
-    if mask is not None and not isinstance(mask, BlockMask):
-        raise InvalidArgument(
-            f"attention: mask is a {type(mask).__module__}.{type(mask).__name__}; pass a cubind.BlockMask, which "
-            "BlockMask.from_dense makes from a boolean block map, and BlockMask.from_flex from FlexAttention's mask"
-        )
+    check_mask("attention", mask)
     if not isinstance(return_lse, bool | np.bool_):
         raise InvalidArgument(
             f"attention: return_lse is {return_lse!r:.80}; pass True or False, and mark it static under jax.jit"
         )
-    left, right = (None, None) if window is None else _pair("window", window, "(left, right)")
+    left, right = window_sides("attention", window)
     if isinstance(segment_ids, tuple | list):
-        q_segment_ids, kv_segment_ids = _pair("segment_ids", segment_ids, "one array, or a pair for q and kv")
+        q_segment_ids, kv_segment_ids = _pair(
+            "attention: segment_ids", segment_ids, "one array, or a pair for q and kv"
+        )
     else:
         q_segment_ids = kv_segment_ids = segment_ids
     optional = {
@@ -116,11 +114,23 @@ def attention(
     return tuple(outputs) if return_lse else outputs[0]
 
 
+def check_mask(op: str, mask: Any) -> None:
+    if mask is not None and not isinstance(mask, BlockMask):
+        raise InvalidArgument(
+            f"{op}: mask is a {type(mask).__module__}.{type(mask).__name__}; pass a cubind.BlockMask, which "
+            "BlockMask.from_dense makes from a boolean block map, and BlockMask.from_flex from FlexAttention's mask"
+        )
+
+
+def window_sides(op: str, window: Any) -> tuple[Any, Any]:
+    return (None, None) if window is None else _pair(f"{op}: window", window, "(left, right)")
+
+
 def _pair(name: str, value: Any, expected: str) -> tuple[Any, Any]:
     if not isinstance(value, tuple | list):
-        raise InvalidArgument(f"attention: {name} is {value!r:.80}; pass {expected}")
+        raise InvalidArgument(f"{name} is {value!r:.80}; pass {expected}")
     if len(value) != 2:
-        raise InvalidArgument(f"attention: {name} has length {len(value)}; pass {expected}")
+        raise InvalidArgument(f"{name} has length {len(value)}; pass {expected}")
     return value[0], value[1]
 
 

@@ -6,6 +6,7 @@
 #include "cubind/dispatch/operation.h"
 #include "cubind/jit/module.h"
 #include "cubind/ops/attention/api.h"
+#include "cubind/ops/attention/paged/api.h"
 #include "cubind/ops/mxfp8/api.h"
 #include "cubind/ops/mxfp8/product_api.h"
 #include "cubind/plan/plan_file.h"

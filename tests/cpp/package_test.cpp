@@ -111,6 +111,27 @@ TEST(TypedEntries, AttentionTakesItsOptions) {
   EXPECT_EQ(backward.outputs().size(), 3);
 }
 
+TEST(TypedEntries, PagedAttentionTakesItsOptions) {
+  const std::array<int64_t, 4> q_shape = {1, 1, 1, 1};
+  const std::array<int64_t, 4> pages_shape = {2, 2, 1, 1};
+  const std::array<int64_t, 2> table_shape = {1, 2};
+  const std::array<int64_t, 1> lengths_shape = {1};
+  std::array<float, 4> values = {1, 2, 4, 8};
+  std::array<int32_t, 2> page_numbers = {1, 0};
+  int32_t length = 3;
+  float query = 1;
+  float out = 0;
+  const Tensor q{&query, DType::kFloat32, q_shape};
+  const Tensor pages{values.data(), DType::kFloat32, pages_shape};
+  const Tensor table{page_numbers.data(), DType::kInt32, table_shape};
+  const Tensor lengths{&length, DType::kInt32, lengths_shape};
+  const attention::PagedInputs inputs{q.spec(), pages.spec(), pages.spec(), table.spec(), lengths.spec()};
+  attention::decode(inputs, {.window_left = 1, .scale = 0})
+      .run_on_cpu({q, pages, pages, table, lengths, {&out, q.dtype, q_shape}});
+  EXPECT_FLOAT_EQ(out, 4.5);
+  EXPECT_EQ(attention::decode(inputs, {.return_lse = true}).outputs().at(1).name, "lse");
+}
+
 TEST(TypedEntries, PlanForTheirDeviceUnderThePolicy) {
   constexpr int kAmpere = 2;
   const Operation quantize = mxfp8::quantize({{64, 64}, DType::kBfloat16});

@@ -8,7 +8,19 @@ from typing import Protocol, cast
 from cubind._bench.case import Case, Options
 from cubind._errors import InvalidArgument
 
-NAMES = ("mxfp8", "attention", "portable", "workloads", "scaling", "vmap", "launch", "eager", "compile", "cpu")
+NAMES = (
+    "mxfp8",
+    "attention",
+    "portable",
+    "workloads",
+    "scaling",
+    "decode",
+    "vmap",
+    "launch",
+    "eager",
+    "compile",
+    "cpu",
+)
 """In the order they run. Those that time the host come last, when the compilers are done."""
 
 

@@ -1,0 +1,33 @@
+// The typed entry of paged attention. docs/paged-attention.md has the contract.
+#pragma once
+
+#include "cubind/dispatch/operation.h"
+
+namespace cubind::attention {
+
+/// Tensors are passed in the order of these fields, without those that are left out.
+struct PagedInputs {
+  Spec q;
+  Spec k_pages;
+  Spec v_pages;
+  Spec page_table;
+  Spec kv_lengths;
+  std::optional<Spec> sinks{};
+  std::optional<Spec> indices{};  ///< With counts, the block mask.
+  std::optional<Spec> counts{};
+  std::optional<Spec> kv_block_sizes{};
+};
+
+struct PagedOptions {
+  int block_size = 128;  ///< Of the mask, if there is one.
+  std::optional<int64_t> window_left{};
+  std::optional<double> scale{};
+  std::optional<double> softcap{};
+  bool return_lse = false;
+  BackendOptions backend{};
+};
+
+/// Gives out and, with `return_lse`, lse.
+Operation decode(const PagedInputs& inputs, const PagedOptions& options = {});
+
+}  // namespace cubind::attention

@@ -1,0 +1,80 @@
+// What a block does with its share of a unit. Its warps take tiles in turn, each through a ring of its own, and do not
+// meet until the end.
+//
+// `Kernel` gives Element, kTiling, kWideFetch and kOverlap.
+#pragma once
+
+#include "cubind/ops/attention/paged/merge.cuh"
+
+namespace cubind::attention::paged {
+
+/// When the next kernel of the stream may start. With kNever, this one does not start early either.
+enum class Overlap { kNever, kAfterKeys, kAtOnce };
+
+template <class Kernel>
+__device__ __forceinline__ void start_kernel() {
+  if constexpr (Kernel::kOverlap != Overlap::kNever) wait_for_previous_kernel();
+  if constexpr (Kernel::kOverlap == Overlap::kAtOnce) let_next_kernel_start();
+}
+
+template <class Kernel>
+__device__ __forceinline__ void near_end_of_kernel() {
+  if constexpr (Kernel::kOverlap == Overlap::kAfterKeys) let_next_kernel_start();
+}
+
+template <class Kernel>
+struct Block {
+  static constexpr Tiling kTiling = Kernel::kTiling;
+  static constexpr int kDim = kTiling.dim;
+  static constexpr int kRows = kTiling.rows;
+  static constexpr int kWarps = kTiling.warps;
+  static constexpr int kStages = kTiling.stages;
+  static constexpr int kThreads = 32 * kWarps;
+  static constexpr int kRowItems = kDim / 4;
+
+  union {
+    Stage<kDim> ring[kStages];
+    Sums<kRows, kDim> sums;
+  } warps[kWarps];
+  float2 weights[kWarps][kRows];
+
+  /// `share` is the block's, in which a step is a tile for each warp.
+  __device__ __forceinline__ void attend(const Unit& unit, const Keys& keys, Share share) {
+    const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
+    Softmax<Kernel> softmax(unit);
+    Loader<Kernel> loader(unit, keys, {share.begin + warp, share.stride, share.limit});
+    Span in_flight[kStages] = {};
+    // The first steps only fill the ring. One loop for both keeps the code short, and it all has to be fetched.
+#pragma unroll 1
+    for (int step = 0, slot = 0;; ++step, slot = slot + 1 == kStages ? 0 : slot + 1) {
+      Stage<kDim>& stage = warps[warp].ring[slot];
+      if (step >= kStages) {
+        if (in_flight[0].end == 0) break;
+        wait_for_copies<kStages - 1>();
+        __syncwarp();
+        softmax.attend(stage, in_flight[0], keys.length);
+        __syncwarp();
+      }
+#pragma unroll
+      for (int i = 1; i < kStages; ++i) in_flight[i - 1] = in_flight[i];
+      in_flight[kStages - 1] = loader.load_next(stage);
+      commit_copies();
+    }
+    softmax.store(warps[warp].sums, weights[warp]);
+    __syncthreads();
+  }
+
+  /// After `attend`, calls `take(item, partial)` for each item of the unit.
+  template <class Take>
+  __device__ __forceinline__ void merge_warps(const Unit& unit, const Take& take) {
+#pragma unroll 1
+    for (uint32_t item = threadIdx.x; item < unit.rows * kRowItems; item += kThreads) {
+      const int row = item / kRowItems;
+      take(item, merge<kWarps>(kWarps, [&](int warp) {
+             return Partial{warps[warp].sums[row][item % kRowItems], weights[warp][row]};
+           }));
+    }
+  }
+};
+
+}  // namespace cubind::attention::paged

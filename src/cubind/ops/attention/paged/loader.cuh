@@ -1,0 +1,142 @@
+// How a warp finds its tiles of keys, and copies them to shared memory.
+#pragma once
+
+#include "cubind/device/mma.cuh"
+#include "cubind/ops/attention/paged/params.cuh"
+
+namespace cubind::attention::paged {
+
+/// 16 keys or values. Chunk c of row r lies in place c ^ (r % 8), which spreads a column over all the banks.
+template <int kDim>
+struct Tile {
+  static constexpr int kRowBytes = 2 * kDim;
+
+  uint4 chunks[kTileKeys][kDim / 8];
+
+  /// The offset of a lane's own row and chunk.
+  static __device__ __forceinline__ uint32_t offset_of(uint32_t row, uint32_t chunk) {
+    return row * kRowBytes + (chunk ^ row % 8) * 16;
+  }
+
+  /// So many rows and chunks on from `offset`. Neither may share a bit with the lane's own. Written this way, constant
+  /// steps fold into the instruction.
+  __device__ __forceinline__ const uint4& at(uint32_t offset, int rows, int chunks) const {
+    const char* place = reinterpret_cast<const char*>(this) + (offset ^ (chunks ^ rows) % 8 * 16);
+    return *reinterpret_cast<const uint4*>(place + (rows * kRowBytes + chunks / 8 * 128));
+  }
+};
+
+template <int kDim>
+struct Stage {
+  Tile<kDim> k, v;
+};
+
+/// A tile's place in its sequence. The keys from `end` on are not real, and an `end` of 0 means that there is no tile.
+struct Span {
+  int position;
+  int end;
+};
+
+/// Tiles `begin`, `begin + stride` and so on of a unit, up to `limit` or to the unit's last.
+struct Share {
+  int begin;
+  int stride;
+  int limit;
+};
+
+/// Each lane looks up one tile, so the chain from list to page table to keys is paid for once in 32 tiles. The lookup
+/// does not wait for the count or the length: it follows whatever is in range, and they then say what was real.
+template <class Kernel>
+class Loader {
+  static constexpr int kDim = Kernel::kTiling.dim;
+  static constexpr int kRowLanes = kDim % 128 == 0 ? 16 : 8;
+
+ public:
+  __device__ __forceinline__ Loader(const Unit& unit, const Keys& keys, Share share)
+      : unit_(unit), keys_(keys), share_(share) {
+    const Params& params = unit.params;
+    const uint32_t offset_bytes = lane_index() / kRowLanes * params.token_bytes + lane_index() % kRowLanes * 16 +
+                                  params.teams_per_kv_head.quotient(unit.team) * 2 * unit.features.dim;
+    k_ = reinterpret_cast<const char*>(unit.of(params.k_pages)) + offset_bytes;
+    v_ = reinterpret_cast<const char*>(unit.of(params.v_pages)) + offset_bytes;
+    look_up();
+  }
+
+  /// Starts to copy the next tile that has real keys, if there is one.
+  __device__ __forceinline__ Span load_next(Stage<kDim>& stage) {
+    while (pending_ == 0) {
+      if (share_.begin >= min(share_.limit, keys_.tiles)) return {0, 0};
+      look_up();
+    }
+    const int lane = __ffs(pending_) - 1;
+    pending_ &= pending_ - 1;
+    const Span span = {__shfl_sync(kWholeWarp, span_.position, lane), __shfl_sync(kWholeWarp, span_.end, lane)};
+    const uint64_t offset = uint64_t{__shfl_sync(kWholeWarp, place_, lane)} * (kTileKeys * unit_.params.token_bytes);
+    copy(stage.k, k_ + offset, span);
+    copy(stage.v, v_ + offset, span);
+    return span;
+  }
+
+ private:
+  __device__ __forceinline__ void look_up() {
+    const Params& params = unit_.params;
+    const int tile = share_.begin + lane_index() * share_.stride;
+    share_.begin += 32 * share_.stride;
+    bool exists = tile < share_.limit;
+    uint32_t logical = keys_.first / kTileKeys + tile;
+    int end = keys_.length;
+    int block_end = end;
+    uint32_t block = 0;
+    if (unit_.features.has_mask) {
+      block = load_if(exists, unit_.list() + (tile >> params.block_shift), -1);
+      exists = block < params.kv_blocks;
+      logical = (block << params.block_shift) + (tile & ((1 << params.block_shift) - 1));
+    }
+    const uint32_t slot = params.page_tiles.quotient(logical);
+    const uint32_t page = load_if(exists && slot < params.max_pages, unit_.of(params.page_table) + slot, -1);
+    if (unit_.features.has_mask) {
+      const int size = kTileKeys << params.block_shift;
+      const bool padded = exists && params.kv_block_sizes.data != nullptr;
+      block_end = block * size + clamp(load_if(padded, unit_.of(params.kv_block_sizes) + block, size), 0, size);
+    }
+    place_ = (page - slot) * params.page_tiles.value + logical;
+    const uint32_t position = logical * kTileKeys;
+    span_ = {static_cast<int>(position), min(min(end, block_end), static_cast<int>(position + kTileKeys))};
+    pending_ = __ballot_sync(
+        kWholeWarp, (page < params.pages) & (tile < keys_.tiles) & (max(span_.position, keys_.first) < span_.end));
+  }
+
+  /// Keys that no query sees arrive as zeros, so that NaN in them reaches nothing. So do the columns that pad dim.
+  __device__ __forceinline__ void copy(Tile<kDim>& tile, const char* from, Span span) const {
+    const uint32_t offset = Tile<kDim>::offset_of(lane_index() / kRowLanes, lane_index() % kRowLanes);
+#pragma unroll
+    for (int first_row = 0; first_row < kTileKeys; first_row += 32 / kRowLanes) {
+      const int row = first_row + lane_index() / kRowLanes;
+      const int position = span.position + row;
+      const bool real = position < span.end && (!unit_.features.has_window || position >= keys_.first);
+#pragma unroll
+      for (int first_chunk = 0; first_chunk < kDim / 8; first_chunk += kRowLanes) {
+        const int chunk = first_chunk + lane_index() % kRowLanes;
+        const uint32_t to = shared_address(&tile.at(offset, first_row, first_chunk));
+        const char* source = from + uint64_t{unit_.params.token_bytes} * first_row + 16 * first_chunk;
+        const int size_bytes = real && (unit_.features.dim == kDim || 8 * chunk < unit_.features.dim) ? 16 : 0;
+        if constexpr (Kernel::kWideFetch) {
+          copy_async_fetching_256(to, source, size_bytes);
+        } else {
+          copy_async_or_zeros(to, source, size_bytes);
+        }
+      }
+    }
+  }
+
+  const Unit& unit_;
+  const Keys& keys_;
+  Share share_;
+  const char* k_;
+  const char* v_;
+  uint32_t pending_;  ///< The lanes whose tiles are real, and have not been loaded.
+  uint32_t place_;    ///< Of this lane's tile among all those of the pages.
+  Span span_;
+};
+
+}  // namespace cubind::attention::paged
