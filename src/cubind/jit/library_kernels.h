@@ -9,8 +9,8 @@ namespace cubind {
 Binary tuned_binary(std::string_view header, const std::string& kernel, Arch arch,
                     std::map<std::string, std::string> defines = {});
 
-/// An extern "C" kernel of ops/<op_folder>/portable.cu, which the build has compiled. Takes a cubin if one runs on
-/// `arch`, and else the newest PTX that does. Only the sizes of its parameters are known.
+/// A kernel that the build has compiled, of ops/<op_folder>/portable.cu or of the part that a portable.cmake so names.
+/// Takes a cubin if one runs on `arch`, and else the newest PTX that does. Only the sizes of its parameters are known.
 Binary portable_binary(std::string_view op_folder, const std::string& kernel, Arch arch);
 
 }  // namespace cubind
