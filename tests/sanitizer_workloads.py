@@ -45,6 +45,17 @@ def mxfp8(backend):
             run(cb.mxfp8.dequantize.plan(q, dtype, backend=backend), q.data, q.scales)
 
 
+def mxfp8_products(backend):
+    for (m, n, k), direction in [((144, 272, 160), "rowwise"), ((131, 70, 75), "colwise"), ((3, 200, 1056), "rowwise")]:
+        x, w = (normal((lines, k) if direction == "rowwise" else (k, lines)) for lines in (m, n))
+        a, b = cb.mxfp8.quantize(x, direction), cb.mxfp8.quantize(w, direction, scale_layout="swizzled")
+        run(cb.mxfp8.matmul.plan(a, b, backend=backend), a.data, a.scales, b.data, b.scales)
+    x, w, table = (normal(shape, ml_dtypes.bfloat16) for shape in ((150, 136), (192, 136), (150, 64)))
+    run(cb.mxfp8.mla_q_projection.plan(x, w, table, table, backend=backend), x, w, table, table)
+    q = cb.mxfp8.quantize(w)
+    run(cb.mxfp8.mla_q_projection.plan(x, q, table, table, backend=backend), x, q.data, q.scales, table, table)
+
+
 def attention(block_size, dim, config=None, **options):
     """Ragged lengths, every rule, lists full of junk, and a column that is long enough to be split."""
     q_len, kv_len = 700, 200
@@ -80,6 +91,8 @@ WORKLOADS = {
     "user_kernels": user_kernels,
     "mxfp8_tuned": lambda: mxfp8("tuned"),
     "mxfp8_portable": lambda: mxfp8("portable"),
+    "mxfp8_products_tuned": lambda: mxfp8_products("tuned"),
+    "mxfp8_products_portable": lambda: mxfp8_products("portable"),
 }
 
 _FAULTS = cb.Module(r"""

@@ -21,6 +21,8 @@ def short_samples(monkeypatch):
     [
         ("mxfp8/quantize-both-63x72", ["cubind", "copy"]),
         ("mxfp8/dequantize-colwise-128x256", ["cubind", "copy"]),
+        ("matmul/dw", ["cubind", "cuBLAS bf16"]),
+        ("matmul/mla-mxfp8", ["cubind", "cuBLAS bf16"]),
         ("attention/block128-dim64-density0.500-forward", ["cubind", "cuDNN, dense"]),
         ("attention/block128-dim64-density0.500-backward", ["cubind", "cuDNN, dense"]),
         ("portable/full-dim128-backward", ["cubind"]),

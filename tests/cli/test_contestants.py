@@ -15,7 +15,7 @@ from cubind._bench import gpu_lock, jax_replay
 from cubind._bench.case import PAST_L2_BYTES, Options, sets_to_rotate
 from cubind._bench.copies import copy_kernel
 from cubind._bench.peers import xla_mxfp8
-from cubind._bench.suites import attention, launch, mxfp8
+from cubind._bench.suites import attention, launch, matmul, mxfp8
 from cubind._bench.top_k import TopK
 from cubind._bench.worker import Job, Worker, in_fresh_processes
 
@@ -61,6 +61,20 @@ def test_the_xla_casts_give_our_bytes(device, direction):
     widened = jax.jit(lambda *parts: xla_mxfp8.dequantize(*parts, block))(data, codes)
     np.testing.assert_array_equal(as_bytes(widened), as_bytes(cb.mxfp8.dequantize(q, jnp.bfloat16)))
     assert mxfp8.least_bytes(x.shape, direction) == x.nbytes + q.data.nbytes + q.scales.nbytes
+
+
+def test_the_peers_give_our_product(device):
+    torch = pytest.importorskip("torch")
+    from cubind._bench.peers import torch_mxfp8
+    from cubind._bench.torch_replay import to_torch
+
+    x, w = (jax_replay.random_array(seed, (128, 128)) for seed in range(2))
+    a, b, b_columns = cb.mxfp8.quantize(x), cb.mxfp8.quantize(w), cb.mxfp8.quantize(w.T, "colwise")
+    ours = np.asarray(cb.mxfp8.matmul(a, b), np.float32)
+    wide_a, wide_b = (torch_mxfp8.dequantize(*(to_torch(x.view("uint8")) for x in (q.data, q.scales))) for q in (a, b))
+    products = [jax.jit(matmul.dequantized_product)(a, b_columns), (wide_a @ wide_b.T).to("cpu", torch.float32)]
+    for theirs in products:
+        np.testing.assert_allclose(np.asarray(theirs, np.float32), ours, rtol=2**-7, atol=1e-3)
 
 
 @pytest.mark.parametrize("who", ["cubind", "XLA", "Pallas"])

@@ -85,6 +85,35 @@ TEST(TypedEntries, Mxfp8MakesARoundTripOnTheCpu) {
   EXPECT_TRUE(throws("x is int32[32]", [] { mxfp8::quantize({{32}, DType::kInt32}); }));
 }
 
+TEST(TypedEntries, Mxfp8Multiplies) {
+  const std::array<int64_t, 2> row_shape = {1, 2};
+  const std::array<int64_t, 2> column_shape = {2, 1};
+  const std::array<int64_t, 2> single = {1, 1};
+  std::array<uint8_t, 2> one_and_two = {0x38, 0x40};
+  uint8_t twice = 128;
+  float sum = 0;
+  const Tensor row{one_and_two.data(), DType::kFloat8E4m3, row_shape};
+  const Tensor column{one_and_two.data(), DType::kFloat8E4m3, column_shape};
+  const Tensor scale{&twice, DType::kFloat8E8m0, single};
+  const mxfp8::QuantizedSpec a{row.spec(), scale.spec()};
+  mxfp8::matmul(a, {column.spec(), scale.spec(), mxfp8::Direction::kColwise}, {.dtype = DType::kFloat32})
+      .run_on_cpu({row, scale, column, scale, {&sum, DType::kFloat32, single}});
+  EXPECT_EQ(sum, 20);
+  EXPECT_TRUE(
+      throws("a has k=2 but b has k=1", [&] { mxfp8::matmul(a, {column.spec(), {{2, 1}, DType::kFloat8E8m0}}); }));
+}
+
+TEST(TypedEntries, TheMlaProjectionTakesBothKindsOfWeights) {
+  const Spec x{{40, 64}, DType::kBfloat16};
+  const Spec table{{40, 64}, DType::kFloat32};
+  const Operation wide = mxfp8::mla_q_projection(x, Spec{{384, 64}, DType::kBfloat16}, table, table);
+  EXPECT_EQ(concat(wide.outputs().at(3).spec), "float8_e8m0fnu[2, 2, 192]");
+  const mxfp8::QuantizedSpec w{{{384, 64}, DType::kFloat8E4m3}, {{384, 2}, DType::kFloat8E8m0}};
+  const Operation narrow = mxfp8::mla_q_projection(x, w, table, table);
+  EXPECT_EQ(narrow.inputs().at(2).name, "w_scales");
+  EXPECT_EQ(concat(narrow.outputs().at(1).spec), "float8_e8m0fnu[40, 2, 6]");
+}
+
 TEST(TypedEntries, AttentionTakesItsOptions) {
   const std::array<int64_t, 4> q_shape = {1, 1, 1, 8};
   const std::array<int64_t, 4> kv_shape = {1, 1, 4, 8};

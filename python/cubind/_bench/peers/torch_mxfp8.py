@@ -25,3 +25,17 @@ def quantize(x: torch.Tensor, blocks: Sequence[Block]) -> list[tuple[torch.Tenso
 def compiled_quantize(arrays: Sequence[Any], blocks: Sequence[Block]) -> Replay:
     set_up_inductor()
     return torch_replay(torch.compile(quantize, dynamic=False), [(to_torch(x), blocks) for x in arrays])
+
+
+def dequantize(data: torch.Tensor, codes: torch.Tensor) -> torch.Tensor:
+    """Rowwise E4M3 to bf16, from the bytes of both."""
+    elements = data.view(torch.float8_e4m3fn).float().view(*codes.shape, 32)
+    return (elements * (codes.int() << 23).view(torch.float32)[..., None]).view(data.shape).bfloat16()
+
+
+def dequantized_product(pairs: Sequence[Sequence[Any]]) -> Replay:
+    """Takes pairs of rowwise Mxfp8s in JAX."""
+    set_up_inductor()
+    sets = [[to_torch(part.view("uint8")) for q in pair for part in (q.data, q.scales)] for pair in pairs]
+    widen = torch.compile(dequantize, dynamic=False)
+    return torch_replay(lambda a, a_codes, b, b_codes: widen(a, a_codes) @ widen(b, b_codes).T, sets)

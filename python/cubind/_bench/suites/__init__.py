@@ -10,6 +10,7 @@ from cubind._errors import InvalidArgument
 
 NAMES = (
     "mxfp8",
+    "matmul",
     "attention",
     "portable",
     "workloads",

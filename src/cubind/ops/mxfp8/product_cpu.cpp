@@ -19,8 +19,6 @@ constexpr int kDepth = 8 * kBlock;
 constexpr int kRegisterRows = 6;
 /// Keeps a column of rows from crowding into a few cache sets.
 constexpr int kSpare = 16;
-/// Above it, an element times its scale may overflow fp32, although its products with small values do not.
-constexpr int kLargestFloatCode = 239;
 
 template <class Real>
 struct alignas(64) Workspace {
@@ -145,7 +143,7 @@ void multiply(Workspace<Real>& work, const Tile& tile, int steps) {
   multiply_panels<16>(work, tile, steps);
 }
 
-/// Gives false if a scale is too large for Real.
+/// Gives false if an element times its scale may overflow Real, as its products with small values need not.
 template <class Real>
 bool sum_tile(const FactorParams& a, const FactorParams& b, int k, const Tile& tile, Workspace<Real>& work) {
   std::memset(work.c, 0, tile.rows * sizeof(work.c[0]));
@@ -157,7 +155,7 @@ bool sum_tile(const FactorParams& a, const FactorParams& b, int k, const Tile& t
                                    [&](int line, int step, Real value) { work.a[line][step] = value; });
     const int b_code = widen<Real>(b, tile.entry, k, tile.column, tile.columns, first, steps,
                                    [&](int line, int step, Real value) { work.b[step][line] = value; });
-    if (std::is_same_v<Real, float> && std::max(a_code, b_code) > kLargestFloatCode) return false;
+    if (std::is_same_v<Real, float> && std::max(a_code, b_code) > kHighestCode) return false;
     multiply(work, tile, steps);
   }
   return true;

@@ -34,7 +34,7 @@ void plan_matmul(const Call& call, const DeviceInfo& gpu, Plan& plan) {
 
 void plan_projection(const Call& call, const DeviceInfo& gpu, Plan& plan) {
   const Projection problem = projection_problem(call);
-  plan.require_aligned(plan.buffer(kRows.data), 16);
+  plan.require_aligned(plan.buffer(kRows.data), kBlock);
   launch(problem.product.b.scales ? "project_mxfp8" : "project_bf16", problem.product,
          {head_argument(problem, plan), type_argument(problem.table_dtype)}, gpu, plan);
 }

@@ -150,11 +150,13 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) matmul(const __grid_co
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads) project_bf16(const __grid_constant__ ProjectionParams params) {
+extern "C" __global__ void __launch_bounds__(kThreads, 2)
+    project_bf16(const __grid_constant__ ProjectionParams params) {
   project<false>(params);
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads) project_mxfp8(const __grid_constant__ ProjectionParams params) {
+extern "C" __global__ void __launch_bounds__(kThreads, 2)
+    project_mxfp8(const __grid_constant__ ProjectionParams params) {
   project<true>(params);
 }
 

@@ -1,9 +1,8 @@
 // Sums one tile of a product with bf16 mma.sync.
 //
-// Elements are widened on their way to shared memory, and scaled once they are fragments: there a register holds two
-// elements of one block, whichever way the operand lies in memory.
-// A code that is not from kLowestCode to kHighestCode is clamped, and the rest of its scale is applied to the block's
-// own sums.
+// A stretch of k arrives as bytes while the last one is multiplied. The whole thread block then widens and scales it,
+// once for all its warps. A code that is not from kLowestCode to kHighestCode is clamped, and the rest of its scale is
+// applied to the block's own sums.
 #pragma once
 
 #include "cubind/device/fp8.cuh"
@@ -31,19 +30,25 @@ struct ProductParams {
   int k;
 };
 
-/// kTileDepth steps of one factor.
-struct FactorStage {
-  /// bf16, in the order of global memory, with the 16-byte chunks of each row swizzled.
-  unsigned char panels[kTileSide / kPanelSide][kPanelSide][kPanelRowBytes];
-  uint32_t scale_pairs[kStageBlocks][kTileSide];  ///< By `scale_place`.
+/// kTileDepth steps of one factor as bf16, in the order of global memory. The 16-byte chunks of each row are swizzled.
+using Panels = Words<4>[kTileSide / kPanelSide][kPanelSide][kPanelRowBytes / 16];
+
+template <bool kQuantized>
+struct FactorSmem {
+  Panels panels;
+  Panels next_panels;  ///< A bf16 factor arrives in the two by turns.
+};
+
+template <>
+struct FactorSmem<true> {
+  Panels panels;
+  Words<4> arriving[2][kThreads];
+  unsigned short scales[kStageBlocks][kTileSide];  ///< bf16.
   float rests[kStageBlocks][kTileSide];
 };
 
-union Smem {
-  struct Stage {
-    FactorStage a, b;
-  } stages[2];
-  /// The spare columns keep a warp's stores in different banks.
+/// The sums take the place of the factors. The spare columns keep a warp's stores in different banks.
+struct Smem {
   float sums[kTileSide][kTileSide + 8];
 };
 static_assert(sizeof(Smem) == kSmemBytes, "the Plan reserves a different size");
@@ -72,21 +77,32 @@ struct Tile {
   }
 };
 
-/// Puts side by side the scales of the four lines, 8 apart, that a lane's fragments hold.
-__device__ __forceinline__ int scale_place(int line) { return line / 32 * 32 + line % 8 * 4 + line / 8 % 4; }
-
-/// Carries a thread's share of one factor from global memory, through registers, to a stage: 16 elements of each panel,
-/// and one scale.
-template <bool kQuantized>
-class Carrier {
+/// One factor's way from global memory to a warp's fragments. A thread carries 16 elements of each panel, and one
+/// scale.
+template <bool kQuantized, bool kIsA>
+class Feed {
  public:
-  __device__ __forceinline__ Carrier(const FactorParams& factor, int k, unsigned entry, int first_line)
-      : factor_(factor), k_(k), first_line_(first_line) {
-    const Index row = (colwise() ? 0 : first_line) + threadIdx.x / 4;
-    const Index column = (colwise() ? first_line : 0) + threadIdx.x % 4 * 16;
-    from_ = factor.data + (factor.data_start(entry, k) + row * factor.row_length(k) + column) * kItemBytes;
-    if constexpr (kQuantized)
-      codes_ = factor.scales_of(entry) + factor.code_offset(first_line + threadIdx.x % kTileSide, 0);
+  static constexpr int kWarpLines = kIsA ? kWarpRows : kWarpColumns;
+  using Fragments = uint32_t[kWarpLines / 16][4];
+
+  __device__ __forceinline__ Feed(const FactorParams& factor, int k, unsigned entry, int first_line, int warp_line,
+                                  FactorSmem<kQuantized>& smem)
+      : factor_(factor), smem_(smem), k_(k), lines_(min(kTileSide, factor.lines - first_line)) {
+    const Index first_row = colwise() ? 0 : first_line;
+    const Index first_column = colwise() ? first_line : 0;
+    from_ = factor.data + kItemBytes * (factor.data_start(entry, k) + (first_row + row()) * factor.row_length(k) +
+                                        first_column + column());
+    if constexpr (kQuantized) {
+      codes_ = factor.scales_of(entry) + factor.code_offset(first_line + own_line(), own_block());
+    }
+    const int lane = lane_index();
+    // Which 8 of 16 lines, and of 16 steps, this lane's matrix holds. mma wants a's and b's in different orders.
+    const int line_half = kIsA ? lane / 8 % 2 : lane / 16;
+    const int step_half = kIsA ? lane / 16 : lane / 8 % 2;
+    const int matrix_row =
+        lane % 8 + (colwise() ? (warp_line & kPanelSide) + 8 * step_half : warp_line + 8 * line_half);
+    const int chunk = colwise() ? warp_line % kPanelSide / 8 + line_half : step_half;
+    matrix_address_ = shared_address(smem.panels) + matrix_row * kPanelRowBytes + (chunk ^ lane % 8) * 16;
   }
 
   /// Starts the loads of the steps from `step` on, which are those after the last call's. What lies outside is zero.
@@ -95,69 +111,109 @@ class Carrier {
     const bool aligned = ((reinterpret_cast<uint64_t>(factor_.data) | row_bytes) & 15) == 0;
 #pragma unroll
     for (int panel = 0; panel < 2; ++panel) {
-      const int lines_left = factor_.lines - first_line_ - panel * kPanelSide;
-      const bool has_row = static_cast<int>(threadIdx.x / 4) < (colwise() ? k_ - step : lines_left);
-      const int elements = has_row ? (colwise() ? lines_left : k_ - step) - static_cast<int>(threadIdx.x % 4 * 16) : 0;
+      const int rows = colwise() ? k_ - step : lines_ - panel * kPanelSide;
+      const int columns = colwise() ? lines_ - panel * kPanelSide : min(kPanelSide, k_ - step);
       const unsigned char* from = from_ + panel * kPanelSide * (colwise() ? 1 : row_bytes);
 #pragma unroll
       for (int part = 0; part < kItemBytes; ++part) {
-        const int size_bytes = min(elements, 16) * kItemBytes - 16 * part;
-        vectors_[panel][part] = {};
-        if (size_bytes <= 0) continue;
-        vectors_[panel][part] =
-            aligned ? vector_io::load<4>(from + 16 * part) : vector_io::load_bytes<4>(from + 16 * part, size_bytes);
+        const int size_bytes = row() < rows ? clamp((columns - column()) * kItemBytes - 16 * part, 0, 16) : 0;
+        Words<4>& to = landing(step, panel, part);
+        if (aligned) {
+          copy_async_or_zeros(shared_address(&to), from + 16 * part, size_bytes);
+        } else {
+          to = vector_io::load_bytes<4>(from + 16 * part, size_bytes);
+        }
       }
     }
     from_ += kTileDepth * (colwise() ? row_bytes : kItemBytes);
     if constexpr (kQuantized) {
-      const int block = step / kBlock + threadIdx.x / kTileSide;
-      const bool exists =
-          first_line_ + static_cast<int>(threadIdx.x % kTileSide) < factor_.lines && block * kBlock < k_;
-      code_ = exists ? __ldg(codes_ + factor_.code_offset(0, block)) : 127;
+      const bool exists = own_line() < lines_ && step + own_block() * kBlock < k_;
+      code_ = exists ? __ldg(codes_ + factor_.code_offset(0, step / kBlock)) : 127;
     }
   }
 
-  /// Gives true if this thread's scale has a rest.
-  __device__ __forceinline__ bool put(FactorStage& stage) const {
-    if constexpr (!kQuantized) {
-      put_elements(stage, [&](int panel, int half) { return vectors_[panel][half]; });
-      return false;
-    } else {
-      if (factor_.e5m2) {
-        put_elements(stage, [&](int panel, int half) { return widen<true>(&vectors_[panel][0].word[2 * half]); });
-      } else {
-        put_elements(stage, [&](int panel, int half) { return widen<false>(&vectors_[panel][0].word[2 * half]); });
-      }
-      const int kept = code_ == 255 ? 255 : clamp(code_, kLowestCode, kHighestCode);
-      const int block = threadIdx.x / kTileSide;
-      const int line = threadIdx.x % kTileSide;
-      stage.scale_pairs[block][scale_place(line)] = kept == 255 ? 0x7FFF7FFF : kept * 0x00800080;
-      stage.rests[block][line] = float_of((127 + code_ - kept) << 23);
-      return kept != code_;
+  /// Gives true if this thread's scale has a rest. A barrier must follow.
+  __device__ __forceinline__ bool share_scale() const {
+    if constexpr (kQuantized) smem_.scales[own_block()][own_line()] = code_ == 255 ? 0x7FFF : kept_code() << 7;
+    return kQuantized && kept_code() != code_;
+  }
+
+  /// Fills the panels with what has arrived. A barrier must follow.
+  __device__ __forceinline__ void widen() const {
+    if constexpr (kQuantized) {
+      smem_.rests[own_block()][own_line()] = float_of((127 + code_ - kept_code()) << 23);
+      factor_.e5m2 ? widen_as<true>() : widen_as<false>();
     }
+  }
+
+  /// The warp's lines, for 16 steps of the stretch that starts at `step`.
+  __device__ __forceinline__ void load(Fragments& fragments, int step, int slice) const {
+    constexpr int kSixteenRows = 16 * kPanelRowBytes;
+    const uint32_t address = matrix_address_ + (kQuantized ? 0 : step / kTileDepth % 2 * sizeof(Panels));
+#pragma unroll
+    for (int i = 0; i < kWarpLines / 16; ++i) {
+      if (colwise()) {
+        load_matrices_transposed(fragments[i], (address ^ 32 * i) + slice * kSixteenRows);
+      } else {
+        load_matrices(fragments[i], (address ^ 32 * slice) + i * kSixteenRows);
+      }
+    }
+  }
+
+  __device__ __forceinline__ float rest(int slice, int line) const {
+    if constexpr (kQuantized) return smem_.rests[slice * 16 / kBlock][line];
+    return 1;
   }
 
  private:
   static constexpr int kItemBytes = kQuantized ? 1 : 2;
 
-  __device__ __forceinline__ bool colwise() const { return kQuantized && factor_.colwise; }
+  /// Of this thread's elements, in a panel.
+  __device__ __forceinline__ static int row() { return threadIdx.x / 4; }
+  __device__ __forceinline__ static int column() { return threadIdx.x % 4 * 16; }
+  /// Of this thread's scale.
+  __device__ __forceinline__ static int own_line() { return threadIdx.x % kTileSide; }
+  __device__ __forceinline__ static int own_block() { return threadIdx.x / kTileSide; }
 
-  template <class Chunk>
-  __device__ __forceinline__ static void put_elements(FactorStage& stage, Chunk chunk) {
-    const int row = threadIdx.x / 4;
+  __device__ __forceinline__ bool colwise() const { return kQuantized && factor_.colwise; }
+  __device__ __forceinline__ int kept_code() const { return clamp(code_, kLowestCode, kHighestCode); }
+
+  __device__ __forceinline__ static Words<4>& chunk(Panels& panels, int panel, int half) {
+    return panels[panel][row()][(column() / 8 + half) ^ row() % 8];
+  }
+
+  __device__ __forceinline__ Words<4>& landing(int step, int panel, int part) const {
+    if constexpr (kQuantized) {
+      return smem_.arriving[panel][threadIdx.x];
+    } else {
+      return chunk(step / kTileDepth % 2 == 0 ? smem_.panels : smem_.next_panels, panel, part);
+    }
+  }
+
+  template <bool kE5m2>
+  __device__ __forceinline__ void widen_as() const {
 #pragma unroll
     for (int panel = 0; panel < 2; ++panel) {
+      const Words<4> bytes = smem_.arriving[panel][threadIdx.x];
+      const uint32_t row_scale = smem_.scales[column() / kBlock][panel * kPanelSide + row()] * 0x00010001U;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        reinterpret_cast<Words<4>*>(stage.panels[panel][row])[(threadIdx.x % 4 * 2 + half) ^ (row % 8)] =
-            chunk(panel, half);
+        Words<4> scales = {row_scale, row_scale, row_scale, row_scale};
+        if (colwise()) {
+          scales =
+              reinterpret_cast<const Words<4>*>(&smem_.scales[row() / kBlock][panel * kPanelSide + column()])[half];
+        }
+        Words<4> pairs = to_bf16<kE5m2>(&bytes.word[2 * half]);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) pairs.word[i] = multiply_bf16_pairs(pairs.word[i], scales.word[i]);
+        chunk(smem_.panels, panel, half) = pairs;
       }
     }
   }
 
   /// Eight elements as bf16, which is exact.
   template <bool kE5m2>
-  __device__ __forceinline__ static Words<4> widen(const uint32_t* words) {
+  __device__ __forceinline__ static Words<4> to_bf16(const uint32_t* words) {
     Words<4> pairs;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -179,73 +235,37 @@ class Carrier {
   }
 
   const FactorParams& factor_;
+  FactorSmem<kQuantized>& smem_;
   int k_;
-  int first_line_;
+  int lines_;
   const unsigned char* from_;
   const unsigned char* codes_;
-  Words<4> vectors_[2][kItemBytes];
-  int code_;
-};
-
-/// A warp's kLines lines of one factor, for 16 steps of k.
-template <bool kQuantized, int kLines>
-struct Fragments {
-  uint32_t pairs[kLines / 16][4];
-
-  __device__ __forceinline__ Fragments(const FactorStage& stage, bool colwise, int first_line, int slice) {
-    const int lane = lane_index();
-    const uint32_t panels = shared_address(stage.panels);
-    if (kQuantized && colwise) {
-      const int row = first_line / kPanelSide * kPanelSide + 16 * slice + lane / 16 * 8 + lane % 8;
-#pragma unroll
-      for (int i = 0; i < kLines / 16; ++i) {
-        const int chunk = first_line % kPanelSide / 8 + 2 * i + lane / 8 % 2;
-        load_matrices_transposed(pairs[i], panels + row * kPanelRowBytes + (chunk ^ lane % 8) * 16);
-      }
-    } else {
-      const int chunk = 2 * slice + lane / 16;
-#pragma unroll
-      for (int i = 0; i < kLines / 16; ++i) {
-        load_matrices(pairs[i], panels + (first_line + 16 * i + lane % 16) * kPanelRowBytes + (chunk ^ lane % 8) * 16);
-      }
-    }
-    if constexpr (kQuantized) {
-#pragma unroll
-      for (int band = 0; band < kLines / 32; ++band) {
-        const uint32_t* first = &stage.scale_pairs[slice / 2][first_line + 32 * band + scale_place(lane / 4)];
-        const Words<4> scales = *reinterpret_cast<const Words<4>*>(first);
-#pragma unroll
-        for (int at = 0; at < 8; ++at) {
-          uint32_t& pair = pairs[2 * band + at / 4][at % 4];
-          pair = multiply_bf16_pairs(pair, scales.word[at / 4 * 2 + at % 2]);
-        }
-      }
-    }
-  }
+  uint32_t matrix_address_;
+  int code_ = 127;
 };
 
 /// A warp's part of the tile.
-template <bool kQuantizedA, bool kQuantizedB>
 class WarpSums {
  public:
   __device__ __forceinline__ static int row() { return threadIdx.x / 128 * kWarpRows; }
   __device__ __forceinline__ static int column() { return threadIdx.x / 32 % 4 * kWarpColumns; }
 
   /// Adds 16 steps of k.
-  template <bool kWithRests>
-  __device__ __forceinline__ void add(const ProductParams& params, const Smem::Stage& stage, int slice) {
-    const Fragments<kQuantizedA, kWarpRows> a(stage.a, params.a.colwise, row(), slice);
-    const Fragments<kQuantizedB, kWarpColumns> b(stage.b, params.b.colwise, column(), slice);
+  template <bool kWithRests, class FeedA, class FeedB>
+  __device__ __forceinline__ void add(const FeedA& a, const FeedB& b, int step, int slice) {
+    typename FeedA::Fragments a_pairs;
+    typename FeedB::Fragments b_pairs;
+    a.load(a_pairs, step, slice);
+    b.load(b_pairs, step, slice);
 #pragma unroll
     for (int i = 0; i < kWarpRows / 16; ++i) {
 #pragma unroll
       for (int j = 0; j < kWarpColumns / 8; ++j) {
         float own[4] = {};
-        mma<Bf16>(kWithRests ? own : sums_[i][j], a.pairs[i], b.pairs[j / 2][j % 2], b.pairs[j / 2][2 + j % 2]);
+        mma<Bf16>(kWithRests ? own : sums_[i][j], a_pairs[i], b_pairs[j / 2][j % 2 * 2], b_pairs[j / 2][j % 2 * 2 + 1]);
 #pragma unroll
         for (int at = 0; kWithRests && at < 4; ++at) {
-          const float a_rest = kQuantizedA ? stage.a.rests[slice / 2][row_of(i, at)] : 1;
-          sums_[i][j][at] += own[at] * (a_rest * stage.b.rests[slice / 2][column_of(j, at)]);
+          sums_[i][j][at] += own[at] * (a.rest(slice, row_of(i, at)) * b.rest(slice, column_of(j, at)));
         }
       }
     }
@@ -279,24 +299,39 @@ class WarpSums {
 /// Leaves the tile in smem.sums, for every thread to read.
 template <bool kQuantizedA, bool kQuantizedB>
 __device__ __forceinline__ void sum_tile(const ProductParams& params, const Tile& tile, Smem& smem) {
-  Carrier<kQuantizedA> a(params.a, params.k, tile.entry, tile.row);
-  Carrier<kQuantizedB> b(params.b, params.k, tile.entry, tile.column);
-  WarpSums<kQuantizedA, kQuantizedB> sums;
+  struct Factors {
+    FactorSmem<kQuantizedA> a;
+    FactorSmem<kQuantizedB> b;
+  };
+  static_assert(sizeof(Factors) <= sizeof(Smem));
+  Factors& factors = reinterpret_cast<Factors&>(smem);
+  WarpSums sums;
+  Feed<kQuantizedA, true> a(params.a, params.k, tile.entry, tile.row, sums.row(), factors.a);
+  Feed<kQuantizedB, false> b(params.b, params.k, tile.entry, tile.column, sums.column(), factors.b);
   const bool has_work = sums.row() < tile.rows && sums.column() < tile.columns;
-  // Each trip multiplies what the last one fetched, while its own loads are in flight.
+  // The first trip only fetches.
 #pragma unroll 1
-  for (int step = 0; step < params.k + kTileDepth; step += kTileDepth) {
-    Smem::Stage& stage = smem.stages[step / kTileDepth % 2];
-    const bool has_rests = step > 0 && __syncthreads_or(a.put(stage.a) | b.put(stage.b));
-    a.fetch(step);
-    b.fetch(step);
-    if (step == 0 || !has_work) continue;
+  for (int step = -kTileDepth; step < params.k; step += kTileDepth) {
+    bool has_rests = false;
+    if (step >= 0) {
+      wait_for_copies<0>();
+      has_rests = __syncthreads_or(a.share_scale() | b.share_scale());
+      a.widen();
+      b.widen();
+    }
+    if (step + kTileDepth < params.k) {
+      a.fetch(step + kTileDepth);
+      b.fetch(step + kTileDepth);
+      commit_copies();
+    }
+    if constexpr (kQuantizedB) __syncthreads();
+    if (step < 0 || !has_work) continue;
     if (kQuantizedB && has_rests) {
 #pragma unroll 1
-      for (int slice = 0; slice < kTileDepth / 16; ++slice) sums.template add<true>(params, stage, slice);
+      for (int slice = 0; slice < kTileDepth / 16; ++slice) sums.add<true>(a, b, step, slice);
     } else {
 #pragma unroll
-      for (int slice = 0; slice < kTileDepth / 16; ++slice) sums.template add<false>(params, stage, slice);
+      for (int slice = 0; slice < kTileDepth / 16; ++slice) sums.add<false>(a, b, step, slice);
     }
   }
   __syncthreads();

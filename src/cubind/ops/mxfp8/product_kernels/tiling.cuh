@@ -7,6 +7,6 @@ namespace cubind::mxfp8::portable {
 inline constexpr int kTileSide = 128;
 inline constexpr int kTileDepth = 64;
 inline constexpr int kThreads = 256;
-inline constexpr int kSmemBytes = 72 * 1024;
+inline constexpr int kSmemBytes = 68 * 1024;
 
 }  // namespace cubind::mxfp8::portable

@@ -1,0 +1,142 @@
+"""MXFP8 products and the MLA projection, against cuBLAS on bf16. A shape is m x n x k."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import cubind as cb
+from cubind._bench.case import Case, Config, Contestant, Options, ours, sets_to_rotate
+from cubind._bench.jax_replay import jax_replay, random_array
+from cubind._bench.peers import xla_mxfp8
+from cubind._bench.timer import Replay
+
+NEEDS_GPU = True
+TAKES_CONFIG = True
+
+Shape = tuple[int, int, int]
+
+DIRECTIONS = {"matmul": ("rowwise", "rowwise"), "dx": ("rowwise", "colwise"), "dw": ("colwise", "colwise")}
+"""Of a and b, in the three products of a linear layer."""
+
+
+def cases(options: Options) -> Iterator[Case]:
+    if options.tiny:
+        large, skinny, projection = [(128, 256, 128)], [(16, 256, 128)], (64, 384, 128)
+    else:
+        large = [(8192, 8192, 8192), (4096, 24576, 1536)]
+        skinny = [(m, 24576, 7168) for m in (64, 16, 1)]
+        projection = (4096, 24576, 1536)
+    for shape in large + skinny:
+        yield _product("matmul", shape, options)
+    for name in ("dx", "dw"):
+        yield _product(name, large[0], options)
+    yield _layer(large[0], options)
+    for weights in ("bf16", "mxfp8"):
+        yield _projection(weights, projection, options)
+
+
+def bf16_product(a: jax.Array, b: jax.Array) -> jax.Array:
+    """XLA hands this to cuBLAS, unless its autotuner finds a kernel of its own faster."""
+    return jnp.einsum("mk,nk->mn", a, b)
+
+
+def dequantized_product(a: cb.mxfp8.Mxfp8, b: cb.mxfp8.Mxfp8) -> jax.Array:
+    """The barrier keeps XLA from fusing the casts into a product of its own."""
+    wide = [
+        xla_mxfp8.dequantize(q.data, q.scales.view(jnp.uint8), (1, 32) if q.direction == "rowwise" else (32, 1))
+        for q in (a, b)
+    ]
+    axes = [[1 if q.direction == "rowwise" else 0] for q in (a, b)]
+    return jnp.tensordot(*jax.lax.optimization_barrier(wide), axes)  # type: ignore[arg-type, call-arg, misc]
+
+
+def scaled_matmul(a: cb.mxfp8.Mxfp8, b: cb.mxfp8.Mxfp8) -> jax.Array:
+    parts = (a.data[None], b.data[None], a.scales[None], b.scales[None])
+    return jax.nn.scaled_matmul(*parts, preferred_element_type=jnp.bfloat16)
+
+
+@functools.lru_cache(maxsize=1)
+def _inputs(shape: Shape) -> list[tuple[jax.Array, jax.Array]]:
+    m, n, k = shape
+    # A skinny product is short, and a program must last longer than its dispatch.
+    count = sets_to_rotate((m + n) * k, 1 << 30 if m <= 64 else 1 << 27)
+    return [(random_array(2 * at, (m, k)), random_array(2 * at + 1, (n, k))) for at in range(max(count, 2))]
+
+
+def _in_cublas(shape: Shape) -> Replay:
+    from cubind._bench.torch_replay import to_torch, torch_replay
+
+    return torch_replay(lambda a, b: a @ b.T, [(to_torch(a), to_torch(b)) for a, b in _inputs(shape)])
+
+
+def _product(name: str, shape: Shape, options: Options) -> Case:
+    def on_quantized(function: Callable[..., Any]) -> Replay:
+        sets = [
+            [
+                cb.mxfp8.quantize(x if way == "rowwise" else x.T, way)
+                for x, way in zip(pair, DIRECTIONS[name], strict=True)
+            ]
+            for pair in _inputs(shape)
+        ]
+        return jax_replay(function, sets)
+
+    def in_cubind(config: Config | None) -> Replay:
+        return on_quantized(functools.partial(cb.mxfp8.matmul, config=config))
+
+    def in_inductor() -> Replay:
+        from cubind._bench.peers import torch_mxfp8
+
+        return torch_mxfp8.dequantized_product([[cb.mxfp8.quantize(x) for x in pair] for pair in _inputs(shape)])
+
+    flops = _flops(shape)
+    peers = [Contestant("dequantize + cuBLAS", functools.partial(on_quantized, dequantized_product), flops, "XLA")]
+    if name == "matmul":
+        peers.append(Contestant("dequantize + cuBLAS", in_inductor, flops, "torch.compile"))
+        peers.append(Contestant("jax.nn.scaled_matmul", functools.partial(on_quantized, scaled_matmul), flops))
+    return _case(name, shape, [*ours(options, in_cubind, flops), _cublas(shape), *peers])
+
+
+def _layer(shape: Shape, options: Options) -> Case:
+    """Forward and backward, with all the casts."""
+
+    def step(layer: Callable[[jax.Array, jax.Array], jax.Array]) -> Replay:
+        def both_passes(x: jax.Array, w: jax.Array, g: jax.Array) -> Any:
+            y, pull_back = jax.vjp(layer, x, w)
+            return y, pull_back(g)
+
+        return jax_replay(both_passes, [(*pair, random_array(100, shape[:2])) for pair in _inputs(shape)])
+
+    def in_cubind(config: Config | None) -> Replay:
+        return step(functools.partial(cb.mxfp8.linear, config=config))
+
+    flops = 3 * _flops(shape)
+    in_bf16 = Contestant("XLA bf16", functools.partial(step, bf16_product), flops, baseline=True)
+    return _case("linear", shape, [*ours(options, in_cubind, flops), in_bf16])
+
+
+def _projection(weights: str, shape: Shape, options: Options) -> Case:
+    def in_cubind(config: Config | None) -> Replay:
+        angles = random_array(100, (shape[0], 64))
+        sets = [
+            (x, cb.mxfp8.quantize(w) if weights == "mxfp8" else w, jnp.cos(angles), jnp.sin(angles))
+            for x, w in _inputs(shape)
+        ]
+        return jax_replay(functools.partial(cb.mxfp8.mla_q_projection, config=config), sets)
+
+    return _case(f"mla-{weights}", shape, [*ours(options, in_cubind, _flops(shape)), _cublas(shape)])
+
+
+def _cublas(shape: Shape) -> Contestant:
+    return Contestant("cuBLAS bf16", functools.partial(_in_cublas, shape), _flops(shape), baseline=True)
+
+
+def _flops(shape: Shape) -> int:
+    m, n, k = shape
+    return 2 * m * n * k
+
+
+def _case(name: str, shape: Shape, contestants: list[Contestant]) -> Case:
+    return Case(f"{name}-{'x'.join(map(str, shape))}", contestants, "TFLOP/s", rounds=5)
