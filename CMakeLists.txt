@@ -43,8 +43,9 @@ target_link_libraries(cubind_precompile PRIVATE cubind_lower)
 
 cubind_embed_headers(embedded_headers)
 cubind_embed_portable_kernels(embedded_images)
+cubind_embed_tunings(embedded_tunings)
 cubind_sources(upper_sources jit runtime dispatch ops tools)
-add_library(cubind SHARED ${upper_sources} ${embedded_headers} ${embedded_images})
+add_library(cubind SHARED ${upper_sources} ${embedded_headers} ${embedded_images} ${embedded_tunings})
 add_library(cubind::cubind ALIAS cubind)
 # Lets the compiler vectorize loops that choose between floats. No result changes.
 set_source_files_properties(src/cubind/ops/mxfp8/cpu.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)

@@ -1,4 +1,4 @@
-# Puts the device headers and the portable kernels inside the library. See src/cubind/jit/embedded.h.
+# Puts the device headers, the portable kernels and the tuning tables inside the library. See src/cubind/jit/embedded.h.
 
 # A driver refuses PTX newer than itself, so build with the oldest NVRTC that is supported.
 set(CUBIND_PORTABLE_TARGETS "sm_80.ptx;sm_89.ptx;sm_90.cubin" CACHE STRING "The images of each op's portable.cu")
@@ -38,6 +38,13 @@ endfunction()
 
 function(cubind_embed_headers result)
   cubind_embed(source embedded_headers "${PROJECT_SOURCE_DIR}/src" ${cubind_device_headers})
+  set(${result} "${source}" PARENT_SCOPE)
+endfunction()
+
+function(cubind_embed_tunings result)
+  set(root "${PROJECT_SOURCE_DIR}/src/cubind/dispatch/shipped")
+  file(GLOB tables CONFIGURE_DEPENDS RELATIVE "${root}" "${root}/*.json")
+  cubind_embed(source embedded_tunings "${root}" ${tables})
   set(${result} "${source}" PARENT_SCOPE)
 endfunction()
 

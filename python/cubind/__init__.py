@@ -4,6 +4,7 @@ from cubind import cutedsl, flax, mxfp8, transformers
 from cubind._arguments import Buffer, Pointer, Scalar, TensorMap
 from cubind._attention import attention
 from cubind._attention_config import AttentionConfig
+from cubind._autotune import autotune
 from cubind._block_mask import BlockMask
 from cubind._builder import PlanBuilder
 from cubind._check import check
@@ -12,6 +13,7 @@ from cubind._core import Binary
 from cubind._core import version as __version__
 from cubind._device_array import DeviceArray
 from cubind._errors import CompileError, Error, FallbackError, FallbackWarning, InvalidArgument, Unsupported
+from cubind._explain import explain
 from cubind._frameworks import XLA_TARGETS
 from cubind._module import Kernel, Module
 from cubind._op import Op, op
@@ -45,9 +47,11 @@ __all__ = [
     "Unsupported",
     "__version__",
     "attention",
+    "autotune",
     "ceil_div",
     "check",
     "cutedsl",
+    "explain",
     "flax",
     "maximum",
     "minimum",

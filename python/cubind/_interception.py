@@ -33,15 +33,25 @@ def setting(variable: contextvars.ContextVar[Value], value: Value) -> Iterator[N
         variable.reset(token)
 
 
+def handled(handler: Handler) -> contextlib.AbstractContextManager[None]:
+    """Meanwhile `handler` gets what the adapters offer, which leaves out the ops of a compiled JAX program."""
+    return setting(_handler, handler)
+
+
+def watch_torch() -> contextlib.AbstractContextManager[None]:
+    """Meanwhile the PyTorch adapter offers every call."""
+    return importlib.import_module("cubind._torch.watching").watched()  # type: ignore[no-any-return]
+
+
 @contextlib.contextmanager
 def intercepted(handler: Handler) -> Iterator[None]:
     """Meanwhile this thread compiles no function, and `handler` gives the outputs of each op."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(setting(_handler, handler))
+        stack.enter_context(handled(handler))
         if hasattr(jax := sys.modules.get("jax"), "disable_jit"):
             stack.enter_context(jax.disable_jit())
         if "torch" in sys.modules:
-            stack.enter_context(importlib.import_module("cubind._torch.watching").watched())
+            stack.enter_context(watch_torch())
         yield
 
 

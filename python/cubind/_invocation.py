@@ -9,6 +9,7 @@ from typing import Any
 
 from cubind import _core
 from cubind._errors import InvalidArgument
+from cubind._knobs import ChosenConfig, Config, Knobs
 from cubind._spec import Array, Spec
 
 
@@ -23,6 +24,9 @@ class Invocation(abc.ABC):
     aliases: Mapping[int, int] = MappingProxyType({})
     """By input, the output that may take its memory. Given memory of its own, that output starts as a copy."""
 
+    config: Config = MappingProxyType({})
+    """The knobs that the caller has set."""
+
     def __init__(self, name: str, identity: Hashable) -> None:
         self.name = name
         self.settings = _core.PlanSettings.from_environment()
@@ -36,6 +40,31 @@ class Invocation(abc.ABC):
     @abc.abstractmethod
     def choose(self, inputs: Sequence[Spec]) -> _core.Choice:
         """Plans for the GPU under the fallback policy. A choice with no Plan means the reference."""
+
+    @abc.abstractmethod
+    def decide(self, inputs: Sequence[Spec]) -> tuple[_core.Choice, ChosenConfig | None]:
+        """What `choose` would take under any policy, with no warning. The backend is "" if all decline."""
+
+    @abc.abstractmethod
+    def plan_with(self, inputs: Sequence[Spec], backend: str, config: Config, gpu: _core.DeviceInfo) -> _core.Plan:
+        """With no table and no fallback. Any thread may call it."""
+
+    @abc.abstractmethod
+    def problem(self, inputs: Sequence[Spec]) -> str | None:
+        """Its name in a tuning table, if every size is known."""
+
+    @abc.abstractmethod
+    def backends(self) -> list[str]:
+        """Those for a GPU, best first."""
+
+    @property
+    @abc.abstractmethod
+    def knobs(self) -> Knobs:
+        """The values that the tuner may try."""
+
+    def named_backend(self) -> str | None:
+        """The one that the caller or the settings insist on."""
+        return None
 
     @abc.abstractmethod
     def splits(self, inputs: Sequence[Spec]) -> list[_core.Split]:

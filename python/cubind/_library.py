@@ -11,6 +11,7 @@ import numpy as np
 from cubind import _core, _frameworks
 from cubind._errors import InvalidArgument
 from cubind._invocation import Invocation, freeze
+from cubind._knobs import ChosenConfig, Config, Knobs
 from cubind._spec import Array, Spec, to_core
 
 
@@ -57,7 +58,7 @@ class _LibraryInvocation(Invocation):
         operand_names: tuple[str, ...],
         attributes: dict[str, Any],
         backend: str,
-        config: dict[str, Any],
+        config: Config,
         mapped_rank: int,
     ) -> None:
         static = freeze(op.name, {**attributes, "backend": backend, "config": config})
@@ -66,18 +67,44 @@ class _LibraryInvocation(Invocation):
         self._operand_names = operand_names
         self._attributes = attributes
         self._backend = backend
-        self._config = config
+        self.config = config
         self._mapped_rank = mapped_rank
 
     def cpu_call(self, inputs: Sequence[Spec]) -> _core.Call:
+        return self._call(inputs, self.config)
+
+    def _call(self, inputs: Sequence[Spec], config: Config) -> _core.Call:
         operands = list(zip(self._operand_names, map(to_core, inputs), strict=True))
-        return _core.Call.make(self.name, operands, self._attributes, self._config, self._backend, self._mapped_rank)
+        return _core.Call.make(self.name, operands, self._attributes, dict(config), self._backend, self._mapped_rank)
 
     def output_specs(self, inputs: Sequence[Spec]) -> list[Spec]:
         return [Spec(*output) for output in self.cpu_call(inputs).infer().values()]
 
     def choose(self, inputs: Sequence[Spec]) -> _core.Choice:
         return self.cpu_call(inputs).plan(self.settings)
+
+    def decide(self, inputs: Sequence[Spec]) -> tuple[_core.Choice, ChosenConfig | None]:
+        choice, chosen = self.cpu_call(inputs).explain(self.settings)
+        if not (choice.backend and self.knobs):
+            return choice, None
+        return choice, ChosenConfig(chosen.source, chosen.config, chosen.table, tuple(chosen.passed))
+
+    def plan_with(self, inputs: Sequence[Spec], backend: str, config: Config, gpu: _core.DeviceInfo) -> _core.Plan:
+        return self._call(inputs, config).plan_exactly(backend, gpu)
+
+    def problem(self, inputs: Sequence[Spec]) -> str | None:
+        return self.cpu_call(inputs).problem_key()
+
+    def backends(self) -> list[str]:
+        return _core.op_backends(self.name)
+
+    @property
+    def knobs(self) -> Knobs:
+        return {name: tuple(values) for name, values in _core.op_knobs(self.name).items()}
+
+    def named_backend(self) -> str | None:
+        names = (str(self._backend).strip(" \t'\"").lower(), self.settings.backend)
+        return next((name for name in names if name != "auto"), None)
 
     def splits(self, inputs: Sequence[Spec]) -> list[_core.Split]:
         return self.cpu_call(inputs).splits()
@@ -90,7 +117,7 @@ class _LibraryInvocation(Invocation):
 
     def mapped(self) -> Invocation:
         return _LibraryInvocation(
-            self._op, self._operand_names, self._attributes, self._backend, self._config, self._mapped_rank + 1
+            self._op, self._operand_names, self._attributes, self._backend, self.config, self._mapped_rank + 1
         )
 
     @property

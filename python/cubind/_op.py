@@ -5,14 +5,15 @@ from __future__ import annotations
 import functools
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from cubind import _core, _entry, _frameworks, _interception, _planning
+from cubind import _core, _entry, _frameworks, _interception, _knobs, _planning
 from cubind._arguments import Buffer
 from cubind._builder import PlanBuilder
-from cubind._errors import InvalidArgument
+from cubind._errors import Error, InvalidArgument
 from cubind._invocation import Invocation, freeze
+from cubind._knobs import ChosenConfig, Config, Knobs
 from cubind._plan import Plan
 from cubind._spec import Array, Spec, spec_of, to_core
 
@@ -25,6 +26,7 @@ def op(
     reference: Callable[..., Any] | None = None,
     signature: str | None = None,
     aliases: Mapping[int, int] | None = None,
+    knobs: Mapping[str, Iterable[Any]] | None = None,
 ) -> Callable[[PlanFunction], Op]:
     """Makes an op of a plan function `f(plan, *inputs, *outputs, **attributes)`.
 
@@ -39,6 +41,9 @@ def op(
             without `...` is shared. All functions of the op must then take any number of leading dimensions.
         aliases: by an input's position, that of the output which is the same memory, as in {0: 0}. The caller's array
             stays as it was unless it is donated.
+        knobs: keywords of the plan function that change speed alone, with the values for `cubind.autotune` to try, as
+            in {"block": (128, 256)}. Untuned, a knob has the function's default, or else its first value. A caller
+            may set it like an attribute. `outputs`, `reference` and the fallbacks do not get it.
     """
     if not callable(outputs) or not (reference is None or callable(reference)):
         raise InvalidArgument("op: outputs and reference must be functions, as in outputs=lambda x: x")
@@ -51,7 +56,8 @@ def op(
         )
     if len(set(pairs.values())) < len(pairs):
         raise InvalidArgument(f"op: aliases is {aliases!r}; an output can be the memory of one input only")
-    return lambda function: Op(function, outputs, reference, signature, dict(pairs))
+    declared = _knobs.checked_knobs("op", {} if knobs is None else knobs)
+    return lambda function: Op(function, outputs, reference, signature, dict(pairs), declared)
 
 
 class Op:
@@ -66,6 +72,7 @@ class Op:
         reference: Callable[..., Any] | None,
         signature: str | None,
         aliases: dict[int, int],
+        knobs: Knobs,
     ) -> None:
         self.__name__ = _name_of(function)
         self.__doc__ = function.__doc__
@@ -91,8 +98,12 @@ class Op:
         takes_any = any(p.kind == p.VAR_POSITIONAL for p in parameters)
         self._max_inputs = math.inf if takes_any else max(len(self._operand_names) - 1, 0)
         self._defaults = {
-            p.name: p.default for p in parameters if p.kind == p.KEYWORD_ONLY and p.default is not p.empty
+            p.name: p.default
+            for p in parameters
+            if p.kind == p.KEYWORD_ONLY and p.default is not p.empty and p.name not in knobs
         }
+        self._knobs = knobs
+        self._knob_defaults = _knobs.missing_defaults(self.__name__, function, knobs)
 
     def fallback(self, function: PlanFunction) -> PlanFunction:
         """Adds a plan function to try when those before it raise Unsupported."""
@@ -161,7 +172,8 @@ class _UserInvocation(Invocation):
     def __init__(self, op: Op, attributes: dict[str, Any]) -> None:
         super().__init__(op.__name__, (op, op._plan_functions, freeze(op.__name__, attributes)))
         self._op = op
-        self._attributes = attributes
+        self._attributes = {name: value for name, value in attributes.items() if name not in op._knobs}
+        self.config = {name: value for name, value in attributes.items() if name in op._knobs and value is not None}
         self.shared = op._shared
         self.aliases = op._aliases
         if op._reference is not None:
@@ -176,13 +188,13 @@ class _UserInvocation(Invocation):
         """The functions of `defvjp`, with the attributes bound and their results checked."""
 
         def checked_forward(*inputs: Array) -> tuple[Any, ...]:
-            pair = self._apply(forward, "forward", *inputs)
+            pair = self._apply(forward, "forward", *inputs, config=self.config)
             if not isinstance(pair, tuple | list) or len(pair) != 2:
                 raise InvalidArgument(f"{self.name}: forward must give a pair of the op's result and the residuals")
             return tuple(pair)
 
         def checked_backward(residuals: Any, cotangent: Any) -> tuple[Any, ...]:
-            cotangents = self._apply(backward, "backward", residuals, cotangent)
+            cotangents = self._apply(backward, "backward", residuals, cotangent, config=self.config)
             if not isinstance(cotangents, tuple | list) or len(cotangents) != input_count:
                 raise InvalidArgument(
                     f"{self.name}: backward must give a tuple with a cotangent, or None, for each of the "
@@ -205,13 +217,62 @@ class _UserInvocation(Invocation):
         return self if self._op._signature and self._op._signature.is_batched else None
 
     def choose(self, inputs: Sequence[Spec]) -> _core.Choice:
-        candidates: list[tuple[str, Callable[[], _core.Plan | None]]] = [
-            (_name_of(function), functools.partial(self._plan, function, inputs))
-            for function in self._op._plan_functions
-        ]
-        if self.reference is not None:
-            candidates.append(("reference", lambda: None))
-        return _core.choose(self.name, self._operands(inputs), candidates, self.settings)
+        return self._choose(inputs, quietly=False)[0]
+
+    def decide(self, inputs: Sequence[Spec]) -> tuple[_core.Choice, ChosenConfig | None]:
+        return self._choose(inputs, quietly=True)
+
+    def _choose(self, inputs: Sequence[Spec], quietly: bool) -> tuple[_core.Choice, ChosenConfig | None]:
+        first, *fallbacks = self._op._plan_functions
+        gpu, chosen = self.settings.target(), None
+
+        def plan_first() -> _core.Plan:
+            nonlocal chosen
+            plan, chosen = self._plan_with_best_config(inputs, gpu, quietly)
+            return plan
+
+        candidates: list[tuple[str, Callable[[], _core.Plan | None]]] = [(_name_of(first), plan_first)]
+        candidates += [(_name_of(each), functools.partial(self._plan, each, inputs, {}, gpu)) for each in fallbacks]
+        candidates += [("reference", lambda: None)] if self.reference is not None else []
+        candidates += [("", lambda: None)] if quietly else []
+        choice = _core.choose(self.name, self._operands(inputs), candidates, self.settings, quietly)
+        return choice, None if choice.declined else chosen
+
+    def _plan_with_best_config(
+        self, inputs: Sequence[Spec], gpu: _core.DeviceInfo, quietly: bool
+    ) -> tuple[_core.Plan, ChosenConfig | None]:
+        backend = self.backends()[0]
+        if self.config or not self.knobs:
+            chosen = ChosenConfig("explicit", self.config) if self.config else None
+            return self.plan_with(inputs, backend, self.config, gpu), chosen
+        tuned: list[_core.Plan] = []
+
+        def why_not(stored: dict[str, int | str]) -> str | None:
+            try:
+                tuned.append(self.plan_with(inputs, backend, _knobs.from_stored(stored, self.knobs), gpu))
+            except Error as error:
+                return str(error)
+            return None
+
+        found = _core.choose_config(self.problem(inputs), backend, why_not, self.settings, quietly)
+        config = _knobs.from_stored(found.config, self.knobs)
+        plan = tuned[0] if tuned else self.plan_with(inputs, backend, {}, gpu)
+        return plan, ChosenConfig(found.source, config, found.table, tuple(found.passed))
+
+    def plan_with(self, inputs: Sequence[Spec], backend: str, config: Config, gpu: _core.DeviceInfo) -> _core.Plan:
+        plan = self._plan(self._op._plan_functions[0], inputs, {**self._op._knob_defaults, **config}, gpu)
+        _core.check_fits(plan, gpu)
+        return plan
+
+    def problem(self, inputs: Sequence[Spec]) -> str | None:
+        return _core.problem_key(self.name, self._operands(inputs), _knobs.attribute_key(self._attributes))
+
+    def backends(self) -> list[str]:
+        return [*map(_name_of, self._op._plan_functions), *(["reference"] if self.reference else [])]
+
+    @property
+    def knobs(self) -> Knobs:
+        return self._op._knobs
 
     def why_no_gradient(self) -> str:
         return f"{self.name} has no gradient; give it one with {self.name}.defvjp, or stop the gradient of its inputs"
@@ -244,17 +305,19 @@ class _UserInvocation(Invocation):
         indices += [plan.add_output(*operand, sources.get(at)) for at, operand in enumerate(operands[count:])]
         return [Buffer(spec, plan, index) for spec, index in zip(specs, indices, strict=True)]
 
-    def _plan(self, function: PlanFunction, inputs: Sequence[Spec]) -> _core.Plan:
+    def _plan(
+        self, function: PlanFunction, inputs: Sequence[Spec], config: Config, gpu: _core.DeviceInfo
+    ) -> _core.Plan:
         plan = _core.Plan(self.name)
         buffers = self._buffers(plan, inputs)
-        self._apply(function, "the plan function", PlanBuilder(plan, self.settings.target()), *buffers)
+        self._apply(function, "the plan function", PlanBuilder(plan, gpu), *buffers, config=config)
         if plan.step_count() == 0:
             raise InvalidArgument(f"{self.name}: {_name_of(function)} added no step; to decline, raise Unsupported")
         return plan
 
-    def _apply(self, function: Any, role: str, *operands: Any) -> Any:
+    def _apply(self, function: Any, role: str, *operands: Any, config: Config | None = None) -> Any:
         try:
-            return function(*operands, **self._attributes)
+            return function(*operands, **self._attributes, **(config or {}))
         except TypeError as error:
             if error.__traceback__ is None or error.__traceback__.tb_next is not None:
                 raise  # It came from inside the function, not from calling it.

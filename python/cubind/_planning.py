@@ -33,14 +33,19 @@ def call(invocation: Invocation, inputs: Sequence[Array]) -> list[Array]:
     return invocation.output_specs(specs)
 
 
-def plan_of(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
-    """The Plan for these arguments, in which a Spec may stand for any array. It compiles, but runs nothing."""
+def calls_of(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[tuple[Invocation, list[Spec]]]:
     noted: list[tuple[Invocation, list[Spec]]] = []
     token = calls.set(noted)
     try:
         function(*args, **kwargs)
     finally:
         calls.reset(token)
+    return noted
+
+
+def plan_of(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
+    """The Plan for these arguments, in which a Spec may stand for any array. It compiles, but runs nothing."""
+    noted = calls_of(function, *args, **kwargs)
     if len(noted) != 1:
         raise Unsupported(f"{function.__name__} is {len(noted)} ops, and a Plan is one; plan each of them")
     invocation, specs = noted[0]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextvars
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from cubind import _core, _op
@@ -29,6 +29,7 @@ def op(
     reference: Callable[..., Any] | None = None,
     signature: str | None = None,
     aliases: Mapping[int, int] | None = None,
+    knobs: Mapping[str, Iterable[Any]] | None = None,
     input_spec: Any = None,
     output_spec: Any = None,
     use_static_tensors: bool = False,
@@ -41,6 +42,7 @@ def op(
             be defined, and can fall back, where the DSL is missing.
         outputs: as for `cubind.op`, like reference and signature.
         aliases: as for `cubind.op`. The launcher writes to the input, and does not get that output.
+        knobs: as for `cubind.op`. The launcher gets them as keywords. Untuned, each has its first value.
         input_spec: a TensorSpec or None for each input, or one for all.
         output_spec: the same for the outputs.
         use_static_tensors: the default of `TensorSpec.static`.
@@ -66,7 +68,9 @@ def op(
         )
 
     plan_function.__name__ = name
-    return _op.op(outputs=outputs, reference=reference, signature=signature, aliases=aliases)(plan_function)
+    return _op.op(outputs=outputs, reference=reference, signature=signature, aliases=aliases, knobs=knobs)(
+        plan_function
+    )
 
 
 def launch(

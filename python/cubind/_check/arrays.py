@@ -77,7 +77,7 @@ def in_one_framework(arrays: Sequence[Array]) -> list[Array]:
 def precisely() -> contextlib.AbstractContextManager[Any]:
     """JAX multiplies fp32 matrices in TF32 by default, which would make a reference the less accurate side."""
     precision = getattr(sys.modules.get("jax"), "default_matmul_precision", None)
-    return precision("highest") if precision else contextlib.nullcontext()
+    return contextlib.nullcontext() if precision is None else precision("highest")
 
 
 def gradients(function: Callable[..., list[Array]], primals: Sequence[Array]) -> list[Array]:

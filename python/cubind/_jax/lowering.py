@@ -11,10 +11,9 @@ from jax.interpreters import mlir
 from cubind import _core, _cpu_calls
 from cubind._errors import Unsupported
 from cubind._invocation import Invocation
-from cubind._jax import mesh_types, partitioning
+from cubind._jax import mesh_types, partitioning, tapping
 from cubind._jax.shapes import specs_of, to_jax_dim
 from cubind._reference import run_reference
-from cubind._spec import Spec
 
 
 def _register(target: tuple[str, dict[str, Any]], platform: str) -> str:
@@ -32,7 +31,9 @@ def lower_for_gpu(ctx: mlir.LoweringRuleContext, *operands: Any, op: Invocation)
     if _is_empty(ctx):
         return _lower_empty(ctx)
     partition = partitioning.partition_of(ctx, op)
-    plan = op.choose(_planned_inputs(ctx, partition)).plan
+    inputs = partitioning.planned_inputs(partition, ctx.avals_in)
+    tapping.emit(ctx, operands, op, inputs)
+    plan = op.choose(inputs).plan
     if plan is None:
         return lower_reference(ctx, *operands, op=op)
     # A handler that XLA may record must use no memory but its buffers, so scratch is a hidden result.
@@ -49,8 +50,10 @@ def lower_for_gpu(ctx: mlir.LoweringRuleContext, *operands: Any, op: Invocation)
 
 
 def lower_for_cpu(ctx: mlir.LoweringRuleContext, *operands: Any, op: Invocation) -> Sequence[Any]:
-    if _cpu_calls.listeners and not _is_empty(ctx):
-        _cpu_calls.announce(op, _planned_inputs(ctx, partitioning.partition_of(ctx, op)))
+    if (_cpu_calls.listeners or tapping.is_tapped()) and not _is_empty(ctx):
+        inputs = partitioning.planned_inputs(partitioning.partition_of(ctx, op), ctx.avals_in)
+        _cpu_calls.announce(op, inputs)
+        tapping.emit(ctx, operands, op, inputs)
     call = op.cpu_call(specs_of(ctx.avals_in))
     if call is None:
         return lower_reference(ctx, *operands, op=op)
@@ -77,10 +80,6 @@ def lower_reference(ctx: mlir.LoweringRuleContext, *operands: Any, op: Invocatio
 
     function = mesh_types.with_automatic_axes(reference, ctx.avals_in, ctx.avals_out)
     return list(mlir.lower_fun(function, multiple_results=True)(ctx, *operands))
-
-
-def _planned_inputs(ctx: mlir.LoweringRuleContext, partition: _core.Partition | None) -> list[Spec]:
-    return [Spec(*spec) for spec in partition.shard_inputs()] if partition else specs_of(ctx.avals_in)
 
 
 def _is_empty(ctx: mlir.LoweringRuleContext) -> bool:

@@ -12,17 +12,27 @@ from jax.interpreters import mlir
 from cubind import _core
 from cubind._invocation import Invocation
 from cubind._jax.shapes import specs_of
-from cubind._spec import to_core
+from cubind._spec import Spec, to_core
 
 
 def partition_of(ctx: mlir.LoweringRuleContext, op: Invocation) -> _core.Partition | None:
     """None on one device, and for a call that cannot be cut. XLA then gives each device the whole call."""
-    devices = device_count(ctx)
+    return partition_among(device_count(ctx), op, ctx.avals_in, ctx.avals_out)
+
+
+def partition_among(
+    devices: int, op: Invocation, avals_in: Sequence[Any], avals_out: Sequence[Any]
+) -> _core.Partition | None:
     if devices == 1:
         return None
-    specs = specs_of([*ctx.avals_in, *ctx.avals_out])
-    inputs = specs[: len(ctx.avals_in)]
+    specs = specs_of([*avals_in, *avals_out])
+    inputs = specs[: len(avals_in)]
     return _core.Partition.make(map(to_core, specs), len(inputs), op.splits(inputs), devices)
+
+
+def planned_inputs(partition: _core.Partition | None, avals_in: Sequence[Any]) -> list[Spec]:
+    """The specs that the op is planned for: those of any shard, if the call is cut."""
+    return [Spec(*spec) for spec in partition.shard_inputs()] if partition else specs_of(avals_in)
 
 
 def device_count(ctx: mlir.LoweringRuleContext) -> int:

@@ -69,6 +69,10 @@ def _prepare(
     return _launcher(call, device, inputs, outputs, [])
 
 
+def forget_plans() -> None:
+    _prepare.cache_clear()
+
+
 def prepare_for_gpu(invocation: Invocation, device: torch.device, inputs: list[Spec], outputs: list[Spec]) -> Runner:
     """The device must be the current one."""
     plan = invocation.choose(inputs).plan

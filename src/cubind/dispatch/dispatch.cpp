@@ -59,6 +59,56 @@ bool all_outputs_empty(const Plan& plan) {
   });
 }
 
+Call with_config(Call call, const KnobValues& config) {
+  for (const auto& [name, value] : config) {
+    if (const auto* text = std::get_if<std::string>(&value)) {
+      throw InvalidArgument(call.op, ": config sets ", name, " to \"", *text, "\"; pass an integer");
+    }
+    call.config[name] = std::get<int64_t>(value);
+  }
+  return call;
+}
+
+Plan plan_with_best_config(const Call& call, const GpuBackend& backend, const PlanSettings& settings,
+                           const DeviceInfo& gpu, const WarningSink& warn, ConfigChoice& chosen) {
+  if (const auto reason = backend.why_not(call, gpu)) throw Unsupported(*reason);
+  std::optional<Plan> tuned;
+  const auto why_not = [&](const KnobValues& config) -> std::optional<std::string> {
+    try {
+      tuned = plan_exactly(with_config(call, config), backend.name, gpu);
+      return std::nullopt;
+    } catch (const Error& error) {
+      return error.what();
+    }
+  };
+  if (!find_op(call.op).knobs.empty()) {
+    const KnobValues given(call.config.begin(), call.config.end());
+    chosen = choose_config({problem_key(call), backend.name, given, why_not}, settings, gpu, warn);
+  }
+  return tuned ? std::move(*tuned) : plan_exactly(call, backend.name, gpu);
+}
+
+/// The candidates refer to all the arguments. The last one to be tried leaves its config in `chosen`.
+std::vector<Candidate> candidates_for(const Call& call, const PlanSettings& settings, const WarningSink& warn,
+                                      ConfigChoice& chosen) {
+  infer_outputs(call);
+  std::string wanted = named_backend(call);
+  if (wanted == "cpu") {
+    throw Unsupported(call.op, ": backend=\"cpu\" takes arrays on the CPU, and these are on a GPU; move them first");
+  }
+  if (wanted == "auto") wanted = settings.backend;
+  const DeviceInfo gpu = planning_target(settings);
+
+  std::vector<Candidate> candidates;
+  for (const GpuBackend& backend : find_op(call.op).gpu_backends) {
+    if (wanted != "auto" && wanted != backend.name) continue;
+    candidates.push_back(
+        {backend.name, [&, gpu] { return plan_with_best_config(call, backend, settings, gpu, warn, chosen); }});
+  }
+  if (candidates.empty()) throw Unsupported(call.op, " has no ", wanted, " backend; use auto");
+  return candidates;
+}
+
 }  // namespace
 
 std::vector<Operand> infer_outputs(const Call& call) {
@@ -86,27 +136,28 @@ DeviceInfo planning_target(const PlanSettings& settings) {
 }
 
 Choice plan_call(const Call& call, const PlanSettings& settings, const WarningSink& warn) {
-  const Plan start = empty_plan(call);
-  std::string wanted = named_backend(call);
-  if (wanted == "cpu") {
-    throw Unsupported(call.op, ": backend=\"cpu\" takes arrays on the CPU, and these are on a GPU; move them first");
-  }
-  if (wanted == "auto") wanted = settings.backend;
-  const DeviceInfo gpu = planning_target(settings);
+  ConfigChoice config;
+  return choose(call.op, call.inputs, candidates_for(call, settings, warn, config), settings.on_fallback, warn);
+}
 
-  std::vector<Candidate> candidates;
-  for (const GpuBackend& backend : find_op(call.op).gpu_backends) {
-    if (wanted != "auto" && wanted != backend.name) continue;
-    candidates.push_back({backend.name, [&]() -> std::optional<Plan> {
-                            if (const auto reason = backend.why_not(call, gpu)) throw Unsupported(*reason);
-                            Plan plan = start;
-                            if (!all_outputs_empty(plan)) backend.plan(call, gpu, plan);
-                            plan.check_fits(gpu);
-                            return plan;
-                          }});
-  }
-  if (candidates.empty()) throw Unsupported(call.op, " has no ", wanted, " backend; use auto");
-  return choose(call.op, call.inputs, candidates, settings.on_fallback, warn);
+Decision explain_call(const Call& call, const PlanSettings& settings) {
+  const WarningSink quiet;
+  Decision decision;
+  std::vector<Candidate> candidates = candidates_for(call, settings, quiet, decision.config);
+  candidates.push_back({"", [] { return std::nullopt; }});
+  decision.choice = choose(call.op, call.inputs, candidates, FallbackPolicy::kIgnore);
+  return decision;
+}
+
+Plan plan_exactly(const Call& call, std::string_view backend, const DeviceInfo& gpu) {
+  const std::vector<GpuBackend>& backends = find_op(call.op).gpu_backends;
+  const auto found = std::ranges::find(backends, backend, &GpuBackend::name);
+  if (found == backends.end()) throw Unsupported(call.op, " has no ", backend, " backend; use auto");
+  Plan plan = empty_plan(call);
+  if (const auto reason = found->why_not(call, gpu)) throw Unsupported(*reason);
+  if (!all_outputs_empty(plan)) found->plan(call, gpu, plan);
+  plan.check_fits(gpu);
+  return plan;
 }
 
 void check_cpu_backend(const Call& call) {

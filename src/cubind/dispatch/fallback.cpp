@@ -1,42 +1,11 @@
 #include "cubind/dispatch/fallback.h"
 
 #include <iostream>
-#include <mutex>
-#include <set>
 
 #include "cubind/base/error.h"
+#include "cubind/dispatch/warn_once.h"
 
 namespace cubind {
-namespace {
-
-class Reported {
- public:
-  bool insert(const std::string& key) {
-    const std::scoped_lock lock(mutex_);
-    return keys_.insert(key).second;
-  }
-  void erase(const std::string& key) {
-    const std::scoped_lock lock(mutex_);
-    keys_.erase(key);
-  }
-
- private:
-  std::mutex mutex_;
-  std::set<std::string> keys_;
-};
-
-void warn_once(const std::string& key, const std::string& message, const WarningSink& warn) {
-  static Reported reported;
-  if (!reported.insert(key)) return;
-  try {
-    warn(message);
-  } catch (...) {
-    reported.erase(key);  // The sink made the warning an error, so a retry must not pass in silence.
-    throw;
-  }
-}
-
-}  // namespace
 
 void warn_on_stderr(const std::string& message) { std::cerr << "cubind: " + message + "\n"; }
 

@@ -79,8 +79,13 @@ void bind_settings(nb::module_& module) {
   nb::class_<PlanSettings>(module, "PlanSettings")
       .def_static("from_environment", &PlanSettings::from_environment)
       .def("target", planning_target)
+      .def_ro("backend", &PlanSettings::backend)
+      .def_ro("use_tunings", &PlanSettings::use_tunings)
+      .def_prop_ro("forbids_fallback",
+                   [](const PlanSettings& self) { return self.on_fallback == FallbackPolicy::kError; })
       .def("__repr__", [](const PlanSettings& self) {
-        return concat(self.backend, "/", static_cast<int>(self.on_fallback), "/", self.arch ? self.arch->name() : "");
+        return concat(self.backend, "/", static_cast<int>(self.on_fallback), "/", self.arch ? self.arch->name() : "",
+                      "/", self.use_tunings, "/", self.tuning_dir.value_or("").string(), "/", tuning_epoch());
       });
   module.def("why_no_gpu", why_no_gpu);
 }
@@ -116,6 +121,13 @@ void bind_dispatch(nb::module_& module) {
            [](const Call& self, const PlanSettings& settings) {
              return without_gil([&] { return plan_call(self, settings, warn_in_python); });
            })
+      .def("explain",
+           [](const Call& self, const PlanSettings& settings) {
+             const Decision decision = without_gil([&] { return explain_call(self, settings); });
+             return std::pair(decision.choice, decision.config);
+           })
+      .def("plan_exactly", plan_exactly, nb::call_guard<nb::gil_scoped_release>())
+      .def("problem_key", nb::overload_cast<const Call&>(problem_key))
       .def("for_cpu",
            [](const Call& self) {
              check_cpu_backend(self);
@@ -129,13 +141,30 @@ void bind_dispatch(nb::module_& module) {
     for (const Knob& knob : find_op(op).knobs) knobs[knob.name.c_str()] = knob.choices;
     return knobs;
   });
-  module.def("choose", [](const std::string& op, nb::handle inputs, nb::handle pairs, const PlanSettings& settings) {
+  module.def("op_backends", [](std::string_view op) {
+    nb::list names;
+    for (const GpuBackend& backend : find_op(op).gpu_backends) names.append(backend.name);
+    return names;
+  });
+  module.def("choose", [](const std::string& op, nb::handle inputs, nb::handle pairs, const PlanSettings& settings,
+                          bool quietly) {
     const DeviceInfo gpu = planning_target(settings);
     std::vector<Candidate> candidates;
     for (const nb::handle pair : pairs) candidates.push_back(to_candidate(pair, gpu));
     const std::vector<Operand> operands = about(op, [&] { return to_operands(inputs); });
-    return choose(op, operands, candidates, settings.on_fallback, warn_in_python);
+    return choose(op, operands, candidates, quietly ? FallbackPolicy::kIgnore : settings.on_fallback, warn_in_python);
   });
+  module.def(
+      "choose_config",
+      [](std::optional<std::string> problem, std::string backend, const nb::callable& why_not,
+         const PlanSettings& settings, bool quietly) {
+        const auto ask = [&](const KnobValues& config) {
+          return nb::cast<std::optional<std::string>>(why_not(config));
+        };
+        return choose_config({.problem = std::move(problem), .backend = std::move(backend), .why_not = ask}, settings,
+                             planning_target(settings), quietly ? WarningSink() : warn_in_python);
+      },
+      nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg());
 }
 
 }  // namespace cubind::python

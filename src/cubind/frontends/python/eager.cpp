@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "cubind/base/settings.h"
+#include "cubind/dispatch/tunings.h"
 #include "cubind/frontends/python/call_key.h"
 #include "cubind/frontends/python/launcher.h"
 
@@ -17,7 +18,7 @@ class Repeats {
  public:
   /// The result of the call, or None if it is new or the framework has to see it.
   [[nodiscard]] nb::object run(const nb::tuple& arguments, const nb::dict& keywords) const {
-    if (entries_.empty() || !raw_settings_are(settings_)) return nb::none();
+    if (entries_.empty() || !is_current()) return nb::none();
     CallKey key(*framework_);
     if (!key.read(arguments, keywords)) return nb::none();
     const auto found = entries_.find(key.bytes());
@@ -43,8 +44,9 @@ class Repeats {
     }
     // Dropping an entry may run any Python code, so that waits until the table has changed.
     Entries dropped;
-    if (entries_.size() >= kMaxRemembered || !raw_settings_are(settings_)) dropped.swap(entries_);
+    if (entries_.size() >= kMaxRemembered || !is_current()) dropped.swap(entries_);
     settings_ = raw_settings();
+    epoch_ = tuning_epoch();
     framework_ = &framework;
     entries_.try_emplace(std::string(key.bytes()), std::move(entry));
   }
@@ -61,8 +63,11 @@ class Repeats {
   };
   using Entries = std::unordered_map<std::string, std::shared_ptr<const Entry>, Hash, std::equal_to<>>;
 
+  [[nodiscard]] bool is_current() const { return epoch_ == tuning_epoch() && raw_settings_are(settings_); }
+
   const Framework* framework_ = nullptr;  ///< The launchers keep it alive.
   std::string settings_;                  ///< Those under which the entries were made.
+  int64_t epoch_ = 0;
   Entries entries_;
 };
 

@@ -1,6 +1,7 @@
 // The extension cubind._core: its errors, and what JAX must register.
 #include "cubind/frontends/python/casters.h"
 #include "cubind/frontends/python/check.h"
+#include "cubind/frontends/python/tuning.h"
 #include "cubind/frontends/xla/handlers.h"
 
 namespace cubind::python {
@@ -57,6 +58,7 @@ NB_MODULE(_core, module) {
   bind_direct(module);
   bind_check(module);
   bind_eager(module);
+  bind_tuning(module);
   module.def("xla_gpu_target", [] { return from_target(cubind::xla_ffi::gpu_target()); });
   module.def("xla_cpu_target", [] { return from_target(cubind::xla_ffi::cpu_target()); });
 }

@@ -1,6 +1,7 @@
 // Registers attention and its gradient.
 #include "cubind/dispatch/op.h"
 
+#include "cubind/base/text.h"
 #include "cubind/ops/attention/cpu.h"
 #include "cubind/ops/attention/portable.h"
 #include "cubind/ops/attention/problem.h"
@@ -64,6 +65,28 @@ std::vector<NamedSplit> splits(const Call& call, const std::vector<Operand>& out
   return {batch, heads};
 }
 
+/// The layout and the scale are left out, since the kernels take them at run time.
+std::vector<std::string> tuning_key(const Call& call) {
+  const Problem p = make_problem(call);
+  std::vector<std::string> key = {concat(p.dtype),           concat("batch=", join(p.batch, "x")),
+                                  concat("heads=", p.heads), concat("kv_heads=", p.kv_heads),
+                                  concat("q_len=", p.q_len), concat("kv_len=", p.kv_len),
+                                  concat("dim=", p.dim)};
+  if (!p.v_dim.same_as(p.dim)) key.push_back(concat("v_dim=", p.v_dim));
+  if (p.block_size != 0) {
+    key.push_back(concat("block_size=", p.block_size, ", mask_heads=", p.mask_heads, ", max_count=", p.max_count));
+  }
+  if (p.left) key.push_back(concat("left=", *p.left));
+  if (p.right) key.push_back(concat("right=", *p.right));
+  if (p.bottom_right) key.emplace_back("bottom_right");
+  if (p.softcap) key.emplace_back("softcap");
+  if (p.deterministic) key.emplace_back("deterministic");
+  for (const char* name : {"kv_block_sizes", "kv_lengths", "q_segment_ids", "sinks"}) {
+    if (call.find(name) != nullptr) key.emplace_back(name);
+  }
+  return key;
+}
+
 const bool kForwardIsRegistered = register_op({
     .name = "attention",
     .infer = infer_forward,
@@ -72,6 +95,7 @@ const bool kForwardIsRegistered = register_op({
     .knobs = sm90_knobs(),
     .broadcasts = true,
     .splits = splits,
+    .tuning_key = tuning_key,
 });
 
 const bool kBackwardIsRegistered = register_op({
@@ -82,6 +106,7 @@ const bool kBackwardIsRegistered = register_op({
     .knobs = sm90_knobs(),
     .broadcasts = true,
     .splits = splits,
+    .tuning_key = tuning_key,
 });
 
 }  // namespace

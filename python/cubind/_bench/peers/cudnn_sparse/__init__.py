@@ -22,7 +22,9 @@ def attention(
     bucket_blocks: int | None = None,
     paired: bool | None = None,
 ) -> Any:
-    """Attention of each block of queries over the blocks of keys that it lists. A knob left None is the vendor's.
+    """Attention of each block of queries over the blocks of keys that it lists.
+
+    The last three arguments are knobs. Left None, they are what `cubind.autotune` has found, or else the vendor's.
 
     Args:
         q: [..., heads, q_len, dim], in whole blocks.
@@ -51,8 +53,17 @@ def _launch(plan: cb.PlanBuilder, launcher: str, args: tuple[cb.Buffer, ...], **
 @cb.op(
     outputs=lambda q, *_, **__: (q, cb.Spec(q.shape[:-1], "float32")),
     signature=f"{_QKV} -> ... h q d, ... h q",
+    knobs={"stages": (1, 2)},
 )
-def forward(plan: cb.PlanBuilder, *buffers: cb.Buffer, block: int, scale: float, full_rows: bool, **knobs: Any) -> None:
+def forward(
+    plan: cb.PlanBuilder,
+    *buffers: cb.Buffer,
+    block: int,
+    scale: float,
+    full_rows: bool,
+    stages: int | None = None,
+    **for_backward: Any,
+) -> None:
     q, k, v, indices, counts, _, _ = buffers
     (q_len, dim), (rows, width) = q.shape[-2:], indices.shape[-2:]
     if plan.arch != "sm_90a":
@@ -64,7 +75,7 @@ def forward(plan: cb.PlanBuilder, *buffers: cb.Buffer, block: int, scale: float,
     plan.require(k.shape[-2] % block == 0, "k must have whole blocks")
     plan.require(k.size > 0, "k must not be empty")
     plan.require(scale > 0 and width > 0, "scale and the width of indices must be positive")
-    stages = knobs["stages"] or (1 if full_rows and width == 1 else 2)
+    stages = stages or (1 if full_rows and width == 1 else 2)
     plan.require(stages == 2 or (stages == 1 and full_rows and width == 1), "stages is 2, or 1 for rows of one block")
     _launch(plan, "forward", buffers, block=block, dim=dim, scale=scale, full_rows=full_rows, stages=stages)
 
@@ -72,14 +83,22 @@ def forward(plan: cb.PlanBuilder, *buffers: cb.Buffer, block: int, scale: float,
 @cb.op(
     outputs=lambda q, k, v, *_, **__: (q, k, v),
     signature=f"{_QKV}, ... h q d, ... h q, ... h q d -> ... h q d, ... h k d, ... h k d",
+    knobs={"bucket_blocks": (64, 128, 256, 384, 512), "paired": (False, True)},
 )
 def backward(
-    plan: cb.PlanBuilder, *buffers: cb.Buffer, block: int, scale: float, full_rows: bool, **knobs: Any
+    plan: cb.PlanBuilder,
+    *buffers: cb.Buffer,
+    block: int,
+    scale: float,
+    full_rows: bool,
+    bucket_blocks: int | None = None,
+    paired: bool | None = None,
+    **for_forward: Any,
 ) -> None:
     q, k, v, indices, counts, out, lse, d_out, dq, dk, dv = buffers
     *lead, heads, q_len, dim = q.shape
     batch, kv_len, (rows, width) = math.prod(lead), k.shape[-2], indices.shape[-2:]
-    bucket = knobs["bucket_blocks"] or (256 if block == 128 else 384)
+    bucket = bucket_blocks or (256 if block == 128 else 384)
     plan.require(bucket > 0, "bucket_blocks must be positive")
     plan.require(dim == 128, "the backward pass needs a dim of 128")
     groups, columns = cb.ceil_div(rows, bucket), kv_len // block
@@ -93,7 +112,6 @@ def backward(
     lists = (indices, counts, totals, cursors, offsets, edges)
     _launch(plan, "invert_mask", lists, width=width, bucket_blocks=bucket, full_rows=full_rows)
 
-    paired = knobs["paired"]
     if paired is None:
         paired = block == 64 and columns > 1 and (batch if isinstance(batch, int) else 1) * heads * columns >= 1024
     pairs: tuple[cb.Buffer, ...] = ()

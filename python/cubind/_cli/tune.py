@@ -1,0 +1,120 @@
+"""`cubind tune`: a function in, a progress bar and tables out."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich import progress
+from rich.console import Console
+
+from cubind import Error, InvalidArgument, _core
+from cubind._check import arrays
+from cubind._cli import target
+from cubind._cli.output import console, table
+from cubind._tune import session
+from cubind._tune.report import Result
+
+
+def tune(
+    function: Annotated[str | None, typer.Argument(metavar="[TARGET]", help=target.TARGET_HELP)] = None,
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARG]...", help=target.ARGUMENTS_HELP)] = None,
+    grad: Annotated[bool, typer.Option("--grad", help="Also differentiate, and so tune the backward ops.")] = False,
+    knob: Annotated[
+        list[str] | None, typer.Option(help="KNOB=A,B searches only these values, of only these knobs.")
+    ] = None,
+    max_configs: Annotated[int, typer.Option(min=1, help="How many configs to time for one problem.")] = 64,
+    timeout: Annotated[float, typer.Option(help="The seconds after which a candidate counts as hung.")] = 10.0,
+    tolerance: Annotated[float | None, typer.Option(help="An element's relative error. Default: by dtype.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Also tune what the user's table has already.")] = False,
+    framework: Annotated[
+        target.Framework | None, typer.Option(case_sensitive=False, help="Of the arrays. Default: the target's.")
+    ] = None,
+    merge: Annotated[list[Path] | None, typer.Option(help="Add this table to the user's table for its card.")] = None,
+) -> None:
+    """Find the fastest config of each op that a function runs, and save it in the user's table."""
+    if function is None and not merge:
+        raise InvalidArgument(f"name what to tune: {target.TARGET_HELP}")
+    options = session.Options(_parse_knobs(knob) if knob else None, max_configs, timeout, tolerance, force)
+    out, settings = console(), _core.PlanSettings.from_environment()
+    for other in [_core.TuningTable.read(file.expanduser()) for file in merge or ()]:
+        other.save(settings, False)
+        out.print(f"Merged {len(other)} entries into {_core.user_table_path(settings, other.card)}")
+    if function is None:
+        return
+
+    started, results = time.monotonic(), []
+    program = _program(function, arguments or [], framework, grad)
+    with _progress_bar(out) as show:
+        for result in session.tune(program, options, show):
+            results.append(result)
+            _print(out, result)
+    if not results:
+        raise Error(f"{function} ran no cubind op")
+    saved = sum(result.winner is not None for result in results)
+    path = _core.user_table_path(settings, settings.target().name)
+    out.print(f"Tuned {saved} of {len(results)} problems in {time.monotonic() - started:.1f} s. The table is {path}")
+    if failed := [result.problem for result in results if result.error]:
+        raise Error(f"could not tune {'; '.join(failed)}; the reasons are above")
+
+
+def _program(name: str, texts: list[str], framework: target.Framework | None, grad: bool) -> Callable[[], object]:
+    parsed = target.parse_arguments(texts)
+    function = target.Target.parse(name).load()
+    chosen = target.choose_framework(framework)
+
+    def run() -> object:
+        args, kwargs = target.make_arguments(function, parsed, chosen)
+        return _differentiate(function, args, kwargs) if grad else function(*args, **kwargs)
+
+    return run
+
+
+def _differentiate(function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> object:
+    named = {**dict(enumerate(args)), **kwargs}
+    arrays_given = {name: value for name, value in named.items() if arrays.framework_of(value) in ("jax", "torch")}
+    primals = {name: array for name, array in arrays_given.items() if arrays.is_differentiable(array)}
+    if not primals:
+        raise InvalidArgument("--grad needs a floating array of JAX or PyTorch among the arguments")
+
+    def of_primals(*values: Any) -> list[Any]:
+        now = named | dict(zip(primals, values, strict=True))
+        results = function(*(now[at] for at in range(len(args))), **{name: now[name] for name in kwargs})
+        return list(filter(arrays.is_differentiable, arrays.arrays_in(results)))
+
+    return arrays.gradients(of_primals, list(primals.values()))
+
+
+def _parse_knobs(settings: list[str]) -> dict[str, list[Any]]:
+    knobs: dict[str, list[Any]] = {}
+    for setting in settings:
+        name, equals, values = (part.strip() for part in setting.partition("="))
+        if not equals or not values:
+            raise InvalidArgument(f"--knob is {setting!r}; pass a knob and its values, as in forward_stages=3,4")
+        parts = [f"{values},"] if "(" in values else values.split(",")
+        parsed = [argument.value for argument in target.parse_arguments(parts)]
+        knobs.setdefault(name, []).extend(parsed[0] if "(" in values else parsed)
+    return knobs
+
+
+@contextlib.contextmanager
+def _progress_bar(out: Console) -> Iterator[session.Progress]:
+    """Only a terminal shows it."""
+    columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeElapsedColumn()
+    text = progress.TextColumn("{task.description}", markup=False)
+    bar = progress.Progress(*columns, text, console=out, transient=True, disable=not out.is_terminal)
+    with bar:
+        task = bar.add_task("running the function", total=None)
+        yield lambda done, total, text: bar.update(task, completed=done, total=total, description=text)
+
+
+def _print(out: Console, result: Result) -> None:
+    out.print(result.problem, style="bold")
+    if rows := result.rows():
+        candidates = table("config", "time", "speedup", "", numeric=("time", "speedup"))
+        for row in rows:
+            candidates.add_row(*row)
+        out.print(candidates)
+    out.print(f"{result.summary()}\n")

@@ -1,0 +1,1 @@
+"""The autotuner. docs/tuning.md describes it."""

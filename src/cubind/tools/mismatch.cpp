@@ -1,0 +1,159 @@
+#include "cubind/tools/mismatch.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <vector>
+
+#include "cubind/base/float16.h"
+#include "cubind/base/parallel.h"
+#include "cubind/base/text.h"
+
+namespace cubind {
+namespace {
+
+/// The elements that count as near each other.
+constexpr int64_t kRun = 64;
+constexpr int64_t kRunsInTask = 1024;
+constexpr int64_t kSampledRuns = 4096;
+
+struct Found {
+  int64_t count = 0;
+  int64_t first = 0;
+  double got = 0;
+  double expected = 0;
+};
+
+/// `convert` gives the number that a `Stored` stands for.
+template <class Stored, class Convert>
+class Comparison {
+ public:
+  Comparison(const Tensor& got, const Tensor& expected, int64_t size, Convert convert)
+      : got_(static_cast<const Stored*>(got.data)),
+        expected_(static_cast<const Stored*>(expected.data)),
+        size_(size),
+        runs_((size + kRun - 1) / kRun),
+        convert_(convert) {}
+
+  /// A negative tolerance asks for the same bits.
+  [[nodiscard]] Found find(double tolerance) const {
+    const double floor = tolerance < 0 ? 0 : median_magnitude();
+    std::vector<Found> parts((runs_ + kRunsInTask - 1) / kRunsInTask);
+    parallel_for(std::ssize(parts), [&](int64_t task) {
+      for (int64_t run = task * kRunsInTask; run < std::min(runs_, (task + 1) * kRunsInTask); ++run) {
+        compare(run, tolerance, floor, parts[task]);
+      }
+    });
+    Found all;
+    for (const Found& part : parts) {
+      const int64_t count = all.count + part.count;
+      if (all.count == 0) all = part;
+      all.count = count;
+    }
+    return all;
+  }
+
+ private:
+  [[nodiscard]] int64_t end_of(int64_t run) const { return std::min(size_, (run + 1) * kRun); }
+
+  /// The geometric mean of what is finite and not zero, which a few huge elements do not move.
+  [[nodiscard]] double magnitude(int64_t run) const {
+    int64_t exponents = 0;
+    int64_t count = 0;
+    for (int64_t at = run * kRun; at < end_of(run); ++at) {
+      const auto exponent = std::bit_cast<int64_t>(std::abs(static_cast<double>(convert_(expected_[at])))) >> 52;
+      const bool counts = exponent != 0 && exponent != 0x7FF;
+      exponents += counts ? exponent : 0;
+      count += counts ? 1 : 0;
+    }
+    // A mantissa is 2^0.5 on average, and the root mean square of normal numbers is twice their geometric mean.
+    return count == 0 ? 0 : std::exp2(static_cast<double>(exponents) / static_cast<double>(count) - 1023 + 1.5);
+  }
+
+  [[nodiscard]] double median_magnitude() const {
+    std::vector<double> magnitudes;
+    for (int64_t run = 0; run < runs_; run += (runs_ / kSampledRuns) | 1) {
+      if (const double found = magnitude(run); found > 0) magnitudes.push_back(found);
+    }
+    if (magnitudes.empty()) return 0;
+    const auto middle = magnitudes.begin() + (std::ssize(magnitudes) - 1) / 2;
+    std::ranges::nth_element(magnitudes, middle);
+    return *middle;
+  }
+
+  [[nodiscard]] bool same_bits(int64_t at, int64_t count) const {
+    return std::memcmp(got_ + at, expected_ + at, count * sizeof(Stored)) == 0;  // NOLINT(*-memory-comparison)
+  }
+
+  void compare(int64_t run, double tolerance, double floor, Found& found) const {
+    if (same_bits(run * kRun, end_of(run) - run * kRun)) return;
+    const double near = tolerance < 0 ? 0 : std::max(floor, magnitude(run));
+    for (int64_t at = run * kRun; at < end_of(run); ++at) {
+      const auto got = static_cast<double>(convert_(got_[at]));
+      const auto expected = static_cast<double>(convert_(expected_[at]));
+      if (tolerance < 0 ? same_bits(at, 1) : is_close(got, expected, tolerance, near)) continue;
+      if (found.count++ == 0) found = {1, at, got, expected};
+    }
+  }
+
+  static bool is_close(double got, double expected, double tolerance, double near) {
+    if (std::isfinite(expected)) return std::abs(got - expected) <= tolerance * (std::abs(expected) + near);
+    return std::isnan(expected) ? std::isnan(got) : got == expected;
+  }
+
+  const Stored* got_;
+  const Stored* expected_;
+  int64_t size_;
+  int64_t runs_;
+  Convert convert_;
+};
+
+Found compare(const Tensor& got, const Tensor& expected, int64_t size, double tolerance) {
+  const auto as = [&]<class Stored>(Stored /*type*/, int64_t count, double allowed, auto convert) {
+    return Comparison<Stored, decltype(convert)>(got, expected, count, convert).find(allowed);
+  };
+  const auto same = [](auto value) { return value; };
+  switch (got.dtype) {
+    case DType::kBfloat16: return as(uint16_t(), size, tolerance, [](uint16_t bits) { return bf16_to_float(bits); });
+    case DType::kFloat16: return as(uint16_t(), size, tolerance, [](uint16_t bits) { return fp16_to_float(bits); });
+    case DType::kFloat32: return as(float(), size, tolerance, same);
+    case DType::kFloat64: return as(double(), size, tolerance, same);
+    case DType::kComplex64: return as(float(), 2 * size, tolerance, same);
+    case DType::kComplex128: return as(double(), 2 * size, tolerance, same);
+    case DType::kInt8: return as(int8_t(), size, -1, same);
+    case DType::kInt16: return as(int16_t(), size, -1, same);
+    case DType::kUint16: return as(uint16_t(), size, -1, same);
+    case DType::kInt32: return as(int32_t(), size, -1, same);
+    case DType::kUint32: return as(uint32_t(), size, -1, same);
+    case DType::kInt64: return as(int64_t(), size, -1, same);
+    case DType::kUint64: return as(uint64_t(), size, -1, same);
+    default: return as(uint8_t(), size, -1, same);
+  }
+}
+
+}  // namespace
+
+std::optional<std::string> find_mismatch(const Tensor& got, const Tensor& expected, double tolerance) {
+  const int64_t size = got.spec().size().evaluate({});
+  const Found found = compare(got, expected, size, tolerance);
+  if (found.count == 0) return std::nullopt;
+  const int64_t parts = got.dtype == DType::kComplex64 || got.dtype == DType::kComplex128 ? 2 : 1;
+  std::vector<int64_t> coordinate(got.shape.size());
+  int64_t index = found.first / parts;
+  for (size_t axis = coordinate.size(); axis-- > 0; index /= got.shape[axis])
+    coordinate[axis] = index % got.shape[axis];
+  const bool is_fp8 = item_bytes(got.dtype) == 1 && !is_integer(got.dtype);
+  return concat("[", join(coordinate), "] is ", is_fp8 ? "byte " : "", found.got, ", not ", found.expected, " (",
+                found.count, " of ", size * parts, " differ)");
+}
+
+double usual_tolerance(DType output, std::span<const Tensor> inputs) {
+  if (output == DType::kBfloat16) return 0x1p-5;
+  if (output == DType::kFloat16) return 0x1p-8;
+  if (output == DType::kFloat64 || output == DType::kComplex128) return 0x1p-30;
+  // Tensor cores round the sums of narrow inputs more coarsely than fp32 does.
+  const auto is_narrow = [](const Tensor& input) { return !is_integer(input.dtype) && item_bytes(input.dtype) < 4; };
+  return std::ranges::any_of(inputs, is_narrow) ? 0x1p-9 : 0x1p-13;
+}
+
+}  // namespace cubind

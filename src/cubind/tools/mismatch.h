@@ -1,0 +1,22 @@
+// Tells a candidate's output from a wrong one.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+
+#include "cubind/plan/spec.h"
+
+namespace cubind {
+
+/// Describes the first element of `got` that is wrong. Both are on the host, and alike in dtype and shape.
+///
+/// Integers and fp8 must be equal, and NaN and infinities in the same places. Any other element may be off by
+/// `tolerance` times the sum of its own magnitude and the typical one near it, since a sum that cancels keeps the
+/// rounding errors of its terms.
+std::optional<std::string> find_mismatch(const Tensor& got, const Tensor& expected, double tolerance);
+
+/// What rounding in another order may cost an output of this type.
+double usual_tolerance(DType output, std::span<const Tensor> inputs);
+
+}  // namespace cubind

@@ -1,0 +1,14 @@
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def tuning_dir(tmp_path, monkeypatch):
+    folder = tmp_path / "my tunings"
+    folder.mkdir()
+    monkeypatch.setenv("CUBIND_TUNING_DIR", str(folder))
+    return folder
+
+
+@pytest.fixture
+def for_hopper(monkeypatch):
+    monkeypatch.setenv("CUBIND_ARCH", "sm_90a")
