@@ -1,6 +1,8 @@
 """The whole tuner: on the card, and with the stand-in driver, whose kernels do nothing."""
 
 import json
+import re
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -111,6 +113,16 @@ def test_attention_forward_and_backward(tuning_dir):
     }
     for got, expected in zip(tuned(q, k, v), step(q, k, v), strict=True):
         assert_allclose(np.asarray(got, np.float32), np.asarray(expected, np.float32), atol=0.02, rtol=0.02)
+
+
+@pytest.mark.gpu
+def test_the_manual(tuning_dir, capsys):
+    (snippet,) = re.findall(
+        r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/tuning.md").read_text(), re.DOTALL
+    )
+    exec(snippet, {})
+    assert "6 configs in" in capsys.readouterr().out
+    assert list(entries_in(tuning_dir)) == ["scaled(x: float32[65536]; factor)"]
 
 
 @pytest.mark.gpu

@@ -60,6 +60,7 @@ class Recording:
             yield
             if any(isinstance(problem.host, hosts.JaxHost) for problem in self.problems):
                 jax = sys.modules["jax"]
+                jax.effects_barrier()
                 jax.block_until_ready(jax.live_arrays())
 
     def _tap_jax(self) -> contextlib.AbstractContextManager[Any]:

@@ -14,7 +14,7 @@ FAULTS = ("wrong", "fault", "hang")
 class Candidate:
     config: Config
     status: str = "sound"
-    """"sound", "refused" if it has no Plan, "wrong", "fault" or "hang"."""
+    """One of sound; refused, by the op; error, while compiling or planning; wrong; fault; hang."""
     detail: str = ""
     seconds: float | None = None
 
@@ -45,22 +45,24 @@ class Result:
         return heuristic / candidate.seconds if heuristic and candidate.seconds else None
 
     def rows(self) -> list[tuple[str, str, str, str]]:
-        """The config, time, speedup and a remark: the fastest first, and one row for each reason to refuse."""
-        rows, reasons = [], set()
-        for each in sorted(self.candidates, key=lambda each: (each.status == "refused", each.seconds or float("inf"))):
-            if each.status == "refused" and each.detail in reasons:
+        """The config, time, speedup and a remark: the fastest first, and last one row for all that the op refuses."""
+        rows, refused = [], [each for each in self.candidates if each.status == "refused"]
+        for each in sorted(self.candidates, key=lambda each: each.seconds or float("inf")):
+            if each in refused:
                 continue
-            reasons.add(each.detail)
             speedup = self.speedup(each)
             remark = "chosen" if each is self.winner else f"{each.status}: {each.detail}" if each.detail else ""
             time = f"{each.seconds * 1e6:.1f} us" if each.seconds else "-"
             rows.append((each.name, time, f"{speedup:.3f}x" if speedup else "-", remark))
+        if refused:
+            more = f" and {len(refused) - 1} more" if refused[1:] else ""
+            rows.append((refused[0].name + more, "-", "-", f"refused: {refused[0].detail}"))
         return rows
 
     def summary(self) -> str:
         if self.winner is None:
             return f"failed: {self.error}" if self.error else f"not tuned: {self.skipped}"
-        tried = sum(each.status != "refused" for each in self.candidates)
+        tried = sum(each.status not in ("refused", "error") for each in self.candidates)
         speedup = self.speedup(self.winner)
         gain = f", {speedup:.3f}x as fast as the heuristic" if speedup and self.winner.config else ""
         outcome = f"{self.winner.name} wins{gain}" if self.winner.config else "nothing clearly beats the heuristic"

@@ -13,7 +13,7 @@ from cubind._bench import gpu_lock
 from cubind._bench.case import sets_to_rotate
 from cubind._bench.worker import describe
 from cubind._check.arrays import to_host
-from cubind._errors import Error
+from cubind._errors import Error, InvalidArgument, Unsupported
 from cubind._knobs import Config, Knobs
 from cubind._reference import run_reference
 from cubind._spec import Array
@@ -69,7 +69,8 @@ class Tuner:
         try:
             plan = self.problem.invocation.plan_with(self.problem.specs, self.result.backend, config, self.gpu)
         except Exception as error:
-            return Candidate(config, "refused", describe(error)), None
+            status = "refused" if isinstance(error, InvalidArgument | Unsupported) else "error"
+            return Candidate(config, status, describe(error)), None
         return Candidate(config), plan.serialize()
 
     def _compile(self, configs: Sequence[Config], most_plans: int) -> dict[Candidate, bytes]:

@@ -1,0 +1,85 @@
+// Tuning tables as a C++ program meets them, and the comparison that guards a tuning.
+#include <cmath>
+#include <random>
+
+#include "cubind/base/files.h"
+#include "cubind/base/float16.h"
+#include "cubind/dispatch/tunings.h"
+#include "cubind/driver/device.h"
+#include "cubind/ops/mxfp8/api.h"
+#include "cubind/tools/mismatch.h"
+#include "fixtures.h"
+
+namespace cubind {
+namespace {
+
+std::string quantize_plan(Config config = {}) {
+  const Spec x{{64, 4096}, DType::kBfloat16};
+  return mxfp8::quantize(x, {.backend = {.config = std::move(config)}}).plan().serialize();
+}
+
+TEST(Tunings, TheCallComesFirstThenTheCardThenItsArchitecture) {
+  const std::filesystem::path folder = fresh_folder();
+  const ScopedVariable setting("CUBIND_TUNING_DIR", folder);
+  const std::string heuristic = quantize_plan();
+  const std::string one = quantize_plan({{"warps_down", 1}});
+  ASSERT_NE(heuristic, one);
+
+  // Python has written this file.
+  std::filesystem::copy_file(CUBIND_SOURCE_DIR "/tests/tuning/golden/tunings_v1.json", folder / "sm_90a.json");
+  EXPECT_EQ(quantize_plan(), one);
+  EXPECT_EQ(quantize_plan({{"warps_down", 2}}), heuristic);
+
+  TuningTable table = TuningTable::read(folder / "sm_90a.json");
+  table.card = device_info(0).name;
+  for (auto& [key, tuning] : table.entries) tuning.config.clear();
+  save_tunings(table, PlanSettings::from_environment(), true);
+  EXPECT_EQ(quantize_plan(), heuristic);
+}
+
+class MismatchTest : public testing::Test {
+ protected:
+  MismatchTest() {
+    std::mt19937 generator(0);  // NOLINT(*-random-generator-seed,cert-*)
+    std::normal_distribution<float> normal;
+    for (size_t at = 0; at < expected.size(); ++at) {
+      const float value = normal(generator);
+      expected[at] = float_to_bf16(value);
+      got[at] = float_to_bf16(value + 0.002F * normal(generator));
+    }
+  }
+
+  std::string mismatch(DType dtype = DType::kBfloat16) {
+    return find_mismatch({got.data(), dtype, shape}, {expected.data(), dtype, shape}, usual_tolerance(dtype, {}))
+        .value_or("");
+  }
+
+  std::vector<int64_t> shape = {1000, 101};
+  std::vector<uint16_t> got = std::vector<uint16_t>(101000);
+  std::vector<uint16_t> expected = got;
+};
+
+TEST_F(MismatchTest, RoundingPassesButIntegersMustBeEqual) {
+  EXPECT_EQ(mismatch(), "");
+  EXPECT_NE(mismatch(DType::kUint16), "");
+}
+
+TEST_F(MismatchTest, OneWrongElementIsNamedEvenBesideAHugeOne) {
+  got[100998] = expected[100998] = float_to_bf16(-1e30F);
+  expected[100999] = float_to_bf16(1);
+  got[100999] = float_to_bf16(1.5);
+  EXPECT_EQ(mismatch(), "[999, 100] is 1.5, not 1 (1 of 101000 differ)");
+}
+
+TEST_F(MismatchTest, NanAndInfinityMustBeInTheSamePlaces) {
+  got[0] = 0xFFFF;
+  expected[0] = float_to_bf16(NAN);
+  got[1] = expected[1] = float_to_bf16(-INFINITY);
+  EXPECT_EQ(mismatch(), "");
+  got[1] = float_to_bf16(INFINITY);
+  got[70000] = 0xFFFF;
+  EXPECT_EQ(mismatch(), "[0, 1] is inf, not -inf (2 of 101000 differ)");
+}
+
+}  // namespace
+}  // namespace cubind
