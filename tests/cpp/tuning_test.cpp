@@ -81,5 +81,17 @@ TEST_F(MismatchTest, NanAndInfinityMustBeInTheSamePlaces) {
   EXPECT_EQ(mismatch(), "[0, 1] is inf, not -inf (2 of 101000 differ)");
 }
 
+TEST(Mismatch, Fp8MustBeEqualUnlessAToleranceIsGiven) {
+  std::array<uint8_t, 2> got = {0x38, 0xB9};
+  std::array<uint8_t, 2> expected = {0x38, 0xB8};
+  const std::array<int64_t, 1> shape = {2};
+  const auto mismatch = [&](double tolerance) {
+    return find_mismatch({got.data(), DType::kFloat8E4m3, shape}, {expected.data(), DType::kFloat8E4m3, shape},
+                         tolerance);
+  };
+  EXPECT_EQ(mismatch(usual_tolerance(DType::kFloat8E4m3, {})), "[1] is -1.125, not -1 (1 of 2 differ)");
+  EXPECT_EQ(mismatch(0.125), std::nullopt);
+}
+
 }  // namespace
 }  // namespace cubind

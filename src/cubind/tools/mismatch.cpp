@@ -1,6 +1,7 @@
 #include "cubind/tools/mismatch.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <vector>
@@ -56,18 +57,17 @@ class Comparison {
  private:
   [[nodiscard]] int64_t end_of(int64_t run) const { return std::min(size_, (run + 1) * kRun); }
 
-  /// The geometric mean of what is finite and not zero, which a few huge elements do not move.
+  /// About the deviation of what is finite and not zero. It comes from the lower quartile, so that huge elements, such
+  /// as masked logits, do not excuse the rest.
   [[nodiscard]] double magnitude(int64_t run) const {
-    int64_t exponents = 0;
+    std::array<double, kRun> sizes{};
     int64_t count = 0;
     for (int64_t at = run * kRun; at < end_of(run); ++at) {
-      const auto exponent = std::bit_cast<int64_t>(std::abs(static_cast<double>(convert_(expected_[at])))) >> 52;
-      const bool counts = exponent != 0 && exponent != 0x7FF;
-      exponents += counts ? exponent : 0;
-      count += counts ? 1 : 0;
+      const double size = std::abs(static_cast<double>(convert_(expected_[at])));
+      if (size > 0 && std::isfinite(size)) sizes[count++] = size;
     }
-    // A mantissa is 2^0.5 on average, and the root mean square of normal numbers is twice their geometric mean.
-    return count == 0 ? 0 : std::exp2(static_cast<double>(exponents) / static_cast<double>(count) - 1023 + 1.5);
+    std::nth_element(sizes.begin(), sizes.begin() + count / 4, sizes.begin() + count);
+    return 3 * sizes[count / 4];
   }
 
   [[nodiscard]] double median_magnitude() const {
@@ -87,11 +87,14 @@ class Comparison {
 
   void compare(int64_t run, double tolerance, double floor, Found& found) const {
     if (same_bits(run * kRun, end_of(run) - run * kRun)) return;
-    const double near = tolerance < 0 ? 0 : std::max(floor, magnitude(run));
+    std::optional<double> near;
     for (int64_t at = run * kRun; at < end_of(run); ++at) {
       const auto got = static_cast<double>(convert_(got_[at]));
       const auto expected = static_cast<double>(convert_(expected_[at]));
-      if (tolerance < 0 ? same_bits(at, 1) : is_close(got, expected, tolerance, near)) continue;
+      if (tolerance < 0 ? same_bits(at, 1) : is_close(got, expected, tolerance, floor)) continue;
+      // The run's own magnitude is slow to find, and seldom needed.
+      if (tolerance > 0 && !near) near = magnitude(run);
+      if (near && is_close(got, expected, tolerance, *near)) continue;
       if (found.count++ == 0) found = {1, at, got, expected};
     }
   }
@@ -108,6 +111,15 @@ class Comparison {
   Convert convert_;
 };
 
+float e4m3_to_float(uint8_t bits) {
+  if ((bits & 0x7F) == 0x7F) return NAN;
+  return 256 * fp16_to_float(static_cast<uint16_t>((bits & 0x80) << 8 | (bits & 0x7F) << 7));
+}
+
+float e5m2_to_float(uint8_t bits) { return fp16_to_float(static_cast<uint16_t>(bits << 8)); }
+
+float e8m0_to_float(uint8_t bits) { return bits == 0xFF ? NAN : std::ldexp(1.0F, bits - 127); }
+
 Found compare(const Tensor& got, const Tensor& expected, int64_t size, double tolerance) {
   const auto as = [&]<class Stored>(Stored /*type*/, int64_t count, double allowed, auto convert) {
     return Comparison<Stored, decltype(convert)>(got, expected, count, convert).find(allowed);
@@ -120,6 +132,9 @@ Found compare(const Tensor& got, const Tensor& expected, int64_t size, double to
     case DType::kFloat64: return as(double(), size, tolerance, same);
     case DType::kComplex64: return as(float(), 2 * size, tolerance, same);
     case DType::kComplex128: return as(double(), 2 * size, tolerance, same);
+    case DType::kFloat8E4m3: return as(uint8_t(), size, tolerance, e4m3_to_float);
+    case DType::kFloat8E5m2: return as(uint8_t(), size, tolerance, e5m2_to_float);
+    case DType::kFloat8E8m0: return as(uint8_t(), size, tolerance, e8m0_to_float);
     case DType::kInt8: return as(int8_t(), size, -1, same);
     case DType::kInt16: return as(int16_t(), size, -1, same);
     case DType::kUint16: return as(uint16_t(), size, -1, same);
@@ -142,12 +157,12 @@ std::optional<std::string> find_mismatch(const Tensor& got, const Tensor& expect
   int64_t index = found.first / parts;
   for (size_t axis = coordinate.size(); axis-- > 0; index /= got.shape[axis])
     coordinate[axis] = index % got.shape[axis];
-  const bool is_fp8 = item_bytes(got.dtype) == 1 && !is_integer(got.dtype);
-  return concat("[", join(coordinate), "] is ", is_fp8 ? "byte " : "", found.got, ", not ", found.expected, " (",
-                found.count, " of ", size * parts, " differ)");
+  return concat("[", join(coordinate), "] is ", found.got, ", not ", found.expected, " (", found.count, " of ",
+                size * parts, " differ)");
 }
 
 double usual_tolerance(DType output, std::span<const Tensor> inputs) {
+  if (item_bytes(output) == 1) return 0;
   if (output == DType::kBfloat16) return 0x1p-5;
   if (output == DType::kFloat16) return 0x1p-8;
   if (output == DType::kFloat64 || output == DType::kComplex128) return 0x1p-30;

@@ -11,7 +11,7 @@ namespace cubind {
 
 /// Describes the first element of `got` that is wrong. Both are on the host, and alike in dtype and shape.
 ///
-/// Integers and fp8 must be equal, and NaN and infinities in the same places. Any other element may be off by
+/// Integers must be equal, and NaN and infinities in the same places. Any other element may be off by
 /// `tolerance` times the sum of its own magnitude and the typical one near it, since a sum that cancels keeps the
 /// rounding errors of its terms.
 std::optional<std::string> find_mismatch(const Tensor& got, const Tensor& expected, double tolerance);
