@@ -14,7 +14,10 @@ TOKENS, BLOCK, TOP_K, VOCABULARY, WIDTH = 256, 64, 2, 32, 64
 
 
 def best_blocks(q, k):
-    """Scores blocks by their mean query and key. A block always sees itself, and never a later one."""
+    """Scores blocks by their mean query and key. A block always sees itself, and never a later one.
+
+    The choice depends on all of a block's queries, later ones included, so generation would need another rule.
+    """
     pooled_q, pooled_k = (x.reshape(len(x), -1, BLOCK, *x.shape[2:]).mean(2, jnp.float32) for x in (q, k))
     scores = jnp.einsum("bqhd,bkhd->bhqk", pooled_q, pooled_k)
     blocks = TOKENS // BLOCK

@@ -39,7 +39,7 @@ def test_causal(size, shard):
 
 def test_other_keys_than_queries_with_heads_first_and_unchecked_types():
     options = {"layout": "bhsd", "scale": 0.3, "softcap": 4.0, "sinks": np.array([-1, 2], np.float32)}
-    case = normal_case("cross", (1, 2, 6, 16), (1, 1, 50, 16), dtype="float32", **options)
+    case = normal_case("cross", (1, 2, 6, 16), (1, 1, 50, 16), dtype="float32", v_dim=8, **options)
     check(case, make_mesh("auto", ring=2), check_vma=False)
 
 

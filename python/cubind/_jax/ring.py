@@ -83,9 +83,10 @@ def _check_shard(q: Array, k: Array, v: Array, mask: Any, options: dict[str, Any
     """A shard must be a valid call of `attention`, but for what covers the whole sequence."""
     if isinstance(mask, BlockMask):
         mask = dataclasses.replace(mask, kv_block_sizes=None)
-    causal = "top_left" if options["causal"] is True else options["causal"]
+    if options["causal"] is True:  # Unequal lengths get the ring's own message.
+        options = {**options, "causal": "top_left"}
     try:
-        jax.eval_shape(lambda: attention(q, k, v, mask, **options | {"causal": causal}))
+        jax.eval_shape(lambda: attention(q, k, v, mask, **options))
     except (InvalidArgument, Unsupported) as error:
         raise type(error)(f"{_OP}: on each device's shard, {str(error).removeprefix('attention: ')}") from None
 

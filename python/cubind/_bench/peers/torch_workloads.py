@@ -77,10 +77,10 @@ def mask_maker(workload: Workload, device: torch.device) -> Callable[[], BlockMa
         seen = torch.zeros(*indices.shape[:-1], 1 + blocks, dtype=torch.bool, device=device)
         seen = seen.scatter_(-1, indices.long() + 1, True)[..., 1:]
         maps = (seen & partial, seen & ~partial)
-        rows: list[Any] = [part for each in maps for part in _lists(each)]
-        columns: list[Any] = [part for each in maps for part in _lists(each.mT)]
-        mask: BlockMask = BlockMask(*[(workload.tokens,) * 2, *rows, *columns, (block, block), mask_mod])
-        return mask
+        rows = [part for each in maps for part in _lists(each)]
+        columns = [part for each in maps for part in _lists(each.mT)]
+        fields: list[Any] = [(workload.tokens,) * 2, *rows, *columns, (block, block), mask_mod]
+        return BlockMask(*fields)
 
     return make
 
