@@ -60,9 +60,10 @@ def step(weights, state, tokens):
 
 
 weights = jax.jit(model.init)(jax.random.key(0, impl="rbg"), batch(rng)[:, :-1])
-state = jax.jit(optimizer.init)(weights)
+state, history = jax.jit(optimizer.init)(weights), []
 for at in range(81):
     weights, state, loss = step(weights, state, batch(rng))
+    history.append(loss)
     if at % 20 == 0:
         print(f"step {at}: loss {loss:.3f}")
-assert loss < np.log(VOCABULARY) / 3  # A guess scores log(VOCABULARY).
+assert np.median(history[-20:]) < np.log(VOCABULARY) / 3  # A guess scores log(VOCABULARY).
