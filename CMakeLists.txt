@@ -48,7 +48,8 @@ cubind_sources(upper_sources jit runtime dispatch ops tools)
 add_library(cubind SHARED ${upper_sources} ${embedded_headers} ${embedded_images} ${embedded_tunings})
 add_library(cubind::cubind ALIAS cubind)
 # Lets the compiler vectorize loops that choose between floats. No result changes.
-set_source_files_properties(src/cubind/ops/mxfp8/cpu.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
+set_source_files_properties(src/cubind/ops/mxfp8/cpu.cpp src/cubind/ops/mxfp8/cpu_prologue.cpp
+                            PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
 target_include_directories(cubind PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src>)
 target_compile_features(cubind PUBLIC cxx_std_20)
 target_link_libraries(cubind PRIVATE cubind_lower)

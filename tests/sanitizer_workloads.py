@@ -56,6 +56,18 @@ def mxfp8_products(backend):
     run(cb.mxfp8.mla_q_projection.plan(x, q, table, table, backend=backend), x, q.data, q.scales, table, table)
 
 
+def fused_casts(backend):
+    def both_ways(cast, *arrays, sizes=None, **options):
+        plan = cast.plan(*arrays, direction="both", group_sizes=sizes, backend=backend, **options)
+        run(plan, *arrays, *([] if sizes is None else [sizes]))
+
+    x, g = normal((70, 704), ml_dtypes.bfloat16), normal((70, 352), ml_dtypes.bfloat16)
+    sizes = np.array([33, -1, 2**31 - 1], np.int32)
+    both_ways(cb.mxfp8.quantize, normal((37, 202), np.float16), activation="gelu", gated=True)
+    both_ways(cb.mxfp8.quantize_gradient, g, x, sizes=sizes, activation="silu", gated=True, return_dbias=True)
+    both_ways(cb.mxfp8.quantize_norm, x, normal(704), normal(704), kind="layer", scale_layout="swizzled")
+
+
 def attention(block_size, dim, config=None, **options):
     """Ragged lengths, every rule, lists full of junk, and a column that is long enough to be split."""
     q_len, kv_len = 700, 200
@@ -93,6 +105,7 @@ WORKLOADS = {
     "mxfp8_portable": lambda: mxfp8("portable"),
     "mxfp8_products_tuned": lambda: mxfp8_products("tuned"),
     "mxfp8_products_portable": lambda: mxfp8_products("portable"),
+    "fused_casts": lambda: [fused_casts(backend) for backend in ("tuned", "portable")],
 }
 
 _FAULTS = cb.Module(r"""

@@ -114,6 +114,41 @@ TEST(TypedEntries, TheMlaProjectionTakesBothKindsOfWeights) {
   EXPECT_EQ(concat(narrow.outputs().at(1).spec), "float8_e8m0fnu[40, 2, 6]");
 }
 
+TEST(TypedEntries, FusedCastsTakeTheirOptions) {
+  const std::array<int64_t, 2> shape = {2, 1};
+  const std::array<int64_t, 2> scales_shape = {3, 1};
+  const std::array<int64_t, 1> two = {2};
+  const std::array<int64_t, 1> one = {1};
+  std::array<float, 2> x = {2, 4};
+  std::array<int32_t, 2> sizes = {1, 1};
+  std::array<uint8_t, 2> data{};
+  std::array<uint8_t, 3> codes{};
+  std::array<float, 2> floats{};
+  const Tensor wide{x.data(), DType::kFloat32, shape};
+  const Tensor groups{sizes.data(), DType::kInt32, two};
+  const Tensor narrow{data.data(), DType::kFloat8E4m3, shape};
+  const Tensor scales{codes.data(), DType::kFloat8E8m0, scales_shape};
+  const Tensor results{floats.data(), DType::kFloat32, shape};
+  const mxfp8::QuantizeOptions cast = {.direction = mxfp8::Direction::kColwise,
+                                       .activation = mxfp8::Activation::kSquaredRelu,
+                                       .group_sizes = groups.spec()};
+  mxfp8::quantize_gradient(wide.spec(), wide.spec(), {.cast = cast, .return_dbias = true})
+      .run_on_cpu({wide, wide, groups, narrow, scales, results});
+  EXPECT_EQ(codes, (std::array<uint8_t, 3>{122, 124, 0}));
+  EXPECT_EQ(floats, (std::array<float, 2>{8, 32}));
+  mxfp8::quantize(wide.spec(), cast).run_on_cpu({wide, groups, narrow, scales});
+  mxfp8::dequantize(narrow.spec(), scales.spec(), {.direction = cast.direction, .group_sizes = groups.spec()})
+      .run_on_cpu({narrow, scales, groups, results});
+  EXPECT_EQ(floats, (std::array<float, 2>{4, 16}));
+
+  const Tensor gamma{x.data(), DType::kFloat32, one};
+  mxfp8::quantize_norm(wide.spec(), gamma.spec(), std::nullopt, {.epsilon = 0, .return_stats = true})
+      .run_on_cpu({wide, gamma, narrow, {codes.data(), DType::kFloat8E8m0, shape}, {floats.data(), DType::kFloat32, two}});
+  EXPECT_EQ(codes, (std::array<uint8_t, 3>{120, 120, 0}));
+  EXPECT_EQ(floats, (std::array<float, 2>{0.5, 0.25}));
+  EXPECT_TRUE(throws("a norm takes none", [&] { mxfp8::quantize_norm(wide.spec(), gamma.spec(), {}, {.cast = cast}); }));
+}
+
 TEST(TypedEntries, AttentionTakesItsOptions) {
   const std::array<int64_t, 4> q_shape = {1, 1, 1, 8};
   const std::array<int64_t, 4> kv_shape = {1, 1, 4, 8};

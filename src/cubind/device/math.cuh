@@ -16,6 +16,12 @@ __device__ __forceinline__ float fast_exp2(float x) {
   return y;
 }
 
+__device__ __forceinline__ float fast_reciprocal(float x) {
+  float y;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
 __device__ __forceinline__ float fast_tanh(float x) {
   float y;
   asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
@@ -37,6 +43,27 @@ __device__ __forceinline__ Number sum_of_lanes(Number value) {
 #pragma unroll
   for (int distance = 1; distance < kLanes; distance *= 2) value += __shfl_xor_sync(kWholeWarp, value, distance);
   return value;
+}
+
+/// Adds up each of the values over the lanes whose numbers differ in the bits from kFirstBit up to below kEndBit. The
+/// lanes share out the sums, which takes fewer shuffles than giving all to all: a lane is left with one or more at the
+/// start of `values`, and is told the index that the first of them had. If there are too many lanes, some get the same.
+template <int kFirstBit, int kEndBit, int kCount>
+__device__ __forceinline__ int share_out_sums(float (&values)[kCount]) {
+  int first = 0;
+#pragma unroll
+  for (int bit = kFirstBit, half = kCount / 2; bit < kEndBit; bit *= 2, half /= 2) {
+    const bool takes_upper = (lane_index() & bit) != 0;
+    if (takes_upper) first += half;
+    if (half == 0) values[0] += __shfl_xor_sync(kWholeWarp, values[0], bit);
+#pragma unroll
+    for (int i = 0; i < kCount / 2; ++i) {
+      if (i >= half) continue;
+      const float given = takes_upper ? values[i] : values[half + i];
+      values[i] = (takes_upper ? values[half + i] : values[i]) + __shfl_xor_sync(kWholeWarp, given, bit);
+    }
+  }
+  return first;
 }
 
 template <int kLanes>

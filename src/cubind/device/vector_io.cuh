@@ -60,6 +60,23 @@ __device__ __forceinline__ void store(void* to, Words<kCount> from) {
 }
 #undef CUBIND_STORE_WORDS
 
+/// Starts to bring aligned vectors into L2. It does nothing before sm_90.
+__device__ __forceinline__ void prefetch(const void* from, int size_bytes) {
+  if constexpr (__CUDA_ARCH__ >= 900) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(size_bytes));
+  }
+}
+
+/// Reads shared memory anew each time, so that the compiler holds nothing that it has made of an earlier read.
+__device__ __forceinline__ Words<4> load_shared_anew(unsigned address) {
+  Words<4> to;
+  asm volatile("ld.volatile.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to.word[0]), "=r"(to.word[1]), "=r"(to.word[2]), "=r"(to.word[3])
+               : "r"(address)
+               : "memory");
+  return to;
+}
+
 /// How far an address is past a multiple of `alignment_bytes`.
 __device__ __forceinline__ int misalignment(const void* address, int alignment_bytes) {
   return static_cast<int>(reinterpret_cast<unsigned long long>(address)) & (alignment_bytes - 1);

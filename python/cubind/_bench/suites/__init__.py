@@ -11,6 +11,7 @@ from cubind._errors import InvalidArgument
 NAMES = (
     "mxfp8",
     "matmul",
+    "fused",
     "attention",
     "portable",
     "workloads",

@@ -6,26 +6,58 @@ namespace {
 std::string spelling(Direction value) { return spell(value, {"rowwise", "colwise", "both"}); }
 std::string spelling(ScaleLayout value) { return spell(value, {"plain", "padded", "swizzled"}); }
 
-}  // namespace
+/// Leaves out the inputs that are not given.
+Call call_of(std::string op, const std::vector<std::pair<const char*, std::optional<Spec>>>& inputs) {
+  Call call{.op = std::move(op)};
+  for (const auto& [name, spec] : inputs) {
+    if (spec) call.inputs.push_back({name, *spec});
+  }
+  return call;
+}
 
-Operation quantize(Spec x, const QuantizeOptions& options) {
-  return {{.op = "mxfp8.quantize",
-           .inputs = {{"x", std::move(x)}},
-           .attributes = {{"direction", spelling(options.direction)},
+Operation quantizing(Call call, const QuantizeOptions& options) {
+  call.attributes.insert({{"direction", spelling(options.direction)},
                           {"format", spell(options.format, {"e4m3", "e5m2"})},
                           {"block_2d", options.block_2d},
                           {"scale_layout", spelling(options.scale_layout)},
-                          {"rounding", spell(options.rounding, {"rceil", "floor"})}}},
-          options.backend};
+                          {"rounding", spell(options.rounding, {"rceil", "floor"})}});
+  if (options.activation != Activation::kNone) {
+    call.attributes["activation"] =
+        spell(options.activation, {"none", "gelu", "silu", "relu", "quick_gelu", "squared_relu"});
+  }
+  if (options.gated) call.attributes["gated"] = true;
+  if (options.group_sizes) call.inputs.push_back({"group_sizes", *options.group_sizes});
+  return {std::move(call), options.backend};
+}
+
+}  // namespace
+
+Operation quantize(Spec x, const QuantizeOptions& options) {
+  return quantizing(call_of("mxfp8.quantize", {{"x", std::move(x)}}), options);
+}
+
+Operation quantize_gradient(Spec g, std::optional<Spec> x, const GradientOptions& options) {
+  Call call = call_of("mxfp8.quantize_gradient", {{"g", std::move(g)}, {"x", std::move(x)}});
+  call.attributes = {{"return_dbias", options.return_dbias}};
+  return quantizing(std::move(call), options.cast);
+}
+
+Operation quantize_norm(Spec x, Spec gamma, std::optional<Spec> beta, const NormOptions& options) {
+  Call call =
+      call_of("mxfp8.quantize_norm", {{"x", std::move(x)}, {"gamma", std::move(gamma)}, {"beta", std::move(beta)}});
+  call.attributes = {{"kind", spell(options.kind, {"rms", "layer"})},
+                     {"epsilon", options.epsilon},
+                     {"return_stats", options.return_stats}};
+  return quantizing(std::move(call), options.cast);
 }
 
 Operation dequantize(Spec data, Spec scales, const DequantizeOptions& options) {
-  return {{.op = "mxfp8.dequantize",
-           .inputs = {{"data", std::move(data)}, {"scales", std::move(scales)}},
-           .attributes = {{"direction", spelling(options.direction)},
-                          {"scale_layout", spelling(options.scale_layout)},
-                          {"dtype", std::string(name_of(options.dtype))}}},
-          options.backend};
+  Call call = call_of("mxfp8.dequantize",
+                      {{"data", std::move(data)}, {"scales", std::move(scales)}, {"group_sizes", options.group_sizes}});
+  call.attributes = {{"direction", spelling(options.direction)},
+                     {"scale_layout", spelling(options.scale_layout)},
+                     {"dtype", std::string(name_of(options.dtype))}};
+  return {std::move(call), options.backend};
 }
 
 }  // namespace cubind::mxfp8

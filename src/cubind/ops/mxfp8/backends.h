@@ -1,12 +1,12 @@
-// The backends of quantize and dequantize.
+// The backends of the casts.
 #pragma once
 
 #include "cubind/ops/mxfp8/tuning.h"
 
 namespace cubind::mxfp8 {
 
-void quantize_on_cpu(const Call& call, const HostTensors& tensors);
-void dequantize_on_cpu(const Call& call, const HostTensors& tensors);
+void quantize_on_cpu(Cast cast, const Call& call, const HostTensors& tensors);
+void dequantize_on_cpu(Cast cast, const Call& call, const HostTensors& tensors);
 
 std::vector<GpuBackend> gpu_backends(Cast cast);
 

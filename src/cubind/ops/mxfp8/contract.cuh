@@ -27,6 +27,7 @@ struct Options {
   bool e5m2 = false;
   bool floor = false;
   bool swizzled = false;
+  bool grouped = false;  ///< Strips of 32 rows start anew with each group of rows.
 };
 
 CUBIND_MXFP8_FUNCTION int bits_of(float value) { return __builtin_bit_cast(int, value); }

@@ -10,6 +10,7 @@ struct DequantizeParams {
   Quantized from;
   Byte* y;
   Matrices matrices;
+  Groups groups;
 };
 
 __device__ __forceinline__ float fp8_element(const unsigned* words, int index, bool e5m2) {
@@ -26,12 +27,12 @@ template <class Tile>
 __device__ __forceinline__ void dequantize_tile(const DequantizeParams& params, Options options) {
   constexpr int kVector = Tile::kVector;
   __shared__ typename Tile::template Stage<4> stage;
-  const Tile tile(params.matrices);
+  const Tile tile(params.matrices, params.groups, options.grouped);
 
   // A thread's rows are all in one colwise block, and its columns in one rowwise block.
   const Byte* corner = tile.scales_of(params.from, options.colwise, options.swizzled);
   const auto code_at = [&](int line, int block) {
-    return __ldg(corner + scale_offset(params.from.grid, line, block, options.colwise, options.swizzled));
+    return __ldg(corner + tile.scale_distance(params.from.grid, line, block, options.colwise, options.swizzled));
   };
   int row_codes[Tile::kThreadRows] = {};
   int column_codes[kVector] = {};

@@ -1,15 +1,20 @@
 // The kernels that the build compiles: one for each wide type, with the options as an argument.
 #include "cubind/ops/mxfp8/dequantize.cuh"
+#include "cubind/ops/mxfp8/portable_prologue.cuh"
 #include "cubind/ops/mxfp8/quantize.cuh"
+#include "cubind/ops/mxfp8/reductions.cuh"
 
 namespace cubind::mxfp8 {
 
-#define CUBIND_CAST_KERNELS(name, type)                                                                            \
-  extern "C" __global__ void quantize_##name(const __grid_constant__ QuantizeParams params, Options options) {     \
-    quantize_tile<Tile<packed::Type::type, kPortableTiling>>(params, options);                                     \
-  }                                                                                                                \
-  extern "C" __global__ void dequantize_##name(const __grid_constant__ DequantizeParams params, Options options) { \
-    dequantize_tile<Tile<packed::Type::type, kPortableTiling>>(params, options);                                   \
+#define CUBIND_CAST_KERNELS(name, type)                                                                              \
+  extern "C" __global__ void quantize_##name(const __grid_constant__ QuantizeParams params, Options options) {       \
+    quantize_tile<Tile<packed::Type::type, kPortableTiling>>(params, options);                                       \
+  }                                                                                                                  \
+  extern "C" __global__ void dequantize_##name(const __grid_constant__ DequantizeParams params, Options options) {   \
+    dequantize_tile<Tile<packed::Type::type, kPortableTiling>>(params, options);                                     \
+  }                                                                                                                  \
+  extern "C" __global__ void prologue_##name(const __grid_constant__ FusedParams params, Form form, Byte* results) { \
+    write_prologue<packed::Type::type>(params, form, results);                                                       \
   }
 
 CUBIND_CAST_KERNELS(bfloat16, kBf16)

@@ -11,9 +11,11 @@ struct QuantizeParams {
   Quantized rows;
   Quantized columns;
   Matrices matrices;
+  Groups groups;
 };
 
-template <class Tile>
+/// It takes values of kType, which a prologue may have made wider than the tile's own.
+template <class Tile, packed::Type kType = Tile::kWide>
 class Quantizer {
  public:
   static constexpr int kVector = Tile::kVector;
@@ -21,7 +23,9 @@ class Quantizer {
   static constexpr int kWords = kVector / 4;
   /// Only then can it quantize colwise or in 2D.
   static constexpr bool kHoldsColumns = Tile::kWarpRows == kBlock;
-  using Vectors = Words<4>[kThreadRows];
+  static constexpr int kInputWords = kVector / packed::kPerWord<kType>;
+  using Vector = Words<kInputWords>;
+  using Vectors = Vector[kThreadRows];
 
   /// Scales gather here, so that neighbours in global memory are written together.
   struct Smem {
@@ -34,9 +38,17 @@ class Quantizer {
   __device__ __forceinline__ Quantizer(const Tile& tile, Smem& smem, Options options)
       : tile_(tile), smem_(smem), options_(options) {}
 
-  /// The whole thread block calls this. `x` must be zero outside the matrix.
-  __device__ __forceinline__ void operator()(const Vectors& x, const Quantized& rows, const Quantized& columns) const {
-    Words<4> column_maxima = {};
+  /// The whole thread block calls this. `x[i]` gives a Vector, which must be zero or NaN outside the matrix.
+  template <class Source>
+  __device__ __forceinline__ void operator()(const Source& x, const Quantized& rows, const Quantized& columns) const {
+    (*this)(x, rows, columns, [](const Vector&) {});
+  }
+
+  /// `visit` gets each vector as it is cast, and so may share the work of widening it.
+  template <class Source, class Visit>
+  __device__ __forceinline__ void operator()(const Source& x, const Quantized& rows, const Quantized& columns,
+                                             Visit visit) const {
+    Vector column_maxima = {};
     int tile_code = 0;
     if (kHoldsColumns && (options_.colwise || options_.block_2d)) column_maxima = largest_down(x);
     if (options_.block_2d) tile_code = scale_code(largest_across(column_maxima), options_);
@@ -46,11 +58,13 @@ class Quantizer {
     // Both directions take each vector in turn, so that it is widened once and its registers are then free.
 #pragma unroll
     for (int i = 0; i < kThreadRows; ++i) {
+      const Vector& vector = x[i];
+      visit(vector);
       if (colwise)
-        tile_.store(columns.data, smem_.column_data, i, cast(x[i], [&](int at) { return column_factors[at]; }));
+        tile_.store(columns.data, smem_.column_data, i, cast(vector, [&](int at) { return column_factors[at]; }));
       if (!options_.rowwise) continue;
-      const float factor = scale_row(x[i], i, tile_code);
-      tile_.store(rows.data, smem_.row_data, i, cast(x[i], [&](int) { return factor; }));
+      const float factor = scale_row(vector, i, tile_code);
+      tile_.store(rows.data, smem_.row_data, i, cast(vector, [&](int) { return factor; }));
     }
     __syncthreads();
     if (options_.rowwise) {
@@ -66,7 +80,7 @@ class Quantizer {
 
  private:
   __device__ __forceinline__ static unsigned merge(unsigned left, unsigned right) {
-    return packed::larger_magnitude<Tile::kWide>(left, right);
+    return packed::larger_magnitude<kType>(left, right);
   }
 
   /// Over the lanes whose numbers differ in the bits from `first` up to below `end`.
@@ -77,10 +91,10 @@ class Quantizer {
   }
 
   /// The largest magnitude of each column, with any sign.
-  __device__ __forceinline__ static Words<4> largest_down(const Vectors& x) {
-    Words<4> maxima = {};
+  __device__ __forceinline__ static Vector largest_down(const Vectors& x) {
+    Vector maxima = {};
 #pragma unroll
-    for (int word = 0; word < 4; ++word) {
+    for (int word = 0; word < kInputWords; ++word) {
 #pragma unroll
       for (int i = 0; i < kThreadRows; ++i) maxima.word[word] = merge(maxima.word[word], x[i].word[word]);
       maxima.word[word] = merge_lanes(maxima.word[word], Tile::kLanesAcross, 32);
@@ -88,26 +102,43 @@ class Quantizer {
     return maxima;
   }
 
+  /// The same for vectors that are computed on demand, and so are asked for only once.
+  template <class Source>
+  __device__ __forceinline__ static Vector largest_down(const Source& x) {
+    Vector maxima = {};
+#pragma unroll
+    for (int i = 0; i < kThreadRows; ++i) {
+      const Vector vector = x[i];
+#pragma unroll
+      for (int word = 0; word < kInputWords; ++word) maxima.word[word] = merge(maxima.word[word], vector.word[word]);
+    }
+#pragma unroll
+    for (int word = 0; word < kInputWords; ++word) {
+      maxima.word[word] = merge_lanes(maxima.word[word], Tile::kLanesAcross, 32);
+    }
+    return maxima;
+  }
+
   /// The largest magnitude in the 32 columns that this vector is part of.
-  __device__ __forceinline__ static float largest_across(const Words<4>& vector) {
+  __device__ __forceinline__ static float largest_across(const Vector& vector) {
     unsigned word = 0;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) word = merge(word, vector.word[i]);
+    for (int i = 0; i < kInputWords; ++i) word = merge(word, vector.word[i]);
     word = merge_lanes(word, 1, kBlock / kVector);
-    if constexpr (kVector == 8) word = merge(word, __byte_perm(word, 0, 0x1032));
-    return fabsf(packed::element<Tile::kWide>(&word, 0));
+    if constexpr (kType != packed::Type::kFp32) word = merge(word, __byte_perm(word, 0, 0x1032));
+    return fabsf(packed::element<kType>(&word, 0));
   }
 
   /// `factor` takes a place in the vector.
   template <class Factor>
-  __device__ __forceinline__ Words<kWords> cast(const Words<4>& vector, Factor factor) const {
+  __device__ __forceinline__ Words<kWords> cast(const Vector& vector, Factor factor) const {
     Words<kWords> bytes = {};
 #pragma unroll
     for (int word = 0; word < kWords; ++word) {
       float scaled[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        scaled[i] = packed::element<Tile::kWide>(vector.word, 4 * word + i) * factor(4 * word + i);
+        scaled[i] = packed::element<kType>(vector.word, 4 * word + i) * factor(4 * word + i);
         if constexpr (!fp8::kHasInstructions) bytes.word[word] |= unsigned(encode(scaled[i], options_.e5m2)) << 8 * i;
       }
       if constexpr (fp8::kHasInstructions) {
@@ -118,19 +149,18 @@ class Quantizer {
   }
 
   /// Keeps the scale of the block that vector `index` is part of, and gives its inverse.
-  __device__ __forceinline__ float scale_row(const Words<4>& vector, int index, int tile_code) const {
+  __device__ __forceinline__ float scale_row(const Vector& vector, int index, int tile_code) const {
     const int code = options_.block_2d ? tile_code : scale_code(largest_across(vector), options_);
     if (tile_.left % kBlock == 0) smem_.row_codes[tile_.row(index)][tile_.left / kBlock] = code;
     return inverse_scale(code);
   }
 
   /// The same for each of the thread's columns.
-  __device__ __forceinline__ void scale_columns(const Words<4>& maxima, int tile_code,
-                                                float (&factors)[kVector]) const {
+  __device__ __forceinline__ void scale_columns(const Vector& maxima, int tile_code, float (&factors)[kVector]) const {
     Words<kWords> codes = {};
 #pragma unroll
     for (int i = 0; i < kVector; ++i) {
-      const float largest = fabsf(packed::element<Tile::kWide>(maxima.word, i));
+      const float largest = fabsf(packed::element<kType>(maxima.word, i));
       const unsigned code = options_.block_2d ? tile_code : scale_code(largest, options_);
       factors[i] = inverse_scale(code);
       codes.word[i / 4] += code << 8 * (i % 4);
@@ -148,9 +178,10 @@ class Quantizer {
     constexpr unsigned kRun = kBlocks < 4 ? kBlocks : 4;
     constexpr unsigned kBand = kLines < 32 ? kLines : 32;
     constexpr unsigned kBands = kLines < 128 ? kLines / kBand : 4;
-    const int lines = Tile::within(side.grid.lines - (kColwise ? tile_.first_column : tile_.first_row), kLines);
-    const int blocks =
-        Tile::within(side.grid.blocks - ((kColwise ? tile_.first_row : tile_.first_column) >> 5), kBlocks);
+    const int lines =
+        Tile::within(side.grid.lines - tile_.first_line(kColwise), kColwise ? tile_.owned_columns : tile_.owned_rows);
+    const int blocks = Tile::within(side.grid.blocks - tile_.first_block_of(kColwise),
+                                    kColwise ? kBlocks : tile_.owned_columns / kBlock);
     Byte* corner = tile_.scales_of(side, kColwise, options_.swizzled);
 #pragma unroll
     for (unsigned first = 0; first < kLines * kBlocks; first += Tile::kThreads) {
@@ -166,7 +197,7 @@ class Quantizer {
       const Byte code = kColwise ? smem_.column_codes[block][line] : smem_.row_codes[line][block];
       // A 2D block's scale must not be repeated into the padding.
       const bool is_padding = options_.block_2d && line >= (kColwise ? tile_.columns : tile_.rows);
-      corner[scale_offset(side.grid, line, block, kColwise, options_.swizzled)] = is_padding ? 0 : code;
+      corner[tile_.scale_distance(side.grid, line, block, kColwise, options_.swizzled)] = is_padding ? 0 : code;
     }
   }
 
@@ -178,7 +209,7 @@ class Quantizer {
 template <class Tile>
 __device__ __forceinline__ void quantize_tile(const QuantizeParams& params, Options options) {
   __shared__ typename Quantizer<Tile>::Smem smem;
-  const Tile tile(params.matrices);
+  const Tile tile(params.matrices, params.groups, options.grouped);
   typename Quantizer<Tile>::Vectors x;
   tile.load(params.x, x);
   Quantizer<Tile>(tile, smem, options)(x, params.rows, params.columns);

@@ -4,6 +4,7 @@
 #include "cubind/device/packed.cuh"
 #include "cubind/device/vector_io.cuh"
 #include "cubind/ops/mxfp8/contract.cuh"
+#include "cubind/ops/mxfp8/groups.cuh"
 #include "cubind/ops/mxfp8/tiling.cuh"
 
 namespace cubind::mxfp8 {
@@ -45,6 +46,7 @@ struct Tile {
   static constexpr int kRows = kWarpRows * kTiling.warps_down;
   static constexpr int kColumns = kVector * kLanesAcross * kTiling.warps_across;
   static constexpr int kThreads = 32 * kTiling.warps_across * kTiling.warps_down;
+  static constexpr bool kAligned = kTiling.aligned;
   static constexpr bool kStaged = kTiling.staged;
   static_assert(kTiling.aligned || kStaged, "only staged stores can write unaligned rows");
   static_assert(kLanesAcross * kVector >= kBlock && kWarpRows <= kBlock, "a warp holds whole rowwise blocks");
@@ -63,8 +65,13 @@ struct Tile {
   Index size;
   int rows;  ///< Those inside the matrix: none, in a tile that only pads the scales.
   int columns;
-  int top;   ///< The row of this thread's first vector, in the tile.
-  int left;  ///< And its first column.
+  int top;            ///< The row of this thread's first vector, in the tile.
+  int left;           ///< And its first column.
+  Index first_block;  ///< Its first row of colwise scales.
+  /// The rows and columns whose scales it writes, if the padded matrix has them.
+  int owned_rows = kRows;
+  int owned_columns = kColumns;
+  bool on_grid = true;  ///< Its corner is a multiple of its size.
 
   __device__ __forceinline__ explicit Tile(const Matrices& matrices) : n(matrices.n), size(matrices.size) {
     const unsigned strip = matrices.tiles_across.quotient(blockIdx.x);
@@ -72,6 +79,7 @@ struct Tile {
     matrix = entry;
     first_row = Index{strip - entry * matrices.tiles_down.value} * kRows;
     first_column = Index{blockIdx.x - strip * matrices.tiles_across.value} * kColumns;
+    first_block = first_row >> 5;
     start = (matrix * matrices.m + first_row) * n + first_column;
     rows = within(matrices.m - first_row, kRows);
     columns = within(n - first_column, kColumns);
@@ -79,6 +87,31 @@ struct Tile {
     const unsigned lane = threadIdx.x % 32;
     top = warp / kTiling.warps_across * kWarpRows + lane / kLanesAcross;
     left = (warp % kTiling.warps_across * kLanesAcross + lane % kLanesAcross) * kVector;
+  }
+
+  /// With groups, a strip of tiles is 32 rows of one group. The strips that are left over lie below the matrix.
+  __device__ __forceinline__ Tile(const Matrices& matrices, const Groups& groups, bool grouped) : Tile(matrices) {
+    if (kRows != kBlock || !grouped) return;
+    const unsigned block = first_block;
+    const Group group = find_group(groups, matrix, matrices.m, [&](int, unsigned end) { return block < end; });
+    const Index skipped = Index{block - group.first_block} * kBlock;
+    first_row = group.first_row + skipped;
+    start = (matrix * matrices.m + first_row) * n + first_column;
+    rows = within(group.rows - skipped, kRows);
+    if (rows > 0) owned_rows = rows;
+    on_grid = false;
+  }
+
+  /// The same tile in the left or the right half of a matrix that is twice as wide.
+  __device__ __forceinline__ Tile in_half(int half) const {
+    Tile moved = *this;
+    moved.n = 2 * n;
+    moved.size = 2 * size;
+    moved.start = 2 * start - first_column + half * n;
+    moved.first_column += half * n;
+    if (half == 0) moved.owned_columns = columns;
+    if (half == 1) moved.on_grid = false;
+    return moved;
   }
 
   __device__ __forceinline__ static int within(Index count, int limit) { return max(0LL, min(count, Index{limit})); }
@@ -90,8 +123,21 @@ struct Tile {
   /// Where the scales of the tile's corner are.
   __device__ __forceinline__ Byte* scales_of(const Quantized& side, bool colwise, bool swizzled) const {
     return side.scales + matrix * side.grid.lines * side.grid.blocks +
-           scale_offset(side.grid, colwise ? first_column : first_row, (colwise ? first_row : first_column) >> 5,
-                        colwise, swizzled);
+           scale_offset(side.grid, first_line(colwise), first_block_of(colwise), colwise, swizzled);
+  }
+  __device__ __forceinline__ Index first_line(bool colwise) const { return colwise ? first_column : first_row; }
+  __device__ __forceinline__ Index first_block_of(bool colwise) const {
+    return colwise ? first_block : first_column >> 5;
+  }
+
+  /// From there to a scale of the tile.
+  __device__ __forceinline__ Index scale_distance(ScaleGrid grid, int line, int block, bool colwise,
+                                                  bool swizzled) const {
+    if (on_grid || !swizzled) return scale_offset(grid, line, block, colwise, swizzled);
+    const int corner_line = first_line(colwise) % kPaddedSide;
+    const int corner_block = first_block_of(colwise) % 4;
+    return scale_offset(grid, corner_line + line, corner_block + block, colwise, true) -
+           scale_offset(grid, corner_line, corner_block, colwise, true);
   }
 
   /// What lies outside the matrix is zero.
@@ -108,6 +154,17 @@ struct Tile {
       }
     } else {
       load_unaligned(from, step_bytes, vectors);
+    }
+  }
+
+  /// Asks L2 for the tile that lies `rows_ahead` further down, so that memory stays busy while this one computes.
+  __device__ __forceinline__ void prefetch(const Byte* buffer, Index rows_ahead) const {
+    constexpr int kItemBytes = 16 / kVector;
+    if constexpr (kTiling.aligned && kTiling.prefetches) {
+      const Index at = start + (rows_ahead + threadIdx.x) * n;
+      if (threadIdx.x < rows && columns > 0 && at < size) {
+        vector_io::prefetch(buffer + at * kItemBytes, columns * kItemBytes);
+      }
     }
   }
 

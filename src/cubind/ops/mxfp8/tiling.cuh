@@ -12,9 +12,13 @@ struct Tiling {
   bool staged = true;    ///< Stores go through shared memory, which lines them up with global memory.
   int load_hint = 0;     ///< A vector_io::LoadHint.
   int store_hint = 0;    ///< A vector_io::StoreHint.
+  bool prefetches = false;
 };
 
 /// Serves any shape, alignment and options.
 inline constexpr Tiling kPortableTiling = {};
+
+/// In a thread block of the kernels in reductions.cuh.
+inline constexpr int kReductionThreads = 512;
 
 }  // namespace cubind::mxfp8

@@ -8,8 +8,62 @@ namespace {
 /// Leaves room for the scales within the 48 KB of static shared memory.
 constexpr int kMaxStagedBytes = 32 * 1024;
 
+/// Every card with clusters can run those of this size.
+constexpr int kUsualMaxCluster = 8;
+/// The most shared memory that a norm needs beside its tile, if it stages no stores.
+constexpr int kNormStaticBytes = 24 * 1024;
+constexpr int kRegistersPerSm = 65536;
+
 bool needs_whole_columns(Cast cast, const Problem& problem) {
-  return cast == Cast::kQuantize && (problem.options.colwise || problem.options.block_2d);
+  const Options& options = problem.options;
+  return options.grouped || problem.form.dbias || (cast != Cast::kDequantize && (options.colwise || options.block_2d));
+}
+
+/// The vectors that a thread loads for each place in its tile.
+int operand_count(const Form& form) {
+  return (form.backward && form.activation != Function::kNone ? 2 : 1) + (form.gated ? 1 : 0);
+}
+
+int tile_bytes(const Tiling& tiling) { return threads(tiling) * tiling.thread_rows * 16; }
+
+/// A prologue leaves fewer instructions for finding the tile, so a thread takes more rows. It also computes for longer
+/// between loads, so thread blocks are smaller, and more of them take turns on an SM.
+Tiling with_prologue(Tiling tiling, Cast cast, const Problem& problem) {
+  const int operands = operand_count(problem.form);
+  if (!needs_whole_columns(cast, problem)) {
+    tiling.thread_rows = problem.is_norm() ? 8 : (operands == 1 ? 4 : 2);
+  } else if (problem.form.dbias || problem.options.swizzled) {
+    // A taller tile leaves fewer sums to add up.
+    tiling.warps_across = operands == 1 ? 4 : 2;
+    tiling.warps_down = 2;
+  } else {
+    tiling.warps_across = operands == 1 ? 8 : 4;
+  }
+  return tiling;
+}
+
+/// Widens the tiles of a norm until a cluster of them holds a row, and gives its size. 0 means that none does.
+int span_rows(Tiling& tiling, const Call& call, const Problem& problem, const DeviceInfo& gpu) {
+  const std::optional<int64_t> n = problem.covered(problem.n).known();
+  const int64_t wanted = call.knob("cluster", -1);
+  if (!n || *n == 0 || wanted == 0) return 0;
+  const int warp_columns = vector_length(problem) * tiling.lanes_across;
+  // The corner of a tile must be that of a square of swizzled scales.
+  const int step = problem.options.swizzled ? std::max(1, kPaddedSide / warp_columns) : 1;
+  const auto warps_in = [&](int cluster) { return round_up(ceil_div(*n, cluster * warp_columns), step).evaluate({}); };
+  const auto largest = gpu.arch.sm < 90 ? 1 : std::max<int64_t>(wanted, kUsualMaxCluster);
+  const int64_t room_bytes = tiling.staged ? kMaxStagedBytes : gpu.smem_bytes - kNormStaticBytes;
+  const int64_t warps_limit = std::min<int64_t>(32, room_bytes / 32 / 16 / tiling.thread_rows);
+  int cluster = 1;
+  for (; cluster < largest; cluster *= 2) {
+    const bool is_enough = wanted > 0 ? cluster >= wanted || warps_in(cluster) <= step : warps_in(cluster) <= 8;
+    if (is_enough && warps_in(cluster) <= warps_limit) break;
+  }
+  if (warps_in(cluster) > warps_limit) return 0;
+  tiling.warps_across = static_cast<int>(warps_in(cluster));
+  const bool may_stack = cluster == 1 && !problem.options.grouped;
+  tiling.warps_down = may_stack && tiling.warps_across <= 2 ? 4 / tiling.warps_across : 1;
+  return cluster;
 }
 
 /// The choices for a wide matrix.
@@ -29,19 +83,24 @@ Tiling default_tiling(Cast cast, const Problem& problem) {
 
 }  // namespace
 
-std::vector<Knob> cast_knobs() {
-  return {{"lanes_across", {8, 16, 32}},
-          {"thread_rows", {1, 2, 4, 8}},
-          {"warps_across", {1, 2, 4, 8, 16}},
-          {"warps_down", {1, 2, 4, 8}},
-          {"staged", {0, 1}},
-          {"load_hint", {0, 1, 2, 3}},
-          {"store_hint", {0, 1}}};
+std::vector<Knob> cast_knobs(Cast cast) {
+  std::vector<Knob> knobs = {{"lanes_across", {8, 16, 32}},
+                             {"thread_rows", {1, 2, 4, 8}},
+                             {"warps_across", {1, 2, 4, 8, 16}},
+                             {"warps_down", {1, 2, 4, 8}},
+                             {"staged", {0, 1}},
+                             {"load_hint", {0, 1, 2, 3}},
+                             {"store_hint", {0, 1}}};
+  if (cast != Cast::kDequantize) knobs.push_back({"prefetch_mb", {0, 2, 4, 8}});
+  if (cast == Cast::kNorm)
+    knobs.insert(knobs.end(), {{"cluster", {0, 1, 2, 4, 8, 16}}, {"registers", {40, 48, 56, 64}}});
+  return knobs;
 }
 
 Tiling tuned_tiling(Cast cast, const Call& call, const Problem& problem) {
   const auto knob = [&](std::string_view name, int otherwise) { return static_cast<int>(call.knob(name, otherwise)); };
-  const Tiling usual = default_tiling(cast, problem);
+  Tiling usual = default_tiling(cast, problem);
+  if (problem.has_prologue()) usual = with_prologue(usual, cast, problem);
   const bool aligned = (problem.n % vector_length(problem) == 0).surely();
   Tiling tiling{.lanes_across = knob("lanes_across", usual.lanes_across),
                 .thread_rows = knob("thread_rows", usual.thread_rows),
@@ -59,13 +118,44 @@ Tiling tuned_tiling(Cast cast, const Call& call, const Problem& problem) {
 
   if (needs_whole_columns(cast, problem)) {
     // A warp holds 32 rows in its registers.
-    tiling.lanes_across = std::min(tiling.lanes_across, aligned ? 16 : 8);
+    tiling.lanes_across = std::min(tiling.lanes_across, aligned && !problem.has_prologue() ? 16 : 8);
     tiling.thread_rows = tiling.lanes_across;
   }
-  while (threads(tiling) > 512 || (tiling.staged && threads(tiling) * tiling.thread_rows * 16 > kMaxStagedBytes)) {
+  if (problem.options.grouped) tiling.warps_down = 1;
+  while (threads(tiling) > 512 || (tiling.staged && tile_bytes(tiling) > kMaxStagedBytes)) {
     (tiling.warps_down > 1 ? tiling.warps_down : tiling.warps_across) /= 2;
   }
   return tiling;
+}
+
+FusedTiling fused_tiling(Cast cast, const Call& call, const Problem& problem, const DeviceInfo& gpu) {
+  const Form& form = problem.form;
+  const bool paired = form.gated && form.backward && (problem.n % (2 * kBlock) == 0).surely();
+  Problem tiled = problem;
+  if (paired) tiled.n = problem.n / 2;
+  FusedTiling fused = {.tiling = tuned_tiling(cast, call, tiled), .halves = paired ? 2 : 1};
+  Tiling& tiling = fused.tiling;
+  // Two stages would not fit, and rows of whole blocks gain nothing from them.
+  if (paired) tiling.staged = false;
+  if (problem.is_norm()) {
+    // Without clusters, one thread block must have room for its rows.
+    if (gpu.arch.sm < 90 && !needs_whole_columns(cast, problem)) tiling.thread_rows = std::min(tiling.thread_rows, 4);
+    fused.cluster = span_rows(tiling, call, problem, gpu);
+    fused.smem_bytes = tile_bytes(tiling);
+  }
+
+  const int operands = operand_count(form);
+  const int usual_registers = 4 * tiling.thread_rows * operands + 32 + (operands - 1) * 16;
+  const auto registers =
+      problem.is_norm() ? call.knob("registers", form.beta ? 56 : 48) : std::max(48, usual_registers);
+  // Each quarter of an SM has registers of its own.
+  const auto warps = static_cast<int>(4 * (kRegistersPerSm / 4 / 32 / registers));
+  if (!tiling.staged) fused.resident_blocks = std::clamp(warps * 32 / threads(tiling), 1, 16);
+
+  const int64_t ahead_bytes = call.knob("prefetch_mb", problem.is_norm() ? 4 : 0) << 20;
+  tiling.prefetches = ahead_bytes > 0;
+  fused.prefetch_rows = ceil_div(ahead_bytes, max(tiled.n * (operands * item_bytes(problem.wide)), 1));
+  return fused;
 }
 
 }  // namespace cubind::mxfp8

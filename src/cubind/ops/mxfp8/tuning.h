@@ -6,8 +6,6 @@
 
 namespace cubind::mxfp8 {
 
-enum class Cast : uint8_t { kQuantize, kDequantize };
-
 /// The elements in 16 bytes of the wide type.
 inline int vector_length(const Problem& problem) { return static_cast<int>(16 / item_bytes(problem.wide)); }
 inline int tile_rows(const Tiling& tiling) { return 32 / tiling.lanes_across * tiling.thread_rows * tiling.warps_down; }
@@ -16,9 +14,21 @@ inline int tile_columns(const Tiling& tiling, const Problem& problem) {
 }
 inline int threads(const Tiling& tiling) { return 32 * tiling.warps_across * tiling.warps_down; }
 
-std::vector<Knob> cast_knobs();
+std::vector<Knob> cast_knobs(Cast cast);
 
 /// The defaults, then the call's knobs, then what the problem demands.
 Tiling tuned_tiling(Cast cast, const Call& call, const Problem& problem);
+
+/// How a cast with a prologue is cut up.
+struct FusedTiling {
+  Tiling tiling;
+  int halves = 1;   ///< 2 if a thread block takes a tile in each half of a gated gradient.
+  int cluster = 0;  ///< The thread blocks that hold a row of a norm, or 0 if a kernel finds its statistics first.
+  int resident_blocks = 0;  ///< That the registers must allow on one SM. 0 sets no bound.
+  int smem_bytes = 0;       ///< Dynamic shared memory, in which a norm keeps its tile.
+  Expr prefetch_rows;
+};
+
+FusedTiling fused_tiling(Cast cast, const Call& call, const Problem& problem, const DeviceInfo& gpu);
 
 }  // namespace cubind::mxfp8

@@ -1,0 +1,43 @@
+// The fused casts that are compiled at run time: a prologue for CUBIND_FORM, and then the quantizer of the plain cast.
+#pragma once
+
+#include "cubind/ops/mxfp8/activation_prologue.cuh"
+#include "cubind/ops/mxfp8/norm_prologue.cuh"
+#include "cubind/ops/mxfp8/tuned.cuh"
+
+namespace cubind::mxfp8 {
+
+template <class Tile = TunedTile, Form kForm = Form{CUBIND_FORM}, int kHalves = CUBIND_HALVES>
+__global__ void __launch_bounds__(Tile::kThreads, CUBIND_RESIDENT_BLOCKS)
+    quantize_activation(const __grid_constant__ FusedParams params) {
+  using Prologue = ActivationPrologue<Tile, kForm, kHalves>;
+  __shared__ typename Prologue::Smem prologue_smem;
+  __shared__ typename Quantizer<Tile>::Smem smem[kHalves];
+  Options options = {CUBIND_OPTIONS};
+  const Tile tile(params.cast.matrices, params.cast.groups, options.grouped);
+  Prologue prologue(params, tile, prologue_smem);
+  typename Prologue::Vectors results[kHalves];
+  prologue(results);
+#pragma unroll
+  for (int half = 0; half < kHalves; ++half) {
+    const Tile place = kHalves == 2 ? tile.in_half(half) : tile;
+    Quantizer<Tile>(place, smem[half], options)(results[half], params.cast.rows, params.cast.columns,
+                                                [&](const Words<4>& vector) { prologue.visit(vector); });
+  }
+  if constexpr (kForm.dbias) prologue.store_sums();
+}
+
+template <class Tile = TunedTile, Form kForm = Form{CUBIND_FORM}, int kCluster = CUBIND_CLUSTER>
+__global__ void __launch_bounds__(Tile::kThreads, CUBIND_RESIDENT_BLOCKS)
+    quantize_norm(const __grid_constant__ FusedParams params) {
+  using Prologue = NormPrologue<Tile, kForm, kCluster>;
+  using Fp32Quantizer = Quantizer<Tile, packed::Type::kFp32>;
+  __shared__ typename Prologue::Smem prologue_smem;
+  __shared__ typename Fp32Quantizer::Smem smem;
+  Options options = {CUBIND_OPTIONS};
+  const Tile tile(params.cast.matrices, params.cast.groups, options.grouped);
+  const Prologue normalized(params, tile, prologue_smem);
+  Fp32Quantizer(tile, smem, options)(normalized, params.cast.rows, params.cast.columns);
+}
+
+}  // namespace cubind::mxfp8
