@@ -143,10 +143,12 @@ TEST(TypedEntries, FusedCastsTakeTheirOptions) {
 
   const Tensor gamma{x.data(), DType::kFloat32, one};
   mxfp8::quantize_norm(wide.spec(), gamma.spec(), std::nullopt, {.epsilon = 0, .return_stats = true})
-      .run_on_cpu({wide, gamma, narrow, {codes.data(), DType::kFloat8E8m0, shape}, {floats.data(), DType::kFloat32, two}});
+      .run_on_cpu(
+          {wide, gamma, narrow, {codes.data(), DType::kFloat8E8m0, shape}, {floats.data(), DType::kFloat32, two}});
   EXPECT_EQ(codes, (std::array<uint8_t, 3>{120, 120, 0}));
   EXPECT_EQ(floats, (std::array<float, 2>{0.5, 0.25}));
-  EXPECT_TRUE(throws("a norm takes none", [&] { mxfp8::quantize_norm(wide.spec(), gamma.spec(), {}, {.cast = cast}); }));
+  EXPECT_TRUE(
+      throws("a norm takes none", [&] { mxfp8::quantize_norm(wide.spec(), gamma.spec(), {}, {.cast = cast}); }));
 }
 
 TEST(TypedEntries, AttentionTakesItsOptions) {
