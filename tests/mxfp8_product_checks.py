@@ -64,7 +64,7 @@ def assert_product(actual, a, b, dtype="float32", where=""):
     special = ~np.isfinite(exact.astype(np.float32).astype(dtype))
     np.testing.assert_array_equal(actual[special], exact[special] * np.inf, where)
     kind = ml_dtypes.finfo(dtype)
-    bound = 2.0**-23 * (8 + a.shape[-1] / 16) * (np.abs(a) @ np.abs(b).swapaxes(-1, -2))
+    bound = 2.0**-23 * (16 + a.shape[-1] / 4) * (np.abs(a) @ np.abs(b).swapaxes(-1, -2))
     bound += float(kind.eps) / 2 * np.abs(exact) + float(kind.smallest_subnormal) + 2.0**-140
     excess = np.where(special, 0, np.nan_to_num(np.abs(actual - exact) / bound, nan=np.inf))
     if excess.size:

@@ -40,7 +40,7 @@ def matmul(
         backend: "tuned", "portable" or "cpu". A backend that is named never falls back.
         config: knobs of the tuned backend.
     """
-    operands = {}
+    operands: dict[str, Array] = {}
     attributes = {"dtype": dtype_name(to_dtype(dtype, f"{_MATMUL.name}: dtype: "))}
     for name, q in (("a", a), ("b", b)):
         if not isinstance(q, casts.Mxfp8):

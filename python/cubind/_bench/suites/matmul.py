@@ -50,7 +50,8 @@ def dequantized_product(a: cb.mxfp8.Mxfp8, b: cb.mxfp8.Mxfp8) -> jax.Array:
         for q in (a, b)
     ]
     axes = [[1 if q.direction == "rowwise" else 0] for q in (a, b)]
-    return jnp.tensordot(*jax.lax.optimization_barrier(wide), axes)  # type: ignore[arg-type, call-arg, misc]
+    wide_a, wide_b = jax.lax.optimization_barrier(wide)
+    return jnp.tensordot(wide_a, wide_b, axes)
 
 
 def scaled_matmul(a: cb.mxfp8.Mxfp8, b: cb.mxfp8.Mxfp8) -> jax.Array:
