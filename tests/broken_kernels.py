@@ -18,7 +18,7 @@ __global__ void accumulate(const float* x, float* sums) {
   atomicAdd(sums + threadIdx.x, x[blockIdx.x * blockDim.x + threadIdx.x]);
 }
 
-// Each block sums the columns of its rows, and all its warps add into one row of shared memory.
+// Each block sums the columns of its rows, a multiple of 8, and all its warps add into one row of shared memory.
 template <bool kBroken> __global__ void block_sums(const float* x, float* sums, int rows) {
   __shared__ float total[32];
   const int lane = threadIdx.x, warp = threadIdx.y;
@@ -33,7 +33,10 @@ template <bool kBroken> __global__ void block_sums(const float* x, float* sums, 
       __nanosleep(unsigned(clock64()) * 2654435761u >> 22);
       *sum = before + value;
     } else {
-      atomicAdd(total + lane, value);
+      for (int turn = 0; turn < blockDim.y; ++turn) {
+        if (turn == warp) total[lane] += value;
+        __syncthreads();
+      }
     }
   }
   __syncthreads();

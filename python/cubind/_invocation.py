@@ -62,6 +62,10 @@ class Invocation(abc.ABC):
     def knobs(self) -> Knobs:
         """The values that the tuner may try."""
 
+    @abc.abstractmethod
+    def with_config(self, config: Config) -> Invocation:
+        """The same, as if the caller had set these knobs and no others."""
+
     def named_backend(self) -> str | None:
         """The one that the caller or the settings insist on."""
         return None
@@ -85,10 +89,6 @@ class Invocation(abc.ABC):
     def mapped(self) -> Invocation | None:
         """The same op for operands with one more leading dimension, or None if vmap has to loop."""
         return None
-
-    @property
-    def names_cpu_backend(self) -> bool:
-        return False
 
     @property
     def broadcasts(self) -> bool:

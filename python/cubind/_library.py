@@ -102,6 +102,11 @@ class _LibraryInvocation(Invocation):
     def knobs(self) -> Knobs:
         return {name: tuple(values) for name, values in _core.op_knobs(self.name).items()}
 
+    def with_config(self, config: Config) -> Invocation:
+        return _LibraryInvocation(
+            self._op, self._operand_names, self._attributes, self._backend, dict(config), self._mapped_rank
+        )
+
     def named_backend(self) -> str | None:
         names = (str(self._backend).strip(" \t'\"").lower(), self.settings.backend)
         return next((name for name in names if name != "auto"), None)
@@ -119,10 +124,6 @@ class _LibraryInvocation(Invocation):
         return _LibraryInvocation(
             self._op, self._operand_names, self._attributes, self._backend, self.config, self._mapped_rank + 1
         )
-
-    @property
-    def names_cpu_backend(self) -> bool:
-        return str(self._backend).strip().lower() == "cpu"
 
     @property
     def broadcasts(self) -> bool:

@@ -274,6 +274,9 @@ class _UserInvocation(Invocation):
     def knobs(self) -> Knobs:
         return self._op._knobs
 
+    def with_config(self, config: Config) -> Invocation:
+        return _UserInvocation(self._op, {**self._attributes, **config})
+
     def why_no_gradient(self) -> str:
         return f"{self.name} has no gradient; give it one with {self.name}.defvjp, or stop the gradient of its inputs"
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from cubind._check.report import CheckReport
@@ -19,6 +19,7 @@ def check(
     gradients: bool | None = None,
     sanitize: bool = False,
     timeout: float = 60,
+    configs: Mapping[str, Mapping[str, Any]] | None = None,
     **kwargs: Any,
 ) -> CheckReport:
     """Calls `function(*args, **kwargs)`, and examines each cubind op that it runs, forward and backward.
@@ -29,18 +30,19 @@ def check(
     Args:
         function: an op, a library function such as `attention`, or any function that calls some. If it takes a
             keyword that is named below, bind that with functools.partial.
-        reference: takes the same arguments, but for `backend` and `config`, and gives the results to expect of the
+        reference: takes the same arguments, but for `backend`, `config` and knobs, and gives the results to expect of the
             function as a whole.
         rtol, atol: an element is right within atol + rtol * |expected|. The defaults follow the dtypes and the data.
         repeats: the runs on identical memory whose results must agree.
         gradients: by default they are checked if the function has them. True insists on it.
         sanitize: also runs each op under compute-sanitizer's memcheck and racecheck.
         timeout: the seconds after which one run counts as a hang.
+        configs: by an op's name, knobs to change in the config that its calls would have had. None changes nothing.
 
     Returns:
         A report, which is true if there is no fault.
     """
     from cubind._check import calls, whole  # They are of no use to a program that checks nothing.
 
-    options = calls.Options(rtol, atol, repeats, sanitize, timeout)
+    options = calls.Options(rtol, atol, repeats, sanitize, timeout, {} if configs is None else configs)
     return whole.check_function(function, args, kwargs, reference, gradients, options)

@@ -6,7 +6,8 @@ import dataclasses
 import math
 import numbers
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from cubind._check.memory_faults import Investigation
 from cubind._check.report import Section
 from cubind._check.rig import ZERO, Buffer, Poison, Rig, Trial, buffers_of_call, buffers_of_plan
 from cubind._check.worker import Lost, Worker
-from cubind._comparison import Tolerance, excesses
+from cubind._check.comparison import Tolerance, excesses
 from cubind._errors import InvalidArgument, Unsupported
 from cubind._interception import Runner
 from cubind._invocation import Invocation
@@ -34,6 +35,7 @@ class Options:
     repeats: int
     sanitize: bool
     timeout: float
+    configs: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name, value in (("rtol", self.rtol), ("atol", self.atol)):
@@ -43,10 +45,15 @@ class Options:
             raise InvalidArgument(f"check: repeats is {self.repeats!r}; pass an integer from 1 up")
         if not (isinstance(self.timeout, int | float | np.number) and 0 < self.timeout <= _MAX_TIMEOUT):
             raise InvalidArgument(f"check: timeout is {self.timeout!r}; pass seconds, at most {_MAX_TIMEOUT}")
+        if not isinstance(self.configs, Mapping) or not all(isinstance(x, Mapping) for x in self.configs.values()):
+            raise InvalidArgument(f"check: configs is {self.configs!r:.80}; pass {{op's name: {{knob: value}}}}")
         if self.sanitize:
             if reason := _core.why_no_gpu():
                 raise Unsupported(f"check: sanitize needs a GPU: {reason}")
             sanitizer.find()
+
+    def changes_to(self, op: str) -> dict[str, Any]:
+        return {knob: value for knob, value in self.configs.get(op, {}).items() if value is not None}
 
 
 class Examiner:
@@ -83,15 +90,20 @@ class _Call:
     def __init__(
         self, run: Runner, invocation: Invocation, inputs: list[Array], model: Array, options: Options, worker: Worker
     ) -> None:
+        self._specs = [spec_of(array) for array in inputs]
+        if changes := options.changes_to(invocation.name):
+            if unknown := changes.keys() - invocation.knobs.keys():
+                knobs = ", ".join(invocation.knobs) or "none"
+                raise InvalidArgument(f"check: {invocation.name} has no knob {min(unknown)}; it has {knobs}")
+            invocation = invocation.with_config({**_config_of(invocation, self._specs), **changes})
         self._run, self._invocation, self._inputs, self._model = run, invocation, inputs, model
         self._options, self._worker = options, worker
-        self._specs = [spec_of(array) for array in inputs]
         self._output_specs = invocation.output_specs(self._specs)
         dtypes = (spec.dtype for spec in self._specs + self._output_specs)
         self._tolerance = Tolerance(options.rtol, options.atol).after(dtypes)
         self._cpu_call = invocation.cpu_call(self._specs)
         self._poison = Poison(ZERO)
-        self.section = Section(invocation.name, "not run")
+        self.section = Section(invocation.name, "not run", invocation.knobs, _config_of(invocation, self._specs))
         self.is_usable = True
 
     def examine(self) -> list[Array]:
@@ -99,7 +111,7 @@ class _Call:
             self.section.notes.append("its outputs are empty")
             return self._zeros()
         no_gpu = _core.why_no_gpu()
-        if self._cpu_call is not None and (no_gpu or self._invocation.names_cpu_backend):
+        if self._cpu_call is not None and (no_gpu or self._invocation.named_backend() == "cpu"):
             return self._examine_on_cpu(self._cpu_call)
         if no_gpu:
             return self._leave_out(f"its kernel needs a GPU: {no_gpu}")
@@ -212,6 +224,14 @@ class _Call:
 
     def _zeros(self) -> list[Array]:
         return [_zeros_of(spec) for spec in self._output_specs]
+
+
+def _config_of(invocation: Invocation, inputs: Sequence[Spec]) -> Mapping[str, Any]:
+    """The caller's, or that of a tuning table."""
+    if invocation.config or not invocation.knobs or _core.why_no_gpu() or invocation.named_backend() == "cpu":
+        return invocation.config
+    chosen = invocation.decide(inputs)[1]
+    return chosen.config if chosen else {}
 
 
 def _zeros_of(spec: Spec) -> Array:

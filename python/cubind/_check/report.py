@@ -13,6 +13,7 @@ import numpy as np
 
 from cubind._check.evidence import Evidence
 from cubind._errors import InvalidArgument, Unsupported
+from cubind._knobs import Config, Knobs, describe
 from cubind._module import PathLike
 
 _MAX_PANELS = 8
@@ -36,6 +37,8 @@ class Section:
 
     op: str
     title: str
+    knobs: Knobs = dataclasses.field(default_factory=dict)
+    config: Config = dataclasses.field(default_factory=dict)
     evidence: list[Evidence] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
     faults: list[Fault] = dataclasses.field(default_factory=list)
@@ -46,7 +49,8 @@ class Section:
     def __str__(self) -> str:
         lines = [line for evidence in self.evidence for line in evidence.lines]
         lines += [f"note: {note}" for note in self.notes]
-        return "\n".join([f"{self.op}: {self.title}", *(textwrap.indent(line, "  ") for line in lines)])
+        config = f", with {describe(self.config)}" if self.config else ""
+        return "\n".join([f"{self.op}: {self.title}{config}", *(textwrap.indent(line, "  ") for line in lines)])
 
 
 class CheckReport:
@@ -70,7 +74,7 @@ class CheckReport:
         ordered = sorted(self._sections, key=lambda section: not section.faults)
         maps = [(section.op, item.error_map) for section in ordered for item in section.evidence if item.error_map]
         if not maps:
-            raise InvalidArgument(f"save_error_map: there is no result to draw; {self!r}")
+            raise InvalidArgument("there is no error map to draw, since no op gave a result; the report says why")
         del maps[_MAX_PANELS:]
         plotting = load_matplotlib()
         figure = plotting.figure.Figure(figsize=(8, 0.5 + 3.5 * len(maps)), layout="constrained")

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from cubind import _core
-from cubind._comparison import differing_bits
+from cubind._check.comparison import differing_bits
 from cubind._device_array import DeviceArray
 from cubind._errors import Unsupported
 from cubind._module import Module

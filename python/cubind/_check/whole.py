@@ -39,6 +39,10 @@ def check_function(
                 if gradients:
                     raise
                 whole.section.notes.append(f"gradients are not checked: {error}")
+    absent = sorted(filter(options.changes_to, options.configs.keys() - {section.op for section in examiner.sections}))
+    if absent and gradients is not False and examiner.is_usable and not whole.section.faults:
+        ran = ", ".join(dict.fromkeys(section.op for section in examiner.sections))
+        raise InvalidArgument(f"check: configs names {absent[0]}, which did not run; these did: {ran}")
     has_findings = whole.section.evidence or whole.section.notes or whole.section.faults
     return CheckReport([*examiner.sections, whole.section] if has_findings else examiner.sections)
 
@@ -56,7 +60,7 @@ class _Whole:
         self._given_reference = reference
         self._floating: list[int] = []
         """Which of the results have a cotangent."""
-        self.section = Section(getattr(function, "__name__", "function"), "as a whole")
+        self.section = Section(getattr(getattr(function, "func", function), "__name__", "function"), "as a whole")
 
     def check_results(self) -> None:
         results = arrays.arrays_in(self._function(*self._args, **self._kwargs))
@@ -116,7 +120,8 @@ class _Whole:
 
     def _reference(self, *args: Any, **kwargs: Any) -> Any:
         assert self._given_reference is not None
-        return self._given_reference(*args, **{key: kwargs[key] for key in kwargs if key not in ("backend", "config")})
+        choices = self._function._knobs if isinstance(self._function, Op) else ("backend", "config")
+        return self._given_reference(*args, **{name: kwargs[name] for name in kwargs if name not in choices})
 
     def _primals(self) -> dict[str, Array]:
         """By the names of their gradients, in the order of `map_leaves`."""

@@ -9,13 +9,14 @@ import typer
 from cubind import Error, __version__
 from cubind._cli.bench import bench
 from cubind._cli.cache import cache
+from cubind._cli.check import check
 from cubind._cli.demo import demo
 from cubind._cli.doctor import doctor
 from cubind._cli.inspect import inspect
 from cubind._cli.tune import tune
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-for command in (doctor, demo, inspect, tune, bench):
+for command in (doctor, demo, inspect, check, tune, bench):
     app.command()(command)
 app.add_typer(cache)
 

@@ -1,0 +1,70 @@
+"""`cubind check`: the faults of an op's kernels."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from cubind import InvalidArgument, _interception, _module
+from cubind._check.calls import Options
+from cubind._check.report import load_matplotlib
+from cubind._check.whole import check_function
+from cubind._cli import repro as bundles
+from cubind._cli.target import (
+    ARGUMENTS_HELP,
+    TARGET_HELP,
+    Framework,
+    Target,
+    choose_framework,
+    make_arguments,
+    parse_arguments,
+)
+
+
+def check(
+    target: Annotated[str, typer.Argument(help=TARGET_HELP)],
+    arguments: Annotated[list[str] | None, typer.Argument(help=ARGUMENTS_HELP)] = None,
+    reference: Annotated[str | None, typer.Option(help="FILE.py:NAME of a function that gives the right results.")] = None,
+    rtol: Annotated[float | None, typer.Option(help="The relative error allowed. Default: by the dtypes.")] = None,
+    atol: Annotated[float | None, typer.Option(help="The absolute error allowed. Default: by the data.")] = None,
+    repeats: Annotated[int, typer.Option(min=1, help="The runs whose results must agree.")] = 5,
+    gradients: Annotated[bool | None, typer.Option(help="Default: if the function has them.")] = None,
+    sanitize: Annotated[bool, typer.Option("--sanitize", help="Also run under compute-sanitizer.")] = False,
+    timeout: Annotated[float, typer.Option(help="The seconds after which a run counts as a hang.")] = 60,
+    seed: Annotated[int, typer.Option(min=0, help="For the random arrays.")] = 0,
+    framework: Annotated[
+        Framework | None, typer.Option(case_sensitive=False, help="Default: the one that the target imports, or JAX.")
+    ] = None,
+    error_map: Annotated[Path | None, typer.Option(help="Draw the errors in this PNG file.")] = None,
+    repro: Annotated[Path | None, typer.Option(help="Write a script that repeats this run to a new folder.")] = None,
+) -> None:
+    """Run an op in poisoned, guarded memory, and name its faults. The exit status is 1 if it has any."""
+    if error_map is not None:
+        load_matplotlib()
+        if error_map.suffix.lower() != ".png" or not error_map.expanduser().parent.is_dir():
+            raise InvalidArgument(f"--error-map is {error_map}; name a .png file in a folder that exists")
+    if repro is not None:
+        bundles.require_empty(repro.expanduser())
+    given = parse_arguments(arguments or [], seed)
+    checked, expected = Target.parse(target), None if reference is None else Target.parse(reference)
+    options: dict[str, Any] = {"rtol": rtol, "atol": atol, "repeats": repeats, "gradients": gradients}
+    options |= {"sanitize": sanitize, "timeout": timeout}
+    checking = Options(rtol, atol, repeats, sanitize, timeout)
+    origins: list[_module.Origin] = []
+    imported = set(sys.modules) - {checked.module, (expected or checked).module}
+    with _interception.setting(_module.origins, origins):
+        function, right = checked.load(), expected.load() if expected else None
+        framework = choose_framework(framework)
+        args, kwargs = make_arguments(function, given, framework)
+        report = check_function(function, tuple(args), kwargs, right, gradients, checking)
+    print(report)
+    if repro is not None:
+        modules = sorted(sys.modules.keys() - imported)
+        run = bundles.Run(checked, expected, given, framework, options, modules, origins)
+        copied = bundles.write_bundle(repro.expanduser(), run, report)
+        print(f"\nWrote {repro / 'repro.py'}{', with copies of:' * bool(copied)}", *copied, sep="\n  ")
+    if error_map is not None:
+        report.save_error_map(error_map)
+    if not report:
+        raise typer.Exit(1)
