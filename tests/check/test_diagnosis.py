@@ -201,6 +201,12 @@ def test_huge_values_excuse_no_other_error():
     assert excess(got, want, Tolerance(atol=0.02)).max() < 1
 
 
+def test_subnormals_may_differ_in_their_last_bit():
+    want = np.full(8, 2e-6, np.float16)
+    got = (want.view(np.uint16) + np.uint16([0, 1, 0, 2, 0, 0, 0, 0])).view(np.float16)
+    assert np.flatnonzero(excess(got, want, Tolerance()) > 1).tolist() == [3]
+
+
 def test_nan_infinity_and_integers_must_match():
     want = np.float32([np.nan, np.inf, -np.inf, 1, np.nan, np.inf, 0])
     got = np.float32([np.nan, np.inf, np.inf, np.nan, 1, 3e38, -0.0])

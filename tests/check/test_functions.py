@@ -154,7 +154,7 @@ def test_a_driver_that_runs_no_kernel_leaves_everything_unwritten(tmp_path):
     printed = run_python(program, stand_in=True, SCRIPT=script)
     assert "FAILED\n  scaled: unwritten: nothing wrote all of out." in printed
     assert "memcheck found nothing" in printed and "racecheck found nothing" in printed
-    assert "FAILED\n  scaled: hang: it did not finish within 1e-06 s" in printed
+    assert "FAILED\n  scaled: hang: it was still running after" in printed
 
 
 MEMCHECK = """\

@@ -16,7 +16,8 @@ from cubind._check import arrays, evidence, mismatches, regions, sanitizer
 from cubind._check.memory_faults import Investigation
 from cubind._check.report import Section
 from cubind._check.rig import ZERO, Buffer, Poison, Rig, Trial, buffers_of_call, buffers_of_plan
-from cubind._check.worker import Lost, Worker
+from cubind._check.remote import RemoteRig
+from cubind._worker import Failure
 from cubind._check.comparison import Tolerance, excesses
 from cubind._errors import InvalidArgument, Unsupported
 from cubind._interception import Runner
@@ -66,11 +67,11 @@ class Examiner:
         self.is_usable = True
         """False once a call has gone wrong, after which the function's own results mean nothing."""
         self._options = options
-        self._worker = Worker(float(options.timeout))
+        self._remote = RemoteRig(float(options.timeout))
         self._outputs: dict[Hashable, list[Array]] = {}
 
     def close(self) -> None:
-        self._worker.close()
+        self._remote.close()
 
     def __call__(self, run: Runner, invocation: Invocation, given: Sequence[Array]) -> list[Array]:
         inputs = arrays.in_one_framework(given)
@@ -78,7 +79,7 @@ class Examiner:
         hosts = [arrays.to_host(array) for array in inputs]
         key = invocation, tuple((spec_of(host), evidence.checksum(host)) for host in hosts)
         if key not in self._outputs:
-            call = _Call(run, invocation, hosts, model, self._options, self._worker)
+            call = _Call(run, invocation, hosts, model, self._options, self._remote)
             self._outputs[key] = call.examine()
             self.sections.append(call.section)
             self.tolerance = self.tolerance.after(array.dtype for array in (*hosts, *self._outputs[key]))
@@ -88,7 +89,7 @@ class Examiner:
 
 class _Call:
     def __init__(
-        self, run: Runner, invocation: Invocation, inputs: list[Array], model: Array, options: Options, worker: Worker
+        self, run: Runner, invocation: Invocation, inputs: list[Array], model: Array, options: Options, remote: RemoteRig
     ) -> None:
         self._specs = [spec_of(array) for array in inputs]
         if changes := options.changes_to(invocation.name):
@@ -97,12 +98,11 @@ class _Call:
                 raise InvalidArgument(f"check: {invocation.name} has no knob {min(unknown)}; it has {knobs}")
             invocation = invocation.with_config({**_config_of(invocation, self._specs), **changes})
         self._run, self._invocation, self._inputs, self._model = run, invocation, inputs, model
-        self._options, self._worker = options, worker
+        self._options, self._remote = options, remote
         self._output_specs = invocation.output_specs(self._specs)
         dtypes = (spec.dtype for spec in self._specs + self._output_specs)
         self._tolerance = Tolerance(options.rtol, options.atol).after(dtypes)
         self._cpu_call = invocation.cpu_call(self._specs)
-        self._poison = Poison(ZERO)
         self.section = Section(invocation.name, "not run", invocation.knobs, _config_of(invocation, self._specs))
         self.is_usable = True
 
@@ -138,12 +138,12 @@ class _Call:
         expected = self._expect(self._inputs)
         if expected is None:
             self.section.notes.append("it has no reference, so its values are not compared")
-        self._worker.load(plan, device, self._inputs)
+        self._remote.load(plan, device, self._inputs)
         try:
-            outputs = self._investigate(buffers, self._run_remotely, expected)
-        except Lost as loss:
+            outputs = self._investigate(buffers, self._remote.run, expected)
+        except Failure as failure:
             outputs, self.is_usable = self._zeros(), False
-            self.section.blame(loss.kind, None, self._explain(loss))
+            self.section.blame("hang" if failure.status == "hang" else "crash", None, self._explain(failure))
         if self._options.sanitize and not any(fault.kind == "hang" for fault in self.section.faults):
             sanitizer.sanitize(self.section, plan, device, self._inputs, self._options.timeout)
         if home is not None:
@@ -170,19 +170,15 @@ class _Call:
         mismatches.compare(self.section, results, expected, self._tolerance, outcome.unsound, misread=misread)
         return outcome.outputs
 
-    def _run_remotely(self, poison: Poison) -> Trial:
-        self._poison = poison
-        return self._worker.run(poison)
-
-    def _explain(self, loss: Lost) -> str:
-        if self._poison.byte != ZERO:
+    def _explain(self, failure: Failure) -> str:
+        if self._remote.poison.byte != ZERO:
             return (
                 f"the op runs in zeroed memory, but not when outputs, scratch and shared memory start as bytes "
-                f"{self._poison.byte:#x}: {loss}. It takes an index, a count or a flag from memory that it has not set"
+                f"{self._remote.poison.byte:#x}: {failure}. It takes an index, a count or a flag from memory that it has not set"
             )
-        if loss.kind == "hang":
-            return f"{loss}. Check that every thread reaches each barrier, and that all roles agree on each trip count"
-        return f"{loss}. The sanitizer names the kernel and the access"
+        if failure.status == "hang":
+            return f"{failure}. Check that every thread reaches each barrier, and that all roles agree on each trip count"
+        return f"{failure}. The sanitizer names the kernel and the access"
 
     def _compare_paths(self, buffers: Sequence[Buffer], direct: Sequence[Array]) -> None:
         """Only a sound op may run in the caller's process."""

@@ -8,12 +8,10 @@ from collections.abc import Iterable, Sequence
 import ml_dtypes
 import numpy as np
 
+from cubind import _core
 from cubind._spec import Array
 
-_RTOL = {"float64": 1e-9, "complex128": 1e-9, "float32": 1e-4, "complex64": 1e-4, "float16": 2**-8, "bfloat16": 2**-5}
-_FP8_INPUT_RTOL = 1e-3
-"""Tensor cores add products of fp8 with fewer bits than fp32 has."""
-_SAMPLE = 1 << 20
+_WIDE = ("float32", "float64", "complex64", "complex128")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,39 +25,29 @@ class Tolerance:
 
     def after(self, dtypes: Iterable[np.dtype[np.generic]]) -> Tolerance:
         """For a computation that reads or writes arrays of these types."""
-        rtols = [_FP8_INPUT_RTOL if _is_fp8(dtype) else _RTOL.get(dtype.name, 0.0) for dtype in dtypes]
-        return dataclasses.replace(self, floor=max([self.floor, *rtols]))
+        return dataclasses.replace(self, floor=max([self.floor, *map(_usual_rtol, dtypes)]))
 
 
 def excess(got: Array, want: Array, tolerance: Tolerance) -> Array:
     """Each element's error over its limit, so above 1 is wrong. It is inf where NaN or Inf do not match."""
-    if got.dtype == want.dtype and not differing_bits(got, want).any():
+    differing = differing_bits(got, want)
+    if not differing.any():
         return np.zeros(got.shape, np.float32)
-    is_exact = got.dtype.kind in "biu"
-    is_stepped = _is_fp8(got.dtype) and tolerance.rtol is None and tolerance.atol is None
+    if got.dtype.kind in "biu":
+        return np.where(differing, np.float32(np.inf), np.float32(0))
+    if tolerance.rtol is None and tolerance.atol is None and _is_fp8(got.dtype):
+        ratios = _steps(widen(got), widen(want), got.dtype)
+        # Rounding tips an fp8 value over to its neighbour now and then, but only a fault tips many.
+        return np.where(ratios > 0, 1 + ratios, 0) if np.count_nonzero(ratios) > 1 + got.size // 100 else ratios
+    rtol = max(tolerance.floor, _usual_rtol(got.dtype)) if tolerance.rtol is None else tolerance.rtol
+    ratios = _measure(got, want, rtol, tolerance.atol)
+    if tolerance.atol is not None or rtol == 0 or ratios.max() <= 1:
+        return ratios
+    # Below the normal numbers there are fewer bits, and in any type but fp16 a GPU may flush to zero.
+    info = ml_dtypes.finfo(got.dtype)
+    lost = float(info.smallest_subnormal if got.dtype == np.float16 else info.smallest_normal)
     with np.errstate(all="ignore"):
-        got_wide, want_wide = np.atleast_1d(widen(got), widen(want))
-        error, size = abs(got_wide - want_wide), np.nan_to_num(abs(want_wide), posinf=0)
-        if is_stepped:
-            info = ml_dtypes.finfo(got.dtype)
-            limit = np.maximum(float(info.eps) * np.minimum(size, abs(got_wide)), float(info.smallest_subnormal))
-        else:
-            default = 0.0 if is_exact else max(tolerance.floor, _RTOL.get(got.dtype.name, 0.0))
-            rtol = default if tolerance.rtol is None else tolerance.rtol
-            atol = tolerance.atol
-            if atol is None:
-                atol = 0.0 if is_exact or rtol == 0 else rtol * _typical(size) + _underflow(got.dtype)
-            limit = atol + rtol * size
-        same = (
-            np.atleast_1d(got == want)
-            if is_exact
-            else (got_wide == want_wide) | (np.isnan(got_wide) & np.isnan(want_wide))
-        )
-        ratio = np.where(same, 0, np.nan_to_num(error / limit, nan=np.inf, posinf=np.inf)).astype(np.float32)
-    # Rounding tips an fp8 value over to its neighbour now and then, but only a fault tips many.
-    if is_stepped and np.count_nonzero(ratio) > 1 + ratio.size // 100:
-        ratio[~same] = np.maximum(ratio[~same], 2)
-    return ratio.reshape(got.shape)
+        return np.where(abs(widen(got) - widen(want)) <= lost, np.minimum(ratios, 1), ratios)
 
 
 def excesses(results: Sequence[Array], expected: Sequence[Array], tolerance: Tolerance) -> list[Array]:
@@ -76,11 +64,8 @@ def excesses(results: Sequence[Array], expected: Sequence[Array], tolerance: Tol
             and np.count_nonzero(ratios[at]) <= 32 * tipped + ratios[at].size // 100
         ):
             got, want = widen(results[at]), widen(expected[at])
-            info = ml_dtypes.finfo(results[at].dtype)
-            for factor in (1, 2, 0.5):
-                step = np.maximum(float(info.eps) * abs(factor * want), float(info.smallest_subnormal))
-                near = abs(got - factor * want) <= step
-                ratios[at][near] = np.minimum(ratios[at][near], 1)
+            for factor in (2, 0.5):
+                ratios[at] = np.minimum(ratios[at], _steps(got, factor * want, results[at].dtype))
     return ratios
 
 
@@ -98,26 +83,32 @@ def words_of(array: Array) -> Array:
 def widen(array: Array) -> Array:
     """In a type that NumPy computes in, and that holds the values."""
     with np.errstate(invalid="ignore"):
-        return array.astype(np.complex128 if array.dtype.kind == "c" else np.float32 if array.itemsize <= 2 else float)
+        return array if array.dtype.name in _WIDE else array.astype(np.float32 if array.itemsize <= 2 else float)
 
 
 def _is_fp8(dtype: np.dtype[np.generic]) -> bool:
     return dtype.name.startswith("float8")
 
 
-def _underflow(dtype: np.dtype[np.generic]) -> float:
-    """What is lost below the normal numbers, which a GPU may flush to zero except in fp16."""
+def _usual_rtol(dtype: np.dtype[np.generic]) -> float:
+    if dtype.kind in "biu":
+        return 0.0
+    return _core.usual_tolerance("float32", [(0, (), dtype.name)]) if _is_fp8(dtype) else _core.usual_tolerance(dtype.name, [])
+
+
+def _measure(got: Array, want: Array, rtol: float, atol: float | None) -> Array:
+    """By the rule that the tuner also applies. A complex number counts as two."""
+    parts = 2 if got.dtype.kind == "c" else 1
+    wide = [np.ascontiguousarray(widen(array)).reshape(-1) for array in (got, want)]
+    arrays = [*(array.view(array.real.dtype) for array in wide), np.empty(got.size * parts, np.float32)]
+    _core.measure_errors([(array.ctypes.data, array.shape, array.dtype.name) for array in arrays], rtol, atol)
+    return arrays[2].reshape(*got.shape, parts).max(-1)
+
+
+def _steps(got: Array, want: Array, dtype: np.dtype[np.generic]) -> Array:
+    """About how many numbers of that type apart they are: at most 1 for neighbours."""
     info = ml_dtypes.finfo(dtype)
-    return float(info.smallest_subnormal if dtype == np.float16 else info.smallest_normal)
-
-
-def _typical(size: Array) -> Array:
-    """About the deviation of each row or, if that is more, of the array: a sum's error follows that of its terms.
-
-    Quartiles, because a few huge values, such as masked logits, must not excuse all the rest.
-    """
-    quarter = size.shape[-1] // 4
-    rows = np.partition(size, quarter, axis=-1)[..., quarter : quarter + 1]
-    nonzero = size[size > 0]
-    overall = float(np.quantile(nonzero[:: 1 + 2 * (nonzero.size // _SAMPLE)], 0.25)) if nonzero.size else 0.0
-    return 3 * np.maximum(rows, overall)
+    step = np.maximum(float(info.eps) * np.minimum(abs(got), abs(want)), float(info.smallest_subnormal))
+    with np.errstate(all="ignore"):
+        steps = np.nan_to_num(abs(got - want) / step, nan=np.inf, posinf=np.inf)
+    return np.where((got == want) | (np.isnan(got) & np.isnan(want)), 0, steps)

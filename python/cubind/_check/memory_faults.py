@@ -104,9 +104,8 @@ class Investigation:
         is_explained = False
         for place in places:
             # Twice, so that a rare race does not accuse whichever place had its turn.
-            if _any(reached := spoiled(self._run(Poison(byte, place)))) and _any(
-                spoiled(self._run(Poison(byte, place)))
-            ):
+            reached = spoiled(self._run(Poison(byte, place)))
+            if _any(reached) and _any(spoiled(self._run(Poison(byte, place)))):
                 self._blame_place(place, self._where(reached))
                 is_explained = True
         if not is_explained:

@@ -15,10 +15,10 @@ from pathlib import Path
 from cubind import _core
 from cubind._check.report import Section
 from cubind._check.rig import ZERO, Poison, gpu_rig
-from cubind._check.worker import start_python
 from cubind._errors import Unsupported
 from cubind._plan import Plan
 from cubind._spec import Array
+from cubind._worker import start_python
 
 _OPTIONS = {"memcheck": ("--report-api-errors", "no"), "racecheck": ()}
 _READY = "cubind: the buffers are ready"

@@ -7,7 +7,8 @@ from typing import Any
 
 from cubind._errors import Error
 from cubind._tune.report import Candidate
-from cubind._tune.worker import Failure, Setup, Worker
+from cubind._tune.worker import Server, Setup
+from cubind._worker import Failure, Worker
 
 _SETUP_SECONDS = 300.0
 _SLOWDOWN = 10
@@ -19,7 +20,7 @@ class Trials:
 
     def __init__(self, timeout: float) -> None:
         self._timeout = self._limit = timeout
-        self._worker = Worker()
+        self._worker = Worker(Server)
         self._setup: Setup | None = None
         self._is_loaded = False
         self._plans: dict[Candidate, bytes] = {}
@@ -51,7 +52,7 @@ class Trials:
 
     def _load(self) -> None:
         if not self._worker.is_alive:
-            self._worker, self._is_loaded = Worker(), False
+            self._worker, self._is_loaded = Worker(Server), False
         if self._is_loaded:
             return
         try:

@@ -4,8 +4,10 @@
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <limits>
 #include <vector>
 
+#include "cubind/base/error.h"
 #include "cubind/base/float16.h"
 #include "cubind/base/parallel.h"
 #include "cubind/base/text.h"
@@ -54,6 +56,18 @@ class Comparison {
     return all;
   }
 
+  void measure(double relative, std::optional<double> absolute, std::span<float> ratios) const {
+    const double floor = median_magnitude();
+    parallel_for((runs_ + kRunsInTask - 1) / kRunsInTask, [&](int64_t task) {
+      for (int64_t run = task * kRunsInTask; run < std::min(runs_, (task + 1) * kRunsInTask); ++run) {
+        const double slack = absolute ? *absolute : relative * std::max(floor, magnitude(run));
+        for (int64_t at = run * kRun; at < end_of(run); ++at) {
+          ratios[at] = static_cast<float>(ratio(convert_(got_[at]), convert_(expected_[at]), relative, slack));
+        }
+      }
+    });
+  }
+
  private:
   [[nodiscard]] int64_t end_of(int64_t run) const { return std::min(size_, (run + 1) * kRun); }
 
@@ -100,8 +114,13 @@ class Comparison {
   }
 
   static bool is_close(double got, double expected, double tolerance, double near) {
-    if (std::isfinite(expected)) return std::abs(got - expected) <= tolerance * (std::abs(expected) + near);
-    return std::isnan(expected) ? std::isnan(got) : got == expected;
+    return ratio(got, expected, tolerance, tolerance * near) <= 1;
+  }
+
+  static double ratio(double got, double expected, double relative, double absolute) {
+    if (got == expected || (std::isnan(got) && std::isnan(expected))) return 0;
+    if (!std::isfinite(got) || !std::isfinite(expected)) return std::numeric_limits<double>::infinity();
+    return std::abs(got - expected) / (relative * std::abs(expected) + absolute);
   }
 
   const Stored* got_;
@@ -159,6 +178,20 @@ std::optional<std::string> find_mismatch(const Tensor& got, const Tensor& expect
     coordinate[axis] = index % got.shape[axis];
   return concat("[", join(coordinate), "] is ", found.got, ", not ", found.expected, " (", found.count, " of ",
                 size * parts, " differ)");
+}
+
+void measure_errors(const Tensor& got, const Tensor& expected, double relative, std::optional<double> absolute,
+                    std::span<float> ratios) {
+  const auto as = [&]<class Stored>(Stored /*type*/, auto convert) {
+    Comparison<Stored, decltype(convert)>(got, expected, std::ssize(ratios), convert).measure(relative, absolute, ratios);
+  };
+  if (got.dtype == DType::kFloat32) {
+    as(float(), [](float value) { return value; });
+  } else if (got.dtype == DType::kFloat64) {
+    as(double(), [](double value) { return value; });
+  } else {
+    throw InvalidArgument("errors are measured in float32 or float64, not ", got.dtype);
+  }
 }
 
 double usual_tolerance(DType output, std::span<const Tensor> inputs) {

@@ -1,4 +1,4 @@
-// Tells a candidate's output from a wrong one.
+// Tells a right output from a wrong one, for the tuner and the checker.
 #pragma once
 
 #include <optional>
@@ -15,6 +15,11 @@ namespace cubind {
 /// `tolerance` times the sum of its own magnitude and the typical one near it, since a sum that cancels keeps the
 /// rounding errors of its terms.
 std::optional<std::string> find_mismatch(const Tensor& got, const Tensor& expected, double tolerance);
+
+/// Each element's error over what that rule allows it, so above 1 is wrong. The tensors are float32 or float64. An
+/// `absolute` error replaces the share of the typical magnitude.
+void measure_errors(const Tensor& got, const Tensor& expected, double relative, std::optional<double> absolute,
+                    std::span<float> ratios);
 
 /// What rounding in another order may cost an output of this type.
 double usual_tolerance(DType output, std::span<const Tensor> inputs);

@@ -10,6 +10,7 @@
 #include "cubind/jit/includes.h"
 #include "cubind/runtime/executable.h"
 #include "cubind/tools/guarded_memory.h"
+#include "cubind/tools/mismatch.h"
 
 namespace cubind::python {
 namespace {
@@ -39,6 +40,14 @@ void launch_and_wait(const Executable& executable, int device, nb::handle triple
     executable.launch(device, nullptr, addressed.tensors());
     synchronize(device);
   });
+}
+
+/// The triples are those of the result, of what it should be, and of the float32 ratios to write.
+void measure(nb::handle triples, double relative, std::optional<double> absolute) {
+  const AddressedTensors addressed(triples);
+  const std::span<const Tensor> all = addressed.tensors();
+  const std::span ratios(static_cast<float*>(all[2].data), static_cast<size_t>(all[2].spec().size().evaluate({})));
+  without_gil([&] { measure_errors(all[0], all[1], relative, absolute, ratios); });
 }
 
 }  // namespace
@@ -72,6 +81,10 @@ void bind_check(nb::module_& module) {
     return pairs;
   });
   module.def("launch_and_wait", launch_and_wait);
+  module.def("measure_errors", measure, nb::arg(), nb::arg(), nb::arg().none());
+  module.def("usual_tolerance", [](std::string_view output, nb::handle inputs) {
+    return usual_tolerance(parse_dtype(output), AddressedTensors(inputs).tensors());
+  });
   module.def("find_toolkit_program", find_toolkit_program);
   module.def("own_headers", [](const nb::bytes& text, std::vector<std::filesystem::path> include_dirs) {
     const Source source{.text = std::string(view_of(text)), .include_dirs = std::move(include_dirs)};
