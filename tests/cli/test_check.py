@@ -31,12 +31,16 @@ def run_bundle(folder, monkeypatch, **variables):
     with monkeypatch.context() as patch:
         for name, value in variables.items():
             patch.setenv(name, value)
-        return subprocess.run([sys.executable, folder / "repro.py"], capture_output=True, text=True, cwd="/", timeout=120)
+        return subprocess.run(
+            [sys.executable, folder / "repro.py"], capture_output=True, text=True, cwd="/", timeout=120
+        )
 
 
 def test_a_library_op_is_checked_with_its_gradient():
     shapes = ["BF16[1, 20,2,8]", "bfloat16[1,20,1,8]", "bf16[1,20,1,8]:-1..1"]
-    outcome = cubind("check", "attention", *shapes, "window=(3, 0)", "causal=TRUE", "kv_lengths=i32[1]:17", "layout=bshd")
+    outcome = cubind(
+        "check", "attention", *shapes, "window=(3, 0)", "causal=TRUE", "kv_lengths=i32[1]:17", "layout=bshd"
+    )
     assert outcome.status == 0 and outcome.out.endswith("OK: no fault found\n")
     assert "attention.backward: cpu backend" in outcome.out
     assert re.search(r"input  kv_lengths: int32\[1\], sha256 \w+, sum 17\n", outcome.out)
@@ -91,7 +95,9 @@ def scale(plan, x, out, *, factor, timeout, label, block):
 """,
         "work/my ops/parts/__init__.py": "",
         "work/my ops/parts/arithmetic.py": "def times(x, factor, **_):\n    return x * factor\n",
-        "work/my ops/scale.cu": '#include "at.cuh"\n__global__ void scale(const float* x, float* y, float f) { y[AT] = f * x[AT]; }\n',
+        "work/my ops/scale.cu": """#include "at.cuh"
+__global__ void scale(const float* x, float* out, float factor) { out[AT] = factor * x[AT]; }
+""",
         "work/my ops/private.cu": "// Nothing includes this.\n",
         "headers/at.cuh": "#define AT (blockIdx.x * 64 + threadIdx.x)\n",
     }
@@ -109,7 +115,9 @@ def test_a_bundle_stands_alone_and_its_variables_bisect(device, tmp_path, monkey
     arguments = ["x.npy", "factor=2.0", "timeout=3", label, "block=32", "--framework", "numpy", "--repro", bundle]
     outcome = cubind("check", "my ops/ops.py:scale", *arguments)
     assert outcome.status == 1
-    assert ("not_run" if device == "cpu" else "nothing wrote 64 of 128 elements, out[32:64], out[96:128]") in outcome.out
+    assert (
+        "not_run" if device == "cpu" else "nothing wrote 64 of 128 elements, out[32:64], out[96:128]"
+    ) in outcome.out
     monkeypatch.chdir(tmp_path)
     shutil.rmtree(project)
     bundle = bundle.rename(tmp_path / "moved")

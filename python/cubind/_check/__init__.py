@@ -30,8 +30,8 @@ def check(
     Args:
         function: an op, a library function such as `attention`, or any function that calls some. If it takes a
             keyword that is named below, bind that with functools.partial.
-        reference: takes the same arguments, but for `backend`, `config` and knobs, and gives the results to expect of the
-            function as a whole.
+        reference: takes the same arguments, but for `backend`, `config` and knobs, and gives the results to
+            expect of the function as a whole.
         rtol, atol: an element is right within atol + rtol * |expected|. The defaults follow the dtypes and the data.
         repeats: the runs on identical memory whose results must agree.
         gradients: by default they are checked if the function has them. True insists on it.

@@ -13,18 +13,18 @@ import numpy as np
 
 from cubind import _core, _numpy
 from cubind._check import arrays, evidence, mismatches, regions, sanitizer
+from cubind._check.comparison import Tolerance, excesses
 from cubind._check.memory_faults import Investigation
+from cubind._check.remote import RemoteRig
 from cubind._check.report import Section
 from cubind._check.rig import ZERO, Buffer, Poison, Rig, Trial, buffers_of_call, buffers_of_plan
-from cubind._check.remote import RemoteRig
-from cubind._worker import Failure
-from cubind._check.comparison import Tolerance, excesses
 from cubind._errors import InvalidArgument, Unsupported
 from cubind._interception import Runner
 from cubind._invocation import Invocation
 from cubind._plan import Plan
 from cubind._reference import run_reference
 from cubind._spec import Array, Spec, spec_of
+from cubind._worker import Failure
 
 _MAX_TIMEOUT = 86400
 
@@ -89,7 +89,13 @@ class Examiner:
 
 class _Call:
     def __init__(
-        self, run: Runner, invocation: Invocation, inputs: list[Array], model: Array, options: Options, remote: RemoteRig
+        self,
+        run: Runner,
+        invocation: Invocation,
+        inputs: list[Array],
+        model: Array,
+        options: Options,
+        remote: RemoteRig,
     ) -> None:
         self._specs = [spec_of(array) for array in inputs]
         if changes := options.changes_to(invocation.name):
@@ -174,10 +180,13 @@ class _Call:
         if self._remote.poison.byte != ZERO:
             return (
                 f"the op runs in zeroed memory, but not when outputs, scratch and shared memory start as bytes "
-                f"{self._remote.poison.byte:#x}: {failure}. It takes an index, a count or a flag from memory that it has not set"
+                f"{self._remote.poison.byte:#x}: {failure}. "
+                "It takes an index, a count or a flag from memory that it has not set"
             )
         if failure.status == "hang":
-            return f"{failure}. Check that every thread reaches each barrier, and that all roles agree on each trip count"
+            return (
+                f"{failure}. Check that every thread reaches each barrier, and that all roles agree on each trip count"
+            )
         return f"{failure}. The sanitizer names the kernel and the access"
 
     def _compare_paths(self, buffers: Sequence[Buffer], direct: Sequence[Array]) -> None:

@@ -93,7 +93,11 @@ def _is_fp8(dtype: np.dtype[np.generic]) -> bool:
 def _usual_rtol(dtype: np.dtype[np.generic]) -> float:
     if dtype.kind in "biu":
         return 0.0
-    return _core.usual_tolerance("float32", [(0, (), dtype.name)]) if _is_fp8(dtype) else _core.usual_tolerance(dtype.name, [])
+    return (
+        _core.usual_tolerance("float32", [(0, (), dtype.name)])
+        if _is_fp8(dtype)
+        else _core.usual_tolerance(dtype.name, [])
+    )
 
 
 def _measure(got: Array, want: Array, rtol: float, atol: float | None) -> Array:

@@ -7,8 +7,8 @@ import hashlib
 
 import numpy as np
 
-from cubind._check.regions import coordinate, index_of
 from cubind._check.comparison import widen, words_of
+from cubind._check.regions import coordinate, index_of
 from cubind._spec import Array, spec_of
 
 _MAX_PIXELS = 512

@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from cubind._check import evidence, regions
+from cubind._check.comparison import Tolerance, differing_bits, excesses, words_of
 from cubind._check.report import Section
 from cubind._check.rig import GUARD_BYTES, HUGE, NAN, ZERO, Buffer, Place, Poison, Trial
-from cubind._check.comparison import Tolerance, differing_bits, excesses, words_of
 from cubind._spec import Array
 
 

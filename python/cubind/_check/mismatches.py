@@ -10,8 +10,8 @@ from typing import TypeAlias
 import numpy as np
 
 from cubind._check import evidence, regions
-from cubind._check.report import Section
 from cubind._check.comparison import Tolerance, excess, excesses, widen
+from cubind._check.report import Section
 from cubind._spec import Array
 
 Reference: TypeAlias = Callable[[Sequence[Array]], list[Array]]

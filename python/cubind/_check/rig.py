@@ -150,7 +150,7 @@ def _fill_shared(plan: Array, pattern: Array, done: Array) -> None:
 
 
 def _shared_filler(device: int) -> Callable[[int], None]:
-    """Shared memory keeps what the last kernel left, so a repeated run finds the very values that it failed to await."""
+    """Shared memory keeps what the last kernel left, so a second run finds the very values that it fails to await."""
     with contextlib.suppress(Unsupported):  # There is no NVRTC.
         plan = _fill_shared.plan(Spec(1, "uint32"))
 

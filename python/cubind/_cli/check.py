@@ -25,7 +25,9 @@ from cubind._cli.target import (
 def check(
     target: Annotated[str, typer.Argument(help=TARGET_HELP)],
     arguments: Annotated[list[str] | None, typer.Argument(help=ARGUMENTS_HELP)] = None,
-    reference: Annotated[str | None, typer.Option(help="FILE.py:NAME of a function that gives the right results.")] = None,
+    reference: Annotated[
+        str | None, typer.Option(help="FILE.py:NAME of a function that gives the right results.")
+    ] = None,
     rtol: Annotated[float | None, typer.Option(help="The relative error allowed. Default: by the dtypes.")] = None,
     atol: Annotated[float | None, typer.Option(help="The absolute error allowed. Default: by the data.")] = None,
     repeats: Annotated[int, typer.Option(min=1, help="The runs whose results must agree.")] = 5,

@@ -172,7 +172,9 @@ def _fields(run: Run, report: CheckReport) -> dict[str, Any]:
     bound = [f"{keyword!r}: {text}" for keyword, text in sources if keyword in reserved]
     configs = []
     for op, knobs in _knobs_of(report).items():
-        lines = [f"{knob!r}: {setting(value, op, knob)},  # {list(choices)!r}" for knob, (value, choices) in knobs.items()]
+        lines = [
+            f"{knob!r}: {setting(value, op, knob)},  # {list(choices)!r}" for knob, (value, choices) in knobs.items()
+        ]
         configs += [f"{op!r}: {{", *(f"    {line}" for line in lines), "},"]
     used = [x.value.function for x in run.arguments if isinstance(x.value, Random)]
     functions = dict.fromkeys([*used, getattr(seeded, f"to_{run.framework}")])
@@ -210,7 +212,12 @@ def _python_files(names: Iterable[str]) -> tuple[set[Path], set[Path]]:
     files, search = set(), set()
     for name in names:
         path = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
-        if not isinstance(path, str) or not os.path.isabs(path) or not os.path.isfile(path) or _is_installed(Path(path)):
+        if (
+            not isinstance(path, str)
+            or not os.path.isabs(path)
+            or not os.path.isfile(path)
+            or _is_installed(Path(path))
+        ):
             continue
         file = Path(path)
         files.add(file)

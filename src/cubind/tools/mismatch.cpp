@@ -183,7 +183,8 @@ std::optional<std::string> find_mismatch(const Tensor& got, const Tensor& expect
 void measure_errors(const Tensor& got, const Tensor& expected, double relative, std::optional<double> absolute,
                     std::span<float> ratios) {
   const auto as = [&]<class Stored>(Stored /*type*/, auto convert) {
-    Comparison<Stored, decltype(convert)>(got, expected, std::ssize(ratios), convert).measure(relative, absolute, ratios);
+    Comparison<Stored, decltype(convert)>(got, expected, std::ssize(ratios), convert)
+        .measure(relative, absolute, ratios);
   };
   if (got.dtype == DType::kFloat32) {
     as(float(), [](float value) { return value; });

@@ -4,7 +4,6 @@
 #include <bit>
 
 #include "cubind/driver/device.h"
-#include "cubind/driver/toolkit.h"
 #include "cubind/frontends/python/casters.h"
 #include "cubind/jit/compiler.h"
 #include "cubind/jit/includes.h"
@@ -71,7 +70,8 @@ void bind_check(nb::module_& module) {
       .def("read", [](const GuardedMemory& self, uintptr_t to, size_t bytes) { self.read(host_range(to, bytes)); })
       .def("damage", [](const GuardedMemory& self) {
         nb::list found;
-        for (const GuardDamage& guard : self.damage()) found.append(nb::make_tuple(guard.count, guard.first, guard.last));
+        for (const GuardDamage& guard : self.damage())
+          found.append(nb::make_tuple(guard.count, guard.first, guard.last));
         return found;
       });
   module.def("buffers_of", buffers_of);
@@ -85,7 +85,6 @@ void bind_check(nb::module_& module) {
   module.def("usual_tolerance", [](std::string_view output, nb::handle inputs) {
     return usual_tolerance(parse_dtype(output), AddressedTensors(inputs).tensors());
   });
-  module.def("find_toolkit_program", find_toolkit_program);
   module.def("own_headers", [](const nb::bytes& text, std::vector<std::filesystem::path> include_dirs) {
     const Source source{.text = std::string(view_of(text)), .include_dirs = std::move(include_dirs)};
     return scan_includes(checked_source(source)).own_files;
