@@ -1,4 +1,4 @@
-// Division by a number that the Plan knows. plan/divisor.h makes the argument.
+// Division by a number that the Plan knows. plan/derived_arguments.h makes the argument.
 #pragma once
 
 namespace cubind::device {

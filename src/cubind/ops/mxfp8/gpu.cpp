@@ -2,6 +2,7 @@
 #include "cubind/base/text.h"
 #include "cubind/jit/library_kernels.h"
 #include "cubind/ops/mxfp8/backends.h"
+#include "cubind/plan/derived_arguments.h"
 
 namespace cubind::mxfp8 {
 namespace {
@@ -25,13 +26,6 @@ Struct bytes_of(const std::vector<int>& fields) {
   for (const int field : fields) bytes.fields.emplace_back(Scalar{DType::kUint8, Expr(field)});
   return bytes;
 }
-
-Argument buffer_or_null(const Plan& plan, std::string_view name) {
-  const Buffer* buffer = plan.find(name);
-  return buffer != nullptr ? Argument(*buffer) : Argument(nullptr);
-}
-
-Struct divisor(const Expr& value) { return {{i64((int64_t{1} << 62) / max(value, 1) + 1), i32(value)}}; }
 
 Struct quantized(const Plan& plan, const Problem& problem, const Side& side) {
   if (!problem.has(side)) return {{nullptr, nullptr, i64(0), i64(0)}};

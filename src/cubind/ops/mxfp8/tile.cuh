@@ -1,6 +1,7 @@
 // How a thread block of the cast kernels finds its tile of the matrix, loads it into registers and stores it.
 #pragma once
 
+#include "cubind/device/divisor.cuh"
 #include "cubind/device/packed.cuh"
 #include "cubind/device/vector_io.cuh"
 #include "cubind/ops/mxfp8/contract.cuh"
@@ -10,15 +11,8 @@
 namespace cubind::mxfp8 {
 
 using Byte = unsigned char;
+using device::Divisor;
 using vector_io::Words;
-
-/// Divides numbers below 2^31 with a multiplication, since a division would hold up the tile's loads.
-struct Divisor {
-  unsigned long long reciprocal;  ///< 2^62 / value + 1.
-  unsigned value;
-
-  __device__ unsigned quotient(unsigned dividend) const { return __umul64hi(4ULL * dividend, reciprocal); }
-};
 
 struct Matrices {
   Index m;

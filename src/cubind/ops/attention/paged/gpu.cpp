@@ -9,18 +9,13 @@
 #include "cubind/jit/library_kernels.h"
 #include "cubind/ops/attention/paged/backends.h"
 #include "cubind/ops/attention/paged/tuning.h"
-#include "cubind/plan/divisor.h"
+#include "cubind/plan/derived_arguments.h"
 
 namespace cubind::attention::paged {
 namespace {
 
 /// More blocks than this on one unit would make its merge longer than they save.
 constexpr int kMostBlocksPerUnit = 128;
-
-Argument buffer_or_null(const Plan& plan, std::string_view name) {
-  const Buffer* buffer = plan.find(name);
-  return buffer == nullptr ? Argument(nullptr) : Argument(*buffer);
-}
 
 /// Innermost first, and padded to the most that there can be.
 template <class Field>

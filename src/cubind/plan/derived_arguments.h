@@ -1,0 +1,17 @@
+// Kinds of kernel argument that several library ops make.
+#pragma once
+
+#include "cubind/plan/plan.h"
+
+namespace cubind {
+
+/// For a Divisor of device/divisor.cuh.
+inline Struct divisor(const Expr& value) { return {{i64((int64_t{1} << 62) / max(value, 1) + 1), i32(value)}}; }
+
+/// For an optional operand.
+inline Argument buffer_or_null(const Plan& plan, std::string_view name) {
+  const Buffer* buffer = plan.find(name);
+  return buffer != nullptr ? Argument(*buffer) : Argument(nullptr);
+}
+
+}  // namespace cubind
