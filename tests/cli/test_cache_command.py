@@ -149,6 +149,7 @@ def picky(plan, x, out):
 
 
 picky(np.ones(1))
+cb.mxfp8.quantize(np.ones(32, np.float16), backend="cpu")
 sys.exit(0)
 """
 

@@ -59,6 +59,8 @@ def _run(program: Path, arguments: list[str]) -> list[str]:
     reasons: list[str] = []
 
     def plan(invocation: Invocation, inputs: Sequence[Spec]) -> None:
+        if invocation.names_cpu_backend:
+            return
         try:
             invocation.choose(inputs)
         except (InvalidArgument, Unsupported) as error:

@@ -1,0 +1,116 @@
+"""The agent skill. Its code blocks are files, which are written to an empty folder and run there."""
+
+import importlib.util
+import re
+import runpy
+import shlex
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import cubind as cb
+from command_line import cubind
+
+SKILL = Path(__file__).parents[1] / "docs" / "agent-skills" / "cubind"
+TEXT = "\n".join(page.read_text() for page in sorted(SKILL.rglob("*.md")))
+
+
+def blocks(languages):
+    return re.findall(rf"^```(?:{languages})\n(.*?)^```", TEXT, re.DOTALL | re.MULTILINE)
+
+
+def need(*packages):
+    if missing := [name for name in packages if not importlib.util.find_spec(name)]:
+        pytest.skip(f"needs {missing}")
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch, request):
+    for block in blocks("python|cuda"):
+        file = tmp_path / re.match(r"(?:#|//) ([\w/]+\.\w+)\n", block)[1]
+        file.parent.mkdir(exist_ok=True)
+        file.write_text(block)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("CUBIND_TUNING_DIR", str(tmp_path / "tunings"))
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton-cache"))
+    if not request.config.getoption("gpu"):
+        monkeypatch.setenv("CUBIND_ARCH", "sm_90a")
+    yield
+    for name in [name for name in sys.modules if name.startswith(("gather", "dsl_launcher", "cudnn_sparse"))]:
+        del sys.modules[name]
+
+
+def run(name, as_main=True):
+    return runpy.run_path(str(Path(name).absolute()), run_name="__main__" if as_main else None)
+
+
+def test_it_is_whole_when_its_folder_is_copied():
+    assert re.match(r"---\nname: cubind\ndescription: .{1,1024}\n---\n", (SKILL / "SKILL.md").read_text())
+    pages = set(SKILL.rglob("*.md"))
+    links = {page.parent / to for page in pages for to in re.findall(r"\]\(([\w./-]+\.md)\)", page.read_text())}
+    assert links == pages - {SKILL / "SKILL.md"}
+    assert [name for name in re.findall(r"\bcb\.(\w+)", TEXT) if name not in cb.__all__] == []
+
+
+def test_the_commands():
+    commands = [shlex.split(line) for block in blocks("sh") for line in block.splitlines()]
+    doctor, inspect = commands
+    assert cubind(*doctor[1:], "--help").status == 0  # It has tests of its own.
+    assert "gather_rows<8>" in cubind(*inspect[1:]).out
+
+
+def test_the_repro(device):
+    assert "gather_rows<8>(table, ids, out, 13, 24)" in str(run("repro.py", as_main=device == "cuda")["plan"])
+
+
+def test_the_op_plans_for_each_knob_and_has_the_gradient_of_its_reference():
+    names = run("gather.py")
+    table, ids = np.ones((3, 8), np.float32), np.array([2, -1, 7, 2], np.int32)
+    for rows in (1, 32):
+        assert f"gather_rows<{rows}>" in str(names["gather_rows"].plan(table, ids, rows_per_block=rows))
+    assert jax.grad(lambda table: names["gather"](table, ids).sum())(table)[:, 0].tolist() == [0, 0, 2]
+
+
+def test_validating_passes_on_a_card_and_nowhere_else(device):
+    if device == "cuda":
+        run("validate.py")
+        return
+    with pytest.raises(AssertionError):
+        run("validate.py")
+
+
+@pytest.mark.gpu
+def test_validating_finds_a_contract_that_was_misread(capsys):
+    Path("gather.py").write_text(Path("gather.py").read_text().replace("plan.fill(out, 0)", "pass"))
+    with pytest.raises(AssertionError):
+        run("validate.py")
+    assert "gather_rows: unwritten" in capsys.readouterr().out
+
+
+@pytest.mark.gpu
+def test_tuning():
+    names = run("tune.py")
+    assert cb.explain(names["gather"], names["table"], names["ids"]).ops[0].config_source == "user table"
+    np.testing.assert_array_equal(names["out"], sys.modules["gather"].reference(names["table"], names["ids"]))
+
+
+@pytest.mark.parametrize(("file", "package"), [("triton_op.py", "triton"), ("dsl_op.py", "cutlass")])
+def test_the_other_kinds_of_kernel(device, file, package):
+    need(package)
+    double, x = run(file)["double"], np.arange(1500, dtype=np.float32)
+    assert "1500" in str(double.plan(x))
+    np.testing.assert_array_equal(jax.jit(double)(x), 2 * x)
+
+
+def test_the_worked_case(device):
+    need("cutlass", "cudnn")
+    run("copy_wrapper.py")
+    importlib.invalidate_caches()
+    assert len(run("cudnn_repro.py", as_main=device == "cuda")["plan"].outputs) == 2
+    if device == "cuda":
+        (backward,) = [result for result in run("cudnn_tune.py")["step"].report if result.winner]
+        assert backward.problem.startswith("backward(") and not backward.faults()
