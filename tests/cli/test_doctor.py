@@ -97,6 +97,11 @@ def jax_findings(folder, plugins, has_gpu=True, **facts):
     return {finding.name: finding for finding in frameworks.jax_findings(known | facts, has_gpu)}
 
 
+def test_a_folder_that_hides_nothing_is_no_problem():
+    facts = {"impostors": ["torch"], "places": {"torch": "/mine/torch"}, "installed": {"torch": None}}
+    says(frameworks.torch_finding(facts, has_gpu=True), "warning", "/mine/torch", "not installed")
+
+
 def test_the_cuda_plugin(tmp_path, monkeypatch):
     def plugin(*arguments, **facts):
         return jax_findings(tmp_path, *arguments, **facts)["jax-cuda"]

@@ -30,9 +30,11 @@ def _unusable(name: str, facts: Facts, install: str) -> Finding | None:
     if facts["impostors"]:
         hidden = facts["impostors"][0]
         place = facts["places"][hidden]
-        summary = f"`import {hidden}` finds {place}, which is not {hidden} and hides it"
+        summary = f"`import {hidden}` finds {place}, which is not {hidden}"
         fix = f"rename it, or run from another folder with {Path(place).parent} off PYTHONPATH"
-        return Finding(name, Status.PROBLEM, summary, fix, {"path": place})
+        if not facts["installed"][hidden]:
+            return Finding(name, Status.WARNING, f"{summary}; the real one is not installed", fix, {"path": place})
+        return Finding(name, Status.PROBLEM, f"{summary} and hides it", fix, {"path": place})
     if name not in facts["places"]:
         return Finding(name, Status.ABSENT, "not installed", install)
     version, place = facts.get("version") or facts["installed"][name], facts["places"][name]

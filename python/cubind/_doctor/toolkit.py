@@ -33,7 +33,7 @@ def nvrtc(facts: Facts, served: tuple[int, int] | None) -> Finding:
         if "pathfinder_error" in facts:
             cause += f"\nNVIDIA's packages were not searched: {facts['pathfinder_error']}"
             place = place_of("cuda")
-            hidden = place and not (place / "pathfinder").exists()
+            hidden = place and (place.is_file() or (place / "__init__.py").exists())
             fix = f"rename {place}, which hides them" if hidden else "pip install --force-reinstall cuda-pathfinder"
         return Finding("nvrtc", Status.PROBLEM, cause, fix)
     (major, minor), path = facts["nvrtc"]["version"], facts["nvrtc"]["path"]

@@ -190,10 +190,12 @@ void CacheFolder::remove(const std::vector<CacheFile>& files) const {
   for (const CacheFile& file : files_in(kernels_, [](const std::string& suffix) { return suffix.ends_with(".tmp"); })) {
     if (now() - file.last_used > kLongestWrite) fs::remove(file.path, failure);
   }
+  std::string stuck;
   for (const CacheFile& file : files) {
     fs::remove(file.path, failure);
-    if (failure) throw Error("cannot remove ", file.path.string(), ": ", failure.message());
+    if (failure) stuck = concat(file.path.string(), ": ", failure.message());
   }
+  if (!stuck.empty()) throw Error("cannot remove ", stuck);
 }
 
 }  // namespace cubind

@@ -46,7 +46,7 @@ class CacheFolder {
 
   /// The files that a rule gives up.
   [[nodiscard]] std::vector<CacheFile> surplus(const PruneRule& rule) const;
-  /// Also removes what killed writers left. Throws Error if a file cannot be removed.
+  /// Also removes what killed writers left. If a file cannot be removed, it throws Error after the rest.
   void remove(const std::vector<CacheFile>& files) const;
 
  private:
