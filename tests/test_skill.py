@@ -56,11 +56,13 @@ def test_it_is_whole_when_its_folder_is_copied():
     assert [name for name in re.findall(r"\bcb\.(\w+)", TEXT) if name not in cb.__all__] == []
 
 
-def test_the_commands():
+def test_the_commands(device):
     commands = [shlex.split(line) for block in blocks("sh") for line in block.splitlines()]
-    doctor, inspect = commands
+    doctor, inspect, check = commands
     assert cubind(*doctor[1:], "--help").status == 0  # It has tests of its own.
     assert "gather_rows<8>" in cubind(*inspect[1:]).out
+    assert ("OK: no fault" if device == "cuda" else "not_run") in cubind(*check[1:]).out
+    assert list(Path("bug-report").glob("*.py"))
 
 
 def test_the_repro(device):
@@ -94,7 +96,7 @@ def test_validating_finds_a_contract_that_was_misread(capsys):
 @pytest.mark.gpu
 def test_tuning():
     names = run("tune.py")
-    assert cb.explain(names["gather"], names["table"], names["ids"]).ops[0].config_source == "user table"
+    assert names["explanation"].ops[0].config_source == "user table"
     np.testing.assert_array_equal(names["out"], sys.modules["gather"].reference(names["table"], names["ids"]))
 
 
