@@ -59,7 +59,7 @@ def _run(program: Path, arguments: list[str]) -> list[str]:
     reasons: list[str] = []
 
     def plan(invocation: Invocation, inputs: Sequence[Spec]) -> None:
-        if invocation.names_cpu_backend:
+        if invocation.named_backend() == "cpu":
             return
         try:
             invocation.choose(inputs)
