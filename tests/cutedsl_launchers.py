@@ -20,6 +20,12 @@ def scale(stream: driver.CUstream, x: cute.Tensor, out: cute.Tensor, *, factor: 
 
 
 @cute.jit
+def double_repeatedly(stream: driver.CUstream, x: cute.Tensor, out: cute.Tensor, *, times: cutlass.Constexpr):
+    for _ in cutlass.range_constexpr(times):
+        scale(stream, x, out, factor=2.0)
+
+
+@cute.jit
 def triple_in_place(stream: driver.CUstream, x: cute.Tensor):
     scale(stream, x, x, factor=3.0)
 

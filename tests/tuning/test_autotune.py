@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import cubind as cb
 from command_line import cubind, error_of
+from cutedsl_programs import needs_dsl
 from stand_in_driver import run_python
 from tuned_ops import launch_scale, op_with_flaws, unscaled
 
@@ -113,6 +114,17 @@ def test_attention_forward_and_backward(tuning_dir):
     }
     for got, expected in zip(tuned(q, k, v), step(q, k, v), strict=True):
         assert_allclose(np.asarray(got, np.float32), np.asarray(expected, np.float32), atol=0.02, rtol=0.02)
+
+
+@pytest.mark.gpu
+@needs_dsl
+def test_a_cute_dsl_launcher():
+    op = cb.cutedsl.op(
+        "cutedsl_launchers:double_repeatedly", outputs=lambda x: x, reference=lambda x: 2 * x, knobs={"times": (8, 1)}
+    )
+    tuned = cb.autotune(op, jnp.asarray(X))
+    assert tuned.report[0].winner.config == {"times": 1}
+    assert_array_equal(tuned(jnp.asarray(X)), 2 * X)
 
 
 @pytest.mark.gpu

@@ -14,6 +14,7 @@ from cubind import Error, InvalidArgument, _core
 from cubind._check import arrays
 from cubind._cli import target
 from cubind._cli.output import console, table
+from cubind._knobs import Knobs
 from cubind._tune import session
 from cubind._tune.report import Result
 
@@ -73,7 +74,8 @@ def _program(name: str, texts: list[str], framework: target.Framework | None, gr
 
 
 def _differentiate(function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> object:
-    named = {**dict(enumerate(args)), **kwargs}
+    named: dict[Any, Any] = {**kwargs}
+    named.update(enumerate(args))
     arrays_given = {name: value for name, value in named.items() if arrays.framework_of(value) in ("jax", "torch")}
     primals = {name: array for name, array in arrays_given.items() if arrays.is_differentiable(array)}
     if not primals:
@@ -87,7 +89,7 @@ def _differentiate(function: Callable[..., Any], args: list[Any], kwargs: dict[s
     return arrays.gradients(of_primals, list(primals.values()))
 
 
-def _parse_knobs(settings: list[str]) -> dict[str, list[Any]]:
+def _parse_knobs(settings: list[str]) -> Knobs:
     knobs: dict[str, list[Any]] = {}
     for setting in settings:
         name, equals, values = (part.strip() for part in setting.partition("="))
@@ -96,7 +98,7 @@ def _parse_knobs(settings: list[str]) -> dict[str, list[Any]]:
         parts = [f"{values},"] if "(" in values else values.split(",")
         parsed = [argument.value for argument in target.parse_arguments(parts)]
         knobs.setdefault(name, []).extend(parsed[0] if "(" in values else parsed)
-    return knobs
+    return {name: tuple(values) for name, values in knobs.items()}
 
 
 @contextlib.contextmanager

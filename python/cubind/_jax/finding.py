@@ -21,7 +21,7 @@ def calls_of(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[list
     abstract = {at: jax.ShapeDtypeStruct(x.shape, x.dtype) if isinstance(x, Spec) else x for at, x in arrays.items()}
 
     def call(traced: dict[int, Any]) -> Any:
-        positional, keywords = structure.unflatten([traced.get(at, leaf) for at, leaf in enumerate(leaves)])
+        positional, keywords = jax.tree.unflatten(structure, [traced.get(at, x) for at, x in enumerate(leaves)])
         return function(*positional, **keywords)
 
     concrete = [x for x in abstract.values() if not isinstance(x, jax.core.Tracer)]

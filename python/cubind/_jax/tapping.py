@@ -14,7 +14,7 @@ from cubind._invocation import Invocation
 from cubind._spec import Array, Spec
 
 # JAX traces, lowers and compiles anew for each value.
-_context = jax.make_user_context(None)
+_context: Any = jax.make_user_context(None)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -24,7 +24,7 @@ class Tap:
 
 
 def tapped(tap: Tap) -> contextlib.AbstractContextManager[Any]:
-    return _context(tap)
+    return _context(tap)  # type: ignore[no-any-return]
 
 
 def is_tapped() -> bool:
@@ -48,7 +48,7 @@ def emit(ctx: mlir.LoweringRuleContext, operands: Sequence[Any], op: Invocation,
     if listener is None:
         return
 
-    def listen(*arrays: Array) -> list[Array]:
+    def listen(*arrays: Array) -> Any:
         listener([np.asarray(array) for array in arrays])
         return []
 
@@ -59,6 +59,7 @@ def emit(ctx: mlir.LoweringRuleContext, operands: Sequence[Any], op: Invocation,
     ctx = ctx.replace(avals_out=[])
     if getattr(ctx.module_context.axis_context, "num_devices", None) == 1:
         # Unlike jax.debug.callback, this needs no CPU backend, which JAX_PLATFORMS may have left out.
-        mlir.emit_python_callback(ctx, listen, None, list(operands), ctx.avals_in, [], has_side_effect=True)
+        avals: Any = ctx.avals_in
+        mlir.emit_python_callback(ctx, listen, None, list(operands), avals, [], has_side_effect=True)
     else:
         mlir.lower_fun(call_back, multiple_results=True)(ctx, *operands)

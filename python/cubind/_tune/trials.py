@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from typing import Any
 
+from cubind._bench import gpu_lock
 from cubind._errors import Error
 from cubind._tune.report import Candidate
 from cubind._tune.worker import Server, Setup
@@ -30,9 +31,10 @@ class Trials:
         """Takes up another problem, and checks its heuristic."""
         self._setup, self._is_loaded, self._plans = setup, False, {heuristic: setup.baseline}
         self._load()
-        # Nothing tells yet how long this problem may take.
-        self._limit, started = _SLOWDOWN * self._timeout, time.monotonic()
-        self.check(heuristic)
+        with gpu_lock.held():
+            # Nothing tells yet how long this problem may take.
+            self._limit, started = _SLOWDOWN * self._timeout, time.monotonic()
+            self.check(heuristic)
         spent = time.monotonic() - started if heuristic.status in ("sound", "wrong") else 0
         self._limit = self._timeout + _SLOWDOWN * spent
 

@@ -53,11 +53,10 @@ class Tuner:
             if not has_begun and not fresh:
                 self.result.skipped = f"no other config gives another Plan on {self.result.backend}"
                 return
-            setup = None if has_begun else self._setup(baseline, tolerance)
+            if not has_begun:
+                self._begin(self._setup(baseline, tolerance), heuristic)
+                has_begun = True
             with gpu_lock.held():
-                if setup:
-                    self._begin(setup, heuristic)
-                    has_begun = True
                 self._run_heat(fresh)
             if len(self._plans) >= most_plans:
                 break

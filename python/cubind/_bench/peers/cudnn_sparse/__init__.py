@@ -113,7 +113,8 @@ def backward(
     _launch(plan, "invert_mask", lists, width=width, bucket_blocks=bucket, full_rows=full_rows)
 
     if paired is None:
-        paired = block == 64 and columns > 1 and (batch if isinstance(batch, int) else 1) * heads * columns >= 1024
+        all_columns = (batch if isinstance(batch, int) else 1) * heads * columns
+        paired = bool(block == 64 and columns > 1 and all_columns >= 1024)
     pairs: tuple[cb.Buffer, ...] = ()
     if paired:
         plan.require(block == 64 and columns > 1, "paired needs two or more KV blocks of 64")
