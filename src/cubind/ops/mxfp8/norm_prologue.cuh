@@ -9,7 +9,8 @@ namespace cubind::mxfp8 {
 
 /// With kCluster = 0, an earlier kernel has found the statistics. The tile waits in dynamic shared memory, which holds
 /// more than the registers do, so that other thread blocks have work while one waits for its cluster.
-template <class Tile, Form kForm, int kCluster>
+/// kReadTwice says that the quantizer looks down the columns before it casts.
+template <class Tile, Form kForm, int kCluster, bool kReadTwice>
 class NormPrologue {
  public:
   static constexpr int kVector = Tile::kVector;
@@ -55,19 +56,16 @@ class NormPrologue {
     if constexpr (kCluster > 1) device::wait_for_cluster();
     if (threadIdx.x < Tile::kRows) finish_row(tile.matrix * params.cast.matrices.m + tile.first_row + threadIdx.x);
     __syncthreads();
+    if constexpr (kReadTwice) keep_results();
   }
 
-  /// One of the thread's vectors, normalized, in fp32. They are too many to keep, so each use computes it again.
+  /// One of the thread's vectors, normalized, in fp32.
   __device__ __forceinline__ Words<kVector> operator[](int vector) const {
-    const volatile RowStats& kept = smem_.stats[tile_.row(vector)];
-    const RowStats stats = {kCenters ? kept.mean : 0.0F, kept.rstd};
-    const Words<4> x = vector_io::load_shared_anew(slot(vector));
-    Words<kVector> result;
+    if constexpr (!kReadTwice) return normalized(vector);
+    const Words<4> first = vector_io::load_shared_anew(slot(vector));
+    Words<kVector> result = kept_[vector];
 #pragma unroll
-    for (int at = 0; at < kVector; ++at) {
-      const float value = packed::element<Tile::kWide>(x.word, at);
-      result.word[at] = __float_as_uint(normalize(kForm, value, stats, gamma_[at], beta_[at]));
-    }
+    for (int at = 0; at < 4; ++at) result.word[at] = first.word[at];
     return result;
   }
 
@@ -94,6 +92,28 @@ class NormPrologue {
       tile_.load(x, vectors);
 #pragma unroll
       for (int i = 0; i < Tile::kThreadRows; ++i) slots()[i * Tile::kThreads + threadIdx.x] = vectors[i];
+    }
+  }
+
+  __device__ __forceinline__ Words<kVector> normalized(int vector) const {
+    const RowStats stats = smem_.stats[tile_.row(vector)];
+    const Words<4> x = vector_io::load_shared_anew(slot(vector));
+    Words<kVector> result;
+#pragma unroll
+    for (int at = 0; at < kVector; ++at) {
+      const float value = packed::element<Tile::kWide>(x.word, at);
+      result.word[at] = __float_as_uint(normalize(kForm, value, stats, gamma_[at], beta_[at]));
+    }
+    return result;
+  }
+
+  /// The results are too many for the registers, so the first four of a vector take its place in shared memory.
+  __device__ __forceinline__ void keep_results() {
+#pragma unroll
+    for (int i = 0; i < Tile::kThreadRows; ++i) {
+      kept_[i] = normalized(i);
+      const unsigned* words = kept_[i].word;
+      slots()[i * Tile::kThreads + threadIdx.x] = {words[0], words[1], words[2], words[3]};
     }
   }
 
@@ -188,6 +208,7 @@ class NormPrologue {
   const Tile& tile_;
   Smem& smem_;
   unsigned slots_;
+  Words<kVector> kept_[Tile::kThreadRows];
   float gamma_[kVector];
   float beta_[kVector] = {};
 };

@@ -7,6 +7,8 @@ namespace {
 
 /// Leaves room for the scales within the 48 KB of static shared memory.
 constexpr int kMaxStagedBytes = 32 * 1024;
+/// Any card has this much shared memory for the tile of a norm.
+constexpr int kMaxTileBytes = 64 * 1024;
 
 /// Every card with clusters can run those of this size.
 constexpr int kUsualMaxCluster = 8;
@@ -92,8 +94,11 @@ std::vector<Knob> cast_knobs(Cast cast) {
                              {"load_hint", {0, 1, 2, 3}},
                              {"store_hint", {0, 1}}};
   if (cast != Cast::kDequantize) knobs.push_back({"prefetch_mb", {0, 2, 4, 8}});
-  if (cast == Cast::kNorm)
-    knobs.insert(knobs.end(), {{"cluster", {0, 1, 2, 4, 8, 16}}, {"registers", {40, 48, 56, 64}}});
+  if (cast == Cast::kNorm) {
+    knobs.push_back({"cluster", {0, 1, 2, 4, 8, 16}});
+    // Its tile is in shared memory, which has room for more.
+    std::ranges::find(knobs, "thread_rows", &Knob::name)->choices.push_back(16);
+  }
   return knobs;
 }
 
@@ -121,8 +126,9 @@ Tiling tuned_tiling(Cast cast, const Call& call, const Problem& problem) {
     tiling.lanes_across = std::min(tiling.lanes_across, aligned && !problem.has_prologue() ? 16 : 8);
     tiling.thread_rows = tiling.lanes_across;
   }
+  tiling.thread_rows = std::min(tiling.thread_rows, tiling.lanes_across);
   if (problem.options.grouped) tiling.warps_down = 1;
-  while (threads(tiling) > 512 || (tiling.staged && tile_bytes(tiling) > kMaxStagedBytes)) {
+  while (threads(tiling) > 512 || tile_bytes(tiling) > (tiling.staged ? kMaxStagedBytes : kMaxTileBytes)) {
     (tiling.warps_down > 1 ? tiling.warps_down : tiling.warps_across) /= 2;
   }
   return tiling;
@@ -145,11 +151,10 @@ FusedTiling fused_tiling(Cast cast, const Call& call, const Problem& problem, co
   }
 
   const int operands = operand_count(form);
-  const int usual_registers = 4 * tiling.thread_rows * operands + 32 + (operands - 1) * 16;
-  const auto registers =
-      problem.is_norm() ? call.knob("registers", form.beta ? 56 : 48) : std::max(48, usual_registers);
+  const bool holds_tile = !problem.is_norm() || needs_whole_columns(cast, problem);
+  const int registers = holds_tile ? std::max(48, 4 * tiling.thread_rows * operands + 16 * operands + 16) : 56;
   // Each quarter of an SM has registers of its own.
-  const auto warps = static_cast<int>(4 * (kRegistersPerSm / 4 / 32 / registers));
+  const int warps = 4 * (kRegistersPerSm / 4 / 32 / registers);
   if (!tiling.staged) fused.resident_blocks = std::clamp(warps * 32 / threads(tiling), 1, 16);
 
   const int64_t ahead_bytes = call.knob("prefetch_mb", problem.is_norm() ? 4 : 0) << 20;
