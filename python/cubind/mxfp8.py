@@ -1,4 +1,4 @@
-"""MXFP8: fp8 elements with one power-of-two scale for each block of 32. The contract is in docs/mxfp8.md."""
+"""MXFP8: fp8 elements with one power-of-two scale for each block of 32. See docs/mxfp8.md and docs/mxfp8-fused.md."""
 
 from __future__ import annotations
 
@@ -96,7 +96,7 @@ def quantize(
         group_sizes: [..., groups], the rows of each expert. No block crosses a group, and the colwise result is a
             `GroupedMxfp8`.
         backend: "tuned", "portable" or "cpu". A backend that is named never falls back.
-        config: knobs of the tuned backend, which change speed alone.
+        config: knobs of the tuned backend, which change speed, and at most the last bit of a sum.
     """
     options = {"format": format, "block_2d": block_2d, "scale_layout": scale_layout, "rounding": rounding}
     form = {"direction": direction, "activation": activation, "gated": gated}
