@@ -20,6 +20,8 @@ Handler: TypeAlias = Callable[[Runner, Invocation, Sequence[Array]], list[Array]
 
 _handler: contextvars.ContextVar[Handler | None] = contextvars.ContextVar("handler", default=None)
 
+_must_see_all: contextvars.ContextVar[bool] = contextvars.ContextVar("must_see_all", default=False)
+
 by_reference: contextvars.ContextVar[dict[str, bool] | None] = contextvars.ContextVar("by_reference", default=None)
 """While there is a dict, a user's op is its reference. One with a gradient rule notes here whether it has one."""
 
@@ -48,11 +50,17 @@ def intercepted(handler: Handler) -> Iterator[None]:
     """Meanwhile this thread compiles no function, and `handler` gives the outputs of each op."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(handled(handler))
+        stack.enter_context(setting(_must_see_all, True))
         if hasattr(jax := sys.modules.get("jax"), "disable_jit"):
             stack.enter_context(jax.disable_jit())
         if "torch" in sys.modules:
             stack.enter_context(watch_torch())
         yield
+
+
+def must_see_all() -> bool:
+    """True if an op that cannot be offered has to be refused, and not run unseen."""
+    return _must_see_all.get() and _handler.get() is not None
 
 
 def offer(run: Runner, invocation: Invocation, inputs: Sequence[Array]) -> list[Array]:

@@ -114,6 +114,11 @@ def test_the_error_map_shows_the_bad_columns(tmp_path):
     assert magenta.sum() == magenta[: height // 4, : width // 3].sum() > magenta.size // 100
 
 
+def sharded_cast(x):
+    mesh = jax.sharding.Mesh(jax.devices()[:2], "rows")
+    return jax.shard_map(cb.mxfp8.quantize, mesh=mesh, in_specs=jax.P("rows"), out_specs=jax.P("rows"))(x)
+
+
 @pytest.mark.parametrize(
     ("call", "words"),
     [
@@ -128,6 +133,7 @@ def test_the_error_map_shows_the_bad_columns(tmp_path):
         (lambda: cb.check(cb.attention, *QKV, configs={"attention": {"l3_mib": 4}}), "no knob l3_mib"),
         (lambda: cb.check(cb.attention, *QKV, configs={"l2_mib": 4}), "configs is"),
         (lambda: jax.jit(lambda x: cb.check(cb.mxfp8.quantize, x))(X), "outside jit"),
+        (lambda: cb.check(sharded_cast, X), "mxfp8.quantize is inside a shard_map"),
     ],
 )
 def test_bad_input_is_refused(call, words):

@@ -67,7 +67,7 @@ class _Whole:
         if not self._examiner.sections:
             raise InvalidArgument(
                 f"check: {self.section.op} ran no cubind op that could be seen; pass an op, or a function that calls "
-                "one and is neither compiled ahead of time nor a shard_map"
+                "one and is not exported or compiled ahead of time"
             )
         self._floating = [at for at, result in enumerate(results) if arrays.is_differentiable(result)]
         if self._given_reference is None or not self._examiner.is_usable:

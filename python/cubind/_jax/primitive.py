@@ -21,6 +21,10 @@ primitive.multiple_results = True
 
 
 def call(invocation: Invocation, inputs: Sequence[Array]) -> list[Array]:
+    if _interception.must_see_all() and jax.sharding.get_abstract_mesh().manual_axes:
+        raise InvalidArgument(
+            f"check: {invocation.name} is inside a shard_map, which hides its values; check one shard's function"
+        )
     return list(primitive.bind(*mesh_types.vary_alike(list(inputs)), op=invocation))
 
 
