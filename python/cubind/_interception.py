@@ -51,8 +51,8 @@ def intercepted(handler: Handler) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(handled(handler))
         stack.enter_context(setting(_must_see_all, True))
-        if hasattr(jax := sys.modules.get("jax"), "disable_jit"):
-            stack.enter_context(jax.disable_jit())
+        if hasattr(sys.modules.get("jax"), "disable_jit"):
+            stack.enter_context(sys.modules["jax"].disable_jit())
         if "torch" in sys.modules:
             stack.enter_context(watch_torch())
         yield

@@ -24,7 +24,8 @@ def describe(name: str, marked: Array) -> str:
     count = np.count_nonzero(marked)
     if count == marked.size:
         return f"all of {name}"
-    left, boxes = marked.copy(), []
+    left = marked.copy()
+    boxes: list[tuple[slice, ...]] = []
     while len(boxes) < _MAX_BOXES and left.any():
         boxes.append(_first_box(left))
         left[boxes[-1]] = False

@@ -129,7 +129,7 @@ class _Whole:
             *zip(_parameter_names(self._function, len(self._args)), self._args, strict=True),
             *self._kwargs.items(),
         ]
-        primals = {}
+        primals: dict[str, Array] = {}
         for name, value in named:
             leaves: list[Any] = []
             map_leaves(leaves.append, value)

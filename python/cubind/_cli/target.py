@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import dataclasses
 import enum
-import functools
 import importlib
 import importlib.util
 import inspect
@@ -73,7 +72,9 @@ class Target:
         file = self.folder / f"{self.module}.py" if self.folder else None
         if file and file.is_file() and not file.samefile(getattr(module, "__file__", None) or file.parent):
             raise InvalidArgument(f"{file} has the name of another module, {module}; rename it")
-        function = functools.reduce(lambda owner, part: getattr(owner, part, None), self.name.split("."), module)
+        function: object = module
+        for part in self.name.split("."):
+            function = getattr(function, part, None)
         if not callable(function):
             raise InvalidArgument(f"{self.module} has no function {self.name}; write {TARGET_HELP}")
         return function

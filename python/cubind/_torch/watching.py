@@ -21,5 +21,6 @@ class _Watcher(TorchDispatchMode):
 
 @contextlib.contextmanager
 def watched() -> Iterator[None]:
-    with _Watcher(), torch.autograd.set_multithreading_enabled(False):
+    watcher = _Watcher()  # type: ignore[no-untyped-call]
+    with watcher, torch.autograd.set_multithreading_enabled(False):
         yield
