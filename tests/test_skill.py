@@ -75,6 +75,8 @@ def test_the_op_plans_for_each_knob_and_has_the_gradient_of_its_reference():
     for rows in (1, 32):
         assert f"gather_rows<{rows}>" in str(names["gather_rows"].plan(table, ids, rows_per_block=rows))
     assert jax.grad(lambda table: names["gather"](table, ids).sum())(table)[:, 0].tolist() == [0, 0, 2]
+    gradient = jax.grad(lambda table: names["gather_rows"](table, ids % 3, rows_per_block=4).sum())(table)
+    assert gradient[:, 0].tolist() == [0, 1, 3]
 
 
 def test_validating_passes_on_a_card_and_nowhere_else(device):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from cubind import _core
-from cubind._arguments import Buffer, to_argument
+from cubind._arguments import Buffer, Pointer, to_argument
 from cubind._errors import InvalidArgument
 from cubind._module import Kernel
 from cubind._spec import Dim, Spec, to_core
@@ -93,6 +93,8 @@ class PlanBuilder:
         self._plan.launch(kernel.compile(self.arch), grid, block, cluster, smem_bytes, bool(programmatic), packed)
 
     def _index_of(self, buffer: Buffer, method: str) -> int:
+        if isinstance(buffer, Pointer):
+            raise InvalidArgument(f"{self._plan.name}: {method} takes a whole buffer, not a Pointer into one")
         if not isinstance(buffer, Buffer) or buffer._plan is not self._plan:
             raise InvalidArgument(f"{self._plan.name}: {method} takes this plan's own buffers, not {buffer!r}")
         return buffer._index

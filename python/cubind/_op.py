@@ -112,7 +112,9 @@ class Op:
         return function
 
     def defvjp(self, forward: Callable[..., Any], backward: Callable[..., Any]) -> None:
-        """Gives the op a gradient, in the convention of `jax.custom_vjp`. Attributes arrive as keywords.
+        """Gives the op a gradient, in the convention of `jax.custom_vjp`.
+
+        Both functions get the attributes, and any knob that the call sets, as keywords.
 
         Args:
             forward: takes the inputs, and gives the op's result and the residuals. It may call the op.
@@ -324,9 +326,11 @@ class _UserInvocation(Invocation):
         except TypeError as error:
             if error.__traceback__ is None or error.__traceback__.tb_next is not None:
                 raise  # It came from inside the function, not from calling it.
+            advice = "pass arrays by position and attributes by keyword"
+            if any(f"unexpected keyword argument {knob!r}" in str(error) for knob in config or ()):
+                advice = "it gets the knobs that are set, so add **knobs to its parameters"
             raise InvalidArgument(
-                f"{self.name}: {role} does not take these operands and attributes: {error}; "
-                "pass arrays by position and attributes by keyword"
+                f"{self.name}: {role} does not take these operands and attributes: {error}; {advice}"
             ) from None
 
 

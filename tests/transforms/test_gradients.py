@@ -64,6 +64,16 @@ def test_attributes_arrive_as_keywords_and_none_is_a_zero_cotangent(device):
     assert_same(scale(np.ones(4, np.float32), np.ones(1)), 3 * x)
 
 
+def test_a_rule_that_lacks_a_knob_is_told_to_take_it():
+    @cb.op(outputs=lambda x: x, reference=lambda x: x, knobs={"tile": (1, 2)})
+    def same(plan, x, out, *, tile=1):
+        plan.copy(out, x)
+
+    same.defvjp(lambda x: (same(x), None), lambda _, dy: (dy,))
+    with pytest.raises(cb.InvalidArgument, match=r"same: forward .*'tile'.*add \*\*knobs"):
+        jax.grad(lambda x: same(x, tile=2).sum())(jnp.ones(4))
+
+
 @pytest.mark.parametrize(
     ("forward", "backward", "message"),
     [

@@ -171,6 +171,7 @@ def load_tile(plan, out, base, **settings):
         (lambda p, x, out: p.fill(x, 0), "would write to the input x"),
         (lambda p, x, out: p.fill(out, None), "fill.*None"),
         (lambda p, x, out: p.fill(cb.Spec(1, "float32"), 0), "own buffers"),
+        (lambda p, x, out: p.fill(cb.Pointer(out, 1), 0), "fill takes a whole buffer"),
         (lambda p, x, out: p.copy(p.scratch(3, "float32"), x), r"scratch0 is float32\[3\]"),
         (lambda p, x, out: p.require_aligned(x, 24), "power of two up to 256, not 24"),
     ],
