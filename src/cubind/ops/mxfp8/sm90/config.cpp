@@ -89,8 +89,8 @@ SkinnyConfig skinny_config(const Call& call, const Product& problem, const Devic
   };
   std::pair<int64_t, int64_t> best;
   int64_t least = std::numeric_limits<int64_t>::max();
-  // A fourth warpgroup leaves too few registers for the sums of 128 rows.
-  for (int64_t usual = rows < 128 ? 4 : 3; usual > 0; --usual) {
+  // A fourth warpgroup leaves too few registers for the sums of 64 rows.
+  for (int64_t usual = rows < 64 ? 4 : 3; usual > 0; --usual) {
     for (const int64_t usual_splits : kSplitChoices) {
       const std::pair tried(call.knob("warpgroups", usual), steps.known() ? call.knob("splits", usual_splits) : 1);
       if (cost(tried.first, tried.second) >= least) continue;
@@ -105,6 +105,7 @@ SkinnyConfig skinny_config(const Call& call, const Product& problem, const Devic
   return {.rows = rows,
           .warpgroups = warpgroups,
           .stages = stages,
+          .overlap = knob(call, "overlap", 1) == 1,
           .splits = ceil_div(steps, split_steps).known().value_or(1),
           .split_steps = split_steps,
           .smem_bytes = kBarrierBytes + stages * stage_bytes};
@@ -122,6 +123,7 @@ std::vector<Knob> matmul_knobs() {
                              {"pieces", {1, 2, 4}},
                              {"skinny", {0, 1}},
                              {"warpgroups", {1, 2, 3, 4}},
+                             {"overlap", {0, 1}},
                              {"splits", {sm90::kSplitChoices.begin(), sm90::kSplitChoices.end()}}});
   return knobs;
 }

@@ -50,6 +50,9 @@ __global__ void __launch_bounds__(1024) arrange_rows(const __grid_constant__ Ope
   if (threadIdx.x == 0) a.doubts[blockIdx.x] = doubt;
 }
 
+/// Scales are loaded for this many steps at once, as many steps ahead: a load from a busy L2 outlasts one step.
+inline constexpr int kScaleSteps = 4;
+
 /// Widens one lane's blocks of a line of b, step by step.
 template <bool kE5m2>
 class Widener {
@@ -57,14 +60,14 @@ class Widener {
   __device__ __forceinline__ Widener(const FactorParams& b, int k, unsigned entry, int line, int step)
       : stride_(b.swizzled ? 512 : 4), blocks_left_(ceil_div(k, kBlock) - 4 * step - lane_index() % 4) {
     codes_ = b.scales_of(entry) + b.code_offset(min(line, b.lines - 1), 4 * step + lane_index() % 4);
-    fetch_code();
+    fetch_codes();
   }
 
-  /// Starts on the next block, and on the load of the scale after it.
-  __device__ __forceinline__ void begin_block() {
-    code_ = next_code_;
-    largest_ = 0;
-    fetch_code();
+  /// Takes the scales of the next kScaleSteps steps, and starts the loads of those after them.
+  __device__ __forceinline__ void take_codes() {
+    const uint32_t low = __byte_perm(next_codes_[0], next_codes_[1], 0x40);
+    current_codes_ = __byte_perm(low, __byte_perm(next_codes_[2], next_codes_[3], 0x40), 0x5410);
+    fetch_codes();
   }
 
   /// Elements 2 * half and 2 * half + 1 of a word. Their bits go to the same fields of bf16, as they are, and a first
@@ -75,7 +78,7 @@ class Widener {
     const uint32_t fields = extended << kShift & (0x8000 | 0x7F << kShift) * kBothHalves;
     largest_ = packed::larger_magnitude<Type::kBf16>(largest_, fields);
     const uint32_t element = multiply_bf16_pairs(fields, (kE5m2 ? 239 : 247) * kExponentOfBoth);
-    return multiply_bf16_pairs(element, code_ * kExponentOfBoth);
+    return multiply_bf16_pairs(element, code() * kExponentOfBoth);
   }
 
   __device__ __forceinline__ void end_block() {
@@ -83,7 +86,9 @@ class Widener {
     constexpr uint32_t kFirstSpecial = (kE5m2 ? 0x7C : 0x7F) << kShift;
     const uint32_t magnitudes = largest_ & ~kSigns;
     doubt_ |= (magnitudes + (kSigns - kFirstSpecial * kBothHalves)) & kSigns;
-    doubt_ |= is_safe(code_) ? 0 : magnitudes | (code_ + 1 & 256);
+    doubt_ |= is_safe(code()) ? 0 : magnitudes | (code() + 1 & 256);
+    largest_ = 0;
+    current_codes_ >>= 8;
   }
 
   /// All lanes call it.
@@ -95,22 +100,24 @@ class Widener {
   static constexpr int kShift = kE5m2 ? 5 : 4;
   static constexpr uint32_t kBothHalves = 0x00010001;
   static constexpr uint32_t kExponentOfBoth = kBothHalves << 7;
-  /// Far enough ahead that a scale comes from L2 when it is needed.
-  static constexpr int kPrefetchSteps = 8;
 
-  __device__ __forceinline__ void fetch_code() {
-    next_code_ = load_if(blocks_left_ > 0, codes_, 127);
-    if (blocks_left_ > 4 * kPrefetchSteps) prefetch_to_l2(codes_ + kPrefetchSteps * stride_);
-    codes_ += stride_;
-    blocks_left_ -= 4;
+  __device__ __forceinline__ int code() const { return current_codes_ & 255; }
+
+  __device__ __forceinline__ void fetch_codes() {
+#pragma unroll
+    for (int& code : next_codes_) {
+      code = load_if(blocks_left_ > 0, codes_, 127);
+      codes_ += stride_;
+      blocks_left_ -= 4;
+    }
   }
 
   const unsigned char* codes_;
   int stride_;
   int blocks_left_;
-  int code_;
-  int next_code_;
-  uint32_t largest_;
+  uint32_t current_codes_;
+  int next_codes_[kScaleSteps];
+  uint32_t largest_ = 0;
   uint32_t doubt_ = 0;
 };
 
@@ -122,9 +129,10 @@ struct SkinnyParams {
   int split_steps;
 };
 
-/// A thread block has kRows rows of a, 64 lines of b for each of kWarpgroups, and one split of k. Its last warp loads.
-template <int kRows, int kWarpgroups, int kStages, bool kE5m2, Type kType>
-__global__ void __launch_bounds__(kWarpgroups* kWarpgroupThreads + 32, 1)
+/// A thread block has kRows rows of a, 64 lines of b for each of kWarpgroups, and one split of k. One more warpgroup
+/// loads. With kOverlap, a warpgroup widens the start of a step while the last step's products still run.
+template <int kRows, int kWarpgroups, int kStages, bool kOverlap, bool kE5m2, Type kType>
+__global__ void __launch_bounds__((kWarpgroups + 1) * kWarpgroupThreads, 1)
     skinny_matmul(const __grid_constant__ TensorMap a_map, const __grid_constant__ TensorMap b_map,
                   const __grid_constant__ SkinnyParams params) {
   constexpr int kLines = kWarpgroups * kFragmentRows;
@@ -158,8 +166,9 @@ __global__ void __launch_bounds__(kWarpgroups* kWarpgroupThreads + 32, 1)
   let_next_kernel_start();
 
   typename Ring<kStages>::Position at;
-  if (warp == 4 * kWarpgroups) {
-    if (!elect_one()) return;
+  if (warp >= 4 * kWarpgroups) {
+    if constexpr (kWarpgroups > 2) shrink_registers<32>();
+    if (warp > 4 * kWarpgroups || !elect_one()) return;
     const int a_matrix = a.tile_batch.matrix(entry);
     const int b_matrix = b.tile_batch.matrix(entry);
     const auto load_b = [&](int slot, int step) {
@@ -183,34 +192,48 @@ __global__ void __launch_bounds__(kWarpgroups* kWarpgroupThreads + 32, 1)
     return;
   }
 
+  if constexpr (kWarpgroups > 2) grow_registers<kWarpgroups == 3 ? 160 : 112>();
   const int line = warp / 4 * kFragmentRows + fragment_row();
   Widener<kE5m2> wideners[2] = {{b.factor, k, entry, first_line + line, first_step},
                                 {b.factor, k, entry, first_line + line + 8, first_step}};
   float sums[kRows / 2];
   clear(sums);
+  uint32_t pairs[kSkinnyDepth / 4];
+  const auto widen_half = [&](const Stage& stage, int half) {
+#pragma unroll
+    for (int own = 0; own < 2; ++own) {
+      const uint4 bytes = stage.b[line + 8 * own][(lane_index() % 4 * 2 + half) ^ line % 8];
+      const uint32_t words[4] = {bytes.x, bytes.y, bytes.z, bytes.w};
+#pragma unroll
+      for (int i = 0; i < 8; ++i) pairs[16 * half + 2 * i + own] = wideners[own].widen(words[i / 2], i % 2);
+    }
+  };
+  uint32_t earlier = 0;
 #pragma unroll 1
-  for (int step = 0; step < steps; ++step) {
-    for (auto& widener : wideners) widener.begin_block();
-    const uint32_t slot = smem.ring.take(at);
-    const Stage& stage = smem.stages[slot];
-    uint32_t pairs[kSkinnyDepth / 4];
-    const auto widen_half = [&](int half) {
-#pragma unroll
-      for (int own = 0; own < 2; ++own) {
-        const uint4 bytes = stage.b[line + 8 * own][(lane_index() % 4 * 2 + half) ^ line % 8];
-        const uint32_t words[4] = {bytes.x, bytes.y, bytes.z, bytes.w};
-#pragma unroll
-        for (int i = 0; i < 8; ++i) pairs[16 * half + 2 * i + own] = wideners[own].widen(words[i / 2], i % 2);
+  for (int first = 0; first < steps; first += kScaleSteps) {
+    for (auto& widener : wideners) widener.take_codes();
+#pragma unroll 1
+    for (int step = first; step < min(steps, first + kScaleSteps); ++step) {
+      const uint32_t slot = smem.ring.take(at);
+      const Stage& stage = smem.stages[slot];
+      if constexpr (kOverlap) await_products<1>();
+      widen_half(stage, 0);
+      start_product<Bf16, kSkinnyDepth / 2, true>(sums, pairs, rows_of(stage.a));
+      if constexpr (kOverlap) {
+        await_products<1>();
+        if (step > 0) smem.ring.release(earlier);
+        earlier = slot;
       }
-    };
-    widen_half(0);
-    start_product<Bf16, kSkinnyDepth / 2, true>(sums, pairs, rows_of(stage.a));
-    widen_half(1);
-    start_product<Bf16, kSkinnyDepth, true, kSkinnyDepth / 2>(sums, pairs, rows_of(stage.a));
-    for (auto& widener : wideners) widener.end_block();
-    await_products<0>(sums);
-    smem.ring.release(slot);
+      widen_half(stage, 1);
+      start_product<Bf16, kSkinnyDepth, true, kSkinnyDepth / 2>(sums, pairs, rows_of(stage.a));
+      for (auto& widener : wideners) widener.end_block();
+      if constexpr (!kOverlap) {
+        await_products<0>(sums);
+        smem.ring.release(slot);
+      }
+    }
   }
+  await_products<0>(sums);
 
   wait_for_previous_kernel();
   const auto place_of = [&](int index) {
