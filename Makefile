@@ -14,6 +14,8 @@ else
 PYTHON := .venv/bin/python
 BUILD := build/venv
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
+# Packages are installed without bytecode. Unless the first import may save it, every process compiles JAX again.
+unexport PYTHONDONTWRITEBYTECODE
 needs = $(addprefix .venv/has-,$(1))
 endif
 
