@@ -89,20 +89,26 @@ class PairedWarp {
     WarpValues<kStep> dots;
     dot_products(dots, shared_address(own().held[product_]), shared_address(smem_.streamed[product_]),
                  width_of(product_));
-    WarpPairs<kStep> weights;
     if (product_ == kOfScores) {
       shape_and_hide(params_, smem_.work, code, first_row(), dots);
       if (params_.has_softcap) {
-        weigh<true>(dots, weights);
+        weigh<true>(dots);
       } else {
-        weigh<false>(dots, weights);
+        weigh<false>(dots);
       }
-      arrive_named(1, blockDim.x);
     } else {
-      find_d_scores(dots, weights);
-      if (keeps_d_scores) keep(weights);
+      subtract_delta(dots);
     }
-    if (has_sums()) add_weighted(sums_, weights, shared_address(smem_.streamed[1 - product_]), width_of(1 - product_));
+    // The warps that hand over need only arrive, but with a named barrier here racecheck reports races that are none.
+    __syncthreads();
+    if (has_sums()) {
+      if (product_ == kOfValues) apply_slopes(dots);
+      WarpPairs<kStep> weights;
+#pragma unroll
+      for (int matrix = 0; matrix < kStacked; ++matrix) pack_fragment<Element>(weights[matrix], dots[matrix]);
+      if (product_ == kOfValues && keeps_d_scores) keep(weights);
+      add_weighted(sums_, weights, shared_address(smem_.streamed[1 - product_]), width_of(1 - product_));
+    }
     __syncthreads();
   }
 
@@ -139,8 +145,9 @@ class PairedWarp {
     }
   }
 
+  /// Turns scores into weights, and hands over their slopes.
   template <bool kHasSoftcap>
-  __device__ __forceinline__ void weigh(const WarpValues<kStep>& scores, WarpPairs<kStep>& weights) const {
+  __device__ __forceinline__ void weigh(WarpValues<kStep>& scores) const {
     // Read before the stores below, past which the compiler may not move them.
     float4 lse[kStacked][kScores / 4];
 #pragma unroll
@@ -151,19 +158,21 @@ class PairedWarp {
     for (int at = 0; at < kStacked * kScores / 4; ++at) {
       const int matrix = at % kStacked;
       const int group = at / kStacked;
-      const float* score = scores[matrix] + 4 * group;
+      float* score = scores[matrix] + 4 * group;
       const auto weight = [&](int i, float of_row) { return fast_exp2(fmaf(score[i], params_.exp2_scale, -of_row)); };
       const auto slope = [&](int i) { return softcap_slope(score[i], kHasSoftcap); };
       const float4 own_lse = lse[matrix][group];
       const float4 four = {weight(0, own_lse.x), weight(1, own_lse.y), weight(2, own_lse.z), weight(3, own_lse.w)};
       own().slopes[matrix][group][lane_index()] = {four.x * slope(0), four.y * slope(1), four.z * slope(2),
                                                    four.w * slope(3)};
-      weights[matrix][2 * group] = Element::pack(four.x, four.y);
-      weights[matrix][2 * group + 1] = Element::pack(four.z, four.w);
+      score[0] = four.x;
+      score[1] = four.y;
+      score[2] = four.z;
+      score[3] = four.w;
     }
   }
 
-  __device__ __forceinline__ void find_d_scores(WarpValues<kStep>& d_weights, WarpPairs<kStep>& d_scores) const {
+  __device__ __forceinline__ void subtract_delta(WarpValues<kStep>& d_weights) const {
 #pragma unroll
     for (int at = 0; at < kStacked * kScores / 4; ++at) {
       float* four = d_weights[at % kStacked] + at / kStacked * 4;
@@ -173,15 +182,18 @@ class PairedWarp {
       four[2] += minus_delta.z;
       four[3] += minus_delta.w;
     }
-    sync_named(1, blockDim.x);
+  }
+
+  /// That makes them d_scores.
+  __device__ __forceinline__ void apply_slopes(WarpValues<kStep>& d_weights) const {
 #pragma unroll
     for (int at = 0; at < kStacked * kScores / 4; ++at) {
-      const int matrix = at % kStacked;
-      const int group = at / kStacked;
-      const float* four = d_weights[matrix] + 4 * group;
-      const float4 slope = own().slopes[matrix][group][lane_index()];
-      d_scores[matrix][2 * group] = Element::pack(four[0] * slope.x, four[1] * slope.y);
-      d_scores[matrix][2 * group + 1] = Element::pack(four[2] * slope.z, four[3] * slope.w);
+      float* four = d_weights[at % kStacked] + at / kStacked * 4;
+      const float4 slope = own().slopes[at % kStacked][at / kStacked][lane_index()];
+      four[0] *= slope.x;
+      four[1] *= slope.y;
+      four[2] *= slope.z;
+      four[3] *= slope.w;
     }
   }
 
