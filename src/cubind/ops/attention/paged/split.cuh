@@ -53,10 +53,9 @@ __device__ __forceinline__ void attend_in_cluster(const Params& params, Features
   const uint32_t items = unit.rows * Block::kRowItems;
   prefetch_tables(unit, split * Block::kThreads + threadIdx.x);
   if constexpr (kClustered) {
-    if (threadIdx.x == 0) {
-      smem.received.init(1);
-      smem.received.arrive_expecting(items * (sizeof(float4) + sizeof(float2)));
-    }
+    if (threadIdx.x == 0) smem.received.init(1);
+    __syncthreads();  // init is an instruction of the whole warp, which racecheck takes for another lane's write.
+    if (threadIdx.x == 0) smem.received.arrive_expecting(items * (sizeof(float4) + sizeof(float2)));
     __syncwarp();
     arrive_in_cluster();
   }
