@@ -47,6 +47,15 @@ def test_even_work_takes_one_launch_and_no_kernel_spills(problem, names):
     assert [binary.resources.stack_bytes for binary in found.values()] == [0] * len(names)
 
 
+@pytest.mark.parametrize(
+    ("problem", "blocks"),
+    [({}, 8), ({"q_len": 8}, 8), ({"listed": 64}, 16), ({"batch": 4}, 4), ({"listed": 1}, 2)],
+    ids=str,
+)
+def test_the_default_size_of_a_cluster(problem, blocks):
+    assert f" cluster={blocks} " in str(plan(**problem))
+
+
 def test_new_sizes_compile_no_new_kernel():
     plan()
     before = _core.cache_stats()["compilations"]

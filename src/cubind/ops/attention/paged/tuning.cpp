@@ -89,17 +89,20 @@ Expr tuned_splits(const Call& call, const Problem& problem, const DeviceInfo& gp
   const Expr units = max(unit_count(problem, alone.rows), 1);
   const Expr tiles = most_tiles(problem);
   const Expr room = min(gpu.sm_count / units, tiles / alone.warps);
+  const auto is_short = [&](const Expr& blocks) { return tiles * tile_bytes(alone.dim) <= blocks * kShortShareBytes; };
   Expr splits = 1;
   for (int half = 1; fits(clustered) && half < largest_cluster(gpu); half *= 2) {
-    splits = splits + half * (room >= 2 * half).value();
+    Condition doubles = room >= 2 * half;
+    // A short call is slower with the largest clusters on most of the card than with clusters half their size.
+    if (2 * half == kMaxSplits) doubles = doubles & ((!is_short(half)) | (2 * kMaxSplits * units <= gpu.sm_count));
+    splits = splits + half * doubles.value();
   }
   // Fixed shares suit a call that is short, or that fills the card once with units that are likely to be alike.
   // Selections mostly have one length; whole sequences do not.
-  const Condition is_short = tiles * tile_bytes(alone.dim) <= splits * kShortShareBytes;
   const Condition alike = Condition(problem.has_mask()) | (product(problem.batch) == 1);
   const Condition fills =
       (4 * units * splits >= 3 * gpu.sm_count) & (units <= blocks_per_sm(alone, gpu) * gpu.sm_count);
-  return splits * (is_short | (alike & fills)).value();
+  return splits * (is_short(splits) | (alike & fills)).value();
 }
 
 }  // namespace cubind::attention::paged
