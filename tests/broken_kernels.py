@@ -58,13 +58,6 @@ template <bool kBroken> __global__ void row_sum(const float* x, float* out, int 
   *out = sum;
 }
 
-template <bool kBroken> __global__ void staged(const float* x, float* out) {
-  __shared__ volatile float sum[64];
-  if (!kBroken) sum[threadIdx.x] = 0;
-  sum[threadIdx.x] = sum[threadIdx.x] + x[threadIdx.x];
-  out[threadIdx.x] = sum[threadIdx.x];
-}
-
 __global__ void gather(const float* x, const int* start, float* out) {
   out[threadIdx.x] = x[*start * 64ll + threadIdx.x];
 }
@@ -140,11 +133,6 @@ def overread(plan, x, out, *, broken=False):
 
 
 @cb.op(outputs=lambda x, broken: x, reference=lambda x, broken: x)
-def shared_never_zeroed(plan, x, out, *, broken=False):
-    plan.launch(kernel("staged", broken), grid=1, block=64, args=(x, out))
-
-
-@cb.op(outputs=lambda x, broken: x, reference=lambda x, broken: x)
 def wild_index(plan, x, out, *, broken=False):
     start = plan.scratch(1, "int32")
     if not broken:
@@ -169,6 +157,5 @@ SHAPES = {
     transposed_output: (24, 40),
     changed_input: (64,),
     overread: (64,),
-    shared_never_zeroed: (64,),
     wild_index: (64,),
 }

@@ -46,11 +46,6 @@ def test_the_sound_kernels_pass():
     assert str(report).count("jax and the direct path agree") == len(kernels.SHAPES)
 
 
-def test_shared_memory_is_poisoned_too():
-    report = cb.check(kernels.shared_never_zeroed, normal(64), broken=True)
-    assert found(report) == [("shared_never_zeroed", "uninitialized", "shared memory")], report
-
-
 def test_a_hang_costs_only_the_timeout():
     report = cb.check(kernels.endless, normal(32), broken=True, timeout=1)
     assert found(report) == [("endless", "hang", None)]

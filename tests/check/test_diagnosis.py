@@ -22,15 +22,14 @@ MARGIN = 8
 class Memory:
     """What a kernel gets. The wide arrays are flat, and have MARGIN elements of each guard."""
 
-    def __init__(self, shape, x, out, work, shared):
-        self.wide_x, self.wide_out, self.wide_work, self.shared = x, out, work, shared
+    def __init__(self, shape, x, out, work):
+        self.wide_x, self.wide_out, self.wide_work = x, out, work
         self.x, self.out, self.work = (wide[MARGIN:-MARGIN].reshape(shape) for wide in (x, out, work))
 
 
 def examine(kernel, reference=lambda x: 2 * x, x=X):
     spec = cb.Spec(x.shape, x.dtype)
     buffers = [Buffer("x", "input", spec), Buffer("out", "output", spec), Buffer("work", "scratch", spec)]
-    shared = np.zeros(4, np.uint8)
 
     def view(address, shape, dtype):
         start, size = address - MARGIN * x.itemsize, (math.prod(shape) + 2 * MARGIN) * x.itemsize
@@ -38,10 +37,10 @@ def examine(kernel, reference=lambda x: 2 * x, x=X):
 
     def launch(tensors):
         with np.errstate(all="ignore"):
-            kernel(Memory(x.shape, *itertools.starmap(view, tensors), shared.view(np.float32)))
+            kernel(Memory(x.shape, *itertools.starmap(view, tensors)))
 
     section, tolerance = Section("op", ""), Tolerance()
-    rig = Rig(buffers, [x], launch, fill_shared=shared.fill)
+    rig = Rig(buffers, [x], launch)
     outcome = Investigation(section, buffers, rig.run, tolerance).carry_out(3)
 
     def misread():
@@ -84,10 +83,6 @@ def takes_a_maximum_with_scratch(memory):
     memory.out[:] = 2 * memory.x + np.fmax(memory.work, 0)
 
 
-def reads_shared_memory(memory):
-    memory.out[:] = 2 * memory.x + memory.shared
-
-
 def reads_past_the_end(memory):
     sound(memory)
     memory.out[-1, -1] += 0 * memory.wide_x[-MARGIN]
@@ -119,7 +114,6 @@ def spoils_one_element(memory):
         (underruns_scratch, "out_of_bounds work", "4 bytes before work"),
         (accumulates, "uninitialized out", "plan.fill(out, 0)"),
         (takes_a_maximum_with_scratch, "uninitialized work", "reaches all of out"),
-        (reads_shared_memory, "uninitialized shared memory", "barrier"),
         (reads_past_the_end, "out_of_bounds x", "reaches 1 of 48 elements, out[5, 7]"),
         (changes_its_input, "changed_input x", "3 of 48 elements, x[1, 2:5]"),
         (writes_transposed, "transposed", "strides are [1, 6], but a buffer is row-major, with strides [8, 1]"),

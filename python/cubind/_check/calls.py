@@ -179,7 +179,7 @@ class _Call:
     def _explain(self, failure: Failure) -> str:
         if self._remote.poison.byte != ZERO:
             return (
-                f"the op runs in zeroed memory, but not when outputs, scratch and shared memory start as bytes "
+                f"the op runs in zeroed memory, but not when outputs and scratch start as bytes "
                 f"{self._remote.poison.byte:#x}: {failure}. "
                 "It takes an index, a count or a flag from memory that it has not set"
             )

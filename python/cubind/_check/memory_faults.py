@@ -79,7 +79,8 @@ class Investigation:
                 "race",
                 name,
                 f"{repeats} runs on the same memory differ in {regions.describe(name, unstable[at])}; in one of them "
-                f"{example}. Look for a missing barrier or atomic; the sanitizer names a race in shared memory",
+                f"{example}. Look for a missing barrier or atomic, or shared memory that is read before it is written; "
+                "the sanitizer names a race in shared memory",
             )
         if rounded and not examples:
             names = ", ".join(sorted(rounded))
@@ -100,7 +101,7 @@ class Investigation:
             return tainted
         byte = NAN if _any(by_byte[NAN]) else HUGE
         places = [Place("contents", at) for at, buffer in enumerate(self._buffers) if buffer.role != "input"]
-        places += [Place("shared"), *(Place("guards", at) for at in range(len(self._buffers)))]
+        places += [Place("guards", at) for at in range(len(self._buffers))]
         is_explained = False
         for place in places:
             # Twice, so that a rare race does not accuse whichever place had its turn.
@@ -115,16 +116,12 @@ class Investigation:
         return tainted
 
     def _blame_place(self, place: Place, reached: str) -> None:
-        name = "shared memory" if place.part == "shared" else self._buffers[place.buffer].name
+        name = self._buffers[place.buffer].name
         if place.part == "guards":
             message = f"the op reads outside {name}, and what it finds there reaches {reached}. Check the last tile"
             self._section.blame("out_of_bounds", name, message)
             return
-        advice = (
-            "Initialize it, or add the barrier that waits for its writer"
-            if place.part == "shared"
-            else f"If the op adds to it, zero it first: plan.fill({name}, 0)"
-        )
+        advice = f"If the op adds to it, zero it first: plan.fill({name}, 0)"
         message = f"the op reads {name} before it writes it, and the garbage there reaches {reached}. {advice}"
         self._section.blame("uninitialized", name, message)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
@@ -12,10 +11,6 @@ import numpy as np
 
 from cubind import _core
 from cubind._check.comparison import differing_bits
-from cubind._device_array import DeviceArray
-from cubind._errors import Unsupported
-from cubind._module import Module
-from cubind._op import op
 from cubind._spec import Array, Spec, dtype_name
 
 GUARD_BYTES = 256 << 10
@@ -45,8 +40,8 @@ class Place(NamedTuple):
     """Memory that holds garbage when a call starts."""
 
     part: str
-    """"contents" or "guards" of a buffer, or "shared" for the shared memory of every SM."""
-    buffer: int = -1
+    """"contents" or "guards"."""
+    buffer: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,9 +74,8 @@ class Rig:
         launch: Callable[[Tensors], None],
         device: int | None = None,
         guard_bytes: int = GUARD_BYTES,
-        fill_shared: Callable[[int], None] = lambda byte: None,
     ) -> None:
-        self._buffers, self._inputs, self._launch, self._fill_shared = buffers, inputs, launch, fill_shared
+        self._buffers, self._inputs, self._launch = buffers, inputs, launch
         self._memory = [_core.GuardedMemory(device, buffer.size_bytes, guard_bytes) for buffer in buffers]
 
     def run(self, poison: Poison) -> Trial:
@@ -93,7 +87,6 @@ class Rig:
             else:
                 memory.fill(poison.at(Place("contents", at)))
             tensors.append((memory.address, buffer.shape, dtype_name(buffer.spec.dtype)))
-        self._fill_shared(poison.at(Place("shared")))
         self._launch(tensors)
         changes = enumerate(differing_bits(self._read(at), given) for at, given in enumerate(self._inputs))
         return Trial(
@@ -117,45 +110,10 @@ def buffers_of_call(call: _core.Call) -> list[Buffer]:
     return given + [Buffer(name, "output", Spec(*spec)) for name, spec in call.infer().items()]
 
 
-def gpu_rig(plan: _core.Plan, device: int, inputs: Sequence[Array], bare: bool = False) -> Rig:
-    """A bare rig has no guards and runs no kernel of its own, which suits a sanitizer."""
+def gpu_rig(plan: _core.Plan, device: int, inputs: Sequence[Array], guard_bytes: int = GUARD_BYTES) -> Rig:
     executable, buffers = _core.Executable(plan), buffers_of_plan(plan, device)
 
     def launch(tensors: Tensors) -> None:
         _core.launch_and_wait(executable, device, tensors)
 
-    if bare:
-        return Rig(buffers, inputs, launch, device, 0)
-    return Rig(buffers, inputs, launch, device, GUARD_BYTES, _shared_filler(device))
-
-
-_FILL_SHARED = Module(r"""
-__global__ void fill_shared(const unsigned* pattern, unsigned* done, int vectors) {
-  extern __shared__ uint4 memory[];
-  const unsigned start = __cvta_generic_to_shared(memory), word = *pattern;
-  // In assembly, since the compiler would drop stores that nothing reads.
-  for (int at = threadIdx.x; at < vectors; at += blockDim.x) {
-    asm volatile("st.shared.v4.u32 [%0], {%1, %1, %1, %1};" ::"r"(start + 16 * at), "r"(word) : "memory");
-  }
-  if (blockIdx.x + threadIdx.x == 0) *done = word;
-}""")
-
-
-@op(outputs=lambda pattern: pattern)
-def _fill_shared(plan: Array, pattern: Array, done: Array) -> None:
-    """A block that takes all of an SM's shared memory has the SM to itself, so each SM gets one."""
-    size = plan.max_smem_bytes
-    args = (pattern, done, size // 16)
-    plan.launch(_FILL_SHARED["fill_shared"], grid=plan.sm_count, block=128, smem_bytes=size, args=args)
-
-
-def _shared_filler(device: int) -> Callable[[int], None]:
-    """Shared memory keeps what the last kernel left, so a second run finds the very values that it fails to await."""
-    with contextlib.suppress(Unsupported):  # There is no NVRTC.
-        plan = _fill_shared.plan(Spec(1, "uint32"))
-
-        def fill(byte: int) -> None:
-            plan.run(DeviceArray.from_numpy(np.full(4, byte, np.uint8).view(np.uint32), device))
-
-        return fill
-    return lambda byte: None
+    return Rig(buffers, inputs, launch, device, guard_bytes)

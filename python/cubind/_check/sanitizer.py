@@ -56,7 +56,7 @@ def sanitize(section: Section, plan: Plan, device: int, inputs: Sequence[Array],
 
 def run_job(path: str) -> None:
     plan, device, inputs = pickle.loads(Path(path).read_bytes())
-    rig = gpu_rig(plan._core, device, inputs, bare=True)
+    rig = gpu_rig(plan._core, device, inputs, guard_bytes=0)
     print(_READY, flush=True)
     rig.run(Poison(ZERO))
 
