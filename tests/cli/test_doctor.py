@@ -172,6 +172,8 @@ def test_parts_of_the_toolkit_that_are_missing(tmp_path, monkeypatch):
 
 
 def test_a_misspelt_setting_and_a_cache_that_cannot_serve(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUBIND_TEST_CUTLASS_PATH", "there")
+    assert own_setup.settings().status == "ok"
     monkeypatch.setenv("CUBIND_CACHEDIR", "here")
     says(own_setup.settings(), "warning", "set CUBIND_CACHE_DIR")
     monkeypatch.setenv("CUBIND_CACHE_DIR", "/dev/null/cache")

@@ -45,6 +45,8 @@ def settings() -> Finding:
     except Error as error:
         return found(Status.PROBLEM, *split_advice(str(error), "unset it"))
     for name in variables:
+        if name.startswith("CUBIND_TEST_"):  # The test suite reads these.
+            continue
         for meant in difflib.get_close_matches(name.upper().removeprefix("CUBIND_"), _VARIABLES, 1, cutoff=0.8):
             if name != f"CUBIND_{meant}":
                 return found(Status.WARNING, f"{name} is not a setting", f"set CUBIND_{meant} instead")
