@@ -51,10 +51,10 @@ def test_every_kernel_fits_the_card(monkeypatch, arch):
 def test_the_kernels_compile_and_barely_spill(monkeypatch, arch, dim):
     """The first two cards have cubins. For the others, the PTX is compiled here as their driver would."""
     monkeypatch.setenv("CUBIND_ARCH", arch)
-    for name, shipped in main_kernels(small_case(dim, deterministic=True)).items():
-        binary = shipped if arch.startswith("sm_8") else cb.Module.from_ptx(shipped.ptx)[name].compile(arch)
+    for name, binary in main_kernels(small_case(dim, deterministic=True)).items():
         assert binary.resources.stack_bytes <= 32, name
     assert "HMMA.16816.F32.BF16" in binary.sass
+    assert arch.startswith("sm_8") or f"'{arch}'" in binary.log
 
 
 @pytest.mark.parametrize(("arch", "dims"), [("sm_80", (128, 128)), ("sm_90a", (96, 96)), ("sm_90a", (192, 128))])

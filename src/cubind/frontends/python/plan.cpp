@@ -1,6 +1,8 @@
 // Building a Plan. Buffers cross as their indices.
 #include "cubind/plan/plan.h"
 
+#include "cubind/dispatch/dispatch.h"
+#include "cubind/driver/device.h"
 #include "cubind/frontends/python/casters.h"
 #include "cubind/jit/binary.h"
 
@@ -21,6 +23,14 @@ Dim3 to_dim3(nb::handle sizes, const std::string& what) {
   return {dims[0], dims[1], dims[2]};
 }
 
+/// PTX is assembled by the card that runs it, whose registers and spills are not those of the PTX's own target.
+Arch assembling_arch(const Image& image) {
+  const PlanSettings settings = PlanSettings::from_environment();
+  if (image.kind != Image::Kind::kPtx || (!settings.arch && why_no_gpu())) return image.arch;
+  const Arch card = planning_target(settings).arch;
+  return image.runs_on(card.sm) ? card : image.arch;
+}
+
 /// The kernel of each launch, by the name it was written with.
 std::vector<std::pair<std::string, Binary>> binaries_of(const Plan& plan) {
   std::vector<std::pair<std::string, Binary>> binaries;
@@ -30,7 +40,7 @@ std::vector<std::pair<std::string, Binary>> binaries_of(const Plan& plan) {
     const Image& image = *launch->kernel.image;
     const ImageContents contents = image.kind == Image::Kind::kPtx ? read_ptx(image.bytes) : read_cubin(image.bytes);
     binaries.emplace_back(launch->kernel.name, Binary::from_image(launch->kernel.image, contents, launch->kernel.symbol,
-                                                                  launch->kernel.image->arch));
+                                                                  assembling_arch(image)));
   }
   return binaries;
 }
