@@ -12,7 +12,7 @@ from cubind import _frameworks
 from cubind._entry import entry
 from cubind._errors import InvalidArgument, Unsupported
 from cubind._library import LibraryOp
-from cubind._spec import Array, dtype_name, to_dtype
+from cubind._spec import Array, Dim, Spec, dtype_name, to_dtype
 
 _MATMUL = LibraryOp(
     "mxfp8.matmul", "it has no gradient, since an fp8 cotangent would silently lose small values; use mxfp8.linear"
@@ -100,7 +100,7 @@ def linear(
     operands = {"x": x, "w": w.data if isinstance(w, casts.Mxfp8) else w}
     adapter = _frameworks.adapter_for("mxfp8.linear", operands)
     _check_linear(x, w)
-    tokens = x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    tokens = _reshaped(x, (math.prod(x.shape[:-1]), x.shape[-1]))
     dtypes = to_dtype(x.dtype), to_dtype(operands["w"].dtype)
     product = functools.partial(matmul, backend=backend, config=config)
     quantize = functools.partial(casts.quantize, backend=backend)
@@ -141,7 +141,14 @@ def linear(
         y = adapter.with_gradient(infer, lambda x, w: (infer(x, w), None), refuse)(tokens, w)
     else:
         y = adapter.with_gradient(infer, forward, backward)(tokens, w)
-    return y if x.ndim == 2 else y.reshape((*x.shape[:-1], y.shape[1]))
+    return _reshaped(y, (*x.shape[:-1], y.shape[1]))
+
+
+def _reshaped(array: Array, shape: tuple[Dim, ...]) -> Array:
+    """To or from two dimensions. Under `.plan`, the array may be a Spec."""
+    if array.ndim == len(shape):
+        return array
+    return Spec(shape, array.dtype) if isinstance(array, Spec) else array.reshape(shape)
 
 
 def _check_linear(x: Array, w: Array | casts.Mxfp8) -> None:

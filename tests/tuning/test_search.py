@@ -9,7 +9,7 @@ import pytest
 
 import cubind as cb
 from cubind._tune.recording import Problem
-from cubind._tune.report import Result
+from cubind._tune.report import Candidate, Result
 from cubind._tune.tuner import Tuner
 
 
@@ -123,3 +123,10 @@ def test_one_plan_needs_no_timing():
     card = Card({"a": [0]}, sum)
     assert card.tune() is None
     assert "no other config gives another Plan" in card.result.skipped
+
+
+def test_refused_configs_share_one_row():
+    refused = [Candidate({"rows": rows}, "refused", "too many rows") for rows in (8, 16, 32)]
+    assert Result("op", candidates=[Candidate({}), *refused]).rows()[1:] == [
+        ("3 other configs", "-", "-", "refused, such as rows=8: too many rows")
+    ]

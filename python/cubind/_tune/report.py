@@ -55,8 +55,10 @@ class Result:
             time = f"{each.seconds * 1e6:.1f} us" if each.seconds else "-"
             rows.append((each.name, time, f"{speedup:.3f}x" if speedup else "-", remark))
         if refused:
-            more = f" and {len(refused) - 1} more" if refused[1:] else ""
-            rows.append((refused[0].name + more, "-", "-", f"refused: {refused[0].detail}"))
+            name, remark = refused[0].name, f"refused: {refused[0].detail}"
+            if refused[1:]:
+                name, remark = f"{len(refused)} other configs", f"refused, such as {name}: {refused[0].detail}"
+            rows.append((name, "-", "-", remark))
         return rows
 
     def summary(self) -> str:

@@ -1,5 +1,7 @@
 #include "cubind/jit/diagnostics.h"
 
+#include <algorithm>
+#include <array>
 #include <charconv>
 
 #include "cubind/base/text.h"
@@ -29,6 +31,22 @@ std::string with_named_lines(std::string_view log) {
     }
   }
   return result;
+}
+
+std::optional<std::string_view> missing_header(std::string_view log) {
+  constexpr std::string_view kLabel = "open source file \"";
+  const size_t at = log.find(kLabel);
+  if (at == log.npos) return std::nullopt;
+  log.remove_prefix(at + kLabel.size());
+  return log.substr(0, log.find('"'));
+}
+
+/// Those of C++ have no folder and no extension.
+bool is_host_header(std::string_view name) {
+  constexpr auto kOfC =
+      std::to_array<std::string_view>({"assert.h", "float.h", "inttypes.h", "limits.h", "math.h", "stdbool.h",
+                                       "stddef.h", "stdint.h", "stdio.h", "stdlib.h", "string.h", "time.h"});
+  return name.find_first_of("./") == name.npos || std::ranges::find(kOfC, name) != kOfC.end();
 }
 
 }  // namespace
@@ -61,11 +79,16 @@ std::string explain_failure(std::string_view log, const Source& source, std::str
     return concat(message, "\n\"", kernel, "\" must name one __global__ function of ", source.file,
                   ", with its namespace and all its template arguments");
   }
-  if (log.find("could not open source file") != log.npos || log.find("cannot open source file") != log.npos) {
-    return message +
-           "\nPass the header's folder in include_dirs. CUDA's own headers are in the packages nvidia-cuda-runtime, "
-           "nvidia-cuda-crt and nvidia-cuda-cccl. NVRTC has no host headers: for <cstdint> use <cuda/std/cstdint>";
+  const std::optional<std::string_view> header = missing_header(log);
+  if (!header) return message;
+  if (is_host_header(*header)) {
+    return concat(message, "\n<", *header, "> belongs to the host's library, which NVRTC does not have. Remove the ",
+                  "#include: assert, printf and the math functions are built in, and much else is in headers such as ",
+                  "<cuda/std/cstdint> and <cuda/std/type_traits>");
   }
+  message +=
+      "\nPass the header's folder in include_dirs. CUDA's own headers are in the packages nvidia-cuda-runtime, "
+      "nvidia-cuda-crt and nvidia-cuda-cccl. NVRTC has no host headers: for <cstdint> use <cuda/std/cstdint>";
   return message;
 }
 

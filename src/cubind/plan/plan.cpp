@@ -19,7 +19,8 @@ const Buffer& Plan::add_buffer(Buffer buffer) {
   }
   for (const Expr& dim : buffer.shape) {
     // An input's own sizes come from the caller's tensor, which a launch checks.
-    if (dim.kind() != Expr::Kind::kDim) require(dim >= 0, buffer.name + " has a negative size", {{"size", dim}});
+    if (dim.kind() != Expr::Kind::kDim)
+      require(dim >= 0, buffer.name + " must not have a negative size", {{"size", dim}});
   }
   buffer.index = static_cast<int>(buffers_.size());
   buffer.alignment_bytes = std::min<int64_t>(item_bytes(buffer.dtype), 8);
