@@ -66,6 +66,8 @@ def fused_casts(backend):
     both_ways(cb.mxfp8.quantize, normal((37, 202), np.float16), activation="gelu", gated=True)
     both_ways(cb.mxfp8.quantize_gradient, g, x, sizes=sizes, activation="silu", gated=True, return_dbias=True)
     both_ways(cb.mxfp8.quantize_norm, x, normal(704), normal(704), kind="layer", scale_layout="swizzled")
+    whole_tiles, many = normal((70, 768), ml_dtypes.bfloat16), np.arange(-1, 39, dtype=np.int32) % 4
+    both_ways(cb.mxfp8.quantize_norm, whole_tiles, normal(768), normal(768), sizes=many, kind="layer")
 
 
 def attention(block_size, dim, config=None, **options):

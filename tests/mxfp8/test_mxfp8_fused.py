@@ -79,6 +79,7 @@ def test_the_bias_gradient_of_ones_is_always_exact(backend, device):
     [
         ("rms", (20, 7168), ("bfloat16", "bfloat16", None), {"stats": False}),
         ("layer", (40, 7168), ("bfloat16", "float32", "float32"), {"direction": "both"}),
+        ("layer", (20, 3072), ("bfloat16", "bfloat16", "bfloat16"), {"scale_layout": "padded"}),
         ("rms", (150, 2880), ("bfloat16", "float32", None), {**BOTH_SWIZZLED, "group_sizes": SIZES}),
         ("layer", (2, 37, 101), ("float16", "float16", "bfloat16"), {"direction": "colwise", "epsilon": 0.1}),
         ("layer", (33, 8200), ("float32", "float32", None), {"direction": "both", "stats": False}),
@@ -123,14 +124,22 @@ def test_no_block_mixes_groups(backend, sizes, codes):
         [1] * 32,
         [0, 300, 0],
         [-5, 100, 2**31 - 1, 2**31 - 1, 7],
+        [-5, 40, *[0] * 600, 70, 2**31 - 1, 2**31 - 1, 7],
     ],
-    ids=["many", "rows left over", "one", "out of range"],
+    ids=["many", "rows left over", "one", "out of range", "very many"],
 )
 def test_any_group_sizes(backend, sizes):
     x = random_values(np.random.default_rng(0), (300, 203), "bfloat16")
     options = {"group_sizes": np.array(sizes, np.int32), "scale_layout": "swizzled", "block_2d": True}
     _, columns = check_activation(x, None, backend, direction="both", **options)
     check_grouped_dequantize(columns, x, backend, **options)
+
+
+def test_many_groups_in_whole_tiles(backend):
+    rng = np.random.default_rng(0)
+    x, sizes = random_values(rng, (2, 150, 256), "bfloat16"), rng.integers(-1, 8, (2, 40), np.int32)
+    x[0, :40, :64] = np.nan
+    check_activation(x, None, backend, direction="both", scale_layout="padded", group_sizes=sizes)
 
 
 def test_empty_arrays(backend):

@@ -31,6 +31,13 @@ __device__ __forceinline__ void mma(float* sums, const uint32_t* a, uint32_t b0,
 }
 #undef CUBIND_MMA
 
+/// The 16 x 8 x 8 product of bf16, which takes only a[0], a[1] and b0.
+__device__ __forceinline__ void mma_k8(float* sums, const uint32_t* a, uint32_t b0) {
+  asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+               : "r"(a[0]), "r"(a[1]), "r"(b0));
+}
+
 /// Scales a register of a fragment. sm_80 has no mul for bf16, and adding -0 changes nothing.
 __device__ __forceinline__ uint32_t multiply_bf16_pairs(uint32_t left, uint32_t right) {
   uint32_t product;

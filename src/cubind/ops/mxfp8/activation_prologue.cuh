@@ -58,7 +58,7 @@ class ActivationPrologue {
       keep_sums();
       __syncthreads();
     }
-    const Index n = params_.cast.matrices.n;
+    const Index n = tile_.n;
     const Index strip = params_.cast.matrices.tiles_across.quotient(blockIdx.x);
     float* to = params_.column_sums + strip * n * kHalves + tile_.first_column;
 #pragma unroll
@@ -97,9 +97,9 @@ class ActivationPrologue {
     if (!kPasses) of_u.load(params_.cast.x, u);
     if (kForm.backward) tile_.load(params_.g, g);
     if (kForm.gated) tile_.in_half(1).load(params_.cast.x, w);
-    if (!kPasses) of_u.prefetch(params_.cast.x, params_.prefetch_rows);
-    if (kForm.backward) tile_.prefetch(params_.g, params_.prefetch_rows);
-    if (kForm.gated) tile_.in_half(1).prefetch(params_.cast.x, params_.prefetch_rows);
+    if (!kPasses) of_u.prefetch(params_.cast.x, params_.cast.prefetch_rows);
+    if (kForm.backward) tile_.prefetch(params_.g, params_.cast.prefetch_rows);
+    if (kForm.gated) tile_.in_half(1).prefetch(params_.cast.x, params_.cast.prefetch_rows);
   }
 
   __device__ __forceinline__ float gathered(int vector, int at) const {

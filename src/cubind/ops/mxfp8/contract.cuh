@@ -35,13 +35,16 @@ CUBIND_MXFP8_FUNCTION float float_of(int bits) { return __builtin_bit_cast(float
 CUBIND_MXFP8_FUNCTION int smaller(int left, int right) { return left < right ? left : right; }
 CUBIND_MXFP8_FUNCTION int larger(int left, int right) { return left > right ? left : right; }
 
+/// One over the largest value of the format.
+CUBIND_MXFP8_FUNCTION float inverse_limit(Options options) { return options.e5m2 ? 1.0F / 57344 : 1.0F / 448; }
+
 /// `largest` is a block's largest magnitude, and not NaN.
 CUBIND_MXFP8_FUNCTION int scale_code(float largest, Options options) {
   if (options.floor) {
     const int exponent = bits_of(largest) >> 23;
     return exponent == 255 ? 254 : larger(0, exponent - (options.e5m2 ? 15 : 8));
   }
-  const int ratio = bits_of(largest * (options.e5m2 ? 1.0F / 57344 : 1.0F / 448));
+  const int ratio = bits_of(largest * inverse_limit(options));
   return ratio <= kSmallestScaleBits ? 0 : smaller(254, (ratio + 0x7FFFFF) >> 23);
 }
 

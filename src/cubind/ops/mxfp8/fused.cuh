@@ -30,8 +30,9 @@ __global__ void __launch_bounds__(Tile::kThreads, CUBIND_RESIDENT_BLOCKS)
 template <class Tile = TunedTile, Form kForm = Form{CUBIND_FORM}, int kCluster = CUBIND_CLUSTER>
 __global__ void __launch_bounds__(Tile::kThreads, CUBIND_RESIDENT_BLOCKS)
     quantize_norm(const __grid_constant__ FusedParams params) {
+  constexpr bool kReadTwice = Options{CUBIND_OPTIONS}.colwise || Options{CUBIND_OPTIONS}.block_2d;
   using Prologue =
-      NormPrologue<Tile, kForm, kCluster, Options{CUBIND_OPTIONS}.colwise || Options{CUBIND_OPTIONS}.block_2d>;
+      NormPrologue<Tile, kForm, kCluster, kReadTwice, packed::Type::CUBIND_GAMMA, packed::Type::CUBIND_BETA>;
   using Fp32Quantizer = Quantizer<Tile, packed::Type::kFp32>;
   __shared__ typename Prologue::Smem prologue_smem;
   __shared__ typename Fp32Quantizer::Smem smem;

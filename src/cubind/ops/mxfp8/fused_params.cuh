@@ -58,7 +58,6 @@ struct FusedParams {
   const Byte* g;
   float* column_sums;  ///< A row for each strip of tiles, from which the bias gradient is added up.
   NormParams norm;
-  Index prefetch_rows;
 };
 
 /// Those of the result at this row of the whole batch, in a result of `n` columns.

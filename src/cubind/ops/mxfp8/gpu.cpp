@@ -35,7 +35,8 @@ Struct quantized(const Plan& plan, const Problem& problem, const Side& side) {
 Struct groups_of(const Plan& plan, const Problem& problem) {
   const Buffer* sizes = plan.find("group_sizes");
   const bool are_int64 = sizes != nullptr && sizes->dtype == DType::kInt64;
-  return {{buffer_or_null(plan, "group_sizes"), i32(problem.groups), Scalar{DType::kUint8, Expr(are_int64)}}};
+  return {{buffer_or_null(plan, "group_sizes"), buffer_or_null(plan, "strips"), i32(problem.groups),
+           Scalar{DType::kUint8, Expr(are_int64)}}};
 }
 
 Struct wide_array(const Plan& plan, std::string_view name) {
@@ -51,6 +52,7 @@ struct Grid {
   Expr across;
   Expr down;
   int threads = 0;
+  Expr prefetch_rows = 0;
 
   /// Quantizing also writes the padding of the scales. A tile that serves two halves has that of the second.
   Grid(Cast cast, const Problem& problem, const Tiling& tiling, int halves = 1)
@@ -76,7 +78,7 @@ struct Grid {
 
 Struct quantize_params(const Plan& plan, const Problem& problem, const Grid& grid, std::string_view x) {
   return {{buffer_or_null(plan, x), quantized(plan, problem, kRows), quantized(plan, problem, kColumns),
-           grid.matrices(problem), groups_of(plan, problem)}};
+           grid.matrices(problem), groups_of(plan, problem), i64(grid.prefetch_rows)}};
 }
 
 /// A QuantizeParams that reads the buffer `x`, or a DequantizeParams.
@@ -87,13 +89,13 @@ Struct cast_params(Cast cast, const Plan& plan, const Problem& problem, const Gr
 }
 
 /// Adds the scratch for the sums of each strip of tiles, if there is a bias gradient.
-Struct fused_params(Plan& plan, const Problem& problem, const Grid& grid, const Expr& prefetch_rows) {
+Struct fused_params(Plan& plan, const Problem& problem, const Grid& grid) {
   if (problem.form.dbias) plan.add_scratch("column_sums", {{problem.batch, grid.down, problem.n}, DType::kFloat32});
   const Struct norm = {{wide_array(plan, "gamma"), wide_array(plan, "beta"),
                         divisor(problem.batch / max(problem.gammas, 1)), buffer_or_null(plan, "mean"),
                         buffer_or_null(plan, "rstd"), f32(problem.epsilon)}};
   return {{quantize_params(plan, problem, grid, "x"), buffer_or_null(plan, "g"), buffer_or_null(plan, "column_sums"),
-           norm, i64(prefetch_rows)}};
+           norm}};
 }
 
 /// Into the outputs, or else into scratch of the same names.
@@ -118,44 +120,71 @@ void sum_dbias(Plan& plan, const Problem& problem, const Grid& grid, const Reduc
                                 i64(problem.m), i64(problem.n), i64(grid.down)}}}});
 }
 
+Binary tuned_reduction(const DeviceInfo& gpu, const std::string& name) {
+  return tuned_binary("cubind/ops/mxfp8/reductions.cuh", "cubind::mxfp8::" + name, gpu.arch);
+}
+
+/// Into the scratch "strips", if there are too many groups for each warp to scan.
+void list_strips(Plan& plan, const Problem& problem, const Grid& grid, const DeviceInfo& gpu) {
+  if (!has_many_groups(problem)) return;
+  const Struct groups = groups_of(plan, problem);
+  const Buffer& strips = plan.add_scratch("strips", {{problem.batch, grid.down}, DType::kInt64});
+  plan.launch({.kernel = tuned_reduction(gpu, "list_strips").kernel(),
+               .grid = {problem.batch},
+               .block = {kReductionThreads},
+               .args = {Struct{{groups, strips, i64(problem.m), i64(grid.down)}}}});
+}
+
 void require_vectors(Plan& plan, const Problem& problem, const Tiling& tiling) {
   for (const char* name : {"x", "g", "y", "data", kRows.data, kColumns.data}) {
     const Buffer* buffer = plan.find(name);
     if (!tiling.aligned || buffer == nullptr) continue;
     plan.require_aligned(*buffer, vector_length(problem) * item_bytes(buffer->dtype));
   }
+  for (const char* name : {kRows.scales, kColumns.scales}) {
+    if (const Buffer* buffer = plan.find(name); tiling.width > 0 && buffer != nullptr) plan.require_aligned(*buffer, 4);
+  }
 }
 
+/// As a packed::Type.
+const char* type_name(DType dtype) {
+  if (dtype == DType::kFloat32) return "kFp32";
+  return dtype == DType::kBfloat16 ? "kBf16" : "kFp16";
+}
+
+const char* type_name(const Buffer* buffer) { return type_name(buffer != nullptr ? buffer->dtype : DType::kFloat32); }
+
 Defines defines_of(const Problem& problem, const Tiling& tiling) {
-  const std::vector<int> fields = {tiling.lanes_across, tiling.thread_rows,     tiling.warps_across,
-                                   tiling.warps_down,   tiling.aligned ? 1 : 0, tiling.staged ? 1 : 0,
-                                   tiling.load_hint,    tiling.store_hint,      tiling.prefetches ? 1 : 0};
-  const char* half = problem.wide == DType::kBfloat16 ? "kBf16" : "kFp16";
-  return {{"CUBIND_WIDE", problem.wide == DType::kFloat32 ? "kFp32" : half},
+  const std::vector<int> fields = {
+      tiling.lanes_across,   tiling.thread_rows, tiling.warps_across, tiling.warps_down,         tiling.aligned ? 1 : 0,
+      tiling.staged ? 1 : 0, tiling.load_hint,   tiling.store_hint,   tiling.prefetches ? 1 : 0, tiling.width};
+  return {{"CUBIND_WIDE", type_name(problem.wide)},
           {"CUBIND_TILING", join(fields, ",")},
           {"CUBIND_OPTIONS", join(fields_of(problem.options), ",")}};
 }
 
 void plan_fused(Cast cast, const Call& call, const Problem& problem, const DeviceInfo& gpu, Plan& plan) {
   const Form& form = problem.form;
-  const FusedTiling fused = fused_tiling(cast, call, problem, gpu);
+  const CastTiling fused = fused_tiling(cast, call, problem, gpu);
   require_vectors(plan, problem, fused.tiling);
   Defines defines = defines_of(problem, fused.tiling);
   defines.insert({{"CUBIND_FORM", concat("Function{", static_cast<int>(form.activation), "},Normalization{",
                                          static_cast<int>(form.norm), "},", join(flags_of(form), ","))},
+                  {"CUBIND_GAMMA", type_name(plan.find("gamma"))},
+                  {"CUBIND_BETA", type_name(plan.find("beta"))},
                   {"CUBIND_HALVES", concat(fused.halves)},
                   {"CUBIND_CLUSTER", concat(fused.cluster)},
                   {"CUBIND_RESIDENT_BLOCKS", concat(fused.resident_blocks)}});
   const char* kernel = problem.is_norm() ? "cubind::mxfp8::quantize_norm<>" : "cubind::mxfp8::quantize_activation<>";
   const Binary binary = tuned_binary("cubind/ops/mxfp8/fused.cuh", kernel, gpu.arch, std::move(defines));
-  const Reductions reductions = [&](const std::string& name) {
-    return tuned_binary("cubind/ops/mxfp8/reductions.cuh", "cubind::mxfp8::" + name, gpu.arch);
-  };
+  const Reductions reductions = std::bind_front(tuned_reduction, gpu);
 
   Grid grid(cast, problem, fused.tiling, fused.halves);
   if (fused.cluster > 0) grid.across = fused.cluster;
+  grid.prefetch_rows = fused.prefetch_rows;
+  list_strips(plan, problem, grid, gpu);
   if (problem.is_norm() && fused.cluster == 0) find_row_stats(plan, problem, reductions);
-  Launch launch = grid.launch(problem, binary, {fused_params(plan, problem, grid, fused.prefetch_rows)});
+  Launch launch = grid.launch(problem, binary, {fused_params(plan, problem, grid)});
   launch.smem_bytes = fused.smem_bytes;
   launch.cluster = {std::max(fused.cluster, 1)};
   plan.launch(launch);
@@ -168,11 +197,14 @@ void plan_tuned(Cast cast, const Call& call, const DeviceInfo& gpu, Plan& plan) 
     plan_fused(cast, call, problem, gpu, plan);
     return;
   }
-  const Tiling tiling = tuned_tiling(cast, call, problem);
+  const CastTiling chosen = plain_tiling(cast, call, problem);
+  const Tiling& tiling = chosen.tiling;
   require_vectors(plan, problem, tiling);
   const Binary binary = tuned_binary("cubind/ops/mxfp8/tuned.cuh", concat("cubind::mxfp8::", kernel_name(cast), "<>"),
                                      gpu.arch, defines_of(problem, tiling));
-  const Grid grid(cast, problem, tiling);
+  Grid grid(cast, problem, tiling);
+  grid.prefetch_rows = chosen.prefetch_rows;
+  list_strips(plan, problem, grid, gpu);
   plan.launch(grid.launch(problem, binary, {cast_params(cast, plan, problem, grid, problem.source())}));
 }
 
@@ -189,7 +221,7 @@ void plan_portable_prologue(Cast cast, const Problem& problem, const DeviceInfo&
   std::vector<int> fields = {static_cast<int>(form.activation), static_cast<int>(form.norm)};
   for (const bool flag : flags_of(form)) fields.push_back(flag ? 1 : 0);
   plan.launch(grid.launch(problem, kernels(concat("prologue_", problem.wide)),
-                          {fused_params(plan, problem, grid, 0), bytes_of(fields), values}));
+                          {fused_params(plan, problem, grid), bytes_of(fields), values}));
   if (form.dbias) sum_dbias(plan, problem, grid, kernels);
 }
 

@@ -1,4 +1,5 @@
-// Finds a group of rows from the sizes on the device. Each warp scans them itself, so no kernel has to run first.
+// Finds a group of rows from the sizes on the device. Each warp scans a few sizes itself; for many, a kernel first
+// lists the strips.
 #pragma once
 
 #include "cubind/device/math.cuh"
@@ -6,10 +7,26 @@
 
 namespace cubind::mxfp8 {
 
+/// Up to 32 rows of one group.
+struct alignas(8) Strip {
+  unsigned first_row;
+  int rows;
+};
+
 struct Groups {
-  const void* sizes;  ///< [batch, count]
+  const void* sizes;    ///< [batch, count]
+  const Strip* strips;  ///< [batch, strips], or null.
   int count;
   bool are_int64;
+
+  /// From 0 to `limit`. The rows that the sizes leave over are one more group.
+  __device__ __forceinline__ unsigned size(Index matrix, int number, unsigned limit) const {
+    if (number >= count) return limit;
+    const Index at = matrix * count + number;
+    const Index given =
+        are_int64 ? __ldg(static_cast<const Index*>(sizes) + at) : __ldg(static_cast<const int*>(sizes) + at);
+    return max(0LL, min(given, Index{limit}));
+  }
 };
 
 struct Group {
@@ -29,7 +46,7 @@ __device__ __forceinline__ unsigned running_sum(unsigned value, unsigned limit) 
 }
 
 /// The first group for which `is_wanted(number, block after its last)` holds, or else an empty one after them all.
-/// The rows that the sizes leave over are one more group. A whole warp calls this.
+/// A whole warp calls this.
 template <class Predicate>
 __device__ __forceinline__ Group find_group(const Groups& groups, Index matrix, unsigned m, Predicate is_wanted) {
   const auto of_lane = [](unsigned value, int lane) { return __shfl_sync(device::kWholeWarp, value, lane); };
@@ -37,14 +54,8 @@ __device__ __forceinline__ Group find_group(const Groups& groups, Index matrix, 
 #pragma unroll 1
   for (int first = 0; first <= groups.count; first += 32) {
     const int number = first + device::lane_index();
-    const Index at = matrix * groups.count + number;
-    Index size = m;
-    if (number < groups.count) {
-      size = groups.are_int64 ? __ldg(static_cast<const Index*>(groups.sizes) + at)
-                              : __ldg(static_cast<const int*>(groups.sizes) + at);
-    }
     const unsigned left = m - rest.first_row;
-    const unsigned end = running_sum(max(0LL, min(size, Index{left})), left);
+    const unsigned end = running_sum(groups.size(matrix, number, left), left);
     const unsigned previous_end = __shfl_up_sync(device::kWholeWarp, end, 1);
     const unsigned start = device::lane_index() == 0 ? 0 : previous_end;
     const unsigned blocks = (end - start + kBlock - 1) / kBlock;
@@ -56,6 +67,18 @@ __device__ __forceinline__ Group find_group(const Groups& groups, Index matrix, 
     rest = {rest.first_row + of_lane(end, 31), 0, of_lane(end_block, 31)};
   }
   return rest;
+}
+
+/// The strips that are left over lie below the matrix, and have no rows. A whole warp calls this.
+__device__ __forceinline__ Strip find_strip(const Groups& groups, Index matrix, unsigned m, unsigned strips,
+                                            unsigned number) {
+  if (groups.strips != nullptr) {
+    const uint2 listed = __ldg(reinterpret_cast<const uint2*>(groups.strips + matrix * strips + number));
+    return {listed.x, static_cast<int>(listed.y)};
+  }
+  const Group group = find_group(groups, matrix, m, [&](int, unsigned end) { return number < end; });
+  const unsigned skipped = (number - group.first_block) * kBlock;
+  return {group.first_row + skipped, static_cast<int>(min(group.rows - min(skipped, group.rows), unsigned{kBlock}))};
 }
 
 }  // namespace cubind::mxfp8

@@ -12,6 +12,30 @@ struct QuantizeParams {
   Quantized columns;
   Matrices matrices;
   Groups groups;
+  Index prefetch_rows;
+};
+
+/// scale_code and inverse_scale, in fewer instructions. `largest` is NaN if the whole block is, which counts as 0.
+class Scale {
+ public:
+  Scale() = default;
+  __device__ __forceinline__ Scale(float largest, Options options) {
+    if (options.floor) {
+      bits_ = (scale_code(fmaxf(largest, 0.0F), options) + 1) << 23;
+    } else {
+      // Twice the ratio is normal wherever the code is above 0. The bits of NaN wrap around to below the least.
+      const float ratio = __fmul_rn(largest, inverse_limit(options));
+      bits_ = max(static_cast<int>(__float_as_uint(ratio + ratio) + 0x7FFFFF), 1 << 23);
+    }
+  }
+
+  __device__ __forceinline__ unsigned code() const { return (bits_ >> 23) - 1; }
+  __device__ __forceinline__ float inverse() const {
+    return fmaxf(float_of(~bits_ & kInfinityBits), float_of(kSmallestScaleBits));
+  }
+
+ private:
+  unsigned bits_ = 0;  ///< Those of a float whose exponent field is one more than the code.
 };
 
 /// It takes values of kType, which a prologue may have made wider than the tile's own.
@@ -32,7 +56,7 @@ class Quantizer {
     typename Tile::template Stage<kWords> row_data;
     typename Tile::template Stage<kWords> column_data;
     alignas(8) Byte column_codes[(Tile::kRows + kBlock - 1) / kBlock][Tile::kColumns];
-    Byte row_codes[Tile::kRows][Tile::kColumns / kBlock];
+    alignas(4) Byte row_codes[Tile::kRows][Tile::kColumns / kBlock];
   };
 
   __device__ __forceinline__ Quantizer(const Tile& tile, Smem& smem, Options options)
@@ -49,12 +73,13 @@ class Quantizer {
   __device__ __forceinline__ void operator()(const Source& x, const Quantized& rows, const Quantized& columns,
                                              Visit visit) const {
     Vector column_maxima = {};
-    int tile_code = 0;
+    Scale of_tile;
     if (kHoldsColumns && (options_.colwise || options_.block_2d)) column_maxima = largest_down(x);
-    if (options_.block_2d) tile_code = scale_code(largest_across(column_maxima), options_);
+    if (options_.block_2d) of_tile = Scale(largest_across(column_maxima), options_);
     const bool colwise = kHoldsColumns && options_.colwise;
     float column_factors[kVector];
-    if (colwise) scale_columns(column_maxima, tile_code, column_factors);
+    if (colwise) scale_columns(column_maxima, of_tile, column_factors);
+    Scale kept;
     // Both directions take each vector in turn, so that it is widened once and its registers are then free.
 #pragma unroll
     for (int i = 0; i < kThreadRows; ++i) {
@@ -63,7 +88,9 @@ class Quantizer {
       if (colwise)
         tile_.store(columns.data, smem_.column_data, i, cast(vector, [&](int at) { return column_factors[at]; }));
       if (!options_.rowwise) continue;
-      const float factor = scale_row(vector, i, tile_code);
+      const Scale scale = options_.block_2d ? of_tile : Scale(largest_across(vector), options_);
+      keep_row_scale(scale, i, kept);
+      const float factor = scale.inverse();
       tile_.store(rows.data, smem_.row_data, i, cast(vector, [&](int) { return factor; }));
     }
     __syncthreads();
@@ -75,6 +102,14 @@ class Quantizer {
       if (!options_.colwise) return;
       tile_.flush(columns.data, smem_.column_data);
       store_scales<true>(columns);
+    }
+  }
+
+  /// For a tile without rows: it only zeroes the scales that it owns.
+  __device__ __forceinline__ void pad(const Quantized& rows, const Quantized& columns) const {
+    if (options_.rowwise) store_scales<false, true>(rows);
+    if constexpr (kHoldsColumns) {
+      if (options_.colwise) store_scales<true, true>(columns);
     }
   }
 
@@ -92,11 +127,11 @@ class Quantizer {
 
   /// The largest magnitude of each column, with any sign.
   __device__ __forceinline__ static Vector largest_down(const Vectors& x) {
-    Vector maxima = {};
+    Vector maxima = x[0];
 #pragma unroll
     for (int word = 0; word < kInputWords; ++word) {
 #pragma unroll
-      for (int i = 0; i < kThreadRows; ++i) maxima.word[word] = merge(maxima.word[word], x[i].word[word]);
+      for (int i = 1; i < kThreadRows; ++i) maxima.word[word] = merge(maxima.word[word], x[i].word[word]);
       maxima.word[word] = merge_lanes(maxima.word[word], Tile::kLanesAcross, 32);
     }
     return maxima;
@@ -105,9 +140,9 @@ class Quantizer {
   /// The same for vectors that are computed on demand, and so are asked for only once.
   template <class Source>
   __device__ __forceinline__ static Vector largest_down(const Source& x) {
-    Vector maxima = {};
+    Vector maxima = x[0];
 #pragma unroll
-    for (int i = 0; i < kThreadRows; ++i) {
+    for (int i = 1; i < kThreadRows; ++i) {
       const Vector vector = x[i];
 #pragma unroll
       for (int word = 0; word < kInputWords; ++word) maxima.word[word] = merge(maxima.word[word], vector.word[word]);
@@ -121,9 +156,9 @@ class Quantizer {
 
   /// The largest magnitude in the 32 columns that this vector is part of.
   __device__ __forceinline__ static float largest_across(const Vector& vector) {
-    unsigned word = 0;
+    unsigned word = vector.word[0];
 #pragma unroll
-    for (int i = 0; i < kInputWords; ++i) word = merge(word, vector.word[i]);
+    for (int i = 1; i < kInputWords; ++i) word = merge(word, vector.word[i]);
     word = merge_lanes(word, 1, kBlock / kVector);
     if constexpr (kType != packed::Type::kFp32) word = merge(word, __byte_perm(word, 0, 0x1032));
     return fabsf(packed::element<kType>(&word, 0));
@@ -148,22 +183,27 @@ class Quantizer {
     return bytes;
   }
 
-  /// Keeps the scale of the block that vector `index` is part of, and gives its inverse.
-  __device__ __forceinline__ float scale_row(const Vector& vector, int index, int tile_code) const {
-    const int code = options_.block_2d ? tile_code : scale_code(largest_across(vector), options_);
-    if (tile_.left % kBlock == 0) smem_.row_codes[tile_.row(index)][tile_.left / kBlock] = code;
-    return inverse_scale(code);
+  /// The lanes of a rowwise block all have its scale. They take turns to keep one, and then store them at once.
+  __device__ __forceinline__ void keep_row_scale(Scale scale, int vector, Scale& kept) const {
+    constexpr int kLanes = kBlock / kVector;
+    constexpr int kTurns = kLanes < kThreadRows ? kLanes : kThreadRows;
+    const int place = threadIdx.x % kLanes;
+    const int turn = vector % kTurns;
+    if (turn == 0 || turn == place) kept = scale;
+    if (turn == kTurns - 1 && place < kTurns) {
+      smem_.row_codes[tile_.row(vector - turn + place)][unsigned(tile_.left) / kBlock] = kept.code();
+    }
   }
 
-  /// The same for each of the thread's columns.
-  __device__ __forceinline__ void scale_columns(const Vector& maxima, int tile_code, float (&factors)[kVector]) const {
+  /// Keeps the scale of each of the thread's columns, and gives its inverse.
+  __device__ __forceinline__ void scale_columns(const Vector& maxima, Scale of_tile, float (&factors)[kVector]) const {
     Words<kWords> codes = {};
 #pragma unroll
     for (int i = 0; i < kVector; ++i) {
       const float largest = fabsf(packed::element<kType>(maxima.word, i));
-      const unsigned code = options_.block_2d ? tile_code : scale_code(largest, options_);
-      factors[i] = inverse_scale(code);
-      codes.word[i / 4] += code << 8 * (i % 4);
+      const Scale scale = options_.block_2d ? of_tile : Scale(largest, options_);
+      factors[i] = scale.inverse();
+      codes.word[i / 4] += scale.code() << 8 * (i % 4);
     }
     if (tile_.top % kBlock == 0) {
       *reinterpret_cast<Words<kWords>*>(&smem_.column_codes[tile_.top / kBlock][tile_.left]) = codes;
@@ -171,7 +211,7 @@ class Quantizer {
   }
 
   /// Threads take the scales in the order of their addresses, and so fill as much of a sector as the tile has.
-  template <bool kColwise>
+  template <bool kColwise, bool kZeros = false>
   __device__ __forceinline__ void store_scales(const Quantized& side) const {
     constexpr unsigned kLines = kColwise ? Tile::kColumns : Tile::kRows;
     constexpr unsigned kBlocks = (kColwise ? Tile::kRows : Tile::kColumns) / kBlock;
@@ -183,6 +223,21 @@ class Quantizer {
     const int blocks = Tile::within(side.grid.blocks - tile_.first_block_of(kColwise),
                                     kColwise ? kBlocks : tile_.owned_columns / kBlock);
     Byte* corner = tile_.scales_of(side, kColwise, options_.swizzled);
+    if constexpr (Tile::kWhole) {
+      if (!options_.swizzled && !options_.block_2d) {
+        constexpr unsigned kWordsAcross = (kColwise ? kLines : kBlocks) / 4;
+        const auto* words = reinterpret_cast<const unsigned*>(kColwise ? smem_.column_codes[0] : smem_.row_codes[0]);
+        const Index stride = kColwise ? tile_.n : tile_.n / kBlock;
+#pragma unroll
+        for (unsigned first = 0; first < kLines * kBlocks / 4; first += Tile::kThreads) {
+          const unsigned index = first + threadIdx.x;
+          if (index >= (kColwise ? blocks : lines) * kWordsAcross) break;
+          const unsigned down = (kColwise ? kBlocks : kLines) > 1 ? index / kWordsAcross : 0;
+          reinterpret_cast<unsigned*>(corner + down * stride)[index - down * kWordsAcross] = kZeros ? 0 : words[index];
+        }
+        return;
+      }
+    }
 #pragma unroll
     for (unsigned first = 0; first < kLines * kBlocks; first += Tile::kThreads) {
       const unsigned index = first + threadIdx.x;
@@ -194,7 +249,7 @@ class Quantizer {
         block = index / kRun / kLines * kRun + index % kRun;
       }
       if (line >= lines || block >= blocks) continue;
-      const Byte code = kColwise ? smem_.column_codes[block][line] : smem_.row_codes[line][block];
+      const Byte code = kZeros ? 0 : kColwise ? smem_.column_codes[block][line] : smem_.row_codes[line][block];
       // A 2D block's scale must not be repeated into the padding.
       const bool is_padding = options_.block_2d && line >= (kColwise ? tile_.columns : tile_.rows);
       corner[tile_.scale_distance(side.grid, line, block, kColwise, options_.swizzled)] = is_padding ? 0 : code;
@@ -210,9 +265,15 @@ template <class Tile>
 __device__ __forceinline__ void quantize_tile(const QuantizeParams& params, Options options) {
   __shared__ typename Quantizer<Tile>::Smem smem;
   const Tile tile(params.matrices, params.groups, options.grouped);
+  const Quantizer<Tile> quantizer(tile, smem, options);
+  if (options.grouped && tile.rows == 0) {
+    quantizer.pad(params.rows, params.columns);
+    return;
+  }
   typename Quantizer<Tile>::Vectors x;
   tile.load(params.x, x);
-  Quantizer<Tile>(tile, smem, options)(x, params.rows, params.columns);
+  tile.prefetch(params.x, params.prefetch_rows);
+  quantizer(x, params.rows, params.columns);
 }
 
 }  // namespace cubind::mxfp8

@@ -1,4 +1,5 @@
-// The small kernels around a fused cast, which both GPU backends use: sums of columns, and statistics of rows.
+// The small kernels around a fused cast, which both GPU backends use: sums of columns, statistics of rows, and
+// the strips of groups.
 #pragma once
 
 #include "cubind/ops/mxfp8/fused_params.cuh"
@@ -42,6 +43,35 @@ extern "C" __global__ void __launch_bounds__(kReductionThreads) sum_dbias(const 
 #pragma unroll
   for (int other = 1; other < kWarps; ++other) sum += of_warps[other][threadIdx.x];
   params.dbias[result * params.n + column] = sum;
+}
+
+struct StripsParams {
+  Groups groups;
+  Strip* list;  ///< [batch, strips]
+  Index m;
+  Index strips;
+};
+
+/// A thread block takes a matrix, and a thread a group.
+extern "C" __global__ void __launch_bounds__(kReductionThreads)
+    list_strips(const __grid_constant__ StripsParams params) {
+  Strip* list = params.list + blockIdx.x * params.strips;
+  Index earlier_rows = 0;
+  unsigned earlier_strips = 0;
+  for (int first = 0; first <= params.groups.count; first += kReductionThreads) {
+    const Index size = params.groups.size(blockIdx.x, first + threadIdx.x, params.m);
+    const device::Scan<Index> rows = device::scan_block(size);
+    const unsigned start = min(earlier_rows + rows.before, params.m);
+    const unsigned end = min(start + size, params.m);
+    const device::Scan<unsigned> strips = device::scan_block((end - start + kBlock - 1) / kBlock);
+    Strip* to = list + earlier_strips + strips.before;
+    for (unsigned row = start; row < end; row += kBlock) *to++ = {row, min(static_cast<int>(end - row), kBlock)};
+    earlier_rows += rows.total;
+    earlier_strips += strips.total;
+  }
+  for (unsigned extra = threadIdx.x; earlier_strips + extra < params.strips; extra += kReductionThreads) {
+    list[earlier_strips + extra] = {static_cast<unsigned>(params.m) + extra * kBlock, 0};
+  }
 }
 
 struct StatsParams {

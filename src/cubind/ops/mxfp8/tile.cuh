@@ -42,6 +42,7 @@ struct Tile {
   static constexpr int kThreads = 32 * kTiling.warps_across * kTiling.warps_down;
   static constexpr bool kAligned = kTiling.aligned;
   static constexpr bool kStaged = kTiling.staged;
+  static constexpr bool kWhole = kTiling.width > 0;
   static_assert(kTiling.aligned || kStaged, "only staged stores can write unaligned rows");
   static_assert(kLanesAcross * kVector >= kBlock && kWarpRows <= kBlock, "a warp holds whole rowwise blocks");
 
@@ -67,31 +68,32 @@ struct Tile {
   int owned_columns = kColumns;
   bool on_grid = true;  ///< Its corner is a multiple of its size.
 
-  __device__ __forceinline__ explicit Tile(const Matrices& matrices) : n(matrices.n), size(matrices.size) {
-    const unsigned strip = matrices.tiles_across.quotient(blockIdx.x);
+  __device__ __forceinline__ explicit Tile(const Matrices& matrices)
+      : n(kWhole ? kTiling.width : matrices.n), size(matrices.size) {
+    const unsigned across = kWhole ? kTiling.width / kColumns : matrices.tiles_across.value;
+    const unsigned strip = kWhole ? blockIdx.x / across : matrices.tiles_across.quotient(blockIdx.x);
     const unsigned entry = matrices.tiles_down.quotient(strip);
     matrix = entry;
     first_row = Index{strip - entry * matrices.tiles_down.value} * kRows;
-    first_column = Index{blockIdx.x - strip * matrices.tiles_across.value} * kColumns;
+    first_column = Index{blockIdx.x - strip * across} * kColumns;
     first_block = first_row >> 5;
     start = (matrix * matrices.m + first_row) * n + first_column;
     rows = within(matrices.m - first_row, kRows);
-    columns = within(n - first_column, kColumns);
+    columns = kWhole ? kColumns : within(n - first_column, kColumns);
     const unsigned warp = threadIdx.x / 32;
     const unsigned lane = threadIdx.x % 32;
-    top = warp / kTiling.warps_across * kWarpRows + lane / kLanesAcross;
-    left = (warp % kTiling.warps_across * kLanesAcross + lane % kLanesAcross) * kVector;
+    const unsigned warps_above = kTiling.warps_down > 1 ? warp / kTiling.warps_across : 0;
+    top = warps_above * kWarpRows + lane / kLanesAcross;
+    left = ((warp - warps_above * kTiling.warps_across) * kLanesAcross + lane % kLanesAcross) * kVector;
   }
 
-  /// With groups, a strip of tiles is 32 rows of one group. The strips that are left over lie below the matrix.
+  /// With groups, a strip of tiles is 32 rows of one group.
   __device__ __forceinline__ Tile(const Matrices& matrices, const Groups& groups, bool grouped) : Tile(matrices) {
     if (kRows != kBlock || !grouped) return;
-    const unsigned block = first_block;
-    const Group group = find_group(groups, matrix, matrices.m, [&](int, unsigned end) { return block < end; });
-    const Index skipped = Index{block - group.first_block} * kBlock;
-    first_row = group.first_row + skipped;
+    const Strip strip = find_strip(groups, matrix, matrices.m, matrices.tiles_down.value, first_block);
+    first_row = strip.first_row;
     start = (matrix * matrices.m + first_row) * n + first_column;
-    rows = within(group.rows - skipped, kRows);
+    rows = strip.rows;
     if (rows > 0) owned_rows = rows;
     on_grid = false;
   }
@@ -110,8 +112,9 @@ struct Tile {
 
   __device__ __forceinline__ static int within(Index count, int limit) { return max(0LL, min(count, Index{limit})); }
   __device__ __forceinline__ int row(int vector) const { return top + vector * kLanesDown; }
+  __device__ __forceinline__ bool holds_columns() const { return kWhole || left < columns; }
   __device__ __forceinline__ bool holds(int vector) const {
-    return vector * kLanesDown < (left < columns ? rows - top : 0);
+    return vector * kLanesDown < (holds_columns() ? rows - top : 0);
   }
 
   /// Where the scales of the tile's corner are.
@@ -138,7 +141,7 @@ struct Tile {
   template <int kWords>
   __device__ __forceinline__ void load(const Byte* buffer, Words<kWords> (&vectors)[kThreadRows]) const {
     constexpr int kItemBytes = 4 * kWords / kVector;
-    const Byte* from = buffer + (start + top * n + left) * kItemBytes;
+    const Byte* from = first_vector(buffer, kItemBytes);
     const Index step_bytes = n * (kLanesDown * kItemBytes);
     if constexpr (kTiling.aligned) {
 #pragma unroll
@@ -155,8 +158,10 @@ struct Tile {
   __device__ __forceinline__ void prefetch(const Byte* buffer, Index rows_ahead) const {
     constexpr int kItemBytes = 16 / kVector;
     if constexpr (kTiling.aligned && kTiling.prefetches) {
-      const Index at = start + (rows_ahead + threadIdx.x) * n;
-      if (threadIdx.x < rows && columns > 0 && at < size) {
+      // The lanes of a warp ask one after another, so the warps share out the rows.
+      const int line = threadIdx.x % 32 * (kThreads / 32) + threadIdx.x / 32;
+      const Index at = start + (rows_ahead + line) * n;
+      if (line < rows && columns > 0 && at < size) {
         vector_io::prefetch(buffer + at * kItemBytes, columns * kItemBytes);
       }
     }
@@ -169,7 +174,7 @@ struct Tile {
     if constexpr (kStaged) {
       *reinterpret_cast<Words<kWords>*>(stage.bytes + (row(vector) * kColumns + left) * kItemBytes) = words;
     } else {
-      Byte* to = buffer + (start + top * n + left) * kItemBytes + n * (vector * kLanesDown * kItemBytes);
+      Byte* to = first_vector(buffer, kItemBytes) + n * (vector * kLanesDown * kItemBytes);
       if (holds(vector)) vector_io::store<vector_io::StoreHint{kTiling.store_hint}>(to, words);
     }
   }
@@ -184,6 +189,14 @@ struct Tile {
   }
 
  private:
+  template <class Pointer>
+  __device__ __forceinline__ Pointer first_vector(Pointer buffer, int item_bytes) const {
+    Pointer address = buffer + (start + top * n + left) * item_bytes;
+    // Hides the sum, or the compiler would make it anew for each vector instead of using a constant offset.
+    if constexpr (kWhole) asm("" : "+l"(address));
+    return address;
+  }
+
   /// Cuts each vector out of the two aligned ones around it; L1 serves the overlap.
   template <int kWords>
   __device__ __forceinline__ void load_unaligned(const Byte* from, Index step_bytes,

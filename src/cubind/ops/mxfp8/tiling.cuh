@@ -13,6 +13,8 @@ struct Tiling {
   int load_hint = 0;     ///< A vector_io::LoadHint.
   int store_hint = 0;    ///< A vector_io::StoreHint.
   bool prefetches = false;
+  /// If not 0, the kernel serves only this n, which whole tiles of a multiple of 128 columns divide.
+  int width = 0;
 };
 
 /// Serves any shape, alignment and options.

@@ -15,6 +15,8 @@ constexpr int kUsualMaxCluster = 8;
 /// The most shared memory that a norm needs beside its tile, if it stages no stores.
 constexpr int kNormStaticBytes = 24 * 1024;
 constexpr int kRegistersPerSm = 65536;
+/// The offsets of a thread's rows then fit in its instructions.
+constexpr int kMaxFixedWidth = 65536;
 
 bool needs_whole_columns(Cast cast, const Problem& problem) {
   const Options& options = problem.options;
@@ -33,10 +35,13 @@ int tile_bytes(const Tiling& tiling) { return threads(tiling) * tiling.thread_ro
 Tiling with_prologue(Tiling tiling, Cast cast, const Problem& problem) {
   const int operands = operand_count(problem.form);
   if (!needs_whole_columns(cast, problem)) {
-    tiling.thread_rows = problem.is_norm() ? 8 : (operands == 1 ? 4 : 2);
+    const Form& form = problem.form;
+    const bool is_long = form.activation == Function::kGelu && !form.gated;
+    tiling.thread_rows = problem.is_norm() ? 8 : (operands == 1 ? 4 : 2) * (is_long ? 2 : 1);
   } else if (problem.form.dbias || problem.options.swizzled) {
     // A taller tile leaves fewer sums to add up.
-    tiling.warps_across = operands == 1 ? 4 : 2;
+    const bool is_wide = operands == 1 && problem.form.dbias && problem.options.colwise;
+    tiling.warps_across = operands > 2 ? 2 : (is_wide ? 8 : 4);
     tiling.warps_down = 2;
   } else {
     tiling.warps_across = operands == 1 ? 8 : 4;
@@ -83,25 +88,6 @@ Tiling default_tiling(Cast cast, const Problem& problem) {
           .staged = !whole_sectors};
 }
 
-}  // namespace
-
-std::vector<Knob> cast_knobs(Cast cast) {
-  std::vector<Knob> knobs = {{"lanes_across", {8, 16, 32}},
-                             {"thread_rows", {1, 2, 4, 8}},
-                             {"warps_across", {1, 2, 4, 8, 16}},
-                             {"warps_down", {1, 2, 4, 8}},
-                             {"staged", {0, 1}},
-                             {"load_hint", {0, 1, 2, 3}},
-                             {"store_hint", {0, 1}}};
-  if (cast != Cast::kDequantize) knobs.push_back({"prefetch_mb", {0, 2, 4, 8}});
-  if (cast == Cast::kNorm) {
-    knobs.push_back({"cluster", {0, 1, 2, 4, 8, 16}});
-    // Its tile is in shared memory, which has room for more.
-    std::ranges::find(knobs, "thread_rows", &Knob::name)->choices.push_back(16);
-  }
-  return knobs;
-}
-
 Tiling tuned_tiling(Cast cast, const Call& call, const Problem& problem) {
   const auto knob = [&](std::string_view name, int otherwise) { return static_cast<int>(call.knob(name, otherwise)); };
   Tiling usual = default_tiling(cast, problem);
@@ -134,12 +120,62 @@ Tiling tuned_tiling(Cast cast, const Call& call, const Problem& problem) {
   return tiling;
 }
 
-FusedTiling fused_tiling(Cast cast, const Call& call, const Problem& problem, const DeviceInfo& gpu) {
+/// It helps the casts that compute for long between their loads, or that have few loads in flight.
+int default_prefetch_mb(Cast cast, const Problem& problem) {
+  if (problem.is_norm()) return 4;
+  if (problem.form.gated && !problem.form.backward) return 0;
+  return needs_whole_columns(cast, problem) && (problem.has_prologue() || has_many_groups(problem)) ? 4 : 0;
+}
+
+void set_prefetch(CastTiling& chosen, Cast cast, const Call& call, const Problem& problem) {
+  if (cast == Cast::kDequantize) return;
+  const int64_t ahead_bytes = call.knob("prefetch_mb", default_prefetch_mb(cast, problem)) << 20;
+  chosen.tiling.prefetches = ahead_bytes > 0;
+  chosen.prefetch_rows =
+      ceil_div(ahead_bytes, max(problem.n * (operand_count(problem.form) * item_bytes(problem.wide)), 1));
+}
+
+/// The Tiling::width. `cluster` is the number of tiles across, or 0 for as many as it takes.
+int fixed_width(const Tiling& tiling, const Problem& problem, int cluster) {
+  const int64_t n = problem.n.known().value_or(0);
+  const int64_t columns = tile_columns(tiling, problem);
+  const bool is_whole = columns % kPaddedSide == 0 && (cluster > 0 ? n == cluster * columns : n % columns == 0);
+  return is_whole && n <= kMaxFixedWidth ? static_cast<int>(n) : 0;
+}
+
+}  // namespace
+
+std::vector<Knob> cast_knobs(Cast cast) {
+  std::vector<Knob> knobs = {{"lanes_across", {8, 16, 32}},
+                             {"thread_rows", {1, 2, 4, 8}},
+                             {"warps_across", {1, 2, 4, 8, 16}},
+                             {"warps_down", {1, 2, 4, 8}},
+                             {"staged", {0, 1}},
+                             {"load_hint", {0, 1, 2, 3}},
+                             {"store_hint", {0, 1}}};
+  if (cast != Cast::kDequantize) knobs.push_back({"prefetch_mb", {0, 2, 4, 8}});
+  if (cast == Cast::kNorm) {
+    knobs.push_back({"cluster", {0, 1, 2, 4, 8, 16}});
+    // Its tile is in shared memory, which has room for more.
+    std::ranges::find(knobs, "thread_rows", &Knob::name)->choices.push_back(16);
+  }
+  return knobs;
+}
+
+CastTiling plain_tiling(Cast cast, const Call& call, const Problem& problem) {
+  CastTiling plain = {.tiling = tuned_tiling(cast, call, problem)};
+  // Without groups it has instructions to spare, and one kernel serves more widths.
+  if (cast != Cast::kDequantize && problem.options.grouped) plain.tiling.width = fixed_width(plain.tiling, problem, 0);
+  set_prefetch(plain, cast, call, problem);
+  return plain;
+}
+
+CastTiling fused_tiling(Cast cast, const Call& call, const Problem& problem, const DeviceInfo& gpu) {
   const Form& form = problem.form;
   const bool paired = form.gated && form.backward && (problem.n % (2 * kBlock) == 0).surely();
   Problem tiled = problem;
   if (paired) tiled.n = problem.n / 2;
-  FusedTiling fused = {.tiling = tuned_tiling(cast, call, tiled), .halves = paired ? 2 : 1};
+  CastTiling fused = {.tiling = tuned_tiling(cast, call, tiled), .halves = paired ? 2 : 1};
   Tiling& tiling = fused.tiling;
   // Two stages would not fit, and rows of whole blocks gain nothing from them.
   if (paired) tiling.staged = false;
@@ -152,14 +188,15 @@ FusedTiling fused_tiling(Cast cast, const Call& call, const Problem& problem, co
 
   const int operands = operand_count(form);
   const bool holds_tile = !problem.is_norm() || needs_whole_columns(cast, problem);
-  const int registers = holds_tile ? std::max(48, 4 * tiling.thread_rows * operands + 16 * operands + 16) : 56;
+  // Given more, the compiler puts off the second half of a gated gradient, and spills what that is made from.
+  const int spare = paired && !form.dbias && tiling.thread_rows == 8 ? 32 : 16 * operands + 16;
+  const int registers = holds_tile ? std::max(48, 4 * tiling.thread_rows * operands + spare) : 56;
   // Each quarter of an SM has registers of its own.
   const int warps = 4 * (kRegistersPerSm / 4 / 32 / registers);
   if (!tiling.staged) fused.resident_blocks = std::clamp(warps * 32 / threads(tiling), 1, 16);
 
-  const int64_t ahead_bytes = call.knob("prefetch_mb", problem.is_norm() ? 4 : 0) << 20;
-  tiling.prefetches = ahead_bytes > 0;
-  fused.prefetch_rows = ceil_div(ahead_bytes, max(tiled.n * (operands * item_bytes(problem.wide)), 1));
+  tiling.width = fixed_width(tiling, tiled, fused.cluster);
+  set_prefetch(fused, cast, call, tiled);
   return fused;
 }
 

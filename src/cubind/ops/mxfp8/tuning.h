@@ -16,11 +16,11 @@ inline int threads(const Tiling& tiling) { return 32 * tiling.warps_across * til
 
 std::vector<Knob> cast_knobs(Cast cast);
 
-/// The defaults, then the call's knobs, then what the problem demands.
-Tiling tuned_tiling(Cast cast, const Call& call, const Problem& problem);
+/// Then a kernel lists their strips first.
+inline bool has_many_groups(const Problem& problem) { return (problem.groups > 32).surely(); }
 
-/// How a cast with a prologue is cut up.
-struct FusedTiling {
+/// How a cast is cut up: by the defaults, then the call's knobs, then what the problem demands.
+struct CastTiling {
   Tiling tiling;
   int halves = 1;   ///< 2 if a thread block takes a tile in each half of a gated gradient.
   int cluster = 0;  ///< The thread blocks that hold a row of a norm, or 0 if a kernel finds its statistics first.
@@ -29,6 +29,8 @@ struct FusedTiling {
   Expr prefetch_rows;
 };
 
-FusedTiling fused_tiling(Cast cast, const Call& call, const Problem& problem, const DeviceInfo& gpu);
+CastTiling plain_tiling(Cast cast, const Call& call, const Problem& problem);
+/// For a cast with a prologue.
+CastTiling fused_tiling(Cast cast, const Call& call, const Problem& problem, const DeviceInfo& gpu);
 
 }  // namespace cubind::mxfp8
