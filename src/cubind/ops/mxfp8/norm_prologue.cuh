@@ -73,7 +73,7 @@ class NormPrologue {
     if constexpr (kCluster > 1) {
       if (threadIdx.x == 0) smem.tiles_arrived.init(1);
       // The card initializes a barrier on behalf of the whole warp, not of one lane.
-      __syncwarp();
+      __syncthreads();
       if (threadIdx.x == 0) smem.tiles_arrived.arrive_expecting(sizeof(smem.of_tiles));
       __syncwarp();
       device::arrive_in_cluster();
