@@ -69,7 +69,7 @@ def large(columns, cluster, pieces, stages=3):
         (300, large(192, 2, 2), ("rowwise", "colwise"), "float16"),
         (200, large(128, 1, 1, stages=2), ("colwise", "rowwise"), "float32"),
         (200, {"skinny": 1, "warpgroups": 3, "splits": 1, "stages": 2}, ("rowwise", "rowwise"), "bfloat16"),
-        (30, {"warpgroups": 4, "splits": 3, "overlap": 0}, ("colwise", "rowwise"), "float16"),
+        (30, {"warpgroups": 4, "splits": 3}, ("colwise", "rowwise"), "float16"),
         (3, {"warpgroups": 1, "splits": 16}, ("rowwise", "rowwise"), "float32"),
     ],
     ids=str,

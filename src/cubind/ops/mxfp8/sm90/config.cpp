@@ -22,10 +22,10 @@ int knob(const Call& call, std::string_view name, int otherwise) {
   return static_cast<int>(call.knob(name, otherwise));
 }
 
-/// As many as fit, unless the knob says how many.
-int stage_count(const Call& call, int fixed_bytes, int stage_bytes) {
-  const int most = std::min(kMostStages, (kMostSmemBytes - fixed_bytes) / stage_bytes);
-  const int stages = knob(call, "stages", most);
+/// As many as fit, up to `wanted`, unless the knob says how many.
+int stage_count(const Call& call, int wanted, int fixed_bytes, int stage_bytes) {
+  const int most = (kMostSmemBytes - fixed_bytes) / stage_bytes;
+  const int stages = knob(call, "stages", std::min(wanted, most));
   if (stages <= most) return stages;
   throw InvalidArgument(call.op, ": config sets stages to ", stages, ", but shared memory holds only ", most);
 }
@@ -38,7 +38,7 @@ int cluster_size(const Call& call, const Product& problem) {
 LargeConfig large_config(const Call& call, const Product& problem, int columns, int pieces, int result_bytes) {
   const int fixed_bytes = kBarrierBytes + result_bytes;
   const int stage_bytes = (kTileRows + columns) * kTileDepth * 2;
-  const int stages = stage_count(call, fixed_bytes, stage_bytes);
+  const int stages = stage_count(call, kMostStages, fixed_bytes, stage_bytes);
   return {.columns = columns,
           .cluster = cluster_size(call, problem),
           .stages = stages,
@@ -101,11 +101,11 @@ SkinnyConfig skinny_config(const Call& call, const Product& problem, const Devic
   const int warpgroups = static_cast<int>(best.first);
   const Expr split_steps = ceil_div(steps, best.second);
   const int stage_bytes = (64 * warpgroups + 2 * rows) * kSkinnyDepth;
-  const int stages = stage_count(call, kBarrierBytes, stage_bytes);
+  // About 96 KiB of b in flight keeps memory busy, and more is slower.
+  const int stages = stage_count(call, std::min(kMostStages, 12 / warpgroups), kBarrierBytes, stage_bytes);
   return {.rows = rows,
           .warpgroups = warpgroups,
           .stages = stages,
-          .overlap = knob(call, "overlap", 1) == 1,
           .splits = ceil_div(steps, split_steps).known().value_or(1),
           .split_steps = split_steps,
           .smem_bytes = kBarrierBytes + stages * stage_bytes};
@@ -123,7 +123,6 @@ std::vector<Knob> matmul_knobs() {
                              {"pieces", {1, 2, 4}},
                              {"skinny", {0, 1}},
                              {"warpgroups", {1, 2, 3, 4}},
-                             {"overlap", {0, 1}},
                              {"splits", {sm90::kSplitChoices.begin(), sm90::kSplitChoices.end()}}});
   return knobs;
 }

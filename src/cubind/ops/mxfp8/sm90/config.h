@@ -20,7 +20,6 @@ struct SkinnyConfig {
   int rows = 0;
   int warpgroups = 0;
   int stages = 0;
-  bool overlap = false;
   int64_t splits = 0;
   Expr split_steps;
   int64_t smem_bytes = 0;

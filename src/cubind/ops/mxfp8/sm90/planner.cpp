@@ -92,8 +92,7 @@ class Planner {
     const Buffer& parts = config.splits == 1 ? c : plan_.add_scratch("parts", {{config.splits, size}, DType::kFloat32});
     const Struct params{{operands(a, b), parts, i32(p.batch), i32(config.splits), i32(config.split_steps)}};
     launch("skinny",
-           instance("skinny_matmul", config.rows, config.warpgroups, config.stages, config.overlap, p.b.e5m2(),
-                    type_name(parts.dtype)),
+           instance("skinny_matmul", config.rows, config.warpgroups, config.stages, p.b.e5m2(), type_name(parts.dtype)),
            {.grid = {p.batch * ceil_div(p.m, config.rows) * ceil_div(p.n, lines) * config.splits},
             .block = {128 * (config.warpgroups + 1)},
             .smem_bytes = config.smem_bytes,

@@ -130,8 +130,8 @@ struct SkinnyParams {
 };
 
 /// A thread block has kRows rows of a, 64 lines of b for each of kWarpgroups, and one split of k. One more warpgroup
-/// loads. With kOverlap, a warpgroup widens the start of a step while the last step's products still run.
-template <int kRows, int kWarpgroups, int kStages, bool kOverlap, bool kE5m2, Type kType>
+/// loads. Each half of a step is widened while the products of the half before it run.
+template <int kRows, int kWarpgroups, int kStages, bool kE5m2, Type kType>
 __global__ void __launch_bounds__((kWarpgroups + 1) * kWarpgroupThreads, 1)
     skinny_matmul(const __grid_constant__ TensorMap a_map, const __grid_constant__ TensorMap b_map,
                   const __grid_constant__ SkinnyParams params) {
@@ -216,21 +216,15 @@ __global__ void __launch_bounds__((kWarpgroups + 1) * kWarpgroupThreads, 1)
     for (int step = first; step < min(steps, first + kScaleSteps); ++step) {
       const uint32_t slot = smem.ring.take(at);
       const Stage& stage = smem.stages[slot];
-      if constexpr (kOverlap) await_products<1>();
+      await_products<1>();
       widen_half(stage, 0);
       start_product<Bf16, kSkinnyDepth / 2, true>(sums, pairs, rows_of(stage.a));
-      if constexpr (kOverlap) {
-        await_products<1>();
-        if (step > 0) smem.ring.release(earlier);
-        earlier = slot;
-      }
+      await_products<1>();
+      if (step > 0) smem.ring.release(earlier);
+      earlier = slot;
       widen_half(stage, 1);
       start_product<Bf16, kSkinnyDepth, true, kSkinnyDepth / 2>(sums, pairs, rows_of(stage.a));
       for (auto& widener : wideners) widener.end_block();
-      if constexpr (!kOverlap) {
-        await_products<0>(sums);
-        smem.ring.release(slot);
-      }
     }
   }
   await_products<0>(sums);
