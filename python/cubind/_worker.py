@@ -63,6 +63,8 @@ class Worker:
         return result
 
     def close(self) -> None:
+        if not self.is_alive:
+            return
         self.is_alive = False
         with self._process, self._log, self._connection:
             self._process.kill()

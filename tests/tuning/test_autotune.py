@@ -191,6 +191,22 @@ def test_a_worker_that_dies_or_stops_is_replaced(tuning_dir):
     assert list(entries_in(tuning_dir).values()) == [{}]
 
 
+def test_a_worker_that_cannot_load_the_problem_is_reported(tuning_dir):
+    program = """
+        import numpy as np
+        import cubind as cb
+        from cubind._tune.trials import Trials
+
+        def begin(self, *args, begin=Trials.begin):
+            self._worker._process.kill()
+            begin(self, *args)
+
+        Trials.begin = begin
+        print(cb.autotune(cb.mxfp8.quantize, np.ones((64, 4096), "bfloat16")).report)
+    """
+    assert "it needs a context of its own on the card" in run_python(program, stand_in=True)
+
+
 def test_tuning_needs_a_gpu_and_something_to_tune(monkeypatch):
     monkeypatch.setattr(cb._core, "why_no_gpu", lambda: "there is none")
     with pytest.raises(cb.Unsupported, match="needs a GPU, but there is none"):
