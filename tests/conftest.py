@@ -15,7 +15,8 @@ def pytest_configure(config):
         del os.environ[name]
     cache = tempfile.TemporaryDirectory(prefix="cubind-tests-")
     config.add_cleanup(cache.cleanup)
-    os.environ["CUBIND_CACHE_DIR"] = os.environ.get("CUBIND_TEST_CACHE_DIR", cache.name)
+    # Parallel workers inherit it, and so compile a kernel only once.
+    os.environ["CUBIND_CACHE_DIR"] = os.environ.setdefault("CUBIND_TEST_CACHE_DIR", cache.name)
     if cutlass := os.environ.get("CUBIND_TEST_CUTLASS_PATH"):
         os.environ["CUBIND_CUTLASS_PATH"] = os.path.abspath(cutlass)
     os.environ["CUBIND_ON_FALLBACK"] = "error"

@@ -30,7 +30,10 @@ def test_results_and_gradients(device, name):
     assert_same(with_gradients(compiled(op), inputs), with_gradients(plain, inputs))
 
 
-def test_with_inductor(device):
+def test_with_inductor(device, monkeypatch):
+    # Probing the CPU's vector instructions and precompiling their headers take most of a minute.
+    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)
+    monkeypatch.setattr("torch._inductor.config.cpp_cache_precompile_headers", False)
     inputs = tensors(device, (8,), (8, 8))
     ours = compiled(lambda w, x: shifted(weighted(w, x.T)), backend="inductor")
     with torch.no_grad():
