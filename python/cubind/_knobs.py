@@ -26,12 +26,13 @@ def checked_knobs(owner: str, knobs: Any) -> dict[str, tuple[Any, ...]]:
         raise InvalidArgument(f'{owner}: knobs is {knobs!r:.80}; map names to values, as in {{"block": (128, 256)}}')
     checked = {}
     for name, values in knobs.items():
-        listed = list(values) if isinstance(values, Iterable) and not isinstance(values, str | Mapping | set) else []
+        is_ordered = isinstance(values, Iterable) and not isinstance(values, str | Mapping | set)
+        listed = list(values) if is_ordered and getattr(values, "shape", None) != () else []
         listed = [value.item() if getattr(value, "shape", None) == () else value for value in listed]
         if not listed or not all(map(_is_plain, listed)):
             raise InvalidArgument(
                 f"{owner}: the knob {name} has the values {values!r:.80}; "
-                "list numbers, bools, strings or tuples of them"
+                "list numbers, bools, strings or tuples of them, in a list or a tuple"
             )
         checked[name] = tuple({to_stored(value): value for value in listed}.values())
     return checked
@@ -58,9 +59,13 @@ def to_stored(value: Any) -> int | str:
 def from_stored(stored: Mapping[str, int | str], knobs: Knobs) -> dict[str, Any]:
     config = {}
     for name, value in stored.items():
-        choices = {to_stored(choice): choice for choice in knobs.get(name, ())}
+        declared = knobs.get(name, ())
+        # By hand, people write a string without the quotes of its repr.
+        choices: dict[int | str, Any] = {choice: choice for choice in declared if isinstance(choice, str)}
+        choices |= {to_stored(choice): choice for choice in declared}
         if value not in choices:
-            raise InvalidArgument(f"the op declares no {name}={value}")
+            known = f"its values are {list(map(to_stored, declared))}" if declared else f"its knobs are {list(knobs)}"
+            raise InvalidArgument(f"the op declares no {name}={value!r}; {known}")
         config[name] = choices[value]
     return config
 

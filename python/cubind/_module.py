@@ -12,6 +12,7 @@ from typing import TypeAlias
 
 from cubind import _core
 from cubind._errors import InvalidArgument
+from cubind._paths import user_path
 from cubind._source_location import locate_text
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -74,7 +75,7 @@ class Module:
         options: Iterable[str] | str = (),
     ) -> Module:
         """Reads CUDA C++ from a file, whose folder is searched for headers first."""
-        file, settings = Path(path).expanduser(), _settings(include_dirs, defines, options)
+        file, settings = user_path(path), _settings(include_dirs, defines, options)
         core = _core.Module.from_file(file, *settings)
         _note(file, [file.parent, *settings[0]])
         return cls._wrap(core)
@@ -127,7 +128,7 @@ def _settings(
         raise InvalidArgument(f"Module: defines is {defines!r}; pass a dict such as {{'TILE': 128}}")
     folders = [include_dirs] if isinstance(include_dirs, str | os.PathLike) else include_dirs
     return (
-        [Path(folder).expanduser() for folder in folders],
+        [user_path(folder) for folder in folders],
         {str(name): str(int(value) if isinstance(value, bool) else value) for name, value in (defines or {}).items()},
         options.split() if isinstance(options, str) else [str(option).strip() for option in options],
     )
@@ -136,7 +137,7 @@ def _settings(
 def _contents(source: bytes | PathLike) -> bytes:
     if isinstance(source, bytes | bytearray | memoryview):
         return bytes(source)
-    file = Path(source).expanduser()
+    file = user_path(source)
     contents = _core.read_image(file)
     _note(file)
     return contents

@@ -154,6 +154,9 @@ def _reshaped(array: Array, shape: tuple[Dim, ...]) -> Array:
 def _check_linear(x: Array, w: Array | casts.Mxfp8) -> None:
     """The ops that it is made of would report these under their own names for the operands."""
     weights = w.data if isinstance(w, casts.Mxfp8) else w
+    for name, array in (("x", x), ("w", weights)):
+        if not hasattr(array, "dtype"):
+            raise InvalidArgument(f"mxfp8.linear: {name} is a {type(array).__name__}; pass a cubind.Spec or an array")
     for name, array in (("x", x), ("w", w)):
         if not isinstance(array, casts.Mxfp8) and dtype_name(to_dtype(array.dtype)) not in _WIDE_TYPES:
             raise InvalidArgument(

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from cubind import _core
 from cubind._device_array import CUDA, LEGACY_STREAM, DeviceArray
 from cubind._errors import InvalidArgument
 from cubind._module import PathLike
+from cubind._paths import user_path
 from cubind._spec import Array, Spec
 
 
@@ -28,11 +28,11 @@ class Plan:
     @classmethod
     def load(cls, path: PathLike) -> Plan:
         """Reads a saved Plan, which needs no compiler. It holds GPU code, so trust it as you would a program."""
-        return cls(_core.load_plan(Path(path).expanduser()))
+        return cls(_core.load_plan(user_path(path)))
 
     def save(self, path: PathLike) -> None:
         """Writes a file that `Plan.load` reads, and `cubind::load_plan` in C++."""
-        _core.save_plan(self._core, Path(path).expanduser())
+        _core.save_plan(self._core, user_path(path))
 
     @property
     def name(self) -> str:

@@ -39,6 +39,13 @@ def as_json(*arguments):
     return json.loads(cubind("cache", *arguments, "--json").out)
 
 
+def test_options_with_no_subcommand_are_those_of_info(kernels, tmp_path):
+    assert as_json("--dir", tmp_path) == as_json("info", "--dir", tmp_path)
+    use("kept")
+    assert cubind("cache", "--dir", tmp_path, "prune", "--all").status == 2
+    assert use("kept")
+
+
 def test_it_measures_and_lists(kernels):
     assert cubind("cache").out == f"{kernels.parent}\n0 entries, 0 B; the limit is 2 GiB\n"
     use("damaged", days_ago=1)

@@ -140,6 +140,7 @@ def lists(rows, **more):
 @pytest.mark.parametrize(
     ("q_len", "options", "message"),
     [
+        (128, {"axis_name": {"ring"}}, "name the one axis"),
         (128, {"axis_name": "rung"}, "axis_name is 'rung', but no such axis"),
         (128, {"axis_name": ("ring",)}, "name the one axis"),
         (128, {"causal": "bottom_right"}, "a ring takes causal=True"),

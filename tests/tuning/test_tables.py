@@ -12,7 +12,7 @@ import pytest
 
 import cubind as cb
 from command_line import cubind, error_of
-from cubind import _core
+from cubind import _core, _knobs
 from cubind._attention import _FORWARD
 from cubind._bench.peers import cudnn_sparse
 from cubind._library import LibraryOp
@@ -110,6 +110,9 @@ GOOD = table_text((PROBLEM, "scaled", {"block": 64}))
         ("[]", "must be an object"),
         (GOOD.replace("64", "64,"), "line 11: expected a name in double quotes"),
         (GOOD.replace("64", "6.5"), 'line 10: "block" must be an integer or text'),
+        (GOOD.replace("64", '"\udce9"'), "line 10 is not UTF-8"),
+        (GOOD.replace("64", r'"\ud800"'), "line 10: expected both halves"),
+        (GOOD.replace("64", "“" * 9), 'found "“““““““"'),
         (GOOD.replace("64", "9" * 30), "must be an integer"),
         (GOOD.replace("64", '64, "block": 128'), '"block" is repeated'),
         (GOOD.replace('"backend"', '"back end"'), '"backend" is missing'),
@@ -117,14 +120,17 @@ GOOD = table_text((PROBLEM, "scaled", {"block": 64}))
         (table_text((PROBLEM, "scaled", {}, {"seconds": -1})), '"seconds" must be a number from 0 up'),
         (table_text(*[(PROBLEM, "scaled", {})] * 2), "an earlier entry has the same problem"),
         (table_text((PROBLEM, "scaled", {"block": 64}), arch="sm_80"), "is for sm_80, not sm_90a"),
-        (table_text((PROBLEM, "scaled", {"block": 65})), "no longer suits: the op declares no block=65"),
+        (
+            table_text((PROBLEM, "scaled", {"block": 65})),
+            "no longer suits: the op declares no block=65; its values are [",
+        ),
         (table_text((PROBLEM, "scaled", {"stages": 2})), "the op declares no stages=2"),
     ],
     ids=lambda value: value[:20],
 )
 def test_a_bad_table_costs_one_warning_and_nothing_else(tuning_dir, text, reason):
     heuristic = plan_text()
-    (tuning_dir / "sm_90a.json").write_text(text)
+    (tuning_dir / "sm_90a.json").write_bytes(text.encode(errors="surrogateescape"))
     assert reason in str(cb.explain(scaled, X, factor=2.0))
     with pytest.warns(cb.FallbackWarning, match=re.escape(reason)) as seen:
         assert plan_text() == plan_text() == heuristic
@@ -159,6 +165,19 @@ def test_merging_keeps_the_later_entry_and_sorts_by_card(tuning_dir, tmp_path):
     assert sorted(file.name for file in tuning_dir.glob("*.json")) == ["---a100.json", "nvidia-h200.json"]
     entries = json.loads((tuning_dir / "nvidia-h200.json").read_text())["entries"]
     assert {entry["problem"]: entry["config"] for entry in entries} == {"f()": {"n": 2}, odd: {}}
+
+
+def test_a_linked_table_stays_linked(tuning_dir, tmp_path):
+    (tmp_path / "shared.json").write_text(table_text())
+    (tuning_dir / "sm_90a.json").symlink_to(tmp_path / "shared.json")
+    assert cubind("tune", "--merge", GOLDEN).status == 0
+    assert (tuning_dir / "sm_90a.json").is_symlink()
+    assert len(json.loads((tmp_path / "shared.json").read_text())["entries"]) == 3
+
+
+@pytest.mark.parametrize("stored", ["fast", "'fast'"])
+def test_a_string_needs_no_second_pair_of_quotes(stored):
+    assert _knobs.from_stored({"mode": stored}, {"mode": ("exact", "fast")}) == {"mode": "fast"}
 
 
 def test_a_damaged_table_is_never_overwritten(tuning_dir, tmp_path):

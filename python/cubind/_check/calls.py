@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
-import numbers
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -40,14 +38,20 @@ class Options:
 
     def __post_init__(self) -> None:
         for name, value in (("rtol", self.rtol), ("atol", self.atol)):
-            if value is not None and not (isinstance(value, numbers.Real) and 0 <= float(value) < math.inf):
-                raise InvalidArgument(f"check: {name} is {value!r}; pass a finite number from 0 up")
+            if value is not None and not (
+                isinstance(value, int | float | np.integer | np.floating) and 0 <= value < 2**63
+            ):
+                raise InvalidArgument(f"check: {name} is {value!r:.80}; pass a finite number from 0 up, below 2^63")
         if not isinstance(self.repeats, int | np.integer) or self.repeats < 1:
             raise InvalidArgument(f"check: repeats is {self.repeats!r}; pass an integer from 1 up")
         if not (isinstance(self.timeout, int | float | np.number) and 0 < self.timeout <= _MAX_TIMEOUT):
             raise InvalidArgument(f"check: timeout is {self.timeout!r}; pass seconds, at most {_MAX_TIMEOUT}")
-        if not isinstance(self.configs, Mapping) or not all(isinstance(x, Mapping) for x in self.configs.values()):
+        if not isinstance(self.configs, Mapping) or not all(
+            isinstance(op, str) and isinstance(knobs, Mapping) for op, knobs in self.configs.items()
+        ):
             raise InvalidArgument(f"check: configs is {self.configs!r:.80}; pass {{op's name: {{knob: value}}}}")
+        if self.sanitize not in (True, False):
+            raise InvalidArgument(f"check: sanitize is {self.sanitize!r:.80}; pass True or False")
         if self.sanitize:
             if reason := _core.why_no_gpu():
                 raise Unsupported(f"check: sanitize needs a GPU: {reason}")

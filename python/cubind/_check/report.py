@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import importlib
+import os
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +16,7 @@ from cubind._check.evidence import Evidence
 from cubind._errors import InvalidArgument, Unsupported
 from cubind._knobs import Config, Knobs, describe
 from cubind._module import PathLike
+from cubind._paths import user_path
 
 _MAX_PANELS = 8
 
@@ -71,6 +73,7 @@ class CheckReport:
 
     def save_error_map(self, path: PathLike) -> None:
         """Writes a PNG with a panel for each result, those of faulty calls first. It needs matplotlib."""
+        file = error_map_file(path, "save_error_map: path")
         ordered = sorted(self._sections, key=lambda section: not section.faults)
         maps = [(section.op, item.error_map) for section in ordered for item in section.evidence if item.error_map]
         if not maps:
@@ -89,7 +92,7 @@ class CheckReport:
             axes.locator_params(integer=True, min_n_ticks=1)
             label = "error / limit\nmagenta: garbage, NaN or unequal integers"
             figure.colorbar(image, ax=axes, extend="max", ticks=(1, 10, 100), label=label)
-        figure.savefig(Path(path).expanduser(), format="png")
+        figure.savefig(file, format="png")
 
     def __str__(self) -> str:
         return "\n\n".join([*map(str, self._sections), self._verdict()])
@@ -101,6 +104,13 @@ class CheckReport:
         if self:
             return "OK: no fault found"
         return "\n".join(["FAILED", *(textwrap.indent(str(fault), "  ") for fault in self.faults)])
+
+
+def error_map_file(path: PathLike, argument: str) -> Path:
+    file = user_path(path) if isinstance(path, str | os.PathLike) else None
+    if file is None or file.suffix.lower() != ".png" or not file.parent.is_dir():
+        raise InvalidArgument(f"{argument} is {path}; name a .png file in a folder that exists")
+    return file
 
 
 def load_matplotlib() -> Any:

@@ -27,6 +27,9 @@ def check_function(
 ) -> CheckReport:
     if not callable(function) or not (reference is None or callable(reference)):
         raise InvalidArgument("check: pass the op itself and then its arguments, as in check(op, x); so for reference=")
+    if gradients not in (None, True, False):
+        raise InvalidArgument(f"check: gradients is {gradients!r:.80}; pass True, False or None")
+    gradients = None if gradients is None else bool(gradients)
     if any(type(array).__name__.endswith("Tracer") for array in arrays.arrays_in((args, kwargs))):
         raise InvalidArgument("check: an array has no values here; call check outside jit, and pass it the function")
     with contextlib.closing(Examiner(options)) as examiner, _interception.intercepted(examiner):
@@ -37,7 +40,7 @@ def check_function(
                 whole.check_gradients()
             except Unsupported as error:
                 if gradients:
-                    raise
+                    raise Unsupported(f"check: the gradients cannot be checked: {error}") from error
                 whole.section.notes.append(f"gradients are not checked: {error}")
     absent = sorted(filter(options.changes_to, options.configs.keys() - {section.op for section in examiner.sections}))
     if absent and gradients is not False and examiner.is_usable and not whole.section.faults:
@@ -121,7 +124,14 @@ class _Whole:
     def _reference(self, *args: Any, **kwargs: Any) -> Any:
         assert self._given_reference is not None
         choices = self._function._knobs if isinstance(self._function, Op) else ("backend", "config")
-        return self._given_reference(*args, **{name: kwargs[name] for name in kwargs if name not in choices})
+        kwargs = {name: kwargs[name] for name in kwargs if name not in choices}
+        try:
+            inspect.signature(self._given_reference, follow_wrapped=False).bind(*args, **kwargs)
+        except TypeError as error:
+            raise InvalidArgument(f"check: reference must take the arguments of {self.section.op}: {error}") from None
+        except ValueError:
+            pass  # It has no signature to ask.
+        return self._given_reference(*args, **kwargs)
 
     def _primals(self) -> dict[str, Array]:
         """By the names of their gradients, in the order of `map_leaves`."""

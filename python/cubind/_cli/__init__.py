@@ -42,6 +42,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         app(arguments, prog_name="cubind")
     except (Error, OSError) as error:
         message = str(error)
+    except MemoryError as error:
+        message = f"the host is out of memory ({error}); use smaller arrays"
     except ModuleNotFoundError as error:
         if error.name not in ("jax", "jaxlib"):
             raise

@@ -12,6 +12,7 @@ from cubind import InvalidArgument, _core
 from cubind._cache import cache_dir, format_bytes, format_entries, is_writable
 from cubind._cli.cache_fill import fill
 from cubind._cli.output import console, table
+from cubind._paths import user_path
 
 _FORMAT_VERSION = 1
 _SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
@@ -23,10 +24,12 @@ cache = typer.Typer(name="cache", rich_markup_mode=None)
 
 
 @cache.callback(invoke_without_command=True)
-def _root(context: typer.Context) -> None:
+def _root(context: typer.Context, folder: Folder = None, as_json: AsJson = False) -> None:
     """Measure, list, prune or fill the disk cache of compiled kernels. By default it is measured."""
     if context.invoked_subcommand is None:
-        info()
+        info(folder, as_json)
+    elif folder is not None or as_json:
+        raise typer.BadParameter(f"write --dir and --json after {context.invoked_subcommand}")
 
 
 @cache.command()
@@ -81,7 +84,11 @@ def prune(
     """Remove entries. It is safe while other processes use the cache, and touches no other file."""
     if everything and (size is not None or older_than is not None):
         raise InvalidArgument("--all keeps nothing, so it does not go with --size or --older-than; give one or other")
-    keep_bytes = _core.cache_limit_bytes() if size is None else _core.parse_bytes(size, "--size")
+    keep_bytes = (
+        _core.cache_limit_bytes()
+        if size is None
+        else _core.parse_bytes(size.encode(errors="replace").decode(), "--size")
+    )
     seconds = None if older_than is None else _seconds(older_than)
     store = _core.CacheFolder(_chosen(folder))
     files = store.files()
@@ -99,9 +106,9 @@ cache.command(context_settings={"allow_interspersed_args": False})(fill)
 def _chosen(folder: Path | None) -> Path:
     if folder is None:
         return cache_dir()
-    if not folder.expanduser().is_dir():
+    if not user_path(folder).is_dir():
         raise InvalidArgument(f"--dir {folder} is not a folder; name the one that holds kernels/")
-    return folder.expanduser().absolute()
+    return user_path(folder).absolute()
 
 
 def _seconds(text: str) -> int:

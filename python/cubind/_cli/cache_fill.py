@@ -12,6 +12,7 @@ import typer
 from cubind import Error, InvalidArgument, Spec, Unsupported, _core, _cpu_calls
 from cubind._cache import cache_dir, format_bytes, format_entries, is_writable
 from cubind._invocation import Invocation
+from cubind._paths import user_path
 
 
 def fill(
@@ -27,7 +28,7 @@ def fill(
     arch = _core.arch_of_card(arch)  # An entry for sm_90 would serve no card, since Hopper asks for sm_90a.
     if not program.is_file():
         raise InvalidArgument(f"{program} is not a file; name a Python program")
-    target = cache_dir() if folder is None else folder.expanduser().absolute()
+    target = cache_dir() if folder is None else user_path(folder).absolute()
     if not is_writable(target):
         raise InvalidArgument(f"{target} cannot be written; name another folder with --dir")
     limit = _core.cache_limit_bytes()

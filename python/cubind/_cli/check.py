@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 import typer
 
-from cubind import InvalidArgument, _interception, _module
+from cubind import _interception, _module
 from cubind._check.calls import Options
-from cubind._check.report import load_matplotlib
+from cubind._check.report import error_map_file, load_matplotlib
 from cubind._check.whole import check_function
 from cubind._cli import repro as bundles
 from cubind._cli.target import (
@@ -20,6 +20,7 @@ from cubind._cli.target import (
     make_arguments,
     parse_arguments,
 )
+from cubind._paths import user_path
 
 
 def check(
@@ -44,10 +45,9 @@ def check(
     """Run an op in poisoned, guarded memory, and name its faults. The exit status is 1 if it has any."""
     if error_map is not None:
         load_matplotlib()
-        if error_map.suffix.lower() != ".png" or not error_map.expanduser().parent.is_dir():
-            raise InvalidArgument(f"--error-map is {error_map}; name a .png file in a folder that exists")
+        error_map_file(error_map, "--error-map")
     if repro is not None:
-        bundles.require_empty(repro.expanduser())
+        bundles.require_empty(user_path(repro))
     given = parse_arguments(arguments or [], seed)
     checked, expected = Target.parse(target), None if reference is None else Target.parse(reference)
     options: dict[str, Any] = {"rtol": rtol, "atol": atol, "repeats": repeats, "gradients": gradients}
@@ -64,7 +64,7 @@ def check(
     if repro is not None:
         modules = sorted(sys.modules.keys() - imported)
         run = bundles.Run(checked, expected, given, framework, options, modules, origins)
-        copied = bundles.write_bundle(repro.expanduser(), run, report)
+        copied = bundles.write_bundle(user_path(repro), run, report)
         print(f"\nWrote {repro / 'repro.py'}{', with copies of:' * bool(copied)}", *copied, sep="\n  ")
     if error_map is not None:
         report.save_error_map(error_map)

@@ -112,6 +112,9 @@ class Run:
 def require_empty(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InvalidArgument(f"--repro {folder} exists and is not an empty folder; name a new one")
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        raise InvalidArgument(f"--repro {folder} cannot be made, since {nearest} is no writable folder; name another")
 
 
 def write_bundle(folder: Path, run: Run, report: CheckReport) -> list[Path]:

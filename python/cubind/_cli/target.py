@@ -20,6 +20,7 @@ import numpy as np
 
 from cubind._cli import seeded
 from cubind._errors import InvalidArgument, Unsupported
+from cubind._paths import user_path
 from cubind._spec import Array, to_dtype
 
 TARGET_HELP = "FILE.py:NAME, MODULE:NAME, or a library function such as attention or mxfp8.quantize."
@@ -29,6 +30,7 @@ _ARRAY = re.compile(r"(?P<dtype>\w+)\s*\[(?P<shape>[^\]]*)\]\s*(?::(?P<values>.*
 _SHORT_DTYPE = re.compile(r"(bf|f|i|u)(8|16|32|64)")
 _KINDS = {"bf": "bfloat", "f": "float", "i": "int", "u": "uint"}
 _MAX_ELEMENTS = 2**33
+_MAX_RANK = 32
 
 
 class Framework(enum.StrEnum):
@@ -54,7 +56,7 @@ class Target:
             return cls("cubind", name.lower().removeprefix("cubind.").removeprefix("cb."))
         if not place.lower().endswith(".py"):
             return cls(place, name, Path.cwd())
-        file = Path(place).expanduser().absolute()
+        file = user_path(place).absolute()
         if not file.is_file() or "." in file.stem:
             raise InvalidArgument(f"{place} cannot be imported; name a Python file that has no other dot in its name")
         return cls(file.stem, name, file.parent)
@@ -158,7 +160,7 @@ def _parse_value(text: str, seed: int) -> Any:
     if match := _ARRAY.fullmatch(text):
         return _parse_array(text, match, seed)
     if text.lower().endswith(".npy"):
-        return Path(text).expanduser()
+        return user_path(text)
     words = {"true": True, "false": False, "none": None, "inf": math.inf, "-inf": -math.inf}
     try:
         return words[text.lower()] if text.lower() in words else ast.literal_eval(text)
@@ -171,9 +173,15 @@ def _parse_value(text: str, seed: int) -> Any:
 def _parse_array(text: str, match: re.Match[str], seed: int) -> Random:
     short = _SHORT_DTYPE.fullmatch(name := match["dtype"].lower().replace("fp", "f"))
     dtype = to_dtype(_KINDS[short[1]] + short[2] if short else name, f"{text}: ")
-    sizes = [size.strip() for size in match["shape"].split(",") if size.strip()]
-    if not all(re.fullmatch("[0-9]{1,12}", size) for size in sizes) or math.prod(map(int, sizes)) > _MAX_ELEMENTS:
-        raise InvalidArgument(f"{text}: a shape is whole numbers with commas between them, for at most 2^33 elements")
+    sizes = [size.strip() for size in match["shape"].split(",")]
+    if not sizes[-1]:
+        sizes.pop()
+    is_shape = len(sizes) <= _MAX_RANK and all(re.fullmatch("[0-9]{1,12}", size) for size in sizes)
+    if not is_shape or math.prod(int(size) or 1 for size in sizes) > _MAX_ELEMENTS:
+        raise InvalidArgument(
+            f"{text}: a shape is whole numbers with commas between them, "
+            f"for at most {_MAX_RANK} dimensions and 2^33 elements"
+        )
     if dtype.kind in "OSUMm" or dtype.name.startswith("void"):
         raise InvalidArgument(f"{text}: {dtype} is not a type of numbers")
     start = (seed, tuple(map(int, sizes)), dtype.name)
@@ -181,9 +189,12 @@ def _parse_array(text: str, match: re.Match[str], seed: int) -> Random:
     is_whole = dtype.kind in "biu"
     if values is None and not is_whole:
         return Random(seeded.normal, start)
-    low, _, high = (values or "").partition("..")
+    low, dots, high = (values or "").partition("..")
     try:
-        bounds = [int(bound) if is_whole else float(bound) for bound in (low, high or low)]
+        bounds = [int(bound) if is_whole else float(bound) for bound in (low, high if dots else low)]
+        with np.errstate(over="ignore"):
+            if not np.isfinite(np.array(bounds, float).astype(float if is_whole else dtype)).all():
+                raise OverflowError
         seeded.uniform(0, (1,), dtype.name, *bounds)
     except (ValueError, OverflowError):
         raise InvalidArgument(

@@ -15,6 +15,7 @@ from cubind._check import arrays
 from cubind._cli import target
 from cubind._cli.output import console, table
 from cubind._knobs import Knobs
+from cubind._paths import user_path
 from cubind._tune import session
 from cubind._tune.report import Result
 
@@ -40,7 +41,7 @@ def tune(
         raise InvalidArgument(f"name what to tune: {target.TARGET_HELP}")
     options = session.Options(_parse_knobs(knob) if knob else None, max_configs, timeout, tolerance, force)
     out, settings = console(), _core.PlanSettings.from_environment()
-    for other in [_core.TuningTable.read(file.expanduser()) for file in merge or ()]:
+    for other in [_core.TuningTable.read(user_path(file)) for file in merge or ()]:
         other.save(settings, False)
         out.print(f"Merged {len(other)} entries into {_core.user_table_path(settings, other.card)}")
     if function is None:

@@ -68,7 +68,7 @@ def _differentiable(passes: Passes, *groups: Operands) -> Any:
 
 
 def _ring_size(axis_name: Hashable) -> int:
-    if isinstance(axis_name, tuple | list):
+    if isinstance(axis_name, tuple) or not isinstance(axis_name, Hashable):
         raise InvalidArgument(f"{_OP}: axis_name is {axis_name!r:.80}; name the one axis that splits the sequence")
     try:
         return jax.lax.axis_size(axis_name)

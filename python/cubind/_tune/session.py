@@ -11,6 +11,8 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import numpy as np
+
 from cubind import _core, _knobs
 from cubind._errors import Error, InvalidArgument, Unsupported
 from cubind._knobs import Knobs
@@ -33,6 +35,11 @@ class Options:
     force: bool = False
 
     def __post_init__(self) -> None:
+        for name in ("max_configs", "timeout", "tolerance", "force"):
+            if isinstance(value := getattr(self, name), np.generic):
+                setattr(self, name, value.item())
+        if self.force not in (True, False):
+            raise InvalidArgument(f"autotune: force is {self.force!r:.80}; pass True or False")
         if self.knobs is not None:
             self.knobs = _knobs.checked_knobs("autotune", self.knobs)
         if type(self.max_configs) is not int or self.max_configs < 1:

@@ -1,6 +1,7 @@
 #include "cubind/base/json.h"
 
 #include <algorithm>
+#include <bit>
 #include <charconv>
 #include <set>
 
@@ -17,11 +18,31 @@ void append_utf8(std::string& text, uint32_t point) {
   for (int left = tail - 1; left >= 0; --left) text += static_cast<char>(0x80 | (point >> (6 * left) & 0x3F));
 }
 
+bool is_character(uint32_t point) { return point <= 0x10FFFF && point >> 11 != 0x1B; }
+
+/// The file's text ends up in messages and in Python's strings, which hold nothing else.
+void require_utf8(std::string_view text) {
+  for (size_t at = 0; at < text.size();) {
+    const int ones = std::countl_one(static_cast<uint8_t>(text[at]));
+    const std::string_view bytes = text.substr(at, std::clamp(ones, 1, 4));
+    uint32_t point = static_cast<uint8_t>(bytes.front()) & (0x7FU >> ones);
+    for (const char next : bytes.substr(1)) point = point << 6 | (static_cast<uint8_t>(next) & 0x3FU);
+    std::string encoded;
+    append_utf8(encoded, point);
+    if (!is_character(point) || encoded != bytes) {
+      throw InvalidArgument("line ", 1 + std::ranges::count(text.substr(0, at), '\n'),
+                            " is not UTF-8; save the file in that encoding");
+    }
+    at += bytes.size();
+  }
+}
+
 class Parser {
  public:
   explicit Parser(std::string_view text) : rest_(text) {}
 
   Json document() {
+    require_utf8(rest_);
     Json root = value(0);
     skip_space();
     if (!rest_.empty()) fail("the end of the file");
@@ -30,7 +51,9 @@ class Parser {
 
  private:
   [[noreturn]] void fail(std::string_view expected) const {
-    const std::string_view next = rest_.substr(0, std::min<size_t>(rest_.find('\n'), 20));
+    size_t size = std::min<size_t>(rest_.find('\n'), 20);
+    while (size < rest_.size() && (static_cast<uint8_t>(rest_[size]) & 0xC0U) == 0x80) ++size;  // Whole characters.
+    const std::string_view next = rest_.substr(0, size);
     throw InvalidArgument("line ", line_, ": expected ", expected, ", found ",
                           rest_.empty() ? "the end of the file" : quote_json(next));
   }
@@ -97,7 +120,9 @@ class Parser {
     while (!take("\"")) {
       if (rest_.empty() || static_cast<uint8_t>(rest_.front()) < 0x20) fail("a closing quote");
       if (take("\\")) {
-        append_utf8(text, escaped());
+        const uint32_t point = escaped();
+        if (!is_character(point)) fail("both halves of a surrogate pair");
+        append_utf8(text, point);
       } else {
         text += rest_.front();
         rest_.remove_prefix(1);

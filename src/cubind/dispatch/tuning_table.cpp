@@ -58,7 +58,8 @@ Tuning tuning_of(const Json& entry) {
     if (knob.kind == Json::Kind::kString) {
       tuning.config[knob.name] = knob.text;
     } else {
-      tuning.config[knob.name] = number_of<int64_t>(knob, "an integer or text");
+      tuning.config[knob.name] =
+          number_of<int64_t>(knob, R"(an integer or text; quote any other value, as in "True" or "0.5")");
     }
   }
   return tuning;

@@ -205,7 +205,8 @@ void save_tunings(const TuningTable& table, const PlanSettings& settings, bool o
   }
   if (overwrite) std::erase_if(all.entries, [&](const auto& entry) { return table.entries.contains(entry.first); });
   all.merge(table);
-  write_file(path, all.to_json());
+  const fs::path linked = fs::canonical(path, failure);  // A link to a shared table stays one.
+  write_file(failure ? path : linked, all.to_json());
   ++epoch;
 }
 
