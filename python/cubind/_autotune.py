@@ -59,7 +59,7 @@ def autotune(
 
     report = Report(session.tune(program, options))
     if not report:
-        warnings.warn("autotune: the function ran no cubind op", RuntimeWarning, stacklevel=2)
+        warnings.warn("autotune: the function ran no cubind op, or only on empty arrays", RuntimeWarning, stacklevel=2)
     for result in report:
         if lines := [*([result.summary()] if result.error else []), *result.faults()]:
             warnings.warn("\n  ".join([f"autotune: {result.problem}", *lines]), RuntimeWarning, stacklevel=2)

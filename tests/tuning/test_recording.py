@@ -112,7 +112,16 @@ def test_tuning_is_refused_under_a_trace(transform):
 
 
 @pytest.mark.parametrize(
-    "options", [{"max_configs": 0}, {"timeout": float("nan")}, {"tolerance": "1%"}, {"knobs": {"block": 64}}, {"knobs": {"block": np.array(64)}}, {"force": "no"}], ids=str
+    "options",
+    [
+        {"max_configs": 0},
+        {"timeout": float("nan")},
+        {"tolerance": "1%"},
+        {"knobs": {"block": 64}},
+        {"knobs": {"block": np.array(64)}},
+        {"force": "no"},
+    ],
+    ids=str,
 )
 def test_bad_options_are_refused(options):
     with pytest.raises(cb.InvalidArgument, match=f"autotune: (the knob|{next(iter(options))} is)"):

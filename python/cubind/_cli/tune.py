@@ -54,7 +54,7 @@ def tune(
             results.append(result)
             _print(out, result)
     if not results:
-        raise Error(f"{function} ran no cubind op")
+        raise Error(f"{function} ran no cubind op, or only on empty arrays")
     saved = sum(result.winner is not None for result in results)
     path = _core.user_table_path(settings, settings.target().name)
     out.print(f"Tuned {saved} of {len(results)} problems in {time.monotonic() - started:.1f} s. The table is {path}")

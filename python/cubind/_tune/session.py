@@ -60,7 +60,8 @@ def tune(program: Callable[[], object], options: Options, progress: Progress | N
         with recording.on():
             program()
         problems = recording.problems
-        _check_narrowing(options.knobs or {}, problems)
+        if problems:
+            _check_narrowing(options.knobs or {}, problems)
         for done, problem in enumerate(problems):
 
             def say(text: str, done: int = done, name: str = problem.invocation.name) -> None:
