@@ -30,6 +30,12 @@ function(cubind_sources result)
   set(${result} ${found} PARENT_SCOPE)
 endfunction()
 
+# Parsing these takes a third of most files' time. `make lint` leaves them out, so it still finds a missing include.
+function(cubind_precompile_headers target)
+  target_precompile_headers(${target} PRIVATE <algorithm> <filesystem> <functional> <map> <memory> <mutex> <optional>
+                            <span> <sstream> <string> <variant> <vector> ${ARGN})
+endfunction()
+
 # The lower layers also serve the program that compiles the portable kernels.
 cubind_sources(lower_sources base plan driver)
 add_library(cubind_lower OBJECT ${lower_sources})
@@ -37,6 +43,8 @@ target_include_directories(cubind_lower PUBLIC src)
 target_include_directories(cubind_lower SYSTEM PRIVATE ${CUBIND_CUDA_INCLUDE_DIRS})
 target_compile_options(cubind_lower PUBLIC ${CUBIND_WARNINGS} -fno-semantic-interposition)
 target_link_libraries(cubind_lower PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+
+cubind_precompile_headers(cubind_lower)
 
 add_executable(cubind_precompile cmake/precompile.cpp)
 target_link_libraries(cubind_precompile PRIVATE cubind_lower)
@@ -49,7 +57,8 @@ add_library(cubind SHARED ${upper_sources} ${embedded_headers} ${embedded_images
 add_library(cubind::cubind ALIAS cubind)
 # Lets the compiler vectorize loops that choose between floats. No result changes.
 set_source_files_properties(src/cubind/ops/mxfp8/cpu.cpp src/cubind/ops/mxfp8/cpu_prologue.cpp
-                            PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
+                            PROPERTIES COMPILE_OPTIONS -fno-trapping-math SKIP_PRECOMPILE_HEADERS ON)
+cubind_precompile_headers(cubind)
 target_include_directories(cubind PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src>)
 target_compile_features(cubind PUBLIC cxx_std_20)
 target_link_libraries(cubind PRIVATE cubind_lower)
@@ -65,7 +74,9 @@ if(CUBIND_PYTHON)
   # nanobind builds for size, but these are on the path of every eager call.
   set(eager_sources call_key dlpack eager framework launcher)
   list(TRANSFORM eager_sources REPLACE "(.+)" "src/cubind/frontends/python/\\1.cpp")
-  set_source_files_properties(${eager_sources} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)
+  set_source_files_properties(${eager_sources} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>
+                              SKIP_PRECOMPILE_HEADERS ON)
+  cubind_precompile_headers(_core <nanobind/nanobind.h>)
   set(CUBIND_XLA_INCLUDE_DIR "${xla_include_dir}" CACHE PATH "The XLA FFI headers of the oldest supported jaxlib")
   target_include_directories(_core SYSTEM PRIVATE ${CUBIND_XLA_INCLUDE_DIR})
   target_compile_options(_core PRIVATE ${CUBIND_WARNINGS})

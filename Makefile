@@ -41,7 +41,9 @@ lint: $(call needs,lint) build-tests
 	ruff format --check
 	mypy
 	@echo clang-tidy
-	@printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | xargs -n 1 -P $$(nproc) clang-tidy -p $(BUILD) --quiet
+	@mkdir -p $(BUILD)/lint
+	@sed -E 's/ -Winvalid-pch .*cmake_pch\.hxx(\\")?//' $(BUILD)/compile_commands.json > $(BUILD)/lint/compile_commands.json
+	@printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | xargs -n 1 -P $$(nproc) clang-tidy -p $(BUILD)/lint --quiet
 
 format: $(call needs,lint)
 	@clang-format -i $(CXX_FILES)

@@ -25,6 +25,7 @@ endif()
 file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
 add_executable(cubind_tests ${test_sources})
 target_link_libraries(cubind_tests PRIVATE cubind_stand_in GTest::gtest)
+cubind_precompile_headers(cubind_tests <gtest/gtest.h>)
 cmake_path(GET CUBIND_BUILD_NVRTC PARENT_PATH nvrtc_dir)
 cmake_path(GET nvrtc_dir PARENT_PATH cuda_root)
 target_compile_definitions(cubind_tests PRIVATE CUBIND_SOURCE_DIR="${PROJECT_SOURCE_DIR}"
