@@ -30,4 +30,9 @@ std::vector<std::string> op_names() {
   return names;
 }
 
+std::optional<std::string> why_too_old(const DeviceInfo& gpu, int lowest_sm) {
+  if (gpu.arch.sm < lowest_sm) return concat("needs sm_", lowest_sm, " or later, found sm_", gpu.arch.sm);
+  return std::nullopt;
+}
+
 }  // namespace cubind

@@ -34,6 +34,9 @@ struct GpuBackend {
   std::function<void(const Call&, const DeviceInfo&, Plan&)> plan;
 };
 
+/// The reason to decline a card that is older than `lowest_sm`.
+std::optional<std::string> why_too_old(const DeviceInfo& gpu, int lowest_sm);
+
 /// A setting of the tuned backend that changes speed but not results.
 struct Knob {
   std::string name;

@@ -142,7 +142,7 @@ class PortablePlanner final : public Planner {
 };
 
 std::optional<std::string> why_not(const Call& call, const DeviceInfo& gpu) {
-  if (gpu.arch.sm < 80) return concat("needs sm_80 or later, found sm_", gpu.arch.sm);
+  if (auto reason = why_too_old(gpu, 80)) return reason;
   const Problem problem = make_problem(call);
   if (problem.dtype != DType::kBfloat16 && problem.dtype != DType::kFloat16) {
     return concat("needs bfloat16 or float16, found ", problem.dtype, "; convert q, k and v");

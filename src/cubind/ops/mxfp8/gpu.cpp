@@ -146,19 +146,13 @@ void require_vectors(Plan& plan, const Problem& problem, const Tiling& tiling) {
   }
 }
 
-/// As a packed::Type.
-const char* type_name(DType dtype) {
-  if (dtype == DType::kFloat32) return "kFp32";
-  return dtype == DType::kBfloat16 ? "kBf16" : "kFp16";
-}
-
-const char* type_name(const Buffer* buffer) { return type_name(buffer != nullptr ? buffer->dtype : DType::kFloat32); }
+const char* type_name(const Buffer* buffer) { return packed_type(buffer != nullptr ? buffer->dtype : DType::kFloat32); }
 
 Defines defines_of(const Problem& problem, const Tiling& tiling) {
   const std::vector<int> fields = {
       tiling.lanes_across,   tiling.thread_rows, tiling.warps_across, tiling.warps_down,         tiling.aligned ? 1 : 0,
       tiling.staged ? 1 : 0, tiling.load_hint,   tiling.store_hint,   tiling.prefetches ? 1 : 0, tiling.width};
-  return {{"CUBIND_WIDE", type_name(problem.wide)},
+  return {{"CUBIND_WIDE", packed_type(problem.wide)},
           {"CUBIND_TILING", join(fields, ",")},
           {"CUBIND_OPTIONS", join(fields_of(problem.options), ",")}};
 }
@@ -240,10 +234,7 @@ void plan_portable(Cast cast, const Call& call, const DeviceInfo& gpu, Plan& pla
 }
 
 auto needs_sm(int lowest) {
-  return [lowest](const Call& /*call*/, const DeviceInfo& gpu) -> std::optional<std::string> {
-    if (gpu.arch.sm < lowest) return concat("needs sm_", lowest, " or later, found sm_", gpu.arch.sm);
-    return std::nullopt;
-  };
+  return [lowest](const Call& /*call*/, const DeviceInfo& gpu) { return why_too_old(gpu, lowest); };
 }
 
 }  // namespace

@@ -154,4 +154,9 @@ Problem problem_of(Cast cast, const Call& call) {
   }
 }
 
+const char* packed_type(DType dtype) {
+  if (dtype == DType::kFloat32) return "kFp32";
+  return dtype == DType::kBfloat16 ? "kBf16" : "kFp16";
+}
+
 }  // namespace cubind::mxfp8

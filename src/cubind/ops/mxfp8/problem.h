@@ -57,4 +57,7 @@ struct Problem {
 /// Checks the attributes, and the operands' types and ranks. Their sizes are for the op's guards.
 Problem problem_of(Cast cast, const Call& call);
 
+/// The name of a wide type in the kernels' packed::Type.
+const char* packed_type(DType dtype);
+
 }  // namespace cubind::mxfp8

@@ -39,10 +39,7 @@ void plan_projection(const Call& call, const DeviceInfo& gpu, Plan& plan) {
          {head_argument(problem, plan), type_argument(problem.table_dtype)}, gpu, plan);
 }
 
-std::optional<std::string> why_not(const Call& /*call*/, const DeviceInfo& gpu) {
-  if (gpu.arch.sm < 80) return concat("needs sm_80 or later, found sm_", gpu.arch.sm);
-  return std::nullopt;
-}
+std::optional<std::string> why_not(const Call& /*call*/, const DeviceInfo& gpu) { return why_too_old(gpu, 80); }
 
 }  // namespace
 

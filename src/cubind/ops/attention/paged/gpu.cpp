@@ -147,7 +147,7 @@ void plan_portable(const Call& call, const DeviceInfo& gpu, Plan& plan) {
 }
 
 std::optional<std::string> why_not(const Call& call, const DeviceInfo& gpu) {
-  if (gpu.arch.sm < 80) return concat("needs sm_80 or later, found sm_", gpu.arch.sm);
+  if (auto reason = why_too_old(gpu, 80)) return reason;
   const Problem problem = make_problem(call);
   if (problem.dtype == DType::kFloat32) return "needs bfloat16 or float16, found float32; convert q and the pages";
   if (!problem.dim.known() || !((problem.dim % 8 == 0) & (problem.dim <= 256)).surely()) {

@@ -11,10 +11,7 @@ namespace cubind::mxfp8 {
 namespace sm90 {
 namespace {
 
-std::string type_name(DType dtype) {
-  if (dtype == DType::kFloat32) return "cubind::packed::Type::kFp32";
-  return dtype == DType::kBfloat16 ? "cubind::packed::Type::kBf16" : "cubind::packed::Type::kFp16";
-}
+std::string type_name(DType dtype) { return concat("cubind::packed::Type::", packed_type(dtype)); }
 
 template <class... Arguments>
 std::string instance(std::string_view name, const Arguments&... arguments) {
