@@ -109,6 +109,7 @@ WORKLOADS = {
     "attention_64": lambda: attention(64, 128),
     "attention_dense": lambda: attention(None, 64),
     "attention_portable": lambda: attention(128, 96, backend="portable"),
+    "attention_portable_64": lambda: [attention(64, 64, backend="portable", deterministic=d) for d in (False, True)],
     "user_kernels": user_kernels,
     "mxfp8_tuned": lambda: mxfp8("tuned"),
     "mxfp8_portable": lambda: mxfp8("portable"),

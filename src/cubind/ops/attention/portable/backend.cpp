@@ -72,7 +72,7 @@ class PortablePlanner final : public Planner {
       launch_on_rows("dq", "portable_backward_queries", tile_tokens, 2, tiling_.backward_smem_bytes(tile_tokens),
                      {statistics, plan().buffer("dq")});
     } else {
-      launch("dkv", "round_dq", row_tiles(), 256, {params(), statistics, dq_sums, plan().buffer("dq")});
+      launch("dkv", "round_dq", row_tiles(), 128, {params(), statistics, dq_sums, plan().buffer("dq")});
     }
   }
 

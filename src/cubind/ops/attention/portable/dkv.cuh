@@ -9,13 +9,15 @@ namespace cubind::attention {
 
 using ColumnSmem = StepSmem<ColumnWork<kStep>>;
 
-/// A step's dq is cut into eight patches, for one warp each. Their fp32 sums lie in the order in which its registers
+/// A step's dq is cut into four patches, for one warp each. Their fp32 sums lie in the order in which its registers
 /// hold them, so that every access is contiguous.
 struct Patch {
-  static constexpr int kCount = 8;
-  static constexpr int kColumns = 32;
-  static constexpr int kMatrices = kStep * kDim / kCount / kColumns / 16;
+  static constexpr int kCount = 4;
+  static constexpr int kMatrices = 2;
+  static constexpr int kColumns = kStep * kDim / kCount / kMatrices / 16;
   static constexpr int kValues = kColumns / 2;
+  /// So many of a lane's sums lie side by side: those that one instruction can add.
+  static constexpr int kRun = __CUDA_ARCH__ >= 900 ? 4 : 1;
   using Values = float[kMatrices][kValues];
 
   uint32_t index;
@@ -23,51 +25,57 @@ struct Patch {
   __device__ __forceinline__ int row() const { return index % (kStep / 16 / kMatrices) * 16 * kMatrices; }
   __device__ __forceinline__ int column() const { return index / (kStep / 16 / kMatrices) * kColumns; }
 
-  /// This lane's first sum; the others are 32 apart. `step_row` is as RowStatistics::offset gives it.
+  /// This lane's first run of sums; the others are 32 runs apart. `step_row` is as RowStatistics::offset gives it.
   __device__ __forceinline__ float* sums_in(float* dq_sums, int64_t step_row) const {
-    return dq_sums + step_row * kDim + index * (kMatrices * kValues * 32) + lane_index();
+    return dq_sums + step_row * kDim + index * (kMatrices * kValues * 32) + kRun * lane_index();
   }
 };
 
-/// Adds d_scores times k, for one pair's keys.
-__device__ __forceinline__ void add_keys(Patch::Values& dq, const Patch& patch, const PairSmem& pair) {
+/// Adds d_scores times k, for the keys of kPairs pairs.
+template <int kPairs>
+__device__ __forceinline__ void add_keys(Patch::Values& dq, const Patch& patch, const PairSmem* pairs) {
   // Transposed, a square's matrices must come in the order 0, 2, 1, 3.
   const uint32_t place = threadIdx.x / 8 % 2 * 2 + threadIdx.x / 16 % 2;
-  const uint32_t d_scores = shared_address(pair.d_scores[0][patch.row() / 4 + place]) + threadIdx.x % 8 * 16;
-  const Squares k = Squares::down(shared_address(pair.held[kOfScores]));
-  const uint32_t k_squares[2] = {k.at(0, patch.column()), k.at(0, patch.column() + 16)};
+  const uint32_t d_scores = shared_address(pairs->d_scores[0][patch.row() / 4 + place]) + threadIdx.x % 8 * 16;
+  const Squares k = Squares::down(shared_address(pairs->held[kOfScores])).from_column(patch.column());
 #pragma unroll
-  for (int keys = 0; keys < kStacked; ++keys) {
+  for (int at = 0; at < kPairs * kStacked; ++at) {
+    const uint32_t pair_bytes = at / kStacked * sizeof(PairSmem);
+    const int keys = at % kStacked;
     uint32_t a[Patch::kMatrices][4];
 #pragma unroll
     for (int matrix = 0; matrix < Patch::kMatrices; ++matrix) {
-      load_matrices_transposed(a[matrix], d_scores + keys * sizeof(pair.d_scores[0]) + matrix * 512);
+      load_matrices_transposed(a[matrix], d_scores + pair_bytes + keys * sizeof(pairs->d_scores[0]) + matrix * 512);
     }
 #pragma unroll
-    for (int square = 0; square < 2; ++square) {
+    for (int column = 0; column < Patch::kColumns; column += 16) {
       uint32_t b[4];
-      load_matrices_transposed(b, k_squares[square] + 16 * keys * kRowBytes);
-      add_squares(dq, 16 * square, a, 0, b);
+      load_matrices_transposed(b, k.at(16 * keys, column) + pair_bytes);
+      add_squares(dq, column, a, 0, b);
     }
   }
 }
 
+/// Adds a step's dq to the sums. The block's last warps take a patch each.
 __device__ __forceinline__ void add_dq(const Params& params, ColumnSmem& smem, float* dq_sums, int code) {
-#pragma unroll 1
-  for (Patch patch{static_cast<uint32_t>(uniform(threadIdx.x / 32))}; patch.index < Patch::kCount;
-       patch.index += blockDim.x / 32) {
-    if (patch.column() >= params.dim) break;
-    Patch::Values dq = {};
-#pragma unroll 1
-    for (int pair = 0; pair < pair_count(); pair += 2) {
-      add_keys(dq, patch, smem.pairs()[pair]);
-      add_keys(dq, patch, smem.pairs()[pair + 1]);
-    }
-    float* sums = patch.sums_in(dq_sums, smem.work.row_of(code));
+  const Patch patch{uniform(threadIdx.x / 32) + Patch::kCount - blockDim.x / 32};
+  if (patch.index >= Patch::kCount || patch.column() >= params.dim) return;
+  Patch::Values dq = {};
+  // With no loop, the loads for one pair run beside the products of the one before.
+  if (pair_count() == 4) {
+    add_keys<4>(dq, patch, smem.pairs());
+  } else {
+    add_keys<2>(dq, patch, smem.pairs());
+  }
+  float* sums = patch.sums_in(dq_sums, smem.work.row_of(code));
 #pragma unroll
-    for (int at = 0; at < Patch::kMatrices * Patch::kValues; ++at) {
-      atomicAdd(sums + 32 * at, dq[at / Patch::kValues][at % Patch::kValues]);
-    }
+  for (int at = 0; at < Patch::kMatrices * Patch::kValues; at += Patch::kRun) {
+    const float* run = dq[at / Patch::kValues] + at % Patch::kValues;
+#if __CUDA_ARCH__ >= 900
+    atomicAdd(reinterpret_cast<float4*>(sums + 32 * at), float4{run[0], run[1], run[2], run[3]});
+#else
+    atomicAdd(sums + 32 * at, *run);
+#endif
   }
 }
 
@@ -84,10 +92,22 @@ __global__ void __launch_bounds__(256, 1)
 #pragma unroll 1
   for (int previous = -1;;) {
     const int code = next_step(params, work, walk);
-    if (code >= 0) {
-      if (previous < 0) warp.copy_held(key_source(params, warp.product(), work.batch, work.head));
-      warp.copy_statistics(statistics, work.row_of(code), kStep);
-      warp.copy_step(code);
+    if (previous < 0 && code >= 0) warp.copy_held(key_source(params, warp.product(), work.batch, work.head));
+    // These warps end a step first, and find their addresses while they would wait.
+    const bool loads = warp.product() == kOfScores && code >= 0;
+    Source sources[2];
+    int count;
+    if (loads) {
+#pragma unroll
+      for (int product = 0; product < 2; ++product) sources[product] = work.source(product, code);
+      count = work.count(code);
+    }
+    __syncthreads();
+    if (loads) {
+#pragma unroll
+      for (int product = 0; product < 2; ++product) warp.copy_step(product, sources[product], count);
+#pragma unroll
+      for (int product = 0; product < 2; ++product) warp.copy_statistics(product, statistics, work.row_of(code), kStep);
     }
     if (previous >= 0 && dq_sums != nullptr) add_dq(params, smem, dq_sums, previous);
     if (code < 0) break;
@@ -115,7 +135,7 @@ __global__ void __launch_bounds__(32 * Patch::kCount)
     Patch::Values values;
 #pragma unroll
     for (int at = 0; at < Patch::kMatrices * Patch::kValues; ++at) {
-      values[at / Patch::kValues][at % Patch::kValues] = __ldcs(sums + 32 * at);
+      values[at / Patch::kValues][at % Patch::kValues] = __ldcs(sums + 32 * (at - at % Patch::kRun) + at % Patch::kRun);
     }
 #pragma unroll
     for (int eight = 0; eight < 2 * Patch::kMatrices; ++eight) {

@@ -22,11 +22,12 @@ __global__ void __launch_bounds__(128, 2)
     if (code < 0) break;
     if (first) {
       warp.copy_held(query_source(params, warp.product(), work.batch, work.head));
-      warp.copy_statistics(statistics, statistics.offset(params, work.batch, work.head, work.held.begin),
-                           grid.tile_tokens);
+      warp.copy_statistics(warp.product(), statistics,
+                           statistics.offset(params, work.batch, work.head, work.held.begin), grid.tile_tokens);
     }
-    warp.copy_step(code);
+    warp.copy_step(warp.product(), work.source(warp.product(), code), work.count(code));
     warp.take_step(code, false);
+    __syncthreads();
   }
   if (warp.has_sums()) warp.store(dq, params.q_strides, params.q_len);
 }

@@ -28,7 +28,7 @@ struct PairSmem {
   };
 };
 
-/// portable.cpp reserves its size. A PairSmem for each pair follows it.
+/// backend.cpp reserves its size. A PairSmem for each pair follows it.
 template <class Work>
 struct alignas(256) StepSmem {
   Element streamed[2][kStep][kDim];  ///< By Product.
@@ -65,26 +65,27 @@ class PairedWarp {
   }
 
   /// Of `count` queries, from this RowStatistics::offset.
-  __device__ __forceinline__ void copy_statistics(const RowStatistics& statistics, int64_t row, int count) const {
-    const float* from = (product_ == kOfScores ? statistics.lse : statistics.minus_delta) + row;
+  __device__ __forceinline__ void copy_statistics(int product, const RowStatistics& statistics, int64_t row,
+                                                  int count) const {
+    const float* from = (product == kOfScores ? statistics.lse : statistics.minus_delta) + row;
     const int at = 4 * lane_index();
-    if (pair_ == 0 && at < count) copy_async(shared_address(&smem_.statistics[product_][at]), from + at);
+    if (pair_ == 0 && at < count) copy_async(shared_address(&smem_.statistics[product][at]), from + at);
   }
 
-  __device__ __forceinline__ void copy_step(int code) const {
+  /// One warp of each pair calls it.
+  __device__ __forceinline__ void copy_step(int product, const Source& source, int count) const {
     constexpr int kRows = kStep / 4;
-    const Source source = smem_.work.source(product_, code);
-    const int count = smem_.work.count(code);
 #pragma unroll 1
     for (int row = pair_ * kRows; row < kStep; row += pair_count() * kRows) {
-      copy_rows<kRows>(shared_address(smem_.streamed[product_]), row, source, count);
+      copy_rows<kRows>(shared_address(smem_.streamed[product]), row, source, count);
     }
-    commit_copies();
   }
 
-  /// Waits for the copies. When it returns, the whole block is done with the streamed tiles.
+  /// Waits for the copies. A barrier must come between this and the next ones.
   __device__ __forceinline__ void take_step(int code, bool keeps_d_scores) {
+    commit_copies();
     wait_for_copies<0>();
+    // Named barriers could let the warps of kOfScores start early. That gains 2 to 5%, but compute-sanitizer objects.
     __syncthreads();
     WarpValues<kStep> dots;
     dot_products(dots, shared_address(own().held[product_]), shared_address(smem_.streamed[product_]),
@@ -109,7 +110,6 @@ class PairedWarp {
       if (product_ == kOfValues && keeps_d_scores) keep(weights);
       add_weighted(sums_, weights, shared_address(smem_.streamed[1 - product_]), width_of(1 - product_));
     }
-    __syncthreads();
   }
 
   /// Writes the held tile's rows that lie below `length`.

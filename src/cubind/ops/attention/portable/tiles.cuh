@@ -72,6 +72,13 @@ class Squares {
     return (address_ ^ column % 64 * 2) + column / 64 * 128 + row * kRowBytes;
   }
 
+  /// Squares whose columns count from this one. Theirs must share no bit with it.
+  __device__ __forceinline__ Squares from_column(int column) const {
+    Squares moved = *this;
+    moved.address_ = at(0, column);
+    return moved;
+  }
+
  private:
   __device__ __forceinline__ Squares(uint32_t tile, uint32_t row, uint32_t chunk)
       : address_(tile + row * kRowBytes + (chunk ^ row % 8) * 16) {}
