@@ -41,7 +41,7 @@ DeviceInfo DeviceInfo::typical(Arch arch) {
   int64_t smem_kib = 99;
   if (arch.sm == 75) smem_kib = 64;
   if (arch.sm == 80 || arch.sm == 87) smem_kib = 163;
-  if (arch.sm >= 90 && arch.sm < 120) smem_kib = 227;
+  if (arch.sm >= 90 && arch.sm < 120) smem_kib = kHopperSmemBytes / 1024;
   return {.name = arch.name(), .arch = arch, .sm_count = arch.sm < 100 ? 144 : 256, .smem_bytes = smem_kib * 1024};
 }
 

@@ -20,6 +20,9 @@ struct Arch {
   bool operator==(const Arch&) const = default;
 };
 
+/// The most shared memory that one block can have on sm_90.
+inline constexpr int kHopperSmemBytes = 227 * 1024;
+
 struct DeviceInfo {
   std::string name;
   Arch arch;

@@ -95,12 +95,14 @@ Tiling default_tiling(Cast cast, const Problem& problem) {
     return {
         .lanes_across = 32, .thread_rows = 2, .warps_across = 4, .warps_down = whole_sectors ? 2 : 1, .staged = false};
   }
-  // A tile should fill whole sectors of the scales: swizzled ones lie in squares, and plain ones in rows.
-  const bool square = problem.options.swizzled;
+  // A tile should fill whole sectors of the scales: swizzled ones lie in squares, and plain ones in rows. With rows
+  // that end inside a sector, it matters more that a tile is wide.
+  const bool square = problem.options.swizzled && whole_sectors;
   return {.lanes_across = 8,
           .warps_across = square ? 4 : (whole_sectors ? 16 : 8),
           .warps_down = square ? 2 : 1,
-          .staged = !whole_sectors};
+          .staged = !whole_sectors,
+          .store_hint = !whole_sectors && problem.options.rowwise && problem.options.colwise ? 1 : 0};
 }
 
 Tiling tuned_tiling(Cast cast, const Call& call, const Problem& problem) {
@@ -139,7 +141,8 @@ Tiling tuned_tiling(Cast cast, const Call& call, const Problem& problem) {
 int default_prefetch_mb(Cast cast, const Problem& problem) {
   if (problem.is_norm()) return 4;
   if (problem.form.gated && !problem.form.backward) return 0;
-  return needs_whole_columns(cast, problem) && (problem.has_prologue() || has_many_groups(problem)) ? 4 : 0;
+  const bool is_slow = problem.has_prologue() || has_many_groups(problem) || (problem.n % 32 != 0).surely();
+  return needs_whole_columns(cast, problem) && is_slow ? 4 : 0;
 }
 
 void set_prefetch(CastTiling& chosen, Cast cast, const Call& call, const Problem& problem) {

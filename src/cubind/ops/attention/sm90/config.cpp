@@ -53,7 +53,7 @@ class Chooser {
   /// Takes as many stages as fit, up to `wanted`, unless the knob says how many.
   void fit_stages(BlockConfig& config, std::string_view name, int fewest, int wanted, int64_t fixed_bytes,
                   int64_t stage_bytes) const {
-    const int64_t limit = 227 / config.teams() * kKib;
+    const int64_t limit = kHopperSmemBytes / kKib / config.teams() * kKib;
     const auto most = static_cast<int>((limit - kBookkeepingBytes - fixed_bytes) / stage_bytes);
     config.stages = knob(name, std::min(wanted, most));
     require(config.stages >= fewest && config.stages <= most, name,
@@ -70,11 +70,11 @@ class Chooser {
     require(problem_.block_size == 0 || config.warpgroups == block_ / 64, "forward_warpgroups",
             concat("a mask with blocks of ", block_, " needs ", block_ / 64));
     require(config.warpgroups < 3 || dim_ == 64, "forward_warpgroups", "three have registers enough only for dim 64");
-    config.blocks_per_step = knob("forward_step_keys", 128) / block_;
+    config.blocks_per_step = knob("forward_step_keys", dim_ == 128 ? block_ : 128) / block_;
     require(config.blocks_per_step > 0, "forward_step_keys", concat("a step takes whole blocks of ", block_));
     share_registers(config, "forward_q_in_registers", config.warpgroups < 3, 72);
     config.take_turns = knob("forward_take_turns", config.warpgroups == 2 ? 1 : 0) != 0;
-    config.overlap_softmax = knob("forward_overlap_softmax", config.warpgroups == 2 ? 0 : 1) != 0;
+    config.overlap_softmax = knob("forward_overlap_softmax", config.warpgroups == 3 ? 1 : 0) != 0;
     fit_stages(config, "forward_stages", 2, 6, tile_bytes(int64_t{64} * config.warpgroups),
                tile_bytes(int64_t{config.blocks_per_step} * block_));
     return config;
