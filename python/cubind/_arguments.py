@@ -13,9 +13,6 @@ from cubind import _core
 from cubind._errors import InvalidArgument
 from cubind._spec import Dim, Spec, dtype_name, to_dtype
 
-_MAX_ARGUMENT_BYTES = 32764
-_MAX_STRUCT_DEPTH = 16
-
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False, eq=False)
 class Buffer(Spec):
@@ -101,12 +98,12 @@ def to_argument(plan: _core.Plan, value: Any, where: str) -> _core.Argument:
 def _check_struct(fields: tuple[Any, ...], where: str) -> None:
     """Tuples may share their parts, so a few can stand for more fields than could ever be converted and laid out."""
     level = [fields]
-    for _ in range(_MAX_STRUCT_DEPTH):
-        if sum(map(len, level)) > _MAX_ARGUMENT_BYTES:
-            raise InvalidArgument(f"{where} passes the limit of {_MAX_ARGUMENT_BYTES} bytes of arguments")
+    for _ in range(_core.max_struct_depth):
+        if sum(map(len, level)) > _core.max_argument_bytes:
+            raise InvalidArgument(f"{where} passes the limit of {_core.max_argument_bytes} bytes of arguments")
         if not (level := [field for struct in level for field in struct if isinstance(field, tuple)]):
             return
-    raise InvalidArgument(f"{where}: structs may nest {_MAX_STRUCT_DEPTH} deep")
+    raise InvalidArgument(f"{where}: structs may nest {_core.max_struct_depth} deep")
 
 
 def _address(plan: _core.Plan, value: Buffer | Pointer, where: str) -> tuple[Buffer, Dim]:

@@ -13,6 +13,8 @@ _Path: TypeAlias = str | os.PathLike[str]
 # module.cpp
 
 version: str
+max_argument_bytes: int
+max_struct_depth: int
 
 def xla_gpu_target() -> tuple[str, dict[str, Any]]: ...
 def xla_cpu_target() -> tuple[str, dict[str, Any]]: ...

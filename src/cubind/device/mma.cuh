@@ -73,6 +73,17 @@ __device__ __forceinline__ void copy_async_or_zeros(uint32_t to_address, const v
                : "memory");
 }
 
+/// The same, and L2 fetches the aligned 256 bytes around the source at once.
+__device__ __forceinline__ void copy_async_fetching_256(uint32_t to_address, const void* from, int size_bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to_address), "l"(from), "r"(size_bytes)
+               : "memory");
+}
+
+/// The same for 4 aligned bytes.
+__device__ __forceinline__ void copy_word_async(uint32_t to_address, const void* from, int size_bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to_address), "l"(from), "r"(size_bytes) : "memory");
+}
+
 /// Unless `wanted`, reads nothing and writes 16 zeros. It takes fewer instructions than a size of 0 or 16.
 __device__ __forceinline__ void copy_async_if(bool wanted, uint32_t to_address, const void* from) {
   asm volatile(

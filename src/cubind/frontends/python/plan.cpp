@@ -5,6 +5,7 @@
 #include "cubind/driver/device.h"
 #include "cubind/frontends/python/casters.h"
 #include "cubind/jit/binary.h"
+#include "cubind/plan/packing.h"
 
 namespace cubind::python {
 namespace {
@@ -70,6 +71,8 @@ void bind_argument(nb::module_& module) {
 }  // namespace
 
 void bind_plan(nb::module_& module) {
+  module.attr("max_argument_bytes") = kMaxArgumentBytes;
+  module.attr("max_struct_depth") = kMaxStructDepth;
   bind_argument(module);
   const auto any = nb::arg().none();  // None then gets our message, and not that of nanobind.
   nb::class_<Plan>(module, "Plan")

@@ -51,28 +51,17 @@ __device__ __forceinline__ void sum_dq(const Params& params, const RowStatistics
 
 __device__ __forceinline__ void sum_and_store_dq(const Params& params, const RowStatistics& statistics, DqSmem& smem,
                                                  int warpgroup, Element* dq) {
-  RingPosition<1> resident_at;
   RingPosition<kStages> at;
-  while (true) {
-    smem.resident_ring.take(resident_at);
-    RowWork work = smem.work;
-    const auto status = static_cast<Status>(uniform(static_cast<int>(work.status)));
-    if (status == Status::kFinished) return;
-    work.first_query += warpgroup * kFragmentRows;
+  take_works(smem, warpgroup, [&](const RowWork& work, bool is_busy) {
     float sums[kDim / 2];
     clear(sums);
-    if (status == Status::kBusy) {
-      sum_dq(params, statistics, smem, work, warpgroup, at, sums);
-    } else {
-      smem.resident_ring.release(0);
-    }
+    if (is_busy) sum_dq(params, statistics, smem, work, warpgroup, at, sums);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int token = work.first_query + fragment_row() + 8 * half;
       store_row(query_row(params, dq, work.batch, work.head, token), sums, half, params.scale);
     }
-    __syncwarp();
-  }
+  });
 }
 
 __global__ void __launch_bounds__(kThreads, 1)

@@ -87,22 +87,12 @@ __device__ __forceinline__ void attend(const Params& params, ForwardSmem& smem, 
 __device__ __forceinline__ void attend_and_store(const Params& params, ForwardSmem& smem, int warpgroup, Element* out,
                                                  float* lse) {
   const Turns turns(warpgroup);
-  RingPosition<1> resident_at;
   RingPosition<kStages> at;
-  while (true) {
-    smem.resident_ring.take(resident_at);
-    RowWork work = smem.work;
-    const auto status = static_cast<Status>(uniform(static_cast<int>(work.status)));
-    if (status == Status::kFinished) return turns.finish();
-    work.first_query += warpgroup * kFragmentRows;
+  take_works(smem, warpgroup, [&](const RowWork& work, bool is_busy) {
     Softmax softmax;
     float sums[kDim / 2];
     clear(sums);
-    if (status == Status::kBusy) {
-      attend(params, smem, work, warpgroup, turns, at, softmax, sums);
-    } else {
-      smem.resident_ring.release(0);
-    }
+    if (is_busy) attend(params, smem, work, warpgroup, turns, at, softmax, sums);
     const float sink =
         kHasSinks ? __ldg(params.data_of(params.sinks, work.batch, params.heads) + work.head) : -infinity();
 #pragma unroll
@@ -114,8 +104,8 @@ __device__ __forceinline__ void attend_and_store(const Params& params, ForwardSm
         lse[int64_t{work.batch * params.heads + work.head} * params.q_len + token] = row.lse;
       }
     }
-    __syncwarp();
-  }
+  });
+  turns.finish();
 }
 
 __global__ void __launch_bounds__(kThreads, 1)

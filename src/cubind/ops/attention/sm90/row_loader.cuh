@@ -51,6 +51,23 @@ struct RowSmem {
   }
 };
 
+/// A math warpgroup's side. It calls `take(work, is_busy)` with its own rows of each work, until there is no more.
+/// A busy work's queries are for `take` to release.
+template <class Smem, class Take>
+__device__ __forceinline__ void take_works(Smem& smem, int warpgroup, const Take& take) {
+  RingPosition<1> at;
+  while (true) {
+    smem.resident_ring.take(at);
+    RowWork work = smem.work;
+    const auto status = static_cast<Status>(uniform(static_cast<int>(work.status)));
+    if (status == Status::kFinished) return;
+    work.first_query += warpgroup * kFragmentRows;
+    if (status != Status::kBusy) smem.resident_ring.release(0);
+    take(work, status == Status::kBusy);
+    __syncwarp();
+  }
+}
+
 template <int kQueryTiles>
 class RowLoader {
  public:

@@ -10,7 +10,6 @@ namespace cubind::mxfp8 {
 namespace {
 
 constexpr std::array kResultTypes = {DType::kBfloat16, DType::kFloat32, DType::kFloat16};
-constexpr int64_t kMaxSize = (int64_t{1} << 31) - 1024;
 
 /// Reads the inputs of one call, whose leading dimensions broadcast as in NumPy, after those that vmap has added.
 class InputReader {
@@ -105,7 +104,7 @@ class InputReader {
   [[nodiscard]] Product product_of(const Factor& a, const Factor& b) const {
     Product result{
         .batch_shape = batch_, .batch = product(batch_), .m = a.lines, .n = b.lines, .k = k_of(a), .a = a, .b = b};
-    guards_.require(max(max(result.batch, result.k), max(result.m, result.n)) < kMaxSize,
+    guards_.require(max(max(result.batch, result.k), max(result.m, result.n)) < kMaxProductSize,
                     "each size must be below 2^31 - 1024; split the call",
                     {{"batch", result.batch}, {"m", result.m}, {"n", result.n}, {"k", result.k}});
     return result;
@@ -131,7 +130,7 @@ void fold_batch_into_rows(Product& problem) {
   const auto is_whole = [&](const BatchedInput& input) { return input.matrices.same_as(problem.batch); };
   if (!a.scales || !problem.b.scales || !problem.b.is_shared()) return;
   if (a.colwise || a.padded || !is_whole(a.data) || !is_whole(*a.scales)) return;
-  if ((problem.batch * problem.m >= kMaxSize).surely()) return;
+  if ((problem.batch * problem.m >= kMaxProductSize).surely()) return;
   problem.m = a.lines = a.scale_lines = problem.batch * problem.m;
   problem.batch = 1;
   a.data = {.name = a.data.name, .matrices = 1};

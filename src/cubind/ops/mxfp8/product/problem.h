@@ -8,6 +8,9 @@
 
 namespace cubind::mxfp8 {
 
+/// Kernels count lines, terms and tiles in 31 bits, and a tile may reach past the last line.
+inline constexpr int64_t kMaxProductSize = (int64_t{1} << 31) - 1024;
+
 /// An input, and how it is broadcast over the batch.
 struct BatchedInput {
   std::string name;  ///< Of the buffer.

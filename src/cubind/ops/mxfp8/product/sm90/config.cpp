@@ -24,7 +24,7 @@ int knob(const Call& call, std::string_view name, int otherwise) {
 
 /// As many as fit, up to `wanted`, unless the knob says how many.
 int stage_count(const Call& call, int wanted, int fixed_bytes, int stage_bytes) {
-  const int most = (kMostSmemBytes - fixed_bytes) / stage_bytes;
+  const int most = (kHopperSmemBytes - fixed_bytes) / stage_bytes;
   const int stages = knob(call, "stages", std::min(wanted, most));
   if (stages <= most) return stages;
   throw InvalidArgument(call.op, ": config sets stages to ", stages, ", but shared memory holds only ", most);

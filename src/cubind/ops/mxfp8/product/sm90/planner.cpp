@@ -42,10 +42,10 @@ class Planner {
  public:
   Planner(const Product& problem, Plan& plan) : problem_(problem), plan_(plan) {
     plan.require(problem.k > 0, "k is 0, but the Plan was made for any k; plan again for this shape");
-    // Tiles may reach past the last line, and the kernels count lines, terms and tiles in 31 bits.
+    // m may have taken in a batch whose size is not known yet.
     const Expr tiles = problem.batch * ceil_div(problem.m, kTileRows) * ceil_div(problem.n, kTileRows);
-    plan.require(max(max(problem.m, problem.n), max(problem.k, tiles)) < (int64_t{1} << 31) - 1024,
-                 "m, n, k and the number of 128 x 128 tiles must stay below 2^31 - 1024; split the product");
+    plan.require(max(problem.m, tiles) < kMaxProductSize,
+                 "m and the number of 128 x 128 tiles must stay below 2^31 - 1024; split the product");
   }
 
   void plan_large(const LargeConfig& config) {

@@ -11,6 +11,17 @@ namespace cubind::mxfp8::sm90 {
 using packed::Type;
 using vector_io::Words;
 
+/// Needs no branch, so the arithmetic of several stores is interleaved. L2 evicts these words first.
+__device__ __forceinline__ void stream_out_if(bool wanted, void* to, uint2 words) {
+  asm volatile("{.reg .pred wanted; setp.ne.b32 wanted, %3, 0; @wanted st.global.cs.v2.b32 [%0], {%1, %2};}" ::"l"(to),
+               "r"(words.x), "r"(words.y), "r"(static_cast<int>(wanted)));
+}
+
+__device__ __forceinline__ void store_if(bool wanted, unsigned char* to, int byte) {
+  asm volatile("{.reg .pred wanted; setp.ne.b32 wanted, %2, 0; @wanted st.global.u8 [%0], %1;}" ::"l"(to), "r"(byte),
+               "r"(static_cast<int>(wanted)));
+}
+
 using HeadTile = Tile<Bf16, kTileRows, kHeadFeatures>;
 
 /// A warp's 32 rows of one panel. A thread has 8 columns of every fourth row.

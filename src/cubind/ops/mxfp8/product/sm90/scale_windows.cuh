@@ -1,7 +1,6 @@
 // Keeps the scale codes of a skinny product's weights in shared memory.
 #pragma once
 
-#include "cubind/device/latency.cuh"
 #include "cubind/device/mma.cuh"
 #include "cubind/device/vector_io.cuh"
 #include "cubind/ops/mxfp8/product/sm90/exact.cuh"

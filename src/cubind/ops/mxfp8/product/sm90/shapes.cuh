@@ -3,7 +3,6 @@
 
 namespace cubind::mxfp8::sm90 {
 
-inline constexpr int kMostSmemBytes = 227 * 1024;
 /// The barriers, rounded up to the alignment of the tiles.
 inline constexpr int kBarrierBytes = 1024;
 
