@@ -161,12 +161,30 @@ def test_a_driver_that_runs_no_kernel_leaves_everything_unwritten(tmp_path):
 
         sanitizer.find = lambda: os.environ["SCRIPT"]
         print(cb.check(scaled, np.ones(300, np.float32), factor=2.0, sanitize=True))
-        print(cb.check(scaled, np.ones(300, np.float32), factor=2.0, timeout=1e-6))
     """
     printed = run_python(program, stand_in=True, SCRIPT=script)
     assert "FAILED\n  scaled: unwritten: nothing wrote all of out." in printed
     assert "memcheck found nothing" in printed and "racecheck found nothing" in printed
-    assert "FAILED\n  scaled: hang: it was still running after" in printed
+
+
+def test_a_second_process_that_stops_answering_is_a_hang():
+    program = """
+        import os
+        import signal
+        import numpy as np
+        import cubind as cb
+        from cubind._check.remote import RemoteRig
+        from user_kernels import scaled
+
+        def load_and_freeze(rig, *arguments, load=RemoteRig.load):
+            load(rig, *arguments)
+            rig._worker._process.send_signal(signal.SIGSTOP)
+            os.waitid(os.P_PID, rig._worker._process.pid, os.WSTOPPED)
+
+        RemoteRig.load = load_and_freeze
+        print(cb.check(scaled, np.ones(300, np.float32), factor=2.0, timeout=0.1))
+    """
+    assert "FAILED\n  scaled: hang: it was still running after 0.1 s" in run_python(program, stand_in=True)
 
 
 MEMCHECK = """\
