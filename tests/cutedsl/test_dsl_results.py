@@ -55,7 +55,7 @@ def test_a_saved_plan_runs_with_no_framework(tmp_path):
 def test_a_first_call_inside_a_pytorch_capture():
     torch = pytest.importorskip("torch")
     x, graph = torch.ones(1000, device="cuda"), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         y = scale(x, factor=5.0)
         gc.collect()
         y = scale(y, factor=5.0)

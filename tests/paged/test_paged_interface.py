@@ -105,7 +105,7 @@ def test_pytorch_replays_a_graph_while_lengths_and_selections_change(device, con
         return first, with_lse(first[0], *rest, config=config, backend=backend)
 
     if device == "cuda":
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
             results = step()
     for case in steps():
         for target, values in zip(tensors, case.arrays(), strict=True):

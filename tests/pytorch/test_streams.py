@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import cubind as cb
-from pytorch_ops import assert_same, normal, tensors, with_gradients
+from pytorch_ops import assert_same, normal, tensors
 from stand_in_driver import run_python
-from transform_ops import launch_over, plain_shifted, plain_weighted, shifted, weighted
+from transform_ops import launch_over, plain_shifted, shifted
 from user_kernels import module, scaled
 
 
@@ -32,7 +32,7 @@ def test_a_graph_replays_first_calls_repeats_scratch_and_copies():
 
     (x,) = tensors("cuda", (64, 96))
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         results = step(x)
     for seed in (1, 2):
         x.copy_(*tensors("cuda", x.shape, seed=seed))
@@ -41,11 +41,41 @@ def test_a_graph_replays_first_calls_repeats_scratch_and_copies():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("jax_platforms", "mode"), [("cpu", "global"), ("cuda,cpu", "thread_local")])
+def test_a_long_capture_with_a_first_call_leaves_both_frameworks_working(jax_platforms, mode):
+    """XLA queries its GPU streams every 5 s, which global mode forbids. So no capture in pytest's process is global."""
+    program = f"""
+        import gc, time, jax.numpy as jnp, torch
+        from user_kernels import scaled
+
+        assert jnp.ones(4).tolist() == [1] * 4
+        x, graph = torch.ones(256, device="cuda"), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, capture_error_mode={mode!r}):
+            y = scaled(x, factor=2.0)
+            gc.collect()
+            time.sleep(6)
+            y = scaled(y, factor=2.0)
+        x.fill_(3)
+        graph.replay()
+        assert y.tolist() == [12] * 256
+        assert jnp.zeros(4).tolist() == [0] * 4
+    """
+    run_python(program, JAX_PLATFORMS=jax_platforms)
+
+
+@pytest.mark.gpu
 def test_a_graph_replays_a_backward_pass():
-    inputs = tensors("cuda", (8,), (4, 8))
-    graphed = torch.cuda.make_graphed_callables(weighted, tuple(x.clone().requires_grad_() for x in inputs))
-    inputs = tensors("cuda", (8,), (4, 8), seed=1)
-    assert_same(with_gradients(graphed, inputs), with_gradients(plain_weighted, inputs))
+    """make_graphed_callables always captures in global mode."""
+    program = """
+        import torch
+        from pytorch_ops import assert_same, tensors, with_gradients
+        from transform_ops import plain_weighted, weighted
+
+        graphed = torch.cuda.make_graphed_callables(weighted, tuple(tensors("cuda", (8,), (4, 8), requires_grad=True)))
+        inputs = tensors("cuda", (8,), (4, 8), seed=1)
+        assert_same(with_gradients(graphed, inputs), with_gradients(plain_weighted, inputs))
+    """
+    run_python(program, JAX_PLATFORMS="cpu")
 
 
 @pytest.mark.gpu

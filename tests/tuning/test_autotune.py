@@ -93,7 +93,7 @@ def test_pytorch_takes_the_winner_at_once():
     assert telling(x)[0] == telling(x)[0] == 1
     tuned = cb.autotune(telling, x)
     assert telling(x)[0] == tuned(x)[0] == 1 + 2**-20
-    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+    with torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
         telling(x)
         with pytest.raises(cb.Unsupported, match="a graph is captured"):
             cb.autotune(telling, x)
