@@ -191,3 +191,15 @@ def test_a_mask_of_numpy_arrays(device):
 def test_a_numpy_scalar_stays_an_attribute():
     function = torch.compile(lambda x, factor: scaled(x, factor=factor), backend="aot_eager")
     assert_same(function(torch.ones(4), np.float32(2)), torch.full((4,), 2.0))
+
+
+@pytest.mark.parametrize("scale", [np.float32(0.5), np.float64(0.5), np.int64(2)], ids=lambda x: x.dtype.name)
+def test_a_library_op_takes_a_numpy_scalar(scale):
+    def attend(q, scale):
+        return cb.attention(q, q, q, scale=scale)
+
+    inputs = normal("cpu", (1, 64, 2, 8))
+    function = torch.compile(attend, backend="aot_eager")
+    assert_same(
+        with_gradients(lambda q: function(q, scale), inputs), with_gradients(lambda q: attend(q, float(scale)), inputs)
+    )

@@ -59,12 +59,17 @@ def _call_opaquely(handle: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 def _call(handle: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     args, kwargs = map_leaves(_reveal, (args, kwargs))
     try:
-        return _entry.functions[handle](*args, **kwargs)
+        return _run(handle, args, kwargs)
     except Error as error:
         if TracingContext.try_get() is None:  # The graph is running.
             raise
         # torch.compile would drop the message of an error that is raised here.
         return _Static((type(error), str(error)))
+
+
+def _run(handle: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """After a graph break `_call` is an ordinary function, and torch.compile would read on into our Python."""
+    return _entry.functions[handle](*args, **kwargs)
 
 
 def _for_a_graph(arguments: Any) -> Any:
@@ -100,7 +105,8 @@ def _reveal(value: Any) -> Any:
 
 
 def _install() -> None:
-    global _call
+    global _call, _run
+    _run = torch.compiler.disable(_run)
     _call = torch._dynamo.nonstrict_trace(_call)
     register(Container(_Static, (), ("value",)))
     _entry.call_opaquely = _call_opaquely
