@@ -1,6 +1,7 @@
 """One suite, run two ways: on the CPU by default, and on the card with --gpu, which fails without one."""
 
 import fcntl
+import functools
 import os
 import subprocess
 import sys
@@ -66,3 +67,9 @@ def pytest_pyfunc_call(pyfuncitem):
 def device(request):
     """ "cuda" or "cpu": where JAX puts arrays in this run. A test that uses it belongs to both suites."""
     return "cuda" if request.config.getoption("gpu") else "cpu"
+
+
+@pytest.fixture
+def capture():
+    """`torch.cuda.graph`, for this process: a thread of XLA's queries its streams, which ruins a global capture."""
+    return functools.partial(pytest.importorskip("torch").cuda.graph, capture_error_mode="thread_local")

@@ -52,10 +52,10 @@ def test_a_saved_plan_runs_with_no_framework(tmp_path):
     assert_matches(cb.Plan.load(tmp_path / "scale.plan").run(cb.DeviceArray.from_numpy(x)).numpy(), x * 2)
 
 
-def test_a_first_call_inside_a_pytorch_capture():
+def test_a_first_call_inside_a_pytorch_capture(capture):
     torch = pytest.importorskip("torch")
     x, graph = torch.ones(1000, device="cuda"), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+    with capture(graph):
         y = scale(x, factor=5.0)
         gc.collect()
         y = scale(y, factor=5.0)

@@ -52,10 +52,10 @@ def test_on_a_stream_after_the_owners_work():
     assert (torch.from_dlpack(plan.run(x, out=out, stream=stream)) == 6).all()
 
 
-def test_in_a_graph_with_scratch():
+def test_in_a_graph_with_scratch(capture):
     x, out, sums = (torch.zeros(shape, device="cuda") for shape in [(4, 8), (4, 8), (4,)])
     plan, graph = shifted.plan(x), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+    with capture(graph):
         plan.run(x, out=(out, sums), stream=torch.cuda.current_stream())
     x.fill_(2)
     graph.replay()

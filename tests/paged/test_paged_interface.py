@@ -84,7 +84,7 @@ def test_one_program_serves_new_lengths_and_selections(device, splits):
 
 
 @pytest.mark.parametrize("config", [{"splits": 4}, {"splits": 0}, None], ids=["cluster", "dealt", "portable"])
-def test_pytorch_replays_a_graph_while_lengths_and_selections_change(device, config):
+def test_pytorch_replays_a_graph_while_lengths_and_selections_change(device, config, capture):
     """On the CPU, the calls are eager. The second takes its queries from the first, so it must wait for it."""
     torch = pytest.importorskip("torch")
 
@@ -105,7 +105,7 @@ def test_pytorch_replays_a_graph_while_lengths_and_selections_change(device, con
         return first, with_lse(first[0], *rest, config=config, backend=backend)
 
     if device == "cuda":
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
+        with capture(graph := torch.cuda.CUDAGraph()):
             results = step()
     for case in steps():
         for target, values in zip(tensors, case.arrays(), strict=True):

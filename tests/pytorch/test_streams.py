@@ -22,7 +22,7 @@ def test_runs_on_the_current_stream():
 
 
 @pytest.mark.gpu
-def test_a_graph_replays_first_calls_repeats_scratch_and_copies():
+def test_a_graph_replays_first_calls_repeats_scratch_and_copies(capture):
     @cb.op(outputs=lambda x: x)
     def cold(plan, x, out):
         launch_over(plan, "flip", x, x, out, x.size)
@@ -32,7 +32,7 @@ def test_a_graph_replays_first_calls_repeats_scratch_and_copies():
 
     (x,) = tensors("cuda", (64, 96))
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+    with capture(graph):
         results = step(x)
     for seed in (1, 2):
         x.copy_(*tensors("cuda", x.shape, seed=seed))

@@ -82,7 +82,7 @@ def test_the_fresh_function_has_the_winner_and_an_input_in_use_is_unchanged():
 
 
 @pytest.mark.gpu
-def test_pytorch_takes_the_winner_at_once():
+def test_pytorch_takes_the_winner_at_once(capture):
     torch = pytest.importorskip("torch")
 
     @cb.op(outputs=lambda x: x, knobs={"delay": (2000, 0)})
@@ -93,7 +93,7 @@ def test_pytorch_takes_the_winner_at_once():
     assert telling(x)[0] == telling(x)[0] == 1
     tuned = cb.autotune(telling, x)
     assert telling(x)[0] == tuned(x)[0] == 1 + 2**-20
-    with torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
+    with capture(torch.cuda.CUDAGraph()):
         telling(x)
         with pytest.raises(cb.Unsupported, match="a graph is captured"):
             cb.autotune(telling, x)
