@@ -97,7 +97,7 @@ void launch_dealt(const Problem& problem, const DeviceInfo& gpu, const Tiling& t
 void plan_tuned(const Call& call, const DeviceInfo& gpu, Plan& plan) {
   const Problem problem = make_problem(call);
   const Expr splits = tuned_splits(call, problem, gpu);
-  const int64_t overlap = gpu.arch.sm < 90 ? 0 : call.knob("overlap", 2);
+  const int64_t overlap = gpu.arch.sm < 90 ? 0 : call.knob("overlap", usual_overlap(call, problem, gpu));
   const auto compile = [&](const char* kernel, const Tiling& tiling) {
     const std::vector<int> fields = {tiling.dim, tiling.rows, tiling.warps, tiling.stages, tiling.splits};
     return tuned_binary("cubind/ops/attention/paged/tuned.cuh", concat("cubind::attention::paged::", kernel, "<>"),

@@ -22,4 +22,7 @@ Tiling tuned_tiling(const Call& call, const Problem& problem, const DeviceInfo& 
 /// The blocks that each unit gets, or 0 to deal out all the keys evenly and merge in a second launch.
 Expr tuned_splits(const Call& call, const Problem& problem, const DeviceInfo& gpu);
 
+/// The default of the knob overlap.
+int usual_overlap(const Call& call, const Problem& problem, const DeviceInfo& gpu);
+
 }  // namespace cubind::attention::paged
