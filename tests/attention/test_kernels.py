@@ -13,6 +13,7 @@ from attention_plans import plans
 from cubind import _core
 
 SHAPES = [(128, 128), (128, 64), (64, 128), (64, 64), (None, 128), (None, 64)]
+DIMS = [(96, 96), (72, 72), (112, 8), (40, 40), (24, 128), (192, 128), (192, 192), (256, 256), (136, 208), (256, 64)]
 NO_OPTIONS = {
     **dict.fromkeys(["segments", "padding", "window", "scale", "softcap"]),
     **dict.fromkeys(["causal", "kv_lengths", "sinks", "deterministic"], False),
@@ -22,6 +23,10 @@ DEFAULTS = [
     *({"block_size": block_size, "dim": dim} for block_size, dim in SHAPES),
     {"block_size": None, "dim": 128, "causal": True},
     {"block_size": None, "dim": 64, "causal": True},
+    {"block_size": None, "dim": 96, "causal": True},
+    {"block_size": None, "dim": 192, "v_dim": 128, "causal": True, "segments": "one"},
+    {"block_size": None, "dim": 256, "causal": True, "window": (9, 0), "softcap": 30.0},
+    {"block_size": 64, "dim": 64, "v_dim": 128},
     {"block_size": 64, "dim": 128, "padding": ()},
     {"block_size": 128, "dim": 128, "deterministic": True, "dtype": "float16"},
     {"block_size": 128, "dim": 128, "causal": True, "segments": "one"},
@@ -39,9 +44,11 @@ def plain_case(**choices):
 
 
 @pytest.mark.parametrize("choices", DEFAULTS, ids=lambda choices: "-".join(map(str, choices.values())))
-def test_default_kernels_neither_spill_nor_serialize(for_hopper, choices):
-    binaries = dict(named for plan in plans(plain_case(**choices)) for named in plan._core.binaries())
-    assert {"cubind::attention::forward", "cubind::attention::backward_keys"} <= set(binaries)
+def test_default_kernels_do_not_spill_serialize_or_lose_q(for_hopper, choices):
+    backward = choices["dim"] <= 128
+    binaries = dict(named for plan in plans(plain_case(**choices), backward) for named in plan._core.binaries())
+    assert "cubind::attention::forward" in binaries
+    assert ("cubind::attention::backward_keys" in binaries) == backward
     for name, binary in binaries.items():
         assert binary.resources.stack_bytes == 0, name
         if "ward" in name:
@@ -49,6 +56,11 @@ def test_default_kernels_neither_spill_nor_serialize(for_hopper, choices):
             products = re.findall(r"HGMMA.*", sass := binary.sass)
             assert 0 < sum("gsb0" in product for product in products) <= len(products) / 4, name
             assert sass.count("USETMAXREG") == 2, name
+            # ptxas can also overwrite a q that is held in registers with the weights, which multiply a transposed tile.
+            operands = re.findall(r"HGMMA\S+ R\d+, (R\d+), gdesc\[UR\d+\](\.tnspB)?", sass)
+            of_weights = {register for register, transposed in operands if transposed}
+            assert of_weights, name
+            assert not any(register in of_weights for register, transposed in operands if not transposed), name
 
 
 @pytest.mark.parametrize(
@@ -80,6 +92,8 @@ def test_an_option_that_is_off_leaves_no_code(for_hopper):
         ({}, {"forward_step_keys": 64}, "whole blocks of 128"),
         ({}, {"dq_q_in_registers": 1}, "only with blocks of 64"),
         ({"block_size": None}, {"forward_warpgroups": 3}, "only for dim 64"),
+        ({"dim": 192}, {"forward_q_in_registers": 1}, "only up to dim 128"),
+        ({"block_size": 64, "dim": 64, "v_dim": 128}, {"dq_q_in_registers": 1}, "dims above 64"),
         ({"block_size": 64}, {"backward_dq": 2}, "no shared memory"),
         ({"deterministic": True}, {"backward_dq": 1}, "deterministic=True needs 0"),
     ],
@@ -93,8 +107,9 @@ def test_an_illegal_config_is_refused_with_the_reason(for_hopper, choices, confi
     ("arch", "choices", "reason"),
     [
         ("sm_80", {}, r"tuned: needs a Hopper card \(sm_90\), found sm_80"),
-        ("sm_90a", {"dim": 96}, "tuned: needs dim 64 or 128, found 96"),
-        ("sm_90a", {"v_dim": 64}, "tuned: needs v to have the dim of q and k, 128, found 64"),
+        ("sm_90a", {"dim": 100}, "tuned: needs dim to be a multiple of 8, found 100"),
+        ("sm_90a", {"v_dim": 264}, "tuned: needs the dim of v to be at most 256, found 264"),
+        ("sm_90a", {"v_dim": 136}, "tuned: needs dims of at most 128 for gradients, found 136"),
         ("sm_90a", {"dtype": "float32"}, "tuned: needs bfloat16 or float16, found float32"),
     ],
 )
@@ -119,7 +134,9 @@ def test_the_manual_lists_every_knob():
         (64, 128, {"forward_step_keys": 128, "forward_q_in_registers": 1, "backward_dq": 1}),
         (64, 64, {"forward_stages": 3, "forward_overlap_softmax": 1, "backward_dq": 0}),
         (None, 128, {"forward_warpgroups": 1}),
+        (128, 96, {"forward_q_in_registers": 0, "backward_dq": 1}),
         (None, 64, {"forward_warpgroups": 3}),
+        (None, 32, {"forward_warpgroups": 2, "backward_dq": 0}),
     ],
 )
 def test_knobs_change_no_result(block_size, dim, config):
@@ -127,12 +144,30 @@ def test_knobs_change_no_result(block_size, dim, config):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("block_size", [64, 128])
-def test_a_column_that_every_row_lists_is_split_and_sums_the_same_every_time(block_size):
+@pytest.mark.parametrize("seed", range(2 * len(DIMS)))
+def test_random_options_and_dims(monkeypatch, seed):
+    """Past dim 128, the portable backend takes the gradients of the tuned forward pass."""
+    dim, v_dim = DIMS[seed % len(DIMS)]
+    case = random_case(seed, dim=dim, v_dim=v_dim)
+    if max(dim, v_dim) > 128:
+        plans(case, backward=False, backend="tuned")
+        monkeypatch.setenv("CUBIND_ON_FALLBACK", "ignore")
+    check(case)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dim", "v_dim"), [(64, 128), (128, 64), (80, 112)])
+def test_the_separate_pass_for_dq_with_a_v_of_another_dim(dim, v_dim):
+    check(random_case(2, block_size=64, dim=dim, v_dim=v_dim, **NO_OPTIONS))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("block_size", "dim", "v_dim"), [(64, 128, 128), (128, 128, 128), (128, 72, 40)])
+def test_a_column_that_every_row_lists_is_split_and_sums_the_same_every_time(block_size, dim, v_dim):
     blocks = 3072 // block_size
     indices = np.stack([np.zeros(blocks), np.arange(blocks)], -1).astype(np.int32)[None, None]
     mask = cb.BlockMask(indices, np.full((1, 1, blocks), 2, np.int32), block_size)
-    case = normal_case("popular", (1, 3072, 2, 128), (1, 3072, 1, 128), mask, deterministic=True)
+    case = normal_case("popular", (1, 3072, 2, dim), (1, 3072, 1, dim), mask, v_dim=v_dim, deterministic=True)
     first = check(case)
     for name, again in run(case).items():
         np.testing.assert_array_equal(again, first[name])

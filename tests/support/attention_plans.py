@@ -33,10 +33,12 @@ def plans(case, backward=True, config=None, backend=None):
     ]
 
 
-def run_directly(q, k, v, mask=None, config=None, backend=None, **options):
+def run_directly(q, k, v, mask=None, config=None, backend=None, backward=True, **options):
     """The forward and the backward pass, each array in an allocation of its own."""
     operands, attributes = operands_of(q, k, v, mask, **options)
     operands = {name: cb.DeviceArray.from_numpy(np.asarray(x)) for name, x in operands.items()}
     out, lse = plan_of(_FORWARD, operands, attributes, config, backend).run(*operands.values())
+    if not backward:
+        return out, lse
     operands |= {"out": out, "lse": lse, "d_out": out}
     return plan_of(_BACKWARD, operands, attributes, config, backend).run(*operands.values())

@@ -62,7 +62,7 @@ class Guarded:
 def failures_of(seed, remote=None):
     """A report on each backend that is wrong or declines. Without a RemoteRig, only the cpu backend runs."""
     case, reports = case_of(seed), []
-    for backend in ("cpu", *(case.gpu_backends if remote else ())):
+    for backend in ("cpu", "tuned", "portable") if remote else ("cpu",):
         guarded = Guarded(seed, remote)
         try:
             with intercepted(guarded):

@@ -26,8 +26,6 @@ DIRECTIONS = ["rowwise", "colwise"]
 class Case:
     text: str
     check: Callable[[str], None]
-    gpu_backends: tuple = ("tuned", "portable")
-    """Each of these has to serve it."""
 
 
 def pick(rng, *values):
@@ -170,15 +168,20 @@ def projection(rng):
     return Case(described(x, w.elements, cos, scale_layout=scale_layout), check)
 
 
-def attention(rng, **fixed):
-    case = attention_cases.random_case(int(rng.integers(2**30)), **fixed)
+def attention(rng):
+    case = attention_cases.random_case(int(rng.integers(2**30)))
     return Case(str(case), lambda backend: attention_cases.check(case, backend=backend))
 
 
 def attention_of_any_dim(rng):
     dim = 8 * int(rng.integers(1, 33))
-    case = attention(rng, dim=dim, v_dim=pick(rng, dim, 8 * int(rng.integers(1, 33))))
-    return dataclasses.replace(case, gpu_backends=("portable",))
+    v_dim = pick(rng, dim, 8 * int(rng.integers(1, 33)))
+    case = attention_cases.random_case(int(rng.integers(2**30)), dim=dim, v_dim=v_dim)
+
+    def check(backend):
+        attention_cases.check(case, backward=backend != "tuned" or max(dim, v_dim) <= 128, backend=backend)
+
+    return Case(str(case), check)
 
 
 def paged_attention(rng):

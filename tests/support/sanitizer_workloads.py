@@ -108,6 +108,7 @@ WORKLOADS = {
     "attention_128": lambda: attention(128, 128),
     "attention_64": lambda: attention(64, 128),
     "attention_dense": lambda: attention(None, 64),
+    "attention_other_dims": lambda: [attention(128, 72), attention(128, 256, backward=False)],
     "attention_portable": lambda: attention(128, 96, backend="portable"),
     "attention_portable_64": lambda: [attention(64, 64, backend="portable", deterministic=d) for d in (False, True)],
     "user_kernels": user_kernels,

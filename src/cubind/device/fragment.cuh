@@ -77,7 +77,7 @@ __device__ __forceinline__ void store_row(Element* row, const float (&values)[kC
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       const int at = 4 * (first + j) + 2 * half;
-      pairs[j] = Element::pack(values[at] * scale, values[at + 1] * scale);
+      pairs[j] = at < kCount ? Element::pack(values[at] * scale, values[at + 1] * scale) : 0;
     }
 #pragma unroll
     for (int bit = 1; bit <= 2; ++bit) {
@@ -90,7 +90,7 @@ __device__ __forceinline__ void store_row(Element* row, const float (&values)[kC
         pairs[low + bit] = upper ? pairs[low + bit] : traded;
       }
     }
-    if (row != nullptr && (first + threadIdx.x % 4) * 8 < columns)
+    if (row != nullptr && static_cast<int>(first + threadIdx.x % 4) * 8 < columns)
       reinterpret_cast<uint4*>(row)[first + threadIdx.x % 4] = {pairs[0], pairs[1], pairs[2], pairs[3]};
   }
 }

@@ -47,7 +47,11 @@ __device__ __forceinline__ auto columns_of(const SharedTile& tile, int first_pan
 #define CUBIND_SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define CUBIND_SUMS_8(i) CUBIND_SUMS_4(i), CUBIND_SUMS_4(i + 4)
 #define CUBIND_SUMS_16(i) CUBIND_SUMS_8(i), CUBIND_SUMS_8(i + 8)
+#define CUBIND_SUMS_24(i) CUBIND_SUMS_16(i), CUBIND_SUMS_8(i + 16)
 #define CUBIND_SUMS_32(i) CUBIND_SUMS_16(i), CUBIND_SUMS_16(i + 16)
+#define CUBIND_SUMS_40(i) CUBIND_SUMS_32(i), CUBIND_SUMS_8(i + 32)
+#define CUBIND_SUMS_48(i) CUBIND_SUMS_32(i), CUBIND_SUMS_16(i + 32)
+#define CUBIND_SUMS_56(i) CUBIND_SUMS_32(i), CUBIND_SUMS_24(i + 32)
 #define CUBIND_SUMS_64(i) CUBIND_SUMS_32(i), CUBIND_SUMS_32(i + 32)
 #define CUBIND_SUMS_96(i) CUBIND_SUMS_64(i), CUBIND_SUMS_32(i + 64)
 #define CUBIND_SUMS_128(i) CUBIND_SUMS_64(i), CUBIND_SUMS_64(i + 64)
@@ -67,7 +71,14 @@ __device__ __forceinline__ auto columns_of(const SharedTile& tile, int first_pan
   CUBIND_WGMMA_OF(4, 8, "%0,%1,%2,%3", form(4, 5, 6, 7, 8, 9, 10), __VA_ARGS__) \
   CUBIND_WGMMA_OF(8, 16, "%0,%1,%2,%3,%4,%5,%6,%7", form(8, 9, 10, 11, 12, 13, 14), __VA_ARGS__) \
   CUBIND_WGMMA_OF(16, 32, CUBIND_TEN() "%10,%11,%12,%13,%14,%15", form(16, 17, 18, 19, 20, 21, 22), __VA_ARGS__) \
+  CUBIND_WGMMA_OF(24, 48, CUBIND_TEN() CUBIND_TEN(1) "%20,%21,%22,%23", form(24, 25, 26, 27, 28, 29, 30), __VA_ARGS__) \
   CUBIND_WGMMA_OF(32, 64, CUBIND_THIRTY "%30,%31", form(32, 33, 34, 35, 36, 37, 38), __VA_ARGS__) \
+  CUBIND_WGMMA_OF(40, 80, CUBIND_THIRTY "%30,%31,%32,%33,%34,%35,%36,%37,%38,%39", \
+                  form(40, 41, 42, 43, 44, 45, 46), __VA_ARGS__) \
+  CUBIND_WGMMA_OF(48, 96, CUBIND_THIRTY CUBIND_TEN(3) "%40,%41,%42,%43,%44,%45,%46,%47", \
+                  form(48, 49, 50, 51, 52, 53, 54), __VA_ARGS__) \
+  CUBIND_WGMMA_OF(56, 112, CUBIND_THIRTY CUBIND_TEN(3) CUBIND_TEN(4) "%50,%51,%52,%53,%54,%55", \
+                  form(56, 57, 58, 59, 60, 61, 62), __VA_ARGS__) \
   CUBIND_WGMMA_OF(64, 128, CUBIND_SIXTY "%60,%61,%62,%63", form(64, 65, 66, 67, 68, 69, 70), __VA_ARGS__) \
   CUBIND_WGMMA_OF(96, 192, CUBIND_NINETY "%90,%91,%92,%93,%94,%95", form(96, 97, 98, 99, 100, 101, 102), __VA_ARGS__) \
   CUBIND_WGMMA_OF(128, 256, \

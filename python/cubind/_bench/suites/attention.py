@@ -62,6 +62,8 @@ def cases(options: Options) -> Iterator[Case]:
     heads, tokens = (2, 256) if options.tiny else (12, 32768)
     for dim, causal, backward in itertools.product((128, 64), (False, True), (False, True)):
         yield _case(Problem(heads, tokens, dim, backward, causal=causal), options)
+    for dim, backward in ((72, False), (72, True), (96, False), (96, True), (192, False), (256, False)):
+        yield _case(Problem(heads, tokens, dim, backward), options)
     for block, density in ((128, 0.5), (128, 0.125), (64, 0.125)):
         yield _case(Problem(heads, tokens, 128, True, TopK(heads, tokens, block, density), deterministic=True), options)
     for block, dim in ((128, 128), (64, 128), (128, 64)):

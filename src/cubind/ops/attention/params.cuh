@@ -8,7 +8,7 @@ namespace cubind::attention {
 using namespace cubind::device;
 
 using Element = ELEMENT;
-/// The features in a tile. The portable kernels pad smaller dims up to it.
+/// The features in a tile. Smaller dims are padded with zeros.
 inline constexpr int kDim = DIM;
 
 inline constexpr int kSegmentTokens = 64;
@@ -46,6 +46,8 @@ struct Options {
   static constexpr bool has_softcap = HAS_SOFTCAP;
   /// A scale above 0 folds into the exponent. Any other must be applied before the maximum is taken.
   static constexpr bool scale_first = SCALE_FIRST;
+  static constexpr int dim = QK_DIM;
+  static constexpr int v_dim = V_DIM;
 
   static constexpr int kUnrolledAxes = 4;
 };
@@ -55,7 +57,6 @@ struct Options {
   int has_mask, has_block_sizes, has_lengths, has_segments, has_sinks, has_left, has_right, bottom_right;
   int has_softcap, scale_first;
   int dim, v_dim;
-  RowStrides out_strides, v_strides;
 
   static constexpr int kUnrolledAxes = 1;
 };
@@ -69,7 +70,7 @@ struct Params : Options {
   float scale;
   float score_scale;  ///< Applied to q.k before the softcap's tanh, or if scale_first.
   float exp2_scale;   ///< Above 0. Turns a score into a logit in base 2.
-  RowStrides q_strides, kv_strides;
+  RowStrides q_strides, kv_strides, out_strides, v_strides;
   Input<Element> q, k, v, out, d_out;
   Input<float> lse, d_lse, sinks;
   Input<int> indices, counts, kv_block_sizes, kv_lengths, q_segment_ids, kv_segment_ids;

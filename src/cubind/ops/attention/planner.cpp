@@ -2,11 +2,14 @@
 
 #include <numbers>
 
+#include "cubind/base/text.h"
+
 namespace cubind::attention {
 namespace {
 
 constexpr int kSegmentTokens = 64;
 constexpr int kRuns = 32;
+constexpr int64_t kWidestDim = 256;
 
 /// A scale that fp32 would flush to zero cannot fold into the exponent either.
 bool scales_first(double scale) { return scale < 1e-30; }
@@ -61,8 +64,7 @@ Struct Planner::make_options() const {
   const Problem& p = problem_;
   Struct options{{i32(block()), i32(std::ssize(p.batch))}};
   for (const Flag& flag : flags()) options.fields.emplace_back(i32(flag.is_set ? 1 : 0));
-  options.fields.insert(options.fields.end(), {i32(p.dim), i32(p.v_dim), row_strides(p.heads, p.q_len, p.v_dim),
-                                               row_strides(p.kv_heads, p.kv_len, p.v_dim)});
+  options.fields.insert(options.fields.end(), {i32(p.dim), i32(p.v_dim)});
   return options;
 }
 
@@ -82,8 +84,9 @@ void Planner::add_params() {
   for (const double factor : {scale, scale / p.softcap.value_or(1), after_shaping * std::numbers::log2e}) {
     fields.emplace_back(f32(factor));
   }
-  fields.emplace_back(row_strides(p.heads, p.q_len, p.dim));
-  fields.emplace_back(row_strides(p.kv_heads, p.kv_len, p.dim));
+  for (const Expr& dim : {p.dim, p.v_dim}) {
+    fields.insert(fields.end(), {row_strides(p.heads, p.q_len, dim), row_strides(p.kv_heads, p.kv_len, dim)});
+  }
   for (const char* name : {"q", "k", "v", "out", "d_out", "lse", "d_lse", "sinks", "indices", "counts",
                            "kv_block_sizes", "kv_lengths", "q_segment_ids", "kv_segment_ids"}) {
     fields.emplace_back(input(name));
@@ -148,6 +151,21 @@ Struct Planner::transpose_mask() {
   launch("transpose", "scan_counts", tables, 1024, {params_, columns});
   launch("transpose", "sort_entries<true>", tables * kRuns, 256, {params_, columns});
   return columns;
+}
+
+std::optional<std::string> why_no_kernel_takes(const Problem& problem) {
+  if (problem.dtype != DType::kBfloat16 && problem.dtype != DType::kFloat16) {
+    return concat("needs bfloat16 or float16, found ", problem.dtype, "; convert q, k and v");
+  }
+  for (const auto& [name, dim] : {std::pair("dim", problem.dim), {"the dim of v", problem.v_dim}}) {
+    const std::optional<int64_t> size = dim.known();
+    if (!size) return concat("needs ", name, " to be a fixed number, found ", dim);
+    if (*size > kWidestDim) return concat("needs ", name, " to be at most ", kWidestDim, ", found ", dim);
+    if (*size % 8 != 0) {
+      return concat("needs ", name, " to be a multiple of 8, found ", dim, "; pad with zeros, and pass scale");
+    }
+  }
+  return std::nullopt;
 }
 
 bool clear_gradients_of_nothing(const Call& call, Plan& plan) {

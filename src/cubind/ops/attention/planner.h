@@ -66,6 +66,9 @@ class Planner {
   Struct params_;
 };
 
+/// The limits on types and dims that both backends have.
+std::optional<std::string> why_no_kernel_takes(const Problem& problem);
+
 /// True if the backward call has no queries. The Plan then has steps that set every gradient to zero.
 bool clear_gradients_of_nothing(const Call& call, Plan& plan);
 

@@ -32,15 +32,15 @@ struct Rows {
 };
 
 /// Makes the row statistics, and clears the sums of dq if there are any. A block has 256 threads.
-__device__ __forceinline__ void make_statistics(const Params& params, const RowStrides& out_strides, int v_dim,
-                                                const RowStatistics& statistics, float4* dq_sums) {
+__device__ __forceinline__ void make_statistics(const Params& params, const RowStatistics& statistics,
+                                                float4* dq_sums) {
   constexpr int kLanes = kDim / 8;
   constexpr int kRounds = kFragmentRows * kLanes / 256;
   const Rows rows(params, statistics);
   const auto token_of = [&](int round) { return rows.first + (round * 256 + threadIdx.x) / kLanes; };
   const auto load = [&](const Input<Element>& input, int token) {
-    if (token >= params.q_len || threadIdx.x % kLanes * 8 >= v_dim) return uint4{};
-    const Element* row = input.data + out_strides.offset(params.entry_of(input, rows.batch), rows.head, token);
+    if (token >= params.q_len || threadIdx.x % kLanes * 8 >= params.v_dim) return uint4{};
+    const Element* row = input.data + params.out_strides.offset(params.entry_of(input, rows.batch), rows.head, token);
     return __ldg(reinterpret_cast<const uint4*>(row) + threadIdx.x % kLanes);
   };
   const auto of_row = [&](const Input<float>& input, int token) {

@@ -10,7 +10,6 @@
 namespace cubind::attention {
 namespace {
 
-constexpr int64_t kWidestDim = 256;
 constexpr int kWarpThreads = 32;
 
 /// The sizes that the kernels' headers derive from DIM.
@@ -143,19 +142,7 @@ class PortablePlanner final : public Planner {
 
 std::optional<std::string> why_not(const Call& call, const DeviceInfo& gpu) {
   if (auto reason = why_too_old(gpu, 80)) return reason;
-  const Problem problem = make_problem(call);
-  if (problem.dtype != DType::kBfloat16 && problem.dtype != DType::kFloat16) {
-    return concat("needs bfloat16 or float16, found ", problem.dtype, "; convert q, k and v");
-  }
-  for (const auto& [name, dim] : {std::pair("dim", problem.dim), {"the dim of v", problem.v_dim}}) {
-    const std::optional<int64_t> size = dim.known();
-    if (!size) return concat("needs ", name, " to be a fixed number, found ", dim);
-    if (*size > kWidestDim) return concat("needs ", name, " to be at most ", kWidestDim, ", found ", dim);
-    if (*size % 8 != 0) {
-      return concat("needs ", name, " to be a multiple of 8, found ", dim, "; pad with zeros, and pass scale");
-    }
-  }
-  return std::nullopt;
+  return why_no_kernel_takes(make_problem(call));
 }
 
 void plan_forward(const Call& call, const DeviceInfo& gpu, Plan& plan) {

@@ -120,7 +120,7 @@ __global__ void __launch_bounds__(256, 1)
 
 __global__ void __launch_bounds__(256)
     prepare_rows(const __grid_constant__ Params params, const RowStatistics statistics, float4* dq_sums) {
-  make_statistics(params, params.out_strides, params.v_dim, statistics, dq_sums);
+  make_statistics(params, statistics, dq_sums);
 }
 
 /// Scales the sums of dq and rounds them. One warp for each patch.

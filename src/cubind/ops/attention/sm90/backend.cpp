@@ -74,8 +74,8 @@ void plan_sm90_backward(const Call& call, const DeviceInfo& /*gpu*/, Plan& plan)
 
 }  // namespace
 
-GpuBackend sm90_forward() { return {.name = "tuned", .why_not = why_not_sm90, .plan = plan_sm90_forward}; }
+GpuBackend sm90_forward() { return {.name = "tuned", .why_not = why_not_sm90_forward, .plan = plan_sm90_forward}; }
 
-GpuBackend sm90_backward() { return {.name = "tuned", .why_not = why_not_sm90, .plan = plan_sm90_backward}; }
+GpuBackend sm90_backward() { return {.name = "tuned", .why_not = why_not_sm90_backward, .plan = plan_sm90_backward}; }
 
 }  // namespace cubind::attention

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "cubind/base/error.h"
+#include "cubind/ops/attention/planner.h"
 #include "cubind/ops/attention/sm90/backend.h"
 
 namespace cubind::attention {
@@ -12,16 +13,19 @@ namespace {
 constexpr int64_t kKib = 1024;
 /// Barriers and the loader's messages.
 constexpr int64_t kBookkeepingBytes = 512;
+/// A warpgroup has registers for the sums of dk and dv up to this dim.
+constexpr int kWidestBackward = 128;
 
 class Chooser {
  public:
   Chooser(const Call& call, const Problem& problem)
       : call_(call),
         problem_(problem),
-        dim_(static_cast<int>(problem.dim.evaluate({}))),
+        dim_(static_cast<int>(round_up(max(problem.dim, problem.v_dim), 64).evaluate({}))),
         block_(problem.block_size == 0 ? 128 : problem.block_size) {}
 
   [[nodiscard]] Sm90Config choose() const {
+    if (dim_ > kWidestBackward) return {.dim = dim_, .block = block_, .forward = forward()};
     return {.dim = dim_, .block = block_, .forward = forward(), .keys = keys(), .dq = dq()};
   }
 
@@ -70,9 +74,12 @@ class Chooser {
     require(problem_.block_size == 0 || config.warpgroups == block_ / 64, "forward_warpgroups",
             concat("a mask with blocks of ", block_, " needs ", block_ / 64));
     require(config.warpgroups < 3 || dim_ == 64, "forward_warpgroups", "three have registers enough only for dim 64");
-    config.blocks_per_step = knob("forward_step_keys", dim_ == 128 ? block_ : 128) / block_;
+    config.blocks_per_step = knob("forward_step_keys", dim_ == 64 ? 128 : block_) / block_;
     require(config.blocks_per_step > 0, "forward_step_keys", concat("a step takes whole blocks of ", block_));
-    share_registers(config, "forward_q_in_registers", config.warpgroups < 3, 72);
+    const int64_t v_dim = problem_.v_dim.evaluate({});
+    share_registers(config, "forward_q_in_registers", config.warpgroups < 3 && dim_ <= 128, v_dim <= 128 ? 72 : 40);
+    require(!config.queries_in_registers || dim_ <= 128, "forward_q_in_registers", "q fits them only up to dim 128");
+    config.values_lag = dim_ < 256;
     config.take_turns = knob("forward_take_turns", config.warpgroups == 2 ? 1 : 0) != 0;
     config.overlap_softmax = knob("forward_overlap_softmax", config.warpgroups == 3 ? 1 : 0) != 0;
     fit_stages(config, "forward_stages", 2, 6, tile_bytes(int64_t{64} * config.warpgroups),
@@ -113,9 +120,11 @@ class Chooser {
     RowConfig config;
     config.warpgroups = block_ / 64;
     config.blocks_per_step = dim_ == 64 ? 128 / block_ : 1;
-    share_registers(config, "dq_q_in_registers", block_ == 64 && dim_ == 128, 56);
-    require(!config.queries_in_registers || config.blocks_per_step * block_ == 64, "dq_q_in_registers",
-            "q and d_out fit the registers only with blocks of 64 at dim 128");
+    // With a q of 64 features, ptxas 13.0 would put the d_scores in its registers, though the next step needs it.
+    const bool queries_fit = block_ == 64 && (min(problem_.dim, problem_.v_dim) > 64).surely();
+    share_registers(config, "dq_q_in_registers", queries_fit, 56);
+    require(!config.queries_in_registers || queries_fit, "dq_q_in_registers",
+            "q and d_out can stay in registers only with blocks of 64 and dims above 64");
     fit_stages(config, "dq_stages", 2, 6, 2 * tile_bytes(block_), tile_bytes(int64_t{config.blocks_per_step} * block_));
     return config;
   }
@@ -143,18 +152,17 @@ std::vector<Knob> sm90_knobs() {
           {"l2_mib", {0, 4, 8, 16, 32, 64}}};
 }
 
-std::optional<std::string> why_not_sm90(const Call& call, const DeviceInfo& gpu) {
+std::optional<std::string> why_not_sm90_forward(const Call& call, const DeviceInfo& gpu) {
   if (gpu.arch.sm != 90) return concat("needs a Hopper card (sm_90), found sm_", gpu.arch.sm);
+  return why_no_kernel_takes(make_problem(call));
+}
+
+std::optional<std::string> why_not_sm90_backward(const Call& call, const DeviceInfo& gpu) {
+  if (auto reason = why_not_sm90_forward(call, gpu)) return reason;
   const Problem problem = make_problem(call);
-  if (problem.dtype != DType::kBfloat16 && problem.dtype != DType::kFloat16) {
-    return concat("needs bfloat16 or float16, found ", problem.dtype, "; convert q, k and v");
-  }
-  if (problem.dim.known() != 64 && problem.dim.known() != 128) {
-    return concat("needs dim 64 or 128, found ", problem.dim);
-  }
-  if (problem.v_dim.known() != problem.dim.known()) {
-    return concat("needs v to have the dim of q and k, ", problem.dim, ", found ", problem.v_dim);
-  }
+  const int64_t widest = max(problem.dim, problem.v_dim).evaluate({});
+  if (widest > kWidestBackward)
+    return concat("needs dims of at most ", kWidestBackward, " for gradients, found ", widest);
   return std::nullopt;
 }
 

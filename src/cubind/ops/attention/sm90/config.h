@@ -27,6 +27,7 @@ struct BlockConfig {
 struct RowConfig : BlockConfig {
   int blocks_per_step = 1;
   bool queries_in_registers = false;
+  bool values_lag = false;
   bool take_turns = false;
   bool overlap_softmax = false;
 };
@@ -39,14 +40,15 @@ struct ColumnConfig : BlockConfig {
 };
 
 struct Sm90Config {
-  int dim = 0;
+  int dim = 0;  ///< Of a tile.
   int block = 0;
   RowConfig forward;
-  ColumnConfig keys;
+  ColumnConfig keys;  ///< This and `dq` are left empty for dims that only the forward pass takes.
   RowConfig dq;
 };
 
-std::optional<std::string> why_not_sm90(const Call& call, const DeviceInfo& gpu);
+std::optional<std::string> why_not_sm90_forward(const Call& call, const DeviceInfo& gpu);
+std::optional<std::string> why_not_sm90_backward(const Call& call, const DeviceInfo& gpu);
 
 /// Throws InvalidArgument, with the reason, for knobs that do not suit the problem.
 Sm90Config make_config(const Call& call, const Problem& problem);

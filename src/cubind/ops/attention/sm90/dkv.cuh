@@ -84,8 +84,8 @@ class ColumnMath {
 #pragma unroll
       for (int i = 0; i < kScores / 4; ++i) step.lse[i] = lse_of(step.slot, kPart, i);
     }
-    start_product<Element, kDim, false>(step.scores, rows_of(smem_.k, first_row()),
-                                        rows_of(smem_.q[step.slot], kPart * kPartQ));
+    start_product<Element, kKeyWidth, false>(step.scores, rows_of(smem_.k, first_row()),
+                                             rows_of(smem_.q[step.slot], kPart * kPartQ));
   }
 
   __device__ __forceinline__ void sum_column() {
@@ -134,7 +134,7 @@ class ColumnMath {
     if constexpr (kPart == 0) hand_over();
     float (&scores)[kScores] = step.scores;
     await_products<0>(scores);
-    start_product<Element, kDim, true>(d_weights, rows_of(smem_.v, first_row()), rows_of(d_out, kPart * kPartQ));
+    start_product<Element, kValueWidth, true>(d_weights, rows_of(smem_.v, first_row()), rows_of(d_out, kPart * kPartQ));
     shape_scores(params_, scores);
     if (uniform(step.told.is_partial)) hide(step.told.first_query + kPart * kPartQ, scores);
 
@@ -292,8 +292,8 @@ class ColumnMath {
     };
 #pragma unroll
     for (int i = 0; i < kGroups; ++i) {
-      __stcg(slot_of(work.piece) + 32 * i, four_of(dk_, i));
-      __stcg(slot_of(work.piece) + 32 * (kGroups + i), four_of(dv_, i));
+      if (i < kKeyWidth / 8) __stcg(slot_of(work.piece) + 32 * i, four_of(dk_, i));
+      if (i < kValueWidth / 8) __stcg(slot_of(work.piece) + 32 * (kGroups + i), four_of(dv_, i));
     }
     __threadfence();
     __syncwarp();
@@ -306,8 +306,8 @@ class ColumnMath {
     for (int piece = 0; piece < work.pieces; ++piece) {
 #pragma unroll
       for (int i = 0; i < kGroups; ++i) {
-        add_four(dk_, i, __ldcg(slot_of(piece) + 32 * i));
-        add_four(dv_, i, __ldcg(slot_of(piece) + 32 * (kGroups + i)));
+        if (i < kKeyWidth / 8) add_four(dk_, i, __ldcg(slot_of(piece) + 32 * i));
+        if (i < kValueWidth / 8) add_four(dv_, i, __ldcg(slot_of(piece) + 32 * (kGroups + i)));
       }
     }
     return true;
@@ -318,9 +318,11 @@ class ColumnMath {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int token = work.block * kBlock + (first_row() + fragment_row() + 8 * half + kBlock - work.pad) % kBlock;
-      const int64_t offset = params_.kv_strides.offset(work.batch, work.kv_head, token);
-      store_row(token < params_.kv_len ? gradients_.dk + offset : nullptr, dk_, half, params_.scale);
-      store_row(token < params_.kv_len ? gradients_.dv + offset : nullptr, dv_, half, 1);
+      const auto row_in = [&](Element* tensor, const RowStrides& strides) {
+        return token < params_.kv_len ? tensor + strides.offset(work.batch, work.kv_head, token) : nullptr;
+      };
+      store_row(row_in(gradients_.dk, params_.kv_strides), dk_, half, params_.scale, params_.dim);
+      store_row(row_in(gradients_.dv, params_.v_strides), dv_, half, 1, params_.v_dim);
     }
   }
 
@@ -334,8 +336,8 @@ class ColumnMath {
   uint32_t handover_parity_ = 0;
   int lagging_row_tile_ = -1;
   int staged_row_tile_ = -1;
-  float dk_[kDim / 2];
-  float dv_[kDim / 2];
+  float dk_[kKeyWidth / 2];
+  float dv_[kValueWidth / 2];
 };
 
 __global__ void __launch_bounds__(kThreads, 1)

@@ -10,12 +10,12 @@ using DqSmem = RowSmem<2>;
 
 __device__ __forceinline__ void sum_dq(const Params& params, const RowStatistics& statistics, DqSmem& smem,
                                        const RowWork& work, int warpgroup, RingPosition<kStages>& at,
-                                       float (&dq)[kDim / 2]) {
+                                       float (&dq)[kKeyWidth / 2]) {
   const int64_t row = statistics.offset(params, work.batch, work.head, work.first_query + fragment_row());
   const float lse[2] = {__ldg(statistics.lse + row), __ldg(statistics.lse + row + 8)};
   const float minus_delta[2] = {__ldg(statistics.minus_delta + row), __ldg(statistics.minus_delta + row + 8)};
-  const QueryOperand q(smem.queries[0], warpgroup);
-  const QueryOperand d_out(smem.queries[1], warpgroup);
+  const QueryOperand<kKeyWidth> q(smem.queries[0], warpgroup);
+  const QueryOperand<kValueWidth> d_out(smem.queries[1], warpgroup);
   if constexpr (kQueriesInRegisters) smem.resident_ring.release(0);
   RowStep step;
 #pragma unroll 1
@@ -53,13 +53,13 @@ __device__ __forceinline__ void sum_and_store_dq(const Params& params, const Row
                                                  int warpgroup, Element* dq) {
   RingPosition<kStages> at;
   take_works(smem, warpgroup, [&](const RowWork& work, bool is_busy) {
-    float sums[kDim / 2];
+    float sums[kKeyWidth / 2];
     clear(sums);
     if (is_busy) sum_dq(params, statistics, smem, work, warpgroup, at, sums);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int token = work.first_query + fragment_row() + 8 * half;
-      store_row(query_row(params, dq, work.batch, work.head, token), sums, half, params.scale);
+      store_row(query_row(params, dq, params.q_strides, work, token), sums, half, params.scale, params.dim);
     }
   });
 }

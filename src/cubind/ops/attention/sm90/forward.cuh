@@ -1,5 +1,4 @@
-// The forward pass. Each step starts q.k for its own keys and p.v for those of the step before, and takes the softmax
-// while the second runs.
+// The forward pass.
 #pragma once
 
 #include "cubind/ops/attention/sm90/row_loader.cuh"
@@ -34,10 +33,12 @@ class Turns {
   int own_;
 };
 
-__device__ __forceinline__ void attend(const Params& params, ForwardSmem& smem, const RowWork& work, int warpgroup,
-                                       const Turns& turns, RingPosition<kStages>& at, Softmax& softmax,
-                                       float (&out)[kDim / 2]) {
-  const QueryOperand q(smem.queries[0], warpgroup);
+/// Each step starts q.k for its own keys and p.v for those of the step before, and takes the softmax while the second
+/// runs.
+__device__ __forceinline__ void attend_with_lag(const Params& params, ForwardSmem& smem, const RowWork& work,
+                                                int warpgroup, const Turns& turns, RingPosition<kStages>& at,
+                                                Softmax& softmax, float (&out)[kValueWidth / 2]) {
+  const QueryOperand<kKeyWidth> q(smem.queries[0], warpgroup);
   if constexpr (kQueriesInRegisters) smem.resident_ring.release(0);
   uint32_t weights[kTileKv / 4];
   RowStep step;
@@ -84,14 +85,48 @@ __device__ __forceinline__ void attend(const Params& params, ForwardSmem& smem, 
   smem.ring.release(v_slot);
 }
 
+/// Each step ends before the next begins. The weights then take the registers of the scores, which leaves room for the
+/// widest sums, and only the other warpgroup's products run beside the softmax.
+__device__ __forceinline__ void attend_in_order(const Params& params, ForwardSmem& smem, const RowWork& work,
+                                                int warpgroup, const Turns& turns, RingPosition<kStages>& at,
+                                                Softmax& softmax, float (&out)[kValueWidth / 2]) {
+  static_assert(kValuesLag || !kQueriesInRegisters, "ptxas would put the weights in the registers of q");
+  const QueryOperand<kKeyWidth> q(smem.queries[0], warpgroup);
+  RowStep step;
+#pragma unroll 1
+  do {
+    float scores[kTileKv / 2];
+    const uint32_t k_slot = smem.ring.take(at);
+    turns.wait();
+    q.start_times(scores, smem.stages[k_slot]);
+    turns.pass();
+    step = smem.steps[k_slot];
+    await_products<0>(scores);
+    smem.ring.release(k_slot);
+    if (step.is_last) smem.resident_ring.release(0);
+    shape_and_hide(params, work, step, scores);
+    if (softmax.follow(scores, params.exp2_scale)) softmax.rescale(out);
+    softmax.weigh(scores, params.exp2_scale);
+    uint32_t weights[kTileKv / 4];
+    pack_fragment<Element>(weights, scores);
+    const uint32_t v_slot = smem.ring.take(at);
+    turns.wait();
+    start_product<Element, kTileKv, true>(out, weights, columns_of(smem.stages[v_slot]));
+    turns.pass();
+    await_products<0>(out);
+    smem.ring.release(v_slot);
+  } while (!uniform(step.is_last));
+}
+
 __device__ __forceinline__ void attend_and_store(const Params& params, ForwardSmem& smem, int warpgroup, Element* out,
                                                  float* lse) {
   const Turns turns(warpgroup);
   RingPosition<kStages> at;
   take_works(smem, warpgroup, [&](const RowWork& work, bool is_busy) {
     Softmax softmax;
-    float sums[kDim / 2];
+    float sums[kValueWidth / 2];
     clear(sums);
+    constexpr auto attend = kValuesLag ? attend_with_lag : attend_in_order;
     if (is_busy) attend(params, smem, work, warpgroup, turns, at, softmax, sums);
     const float sink =
         kHasSinks ? __ldg(params.data_of(params.sinks, work.batch, params.heads) + work.head) : -infinity();
@@ -99,7 +134,7 @@ __device__ __forceinline__ void attend_and_store(const Params& params, ForwardSm
     for (int half = 0; half < 2; ++half) {
       const int token = work.first_query + fragment_row() + 8 * half;
       const Softmax::Result row = softmax.finish(half, kHasSinks, sink);
-      store_row(query_row(params, out, work.batch, work.head, token), sums, half, row.out_scale);
+      store_row(query_row(params, out, params.out_strides, work, token), sums, half, row.out_scale, params.v_dim);
       if (token < params.q_len && fragment_column() == 0) {
         lse[int64_t{work.batch * params.heads + work.head} * params.q_len + token] = row.lse;
       }

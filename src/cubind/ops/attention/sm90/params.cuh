@@ -16,4 +16,9 @@ inline constexpr bool kHasLeft = Params::has_left;
 inline constexpr bool kHasRight = Params::has_right;
 inline constexpr bool kHasSoftcap = Params::has_softcap;
 
+/// The features that a product goes through. TMA fills those past the dim with zeros.
+__device__ constexpr int product_width(int dim) { return dim <= 128 ? (dim + 15) / 16 * 16 : (dim + 63) / 64 * 64; }
+inline constexpr int kKeyWidth = product_width(Params::dim);
+inline constexpr int kValueWidth = product_width(Params::v_dim);
+
 }  // namespace cubind::attention

@@ -13,6 +13,8 @@ Sm90Planner::Sm90Planner(const Call& call, Plan& plan)
 Sm90Planner::Defines Sm90Planner::problem_defines(bool with_rules) const {
   Defines defines = {{"ELEMENT", problem().dtype == DType::kBfloat16 ? "Bf16" : "Fp16"},
                      {"DIM", concat(config_.dim)},
+                     {"QK_DIM", concat(problem().dim)},
+                     {"V_DIM", concat(problem().v_dim)},
                      {"BLOCK", concat(config_.block)},
                      {"BATCH_RANK", concat(problem().batch.size())}};
   for (const auto& [macro, is_set] : flags()) defines[macro] = concat(with_rules && is_set);
@@ -22,10 +24,11 @@ Sm90Planner::Defines Sm90Planner::problem_defines(bool with_rules) const {
 Argument Sm90Planner::tensor_map(std::string_view name, const Expr& heads, const Expr& length, int box_tokens,
                                  bool by_block) const {
   if (call().find(name) == nullptr || length.known() == 0) return no_tensor_map();
-  const Expr row_bytes = 2 * config_.dim;
+  const Expr dim = call().input(name).shape.back();
+  const Expr row_bytes = 2 * dim;
   const Expr token_bytes = problem().heads_first ? row_bytes : heads * row_bytes;
   TensorMap map{.base = pointer_to(plan().buffer(name)),
-                .shape = {product(batch_shape_of(call(), name)), heads, length, config_.dim},
+                .shape = {product(batch_shape_of(call(), name)), heads, length, dim},
                 .strides_bytes = {heads * length * row_bytes, problem().heads_first ? length * row_bytes : row_bytes,
                                   token_bytes},
                 .box = {1, 1, box_tokens, 64},
@@ -90,13 +93,14 @@ void Sm90Planner::launch_persistent(std::string_view file, const std::string& ke
 void Sm90Planner::launch_on_rows(std::string_view file, const std::string& kernel, const RowConfig& config,
                                  const std::vector<Argument>& args) {
   const int tile_q = 64 * config.warpgroups;
-  const Queue queue =
-      add_queue("rows", problem().heads, ceil_div(problem().q_len, tile_q), problem().heads / problem().kv_heads,
-                problem().kv_len * config_.dim * 4, has_mask() ? std::optional<Expr>(0) : std::nullopt);
+  const Queue queue = add_queue(
+      "rows", problem().heads, ceil_div(problem().q_len, tile_q), problem().heads / problem().kv_heads,
+      2 * problem().kv_len * (problem().dim + problem().v_dim), has_mask() ? std::optional<Expr>(0) : std::nullopt);
   if (has_mask()) launch("sm90/schedule", "schedule_rows", 1, 1024, {params(), queue.argument});
   launch_persistent(file, kernel, config,
                     {{"BLOCKS_PER_STEP", concat(config.blocks_per_step)},
                      {"QUERIES_IN_REGISTERS", concat(config.queries_in_registers)},
+                     {"VALUES_LAG", concat(config.values_lag)},
                      {"TAKE_TURNS", concat(config.take_turns)},
                      {"OVERLAP_SOFTMAX", concat(config.overlap_softmax)}},
                     tile_q, queue, args);

@@ -69,9 +69,10 @@ __device__ __forceinline__ void load_queries(SharedTile& tile, const TensorMap& 
 /// The map has tokens as [block, place in the block], so that a place before 0 is outside it and reads as zeros.
 template <class SharedTile>
 __device__ __forceinline__ void load_keys(SharedTile& tile, int first_row, const TensorMap& map, Barrier& done,
-                                          int entry, int kv_head, int block, int pad) {
+                                          int entry, int kv_head, int block, int pad,
+                                          int panels = SharedTile::kPanels) {
 #pragma unroll
-  for (int panel = 0; panel < SharedTile::kPanels; ++panel) {
+  for (int panel = 0; panel < panels; ++panel) {
     load_box(tile.panels[panel][first_row], map, done, panel * kPanelColumns, -pad, block, kv_head, entry);
   }
 }

@@ -11,6 +11,8 @@ inline constexpr int kBlocksPerStep = BLOCKS_PER_STEP;
 inline constexpr int kTileKv = kBlocksPerStep * kBlock;
 /// wgmma then reads less shared memory, and the next tile's queries can load early.
 inline constexpr bool kQueriesInRegisters = QUERIES_IN_REGISTERS;
+/// The forward pass may use each v a step after its k. The ring keeps the order of use.
+inline constexpr bool kValuesLag = VALUES_LAG;
 static_assert(!kHasMask || kTileQ == kBlock);
 
 struct RowWork {
@@ -87,9 +89,6 @@ class RowLoader {
   }
 
  private:
-  /// The forward pass uses each v a step after its k, and the ring keeps the order of use.
-  static constexpr bool kValuesLag = kQueryTiles == 1;
-
   __device__ __forceinline__ void load_tile(int batch, int head, int tile) {
     const int keys = keys_of(params_, batch);
     const int shift = diagonal_shift(params_, keys);
@@ -118,12 +117,13 @@ class RowLoader {
         code = walk.next(judge);
       }
       step.is_last = code < 0;
-      send_keys(maps_.k, params_.k, batch, kv_head, step);
+      send_keys<kKeyWidth>(maps_.k, params_.k, batch, kv_head, step);
       if (first) send_work({Status::kBusy, batch, head, queries.begin, shift});
-      if (!kValuesLag || !first) send_keys(maps_.v, params_.v, batch, kv_head, kValuesLag ? previous : step);
+      if (!kValuesLag || !first)
+        send_keys<kValueWidth>(maps_.v, params_.v, batch, kv_head, kValuesLag ? previous : step);
       previous = step;
     }
-    if (kValuesLag) send_keys(maps_.v, params_.v, batch, kv_head, previous);
+    if (kValuesLag) send_keys<kValueWidth>(maps_.v, params_.v, batch, kv_head, previous);
   }
 
   __device__ __forceinline__ void send_work(const RowWork& work) {
@@ -144,17 +144,19 @@ class RowLoader {
     resident_at_.advance();
   }
 
+  template <int kWidth>
   __device__ __forceinline__ void send_keys(const TensorMap& map, const Input<Element>& input, int batch, int kv_head,
                                             const RowStep& step) {
+    constexpr int kPanels = (kWidth + kPanelColumns - 1) / kPanelColumns;
     if (elect_one()) {
       smem_.ring.wait_until_free(at_);
       smem_.steps[at_.slot] = step;
       Barrier& done = smem_.ring.filled[at_.slot];
-      done.arrive_expecting(sizeof(smem_.stages[0]));
+      done.arrive_expecting(kPanels * HeadTile<kTileKv>::kPanelBytes);
 #pragma unroll
       for (int part = 0; part < kBlocksPerStep; ++part) {
         load_keys(smem_.stages[at_.slot], part * kBlock, map, done, params_.entry_of(input, batch), kv_head,
-                  step.blocks[part].block(), step.blocks[part].pad());
+                  step.blocks[part].block(), step.blocks[part].pad(), kPanels);
       }
     }
     at_.advance();
@@ -168,8 +170,9 @@ class RowLoader {
 };
 
 /// A warpgroup's rows of q or d_out, as wgmma's first operand.
+template <int kWidth>
 struct QueryOperand {
-  uint32_t pairs[kDim / 4];
+  uint32_t pairs[kWidth / 4];
   const HeadTile<kTileQ>& tile;
   int first_row;
 
@@ -180,9 +183,9 @@ struct QueryOperand {
 
   __device__ __forceinline__ void start_times(float (&scores)[kTileKv / 2], const HeadTile<kTileKv>& keys) const {
     if constexpr (kQueriesInRegisters) {
-      start_product<Element, kDim, false>(scores, pairs, rows_of(keys));
+      start_product<Element, kWidth, false>(scores, pairs, rows_of(keys));
     } else {
-      start_product<Element, kDim, false>(scores, rows_of(tile, first_row), rows_of(keys));
+      start_product<Element, kWidth, false>(scores, rows_of(tile, first_row), rows_of(keys));
     }
   }
 };
@@ -207,8 +210,9 @@ __device__ __forceinline__ void shape_and_hide(const Params& params, const RowWo
 }
 
 /// Null past the end.
-__device__ __forceinline__ Element* query_row(const Params& params, Element* tensor, int batch, int head, int token) {
-  return token < params.q_len ? tensor + params.q_strides.offset(batch, head, token) : nullptr;
+__device__ __forceinline__ Element* query_row(const Params& params, Element* tensor, const RowStrides& strides,
+                                              const RowWork& work, int token) {
+  return token < params.q_len ? tensor + strides.offset(work.batch, work.head, token) : nullptr;
 }
 
 }  // namespace cubind::attention

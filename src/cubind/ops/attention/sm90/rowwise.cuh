@@ -9,7 +9,7 @@ namespace cubind::attention {
 
 __global__ void __launch_bounds__(256)
     prepare_rows(const __grid_constant__ Params params, const RowStatistics statistics, float4* dq_sums) {
-  make_statistics(params, params.q_strides, kDim, statistics, dq_sums);
+  make_statistics(params, statistics, dq_sums);
   // It runs beside the kernels that sort the mask, and the main kernel waits for this one alone.
   if (blockIdx.x == gridDim.x - 1) wait_for_previous_kernel();
 }
@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(2 * kDim)
   for (int half = 0; half < 2; ++half) {
     const int token = rows.first + fragment_row() + 8 * half;
     Element* row = dq + params.q_strides.offset(rows.batch, rows.head, token) + panel * kPanelColumns;
-    store_row(token < params.q_len ? row : nullptr, values, half, params.scale);
+    store_row(token < params.q_len ? row : nullptr, values, half, params.scale, params.dim - panel * kPanelColumns);
   }
 }
 
