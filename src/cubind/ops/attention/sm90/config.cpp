@@ -76,8 +76,14 @@ class Chooser {
     require(config.warpgroups < 3 || dim_ == 64, "forward_warpgroups", "three have registers enough only for dim 64");
     config.blocks_per_step = knob("forward_step_keys", dim_ == 64 ? 128 : block_) / block_;
     require(config.blocks_per_step > 0, "forward_step_keys", concat("a step takes whole blocks of ", block_));
+    if (dim_ > 128) {
+      require(config.warpgroups == block_ / 64, "forward_warpgroups", "past dim 128 shared memory allows only 2");
+      require(config.blocks_per_step == 1, "forward_step_keys", "past dim 128 shared memory allows only one block");
+    }
+    // The loader gets what the sums of v leave.
     const int64_t v_dim = problem_.v_dim.evaluate({});
-    share_registers(config, "forward_q_in_registers", config.warpgroups < 3 && dim_ <= 128, v_dim <= 128 ? 72 : 40);
+    const int roomy_loader = v_dim <= 128 ? 72 : 40;
+    share_registers(config, "forward_q_in_registers", config.warpgroups < 3 && dim_ <= 128, roomy_loader);
     require(!config.queries_in_registers || dim_ <= 128, "forward_q_in_registers", "q fits them only up to dim 128");
     config.values_lag = dim_ < 256;
     config.take_turns = knob("forward_take_turns", config.warpgroups == 2 ? 1 : 0) != 0;
