@@ -85,7 +85,6 @@ class Chooser {
     const int roomy_loader = v_dim <= 128 ? 72 : 40;
     share_registers(config, "forward_q_in_registers", config.warpgroups < 3 && dim_ <= 128, roomy_loader);
     require(!config.queries_in_registers || dim_ <= 128, "forward_q_in_registers", "q fits them only up to dim 128");
-    config.values_lag = dim_ < 256;
     config.take_turns = knob("forward_take_turns", config.warpgroups == 2 ? 1 : 0) != 0;
     config.overlap_softmax = knob("forward_overlap_softmax", config.warpgroups == 3 ? 1 : 0) != 0;
     fit_stages(config, "forward_stages", 2, 6, tile_bytes(int64_t{64} * config.warpgroups),

@@ -27,7 +27,6 @@ struct BlockConfig {
 struct RowConfig : BlockConfig {
   int blocks_per_step = 1;
   bool queries_in_registers = false;
-  bool values_lag = false;
   bool take_turns = false;
   bool overlap_softmax = false;
 };

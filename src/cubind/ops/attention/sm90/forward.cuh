@@ -12,6 +12,8 @@ inline constexpr bool kTakeTurns = TAKE_TURNS && kWarpgroups > 1;
 inline constexpr bool kOverlapSoftmax = OVERLAP_SOFTMAX;
 
 using ForwardSmem = RowSmem<1>;
+/// The widest sums leave no registers for the weights of the step before.
+inline constexpr bool kValuesLag = kDim < 256;
 
 class Turns {
  public:
@@ -147,7 +149,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     forward(const __grid_constant__ TensorMaps maps, const __grid_constant__ Params params,
             const __grid_constant__ Queue queue, Element* out, float* lse) {
   run_roles<ForwardSmem>(
-      [&](ForwardSmem& smem) { RowLoader<1>(params, maps, smem).run(queue); },
+      [&](ForwardSmem& smem) { RowLoader<1, kValuesLag>(params, maps, smem).run(queue); },
       [&](ForwardSmem& smem, int warpgroup) { attend_and_store(params, smem, warpgroup, out, lse); });
 }
 

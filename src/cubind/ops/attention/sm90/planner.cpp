@@ -100,7 +100,6 @@ void Sm90Planner::launch_on_rows(std::string_view file, const std::string& kerne
   launch_persistent(file, kernel, config,
                     {{"BLOCKS_PER_STEP", concat(config.blocks_per_step)},
                      {"QUERIES_IN_REGISTERS", concat(config.queries_in_registers)},
-                     {"VALUES_LAG", concat(config.values_lag)},
                      {"TAKE_TURNS", concat(config.take_turns)},
                      {"OVERLAP_SOFTMAX", concat(config.overlap_softmax)}},
                     tile_q, queue, args);

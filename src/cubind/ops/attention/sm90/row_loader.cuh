@@ -11,8 +11,6 @@ inline constexpr int kBlocksPerStep = BLOCKS_PER_STEP;
 inline constexpr int kTileKv = kBlocksPerStep * kBlock;
 /// wgmma then reads less shared memory, and the next tile's queries can load early.
 inline constexpr bool kQueriesInRegisters = QUERIES_IN_REGISTERS;
-/// The forward pass may use each v a step after its k. The ring keeps the order of use.
-inline constexpr bool kValuesLag = VALUES_LAG;
 static_assert(!kHasMask || kTileQ == kBlock);
 
 struct RowWork {
@@ -70,7 +68,8 @@ __device__ __forceinline__ void take_works(Smem& smem, int warpgroup, const Take
   }
 }
 
-template <int kQueryTiles>
+/// With kValuesLag, each v is used a step after its k. The ring keeps the order of use.
+template <int kQueryTiles, bool kValuesLag = false>
 class RowLoader {
  public:
   __device__ __forceinline__ RowLoader(const Params& params, const TensorMaps& maps, RowSmem<kQueryTiles>& smem)
