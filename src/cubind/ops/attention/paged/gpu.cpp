@@ -97,7 +97,9 @@ void launch_dealt(const Problem& problem, const DeviceInfo& gpu, const Tiling& t
 void plan_tuned(const Call& call, const DeviceInfo& gpu, Plan& plan) {
   const Problem problem = make_problem(call);
   const Expr splits = tuned_splits(call, problem, gpu);
-  const int64_t overlap = gpu.arch.sm < 90 ? 0 : call.knob("overlap", usual_overlap(call, problem, gpu));
+  const Tiling alone = tuned_tiling(call, problem, gpu, 1);
+  const Expr units = unit_count(problem, alone.rows);
+  const int64_t overlap = gpu.arch.sm < 90 ? 0 : call.knob("overlap", usual_overlap(splits, units, gpu));
   const auto compile = [&](const char* kernel, const Tiling& tiling) {
     const std::vector<int> fields = {tiling.dim, tiling.rows, tiling.warps, tiling.stages, tiling.splits};
     return tuned_binary("cubind/ops/attention/paged/tuned.cuh", concat("cubind::attention::paged::", kernel, "<>"),
@@ -109,7 +111,6 @@ void plan_tuned(const Call& call, const DeviceInfo& gpu, Plan& plan) {
                          {"CUBIND_OVERLAP", concat(overlap)},
                          {"CUBIND_WIDE_FETCH", concat(call.knob("wide_fetch", problem.dim.known() == 64 ? 0 : 1))}});
   };
-  const Tiling alone = tuned_tiling(call, problem, gpu, 1);
   const Struct params = params_of(call, problem, alone.rows, plan);
 
   // Where the sizes are not known yet, the Plan has every schedule, and all but one get an empty grid.

@@ -100,10 +100,9 @@ Expr tuned_splits(const Call& call, const Problem& problem, const DeviceInfo& gp
   return splits * (is_short(splits) | (alike & fills)).value();
 }
 
-int usual_overlap(const Call& call, const Problem& problem, const DeviceInfo& gpu) {
-  const Expr units = unit_count(problem, tuned_tiling(call, problem, gpu, 1).rows);
+int usual_overlap(const Expr& splits, const Expr& units, const DeviceInfo& gpu) {
   // Where the largest clusters take most of the card, a next kernel that starts at once costs 5%.
-  const Condition crowded = (tuned_splits(call, problem, gpu) == kMaxSplits) & (2 * kMaxSplits * units > gpu.sm_count);
+  const Condition crowded = (splits == kMaxSplits) & (2 * kMaxSplits * units > gpu.sm_count);
   return crowded.surely() ? 1 : 2;
 }
 

@@ -23,6 +23,6 @@ Tiling tuned_tiling(const Call& call, const Problem& problem, const DeviceInfo& 
 Expr tuned_splits(const Call& call, const Problem& problem, const DeviceInfo& gpu);
 
 /// The default of the knob overlap.
-int usual_overlap(const Call& call, const Problem& problem, const DeviceInfo& gpu);
+int usual_overlap(const Expr& splits, const Expr& units, const DeviceInfo& gpu);
 
 }  // namespace cubind::attention::paged
