@@ -41,9 +41,10 @@ Kernel fresh_kernel(const std::vector<int>& parameter_bytes) {
 
 }  // namespace cubind
 
-/// ThreadSanitizer does not see the loader's lock, which makes one thread's dlopen wait for another's initializers.
+/// ThreadSanitizer does not see the loader's lock, which makes one thread wait for all that another's dlopen writes:
+/// a library's own data, and its path. It reports the path only if its length is a multiple of 8.
 // NOLINTNEXTLINE(bugprone-reserved-identifier, readability-identifier-naming)
-extern "C" const char* __tsan_default_suppressions() { return "race:libnvrtc.so"; }
+extern "C" const char* __tsan_default_suppressions() { return "race:libnvrtc.so\nrace:cubind::SharedLibrary::open"; }
 
 int main(int count, char** arguments) try {
   testing::InitGoogleTest(&count, arguments);
