@@ -30,11 +30,26 @@ void wait_for_compilations(int64_t count) {
   while (stand_in::call_count("nvrtcCompileProgram") < count) std::this_thread::sleep_for(1ms);
 }
 
+/// A thread that does some work and then lives on. One that ended before a fork would be a leak in the child.
+class Bystander {
+ public:
+  explicit Bystander(const std::function<void()>& work)
+      : thread_([this, work] {
+          work();
+          dismissed_.wait();
+        }) {}
+  ~Bystander() { dismissed_.count_down(); }
+
+ private:
+  std::latch dismissed_{1};
+  std::jthread thread_;
+};
+
 TEST(Fork, WaitsForALockThatAnotherThreadHolds) {
   ForkSafeMutex mutex;
   bool is_whole = false;
   std::latch locked(1);
-  const std::jthread holder([&] {
+  const Bystander holder([&] {
     const std::scoped_lock lock(mutex);
     locked.count_down();
     std::this_thread::sleep_for(20ms);
@@ -73,7 +88,7 @@ TEST(Fork, AChildCompilesWhatAnotherThreadWasPrecompiling) {
   const Module module(
       Source{.text = "#include <cutlass/cutlass.h>\n__global__ void run(int) {}", .include_dirs = {headers}});
   const auto compile = [&] { EXPECT_EQ(module.compile("run", kSm90).kernel().parameters.size(), 1); };
-  const std::jthread compiler(compile);
+  const Bystander compiler(compile);
   wait_for_compilations(1);
   const auto child = [&] {
     EXPECT_NE(std::string_view(stand_in_holdings()).find("0 programs"), std::string_view::npos);
