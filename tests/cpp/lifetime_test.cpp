@@ -1,10 +1,12 @@
 // Processes that fork, exit or are killed in the middle of their work.
+#include <dlfcn.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <atomic>
 #include <csignal>
+#include <future>
 #include <latch>
 #include <thread>
 
@@ -19,6 +21,17 @@
 #include "processes.h"
 #include "stand_in/faults.h"
 #include "stand_in/stand_in.h"
+#include "stand_in/state.h"
+
+namespace {
+thread_local std::function<void()> before_mkdtemp;
+}  // namespace
+
+/// Lets a test stop a thread that has begun to precompile, where it holds a lock but delays no fork.
+extern "C" char* mkdtemp(char* name) noexcept {
+  if (before_mkdtemp) before_mkdtemp();
+  return reinterpret_cast<decltype(&mkdtemp)>(dlsym(RTLD_NEXT, "mkdtemp"))(name);
+}
 
 namespace cubind {
 namespace {
@@ -80,6 +93,14 @@ TEST(Fork, AChildMakesWhatAnotherThreadHadPromised) {
   forked.count_down();
 }
 
+TEST(Fork, WaitsForACompilation) {
+  if (!is_new_process()) return;
+  const Bystander compiler([] { kernel_taking("int"); });
+  wait_for_compilations(1);
+  // The compiler's thread runs on, so this child must not allocate.
+  EXPECT_EQ(in_fork([] { _exit(stand_in::state().programs); }), 0);
+}
+
 TEST(Fork, AChildCompilesWhatAnotherThreadWasPrecompiling) {
   if (!is_new_process()) return;
   const fs::path headers = fresh_folder();
@@ -88,13 +109,20 @@ TEST(Fork, AChildCompilesWhatAnotherThreadWasPrecompiling) {
   const Module module(
       Source{.text = "#include <cutlass/cutlass.h>\n__global__ void run(int) {}", .include_dirs = {headers}});
   const auto compile = [&] { EXPECT_EQ(module.compile("run", kSm90).kernel().parameters.size(), 1); };
-  const Bystander compiler(compile);
-  wait_for_compilations(1);
-  const auto child = [&] {
-    EXPECT_NE(std::string_view(stand_in_holdings()).find("0 programs"), std::string_view::npos);
+  std::promise<void> begun;
+  const std::future<void> has_begun = begun.get_future();
+  std::latch forked(1);
+  const std::jthread compiler([&] {
+    kernel_taking("int");
+    before_mkdtemp = [&] {
+      begun.set_value();
+      forked.wait();
+    };
     compile();
-  };
-  EXPECT_EQ(in_fork(child), 0);
+  });
+  EXPECT_EQ(has_begun.wait_for(120s), std::future_status::ready) << "no folder was made for the precompiled header";
+  EXPECT_EQ(in_fork(compile), 0);
+  forked.count_down();
 }
 
 // ThreadSanitizer allows no new thread in the child of a process that has several.
