@@ -1,3 +1,5 @@
+#include <sys/stat.h>
+
 #include <atomic>
 #include <cfenv>
 #include <cmath>
@@ -98,6 +100,14 @@ TEST(Files, AWriteReplacesTheFileOrLeavesNothing) {
   std::filesystem::create_directory(folder / "taken");
   EXPECT_TRUE(throws<Error>("cannot write", [&] { write_file(folder / "taken", "text"); }));
   EXPECT_EQ(std::distance(std::filesystem::directory_iterator(folder), {}), 2);
+}
+
+TEST(Files, AnEmptyOneIsReadAndAPipeIsRefused) {
+  const auto folder = fresh_folder();
+  write_file(folder / "empty", "");
+  EXPECT_EQ(read_file(folder / "empty", 0), "");
+  ASSERT_EQ(mkfifo((folder / "pipe").c_str(), S_IRWXU), 0);
+  EXPECT_TRUE(throws("cannot read", [&] { read_file(folder / "pipe", 100); }));
 }
 
 TEST(Parallel, RunsEachTaskOnceFromManyThreadsAndFromTasks) {

@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "../fuzz/sample_calls.h"
+#include "cubind/base/files.h"
 #include "cubind/dispatch/dispatch.h"
 #include "cubind/jit/cache.h"
 #include "cubind/runtime/device_array.h"
@@ -56,6 +57,17 @@ TEST(Threads, CompileDifferentKernelsWhileTheCacheEvicts) {
       EXPECT_EQ(kernel_taking("Bytes", concat("struct Bytes { char all[", bytes, "]; };")).parameters.at(0).size_bytes,
                 bytes);
       clear_memory_cache();
+    }
+  });
+}
+
+TEST(Threads, ReadAWholeFileWhileOthersReplaceIt) {
+  const std::filesystem::path path = fresh_folder() / "file";
+  race([&](int thread) {
+    for (int round = 0; round < 1000; ++round) {
+      write_file(path, std::string(thread, '-') + ".");
+      const std::string text = read_file(path, kRacers);
+      ASSERT_TRUE(text.ends_with('.')) << text;
     }
   });
 }

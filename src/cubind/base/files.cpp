@@ -6,21 +6,29 @@
 #include <chrono>
 #include <fstream>
 #include <random>
+#include <utility>
 
 #include "cubind/base/error.h"
 
 namespace cubind {
 
 std::string read_file(const std::filesystem::path& path, size_t limit_bytes) {
+  const auto unreadable = [&](const std::error_code& why) {
+    return InvalidArgument("cannot read ", path.string(), ": ", why.message());
+  };
+  // This refuses all but a regular file. Opening a pipe would wait.
   std::error_code failure;
-  const auto size = std::filesystem::file_size(path, failure);
-  if (failure) throw InvalidArgument("cannot read ", path.string(), ": ", failure.message());
-  if (size > limit_bytes) throw InvalidArgument(path.string(), " has ", size, " bytes, and the limit is ", limit_bytes);
-  std::string bytes(size, '\0');
-  std::ifstream file(path, std::ios::binary);
-  if (!file.read(bytes.data(), static_cast<std::streamsize>(size))) {
-    throw InvalidArgument("cannot read ", path.string(), ": ", std::generic_category().message(errno));
+  static_cast<void>(std::filesystem::file_size(path, failure));
+  if (failure) throw unreadable(failure);
+  // The size comes from the open file, since a writer may put another at its path at any time.
+  std::ifstream file(path, std::ios::binary | std::ios::ate);
+  const std::streamoff size = file.tellg();
+  if (size < 0) throw unreadable({errno, std::generic_category()});
+  if (std::cmp_greater(size, limit_bytes)) {
+    throw InvalidArgument(path.string(), " has ", size, " bytes, and the limit is ", limit_bytes);
   }
+  std::string bytes(size, '\0');
+  if (!file.seekg(0).read(bytes.data(), size)) throw unreadable({errno, std::generic_category()});
   return bytes;
 }
 
