@@ -18,6 +18,9 @@ constexpr int64_t kShortShareBytes = 256 * kKib;
 /// Of k and v together.
 int64_t tile_bytes(int dim) { return int64_t{4} * kTileKeys * dim; }
 
+/// Whether the largest clusters would take more than half the card.
+Condition crowds(const Expr& units, const DeviceInfo& gpu) { return 2 * kMaxSplits * units > gpu.sm_count; }
+
 }  // namespace
 
 std::vector<Knob> knobs() {
@@ -89,7 +92,7 @@ Expr tuned_splits(const Call& call, const Problem& problem, const DeviceInfo& gp
   for (int half = 1; fits(clustered) && half < gpu.largest_cluster(); half *= 2) {
     Condition doubles = room >= 2 * half;
     // A short call is slower with the largest clusters on most of the card than with clusters half their size.
-    if (2 * half == kMaxSplits) doubles = doubles & ((!is_short(half)) | (2 * kMaxSplits * units <= gpu.sm_count));
+    if (2 * half == kMaxSplits) doubles = doubles & !(is_short(half) & crowds(units, gpu));
     splits = splits + half * doubles.value();
   }
   // Fixed shares suit a call that is short, or that fills the card once with units that are likely to be alike.
@@ -102,8 +105,7 @@ Expr tuned_splits(const Call& call, const Problem& problem, const DeviceInfo& gp
 
 int usual_overlap(const Expr& splits, const Expr& units, const DeviceInfo& gpu) {
   // Where the largest clusters take most of the card, a next kernel that starts at once costs 5%.
-  const Condition crowded = (splits == kMaxSplits) & (2 * kMaxSplits * units > gpu.sm_count);
-  return crowded.surely() ? 1 : 2;
+  return ((splits == kMaxSplits) & crowds(units, gpu)).surely() ? 1 : 2;
 }
 
 }  // namespace cubind::attention::paged
