@@ -63,7 +63,7 @@ target_link_libraries(cubind_precompile PRIVATE cubind_lower)
 cubind_embed_matching(embedded_headers embedded_headers "${PROJECT_SOURCE_DIR}/src" *.cuh)
 cubind_embed_portable_kernels(embedded_images)
 cubind_embed_matching(embedded_tunings embedded_tunings "${PROJECT_SOURCE_DIR}/src/cubind/dispatch/shipped" *.json)
-cubind_sources(upper_sources jit runtime dispatch ops tools)
+cubind_sources(upper_sources jit emulator runtime dispatch ops tools)
 add_library(cubind SHARED ${upper_sources} ${embedded_headers} ${embedded_images} ${embedded_tunings})
 add_library(cubind::cubind ALIAS cubind)
 # Lets the compiler vectorize loops that choose between floats. No result changes.

@@ -9,8 +9,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::array<std::string_view, 11> kLayers = {"base",     "device",  "plan", "driver", "jit",      "runtime",
-                                                      "dispatch", "formats", "ops",  "tools",  "frontends"};
+constexpr std::array<std::string_view, 12> kLayers = {"base",    "device",   "plan",    "driver", "jit",   "emulator",
+                                                      "runtime", "dispatch", "formats", "ops",    "tools", "frontends"};
 
 struct Line {
   std::string file;  ///< As it is included, without "cubind/".
