@@ -60,7 +60,7 @@ cubind_precompile_headers(cubind_lower)
 add_executable(cubind_precompile EXCLUDE_FROM_ALL cmake/precompile.cpp)
 target_link_libraries(cubind_precompile PRIVATE cubind_lower)
 
-cubind_embed_matching(embedded_headers embedded_headers "${PROJECT_SOURCE_DIR}/src" *.cuh)
+cubind_embed_matching(embedded_headers embedded_headers "${PROJECT_SOURCE_DIR}/src" *.cu*)
 cubind_embed_portable_kernels(embedded_images)
 cubind_embed_matching(embedded_tunings embedded_tunings "${PROJECT_SOURCE_DIR}/src/cubind/dispatch/shipped" *.json)
 cubind_sources(upper_sources jit emulator runtime dispatch ops tools)

@@ -27,6 +27,11 @@ class PlanBuilder:
         return self._gpu.arch
 
     @property
+    def is_emulated(self) -> bool:
+        """True if the Plan is for the emulator, which runs CUDA C++ and PTX but no cubin."""
+        return self._gpu.is_emulated
+
+    @property
     def sm_count(self) -> Dim:
         """The number of SMs of the card that will run the plan."""
         return _core.Size._sm_count()
@@ -90,7 +95,8 @@ class PlanBuilder:
         packed = [
             to_argument(self._plan, arg, f"{name}: argument {at} of {kernel.name}") for at, arg in enumerate(args)
         ]
-        self._plan.launch(kernel.compile(self.arch), grid, block, cluster, smem_bytes, bool(programmatic), packed)
+        binary = kernel.module._core.compile_for(kernel.name, self._gpu)
+        self._plan.launch(binary, grid, block, cluster, smem_bytes, bool(programmatic), packed)
 
     def _index_of(self, buffer: Buffer, method: str) -> int:
         if isinstance(buffer, Pointer):

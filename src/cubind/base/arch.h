@@ -10,6 +10,8 @@ namespace cubind {
 struct Arch {
   int sm = 0;       ///< 90 for sm_90a.
   char suffix = 0;  ///< 'a' for features of this architecture alone, 'f' for those of its family, or 0.
+  /// Kernels that are compiled for it are PTX with line information, which the emulator runs. Its name is the same.
+  bool is_emulated = false;
 
   /// Takes "sm_90a", "sm90", "90a", "9.0" and "compute_90", in any letter case.
   static Arch parse(std::string_view text);

@@ -7,11 +7,15 @@
 #include <cmath>
 #include <cstdlib>
 #include <cstring>
+#include <utility>
 
 #include "cubind/base/error.h"
 
 namespace cubind {
 namespace {
+
+/// As Emulation::parse takes it. Empty outside any EmulationScope.
+thread_local std::string scoped_emulation;
 
 /// Env files and service units pass quotes through as they are.
 std::optional<std::string> variable(const char* name) {
@@ -38,13 +42,14 @@ std::optional<std::filesystem::path> path_variable(const char* name) {
   return *value;
 }
 
-/// Each "NAME=value", with its terminating zero.
+/// Each "NAME=value", with its terminating zero, and then the thread's own setting.
 template <class Visitor>
 void for_each_raw_setting(const Visitor& visit) {
   for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
     const char* text = *entry;
     if (text[0] == 'C' && text[1] == 'U' && text[2] == 'B') visit(std::string_view(text, std::strlen(text) + 1));
   }
+  visit(scoped_emulation);
 }
 
 }  // namespace
@@ -64,8 +69,30 @@ PlanSettings PlanSettings::from_environment() {
   }
   settings.use_tunings = choice("CUBIND_TUNINGS", {"on", "off"}, "on") == "on";
   settings.tuning_dir = path_variable("CUBIND_TUNING_DIR");
+  settings.emulation = emulation_setting();
   return settings;
 }
+
+PlanSettings PlanSettings::for_emulator() const {
+  PlanSettings settings = *this;
+  if (emulation) settings.arch = emulation->gpu().arch;
+  return settings;
+}
+
+std::optional<Emulation> emulation_setting() {
+  if (!scoped_emulation.empty()) return Emulation::parse(scoped_emulation);
+  const auto value = variable("CUBIND_EMULATE");
+  try {
+    return value ? Emulation::parse(*value) : std::nullopt;
+  } catch (const InvalidArgument& error) {
+    throw InvalidArgument("CUBIND_EMULATE: ", error.what());
+  }
+}
+
+EmulationScope::EmulationScope(const std::optional<Emulation>& emulation)
+    : outer_(std::exchange(scoped_emulation, emulation ? emulation->text() : "off")) {}
+
+EmulationScope::~EmulationScope() { scoped_emulation = std::move(outer_); }
 
 std::string raw_settings() {
   std::string raw;

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "cubind/base/arch.h"
+#include "cubind/base/emulation.h"
 
 namespace cubind {
 
@@ -21,11 +21,30 @@ struct PlanSettings {
   std::optional<Arch> arch;                            ///< CUBIND_ARCH
   bool use_tunings = true;                             ///< CUBIND_TUNINGS
   std::optional<std::filesystem::path> tuning_dir;     ///< CUBIND_TUNING_DIR
+  std::optional<Emulation> emulation;                  ///< Of arrays on the CPU; see emulation_setting.
 
   static PlanSettings from_environment();
+  /// With `arch` set to that of the emulation, if there is one.
+  [[nodiscard]] PlanSettings for_emulator() const;
 };
 
-/// The text of every CUBIND_ variable, and whether it is still that: a test that is cheap enough for each launch.
+/// That of the thread's innermost EmulationScope, or else CUBIND_EMULATE.
+std::optional<Emulation> emulation_setting();
+
+/// Takes the place of CUBIND_EMULATE for this thread, until it is destroyed on the same thread.
+class EmulationScope {
+ public:
+  explicit EmulationScope(const std::optional<Emulation>& emulation);
+  EmulationScope(const EmulationScope&) = delete;
+  EmulationScope& operator=(const EmulationScope&) = delete;
+  ~EmulationScope();
+
+ private:
+  std::string outer_;
+};
+
+/// The text of every CUBIND_ variable and of the thread's EmulationScope, and whether it is still that: a test that is
+/// cheap enough for each launch.
 std::string raw_settings();
 bool raw_settings_are(std::string_view raw);
 

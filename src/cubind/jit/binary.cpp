@@ -9,6 +9,7 @@
 #include "cubind/jit/diagnostics.h"
 #include "cubind/jit/disassembler.h"
 #include "cubind/jit/layouts.h"
+#include "cubind/jit/ptx_places.h"
 #include "cubind/jit/signature.h"
 
 namespace cubind {
@@ -51,7 +52,11 @@ Binary Binary::compile(std::shared_ptr<const Source> source, const std::string& 
   const ImageContents contents = read_cubin(output->cubin);
   const auto entry = contents.kernels.find(output->lowered_names.at(0));
   if (entry == contents.kernels.end()) throw CompileError(name, " of ", source->file, " is not a __global__ function");
-  Binary binary(name, entry->first, Image::make(Image::Kind::kCubin, arch, output->cubin), entry->second);
+  // An emulated kernel keeps the limits that ptxas has found for it.
+  auto image = arch.is_emulated ? image_to_emulate(output->ptx, *source, arch)
+                                : Image::make(Image::Kind::kCubin, arch, output->cubin);
+  Binary binary(name, entry->first, std::move(image), entry->second);
+  binary.assemble_for_ = arch;
   Kernel& kernel = binary.kernel_;
   const bool names_tell_all = add_parameter_types(kernel.parameters, output->lowered_names.at(1));
   if (author == Author::kUser) {
@@ -77,6 +82,12 @@ Binary Binary::from_image(std::shared_ptr<const Image> image, const ImageContent
   add_mangled_types(kernel.parameters, symbol);
   kernel.why_not_launchable =
       binary.is_ptx() ? unset_constant_in(kernel, kernel.image->bytes) : unset_constant_in(kernel, contents);
+  return binary;
+}
+
+Binary Binary::with_image(std::shared_ptr<const Image> image) const {
+  Binary binary = *this;
+  binary.kernel_.image = std::move(image);
   return binary;
 }
 

@@ -36,6 +36,8 @@ class Binary {
                            Arch arch, Author author = Author::kUser);
 
   [[nodiscard]] const Kernel& kernel() const { return kernel_; }
+  /// The same kernel and limits, with its code taken from another image of the same source.
+  [[nodiscard]] Binary with_image(std::shared_ptr<const Image> image) const;
 
   [[nodiscard]] const std::string& ptx() const;
   [[nodiscard]] std::string cubin() const;

@@ -72,10 +72,14 @@ std::vector<std::string> options_for(const Source& source, Arch arch, CompilerPr
   std::vector<std::string> options = {"--gpu-architecture=" + arch.name()};
   options.emplace_back(product == CompilerProduct::kLtoIr ? "-dlto" : "--ptxas-options=-v");
   if (for_layouts) options = {"--gpu-architecture=compute" + arch.name().substr(2), "-G"};
+  if (product == CompilerProduct::kPtx) options = {"--gpu-architecture=compute" + arch.name().substr(2)};
   const auto sets = [&](std::initializer_list<std::string_view> names) {
     return std::ranges::any_of(source.options, [&](std::string_view option) { return starts_with_any(option, names); });
   };
   if (!sets({"-std", "--std"})) options.emplace_back("--std=c++20");
+  if (arch.is_emulated && !for_layouts && !sets({"-G", "--device-debug", "-lineinfo", "--generate-line-info"})) {
+    options.emplace_back("-lineinfo");
+  }
   if (with_cutlass) {
     // Some functions of CUTLASS have no execution space, and NVRTC refuses host functions.
     if (!sets({"-default-device", "--device-as-default-execution-space"})) options.emplace_back("-default-device");

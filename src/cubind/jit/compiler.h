@@ -11,6 +11,7 @@ namespace cubind {
 
 enum class CompilerProduct : uint8_t {
   kCubin,
+  kPtx,  ///< With no machine code.
   kLtoIr,
   kLayouts,  ///< PTX for layouts.h, with no machine code. It is empty if the source does not compile that way.
 };

@@ -18,6 +18,9 @@ std::span<const EmbeddedFile> embedded_headers();
 /// Named by op folder and target: "mxfp8/sm_90.cubin", "mxfp8/sm_80.ptx".
 std::span<const EmbeddedFile> embedded_images();
 
+/// What each folder of those images is compiled from: "mxfp8.cu".
+std::span<const EmbeddedFile> embedded_portable_sources();
+
 /// The shipped tuning tables, named by architecture: "sm_90a.json".
 std::span<const EmbeddedFile> embedded_tunings();
 

@@ -1,11 +1,14 @@
 #include "cubind/jit/library_kernels.h"
 
+#include <algorithm>
 #include <mutex>
 
 #include "cubind/base/error.h"
 #include "cubind/base/fork.h"
+#include "cubind/jit/compiler.h"
 #include "cubind/jit/embedded.h"
 #include "cubind/jit/module.h"
+#include "cubind/jit/ptx_places.h"
 
 namespace cubind {
 namespace {
@@ -18,6 +21,15 @@ Module module_of(const EmbeddedFile& file) {
   const bool is_ptx = file.name.ends_with(".ptx");
   Module module = is_ptx ? Module::from_ptx(file.bytes) : Module::from_cubin(std::string(file.bytes));
   return modules->emplace(file.name, std::move(module)).first->second;
+}
+
+/// The build keeps no line information, and no PTX beside a cubin, so the image is compiled again from its source.
+std::shared_ptr<const Image> emulated_twin(std::string_view op_folder, Arch arch) {
+  const auto file = std::ranges::find(embedded_portable_sources(), concat(op_folder, ".cu"), &EmbeddedFile::name);
+  // A compilation is cached under one kernel's name, and this one serves all the others.
+  const Source source{.text = concat(file->bytes, "__global__ void portable_kernels() {}\n")};
+  arch.is_emulated = true;
+  return image_to_emulate(compile_source(source, "portable_kernels", arch, CompilerProduct::kPtx)->ptx, source, arch);
 }
 
 }  // namespace
@@ -57,7 +69,8 @@ Binary portable_binary(std::string_view op_folder, const std::string& kernel, Ar
     best_rank = rank;
   }
   if (best == nullptr) throw Unsupported("needs sm_80 or later, found sm_", arch.sm);
-  return module_of(*best).compile(kernel, arch, Author::kLibrary);
+  const Binary binary = module_of(*best).compile(kernel, arch, Author::kLibrary);
+  return arch.is_emulated ? binary.with_image(emulated_twin(op_folder, binary.kernel().image->arch)) : binary;
 }
 
 }  // namespace cubind

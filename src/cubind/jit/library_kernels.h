@@ -82,6 +82,7 @@ Binary tuned_binary(std::string_view header, const std::string& kernel, Arch arc
 
 /// A kernel that the build has compiled, of ops/<op_folder>/portable.cu or of the part that a portable.cmake so names.
 /// Takes a cubin if one runs on `arch`, and else the newest PTX that does. Only the sizes of its parameters are known.
+/// For an emulated `arch` it is PTX of the same source and target as that image.
 Binary portable_binary(std::string_view op_folder, const std::string& kernel, Arch arch);
 
 }  // namespace cubind

@@ -71,6 +71,7 @@ void bind_settings(nb::module_& module) {
   nb::class_<DeviceInfo>(module, "DeviceInfo")
       .def_ro("name", &DeviceInfo::name)
       .def_prop_ro("arch", [](const DeviceInfo& self) { return self.arch.name(); })
+      .def_prop_ro("is_emulated", [](const DeviceInfo& self) { return self.arch.is_emulated; })
       .def_ro("sm_count", &DeviceInfo::sm_count)
       .def_ro("smem_bytes", &DeviceInfo::smem_bytes);
   nb::class_<PlanSettings>(module, "PlanSettings")

@@ -78,6 +78,10 @@ void bind_jit(nb::module_& module) {
                      return symbols;
                    })
       .def_prop_ro("declared_kernels", [](const Module& self) { return to_text(join(self.declared_kernels())); })
+      .def("compile_for",
+           [](const Module& self, const std::string& kernel, const DeviceInfo& gpu) {
+             return without_gil([&] { return self.compile(kernel, gpu.arch); });
+           })
       .def("compile", [](const Module& self, const std::string& kernel, const std::string& arch) {
         return without_gil([&] { return self.compile(kernel, Arch::parse(arch)); });
       });

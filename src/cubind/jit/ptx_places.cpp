@@ -1,0 +1,54 @@
+#include "cubind/jit/ptx_places.h"
+
+#include <algorithm>
+#include <charconv>
+
+#include "cubind/base/text.h"
+#include "cubind/jit/diagnostics.h"
+#include "cubind/jit/ptx_tokens.h"
+
+namespace cubind {
+namespace {
+
+/// A string of PTX has no escapes.
+std::string as_ptx_string(std::string name) {
+  std::ranges::replace_if(name, [](unsigned char c) { return c < ' ' || c == '"' || c == '\\'; }, '?');
+  return '"' + name + '"';
+}
+
+/// The number of the `.file` that is the source, and the string that names it. Both are empty if there is none.
+std::pair<std::string_view, std::string_view> find_source_file(std::string_view ptx) {
+  PtxTokens tokens(ptx);
+  for (std::string_view token = tokens.next(); !token.empty(); token = tokens.next()) {
+    if (token != ".file") continue;
+    const std::string_view number = tokens.next();
+    const std::string_view name = tokens.next();
+    if (name.find(kProgramName) != name.npos) return {number, name};
+  }
+  return {};
+}
+
+}  // namespace
+
+std::shared_ptr<const Image> image_to_emulate(std::string_view ptx, const Source& source, Arch arch) {
+  const auto [number, name] = find_source_file(ptx);
+  std::string placed;
+  const char* copied = ptx.data();
+  const auto replace = [&](std::string_view token, const std::string& text) {
+    placed.append(copied, token.data()).append(text);
+    copied = token.data() + token.size();
+  };
+  PtxTokens tokens(ptx);
+  for (std::string_view token = tokens.next(); !token.empty(); token = tokens.next()) {
+    if (token.data() == name.data()) replace(token, as_ptx_string(source.file));
+    if ((token != ".loc" && token != "inlined_at") || tokens.next() != number) continue;
+    const std::string_view digits = tokens.next();
+    int64_t line = 0;
+    std::from_chars(digits.data(), digits.data() + digits.size(), line);
+    if (line > 0) replace(digits, std::to_string(line + source.first_line - 1));
+  }
+  placed.append(copied, ptx.data() + ptx.size());
+  return Image::make(Image::Kind::kPtx, {.sm = arch.sm, .suffix = arch.suffix}, std::move(placed));
+}
+
+}  // namespace cubind
