@@ -1,12 +1,12 @@
 # make demo | test | test-python | test-sanitizers | test-gpu | test-wheel | test-installs | fuzz | lint | format
-#      | docs | fill-test-cache | build | clean
+#      | docs | fill-test-cache | save-for-gpu | build | clean
 #
 # Each makes .venv, installs what it needs and builds. With PYTHON=/path/to/python it uses that environment as it is,
 # and installs and downloads nothing. ARGS goes to the demo, to pytest or to libFuzzer.
 # OP names a folder of tests/ops, and limits the Python tests to it: make test-gpu OP=attention.
 
 .PHONY: demo test test-python test-sanitizers test-gpu test-wheel test-installs fuzz lint format docs clean
-.PHONY: fill-test-cache build build-stand-in build-tests
+.PHONY: fill-test-cache save-for-gpu build build-stand-in build-tests
 .NOTPARALLEL:
 
 ifdef PYTHON
@@ -67,6 +67,11 @@ test-gpu: $(call needs,test) build
 # With no GPU, this compiles the kernels that the op's tests use by default. Those of other knobs wait for test-gpu.
 fill-test-cache: $(call needs,test) build
 	$(PYTHON) -m cubind cache fill --arch $(ARCH) --dir "$(TEST_KERNELS)" tests/fill_cache.py tests/ops/$(OP)
+
+# For a GPU machine without CuTe DSL's compiler, where test-gpu then takes CUBIND_TEST_SAVED_DIR=build/saved.
+save-for-gpu: $(call needs,test) build
+	rm -rf build/saved
+	CUBIND_TEST_SAVED_DIR=build/saved $(PYTHON) -m pytest -q -m saves $$(grep -rl --include='test_*.py' mark.saves tests) $(ARGS)
 
 # These two make environments of their own, so they download packages even with PYTHON. The first packs what is built.
 test-wheel: build-stand-in

@@ -41,6 +41,10 @@ def pytest_configure(config):
         import jax
 
         jax.config.update("jax_mock_gpu_topology", "1x8x1")  # One slice of eight hosts, with one GPU each.
+    if os.environ.get("CUBIND_TEST_SAVED_DIR"):
+        from tests.support.saved import serve_launchers
+
+        serve_launchers()
     if config.getoption("gpu"):
         from cubind import _core
 

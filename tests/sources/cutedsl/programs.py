@@ -41,6 +41,12 @@ relayout = cb.cutedsl.op(
     input_spec=TensorSpec(layout=(0, 2, 1)),
     output_spec=TensorSpec(layout=(1, 0, 2)),
 )
+repeated = cb.cutedsl.op(
+    "tests.sources.cutedsl.launchers:double_repeatedly",
+    outputs=like,
+    reference=lambda x: 2 * x,
+    knobs={"times": (8, 1)},
+)
 
 
 def relayout_reference(x):

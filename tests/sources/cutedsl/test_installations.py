@@ -72,3 +72,23 @@ def test_without_the_extra_the_policy_decides(policy, expected):
     output = run_python(HIDE_THE_DSL + program, CUBIND_ON_FALLBACK=policy, CUBIND_ARCH="sm_90a")
     assert output.startswith(expected)
     assert "back to reference" in output and "install cubind[cutedsl]" in output
+
+
+@needs_dsl
+def test_the_gpu_tests_get_their_launchers_from_a_saved_folder(tmp_path):
+    program = """
+    import hashlib, pickle
+    from tests.support import saved
+    saved.serve_launchers()
+    op = cb.cutedsl.op("tests.sources.cutedsl.launchers:scale", outputs=lambda x, factor: x)
+    for factor in FACTORS:
+        try:
+            print(hashlib.sha256(pickle.dumps(op.plan(cb.Spec(1000, "float32"), factor=factor))).hexdigest())
+        except AssertionError as error:
+            print(error)
+    """
+    variables = {"CUBIND_TEST_SAVED_DIR": tmp_path, "CUBIND_ARCH": "sm_90a"}
+    made = run_python("\n    import cubind as cb" + program.replace("FACTORS", "[2.0]"), **variables)
+    found, missed = run_python(HIDE_THE_DSL + program.replace("FACTORS", "2.0, 3.0"), **variables).splitlines()
+    assert found == made.strip()
+    assert "lacks ('scale'" in missed

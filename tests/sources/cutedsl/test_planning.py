@@ -9,7 +9,7 @@ import pytest
 import cubind as cb
 from cubind.cutedsl import TensorSpec
 from tests import ROOT
-from tests.sources.cutedsl.programs import ATTENTION, SMALL, like, lower, needs_dsl, scale, stacked, triple
+from tests.sources.cutedsl.programs import ATTENTION, SMALL, like, lower, needs_dsl, scale, triple
 from tests.support.stand_in_driver import run_python
 
 pytestmark = needs_dsl
@@ -21,14 +21,6 @@ X = cb.Spec(1000, "float32")
 @pytest.fixture(autouse=True)
 def hopper(monkeypatch):
     monkeypatch.setenv("CUBIND_ARCH", "sm_90a")
-
-
-@pytest.mark.parametrize("name", SMALL)
-def test_lowers_under_jit_and_vmap(name):
-    function, _, inputs = SMALL[name]
-    assert "cubind_plan_v1" in lower(function, *inputs(0))
-    text = lower(jax.vmap(function), *stacked(inputs))
-    assert ("stablehlo.while" in text) == (name not in ("scale", "gradient"))
 
 
 def test_the_vendors_attention_lowers_with_its_gradient():

@@ -1,6 +1,7 @@
 """The whole tuner: on the card, and with the stand-in driver, whose kernels do nothing."""
 
 import json
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +10,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import cubind as cb
-from tests.sources.cutedsl.programs import needs_dsl
+from tests.sources.cutedsl.programs import repeated
 from tests.support.command_line import cubind, error_of
+from tests.support.saved import needs_dsl_or_saved
 from tests.support.stand_in_driver import run_python
 from tests.tools.tune.tuned_ops import launch_scale, op_with_flaws, unscaled
 
@@ -122,16 +124,16 @@ def test_a_norms_configs_are_sound_though_their_last_bits_differ():
     assert len(outcomes) > 1 and all(status == "sound" for status, _ in outcomes), outcomes
 
 
+@pytest.mark.saves
+@needs_dsl_or_saved
+def test_each_value_of_a_launchers_knob_has_its_own_code(for_hopper):
+    assert pickle.dumps(repeated.plan(X, times=8)) != pickle.dumps(repeated.plan(X, times=1))
+
+
 @pytest.mark.gpu
-@needs_dsl
+@needs_dsl_or_saved
 def test_a_cute_dsl_launcher():
-    op = cb.cutedsl.op(
-        "tests.sources.cutedsl.launchers:double_repeatedly",
-        outputs=lambda x: x,
-        reference=lambda x: 2 * x,
-        knobs={"times": (8, 1)},
-    )
-    tuned = cb.autotune(op, jnp.asarray(X))
+    tuned = cb.autotune(repeated, jnp.asarray(X))
     assert tuned.report[0].winner.config == {"times": 1}
     assert_array_equal(tuned(jnp.asarray(X)), 2 * X)
 

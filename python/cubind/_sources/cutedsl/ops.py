@@ -14,7 +14,8 @@ from cubind._kernels.arguments import Buffer
 from cubind._kernels.builder import PlanBuilder
 from cubind._op import user
 from cubind._op.user_invocation import name_of
-from cubind._sources.cutedsl.cache import Artifacts, compiled
+from cubind._sources.cutedsl import cache
+from cubind._sources.cutedsl.cache import Artifacts
 from cubind._sources.cutedsl.tensors import view_of
 from cubind._sources.cutedsl.transposing import transpose
 
@@ -96,7 +97,7 @@ def launch(
         view_of(plan, buffer, spec, use_static_tensors, f"{name}: tensor {at}")
         for at, (buffer, spec) in enumerate(zip(args, _each(name, "specs", specs, len(args)), strict=True))
     ]
-    library, made = compiled(name, launcher, views, dict(constants or {}), plan.arch, compile_options)
+    library, made = cache.compiled(name, launcher, views, dict(constants or {}), plan.arch, compile_options)
     copies = {}
     for at, (buffer, view) in enumerate(zip(args, views, strict=True)):
         if not view.is_row_major:
