@@ -89,6 +89,7 @@ def test_the_gpu_tests_get_their_launchers_from_a_saved_folder(tmp_path):
     """
     variables = {"CUBIND_TEST_SAVED_DIR": tmp_path, "CUBIND_ARCH": "sm_90a"}
     made = run_python("\n    import cubind as cb" + program.replace("FACTORS", "[2.0]"), **variables)
-    found, missed = run_python(HIDE_THE_DSL + program.replace("FACTORS", "2.0, 3.0"), **variables).splitlines()
+    hidden = "\n    import pytest" + HIDE_THE_DSL
+    found, missed = run_python(hidden + program.replace("FACTORS", "2.0, 3.0"), **variables).splitlines()
     assert found == made.strip()
     assert "lacks ('scale'" in missed
