@@ -1,6 +1,6 @@
 """cubind: GPU kernels, compiled at run time, as first-class ops."""
 
-from cubind import cutedsl, flax, mxfp8, transformers
+from cubind import cutedsl, flax, mxfp8, transformers, triton
 from cubind._adapters.frameworks import XLA_TARGETS
 from cubind._base.errors import CompileError, Error, FallbackError, FallbackWarning, InvalidArgument, Unsupported
 from cubind._base.spec import Spec, ceil_div, maximum, minimum
@@ -58,10 +58,11 @@ __all__ = [
     "paged_attention",
     "ring_attention",
     "transformers",
+    "triton",
 ]
 
 # Pickles, tracebacks and the manual name a class or a function by its module, and the private modules may move.
-for _names in (globals(), vars(cutedsl), vars(flax), vars(mxfp8), vars(transformers)):
+for _names in (globals(), vars(cutedsl), vars(flax), vars(mxfp8), vars(transformers), vars(triton)):
     for _value in map(_names.__getitem__, _names["__all__"]):
         if callable(_value) and _value is not Binary:  # The extension's stubs are generated from its own names.
             _value.__module__ = _names["__name__"]

@@ -94,5 +94,4 @@ def test_the_softmax_lowers_with_its_hidden_parameters(monkeypatch, arch):
     monkeypatch.setenv("CUBIND_ARCH", arch)
     (plan,) = plans_in(lower_for_gpu(jax.vmap(variables["softmax"]), jnp.zeros((3, 37, 1000))))
     assert "softmax_rows(x, out, 1000, null, null)" in str(plan)
-    kernel, needs = variables["compile_for"](arch, 1024)
-    assert needs.shared > 0 and "MUFU.EX2" in kernel.compile().sass
+    assert "MUFU.EX2" in plan.binaries()[0][1].sass

@@ -56,7 +56,7 @@ class TensorMap:
     Dimensions are listed outermost first, as in a shape. The kernel gives coordinates in the reverse order.
 
     Attributes:
-        base: a buffer or a Pointer, at a multiple of 16 bytes.
+        base: a buffer or a Pointer, at a multiple of 16 bytes. Its dtype is that of the elements.
         box: the tile that one instruction moves. Its rows are multiples of 16 bytes, and no longer than a swizzle.
         shape: one to five sizes. By default the buffer's.
         strides: in elements, for every dimension but the last, each a multiple of 16 bytes. By default dense.
@@ -130,13 +130,14 @@ def _address(plan: _core.Plan, value: Buffer | Pointer, where: str) -> tuple[Buf
 
 def _tensor_map(plan: _core.Plan, tensor: TensorMap, where: str) -> _core.Argument:
     buffer, _ = _address(plan, tensor.base, where)
-    if isinstance(tensor.base, Pointer) and tensor.base.dtype is not None:
-        raise InvalidArgument(f"{where}: a tensor map has its buffer's dtype; leave the dtype out of its base")
+    dtype = buffer.dtype if tensor.base.dtype is None else to_dtype(tensor.base.dtype, f"{where}: ")
+    if tensor.shape is None and dtype.itemsize != buffer.dtype.itemsize:
+        raise InvalidArgument(f"{where}: a tensor map of {dtype} over {buffer!r} needs a shape of its own")
     strides = [] if tensor.strides is None else _sizes(tensor.strides, f"{where}: strides")
     return _core.Argument.tensor_map(
         to_argument(plan, tensor.base, where),
         buffer.shape if tensor.shape is None else _sizes(tensor.shape, f"{where}: shape"),
-        [stride * buffer.dtype.itemsize for stride in strides],
+        [stride * dtype.itemsize for stride in strides],
         [operator.index(size) for size in _sizes(tensor.box, f"{where}: box")],
         operator.index(_size(tensor.swizzle_bytes, f"{where}: swizzle_bytes")),
         operator.index(_size(tensor.l2_promotion_bytes, f"{where}: l2_promotion_bytes")),

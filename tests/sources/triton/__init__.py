@@ -1,0 +1,1 @@
+"""Triton kernels as steps of a Plan."""
