@@ -34,7 +34,10 @@ def product(a, b, out, K: tl.constexpr):
     at = tl.arange(0, 64)
     rows = tl.program_id(0) * 64 + at
     for k in range(0, K, 64):
-        left, right = tl.load(a + rows[:, None] * K + k + at[None, :]), tl.load(b + (k + at[:, None]) * 64 + at[None, :])
+        left, right = (
+            tl.load(a + rows[:, None] * K + k + at[None, :]),
+            tl.load(b + (k + at[:, None]) * 64 + at[None, :]),
+        )
         total = tl.dot(left, right, total)
     tl.store(out + rows[:, None] * 64 + at[None, :], total)
 

@@ -37,7 +37,9 @@ def test_a_product_is_pipelined_and_vectorized():
 
 
 def test_descriptors_become_tensor_maps_or_get_scratch():
-    host, device = (str(CASES[name].op().plan(*CASES[name].inputs)) for name in ["host_descriptors", "device_descriptors"])
+    host, device = (
+        str(CASES[name].op().plan(*CASES[name].inputs)) for name in ["host_descriptors", "device_descriptors"]
+    )
     assert "shape=[40, 72], box=[16, 32], swizzle=128), 40, 72, 72, 1, tensor_map(" in host
     assert "scratch0: uint8[9, 256]" in device and "40, 72, scratch0, null)" in device
 
@@ -89,7 +91,9 @@ def test_a_kernel_that_needs_too_much_shared_memory_declines(monkeypatch):
         op.plan(cb.Spec((64, 1024), "bfloat16"))
 
 
-@pytest.mark.parametrize(("shape", "offset", "is_vectorized"), [("b, 32", 4, True), ("b, 3", 4, False), ("b, 32", 1, False)])
+@pytest.mark.parametrize(
+    ("shape", "offset", "is_vectorized"), [("b, 32", 4, True), ("b, 3", 4, False), ("b, 32", 1, False)]
+)
 def test_only_what_is_sure_of_a_size_or_an_address_is_assumed(shape, offset, is_vectorized):
     op = op_of(
         axpy,
