@@ -66,6 +66,7 @@ nav:
           - guides/mxfp8-fused.md
           - guides/mxfp8-matmul.md
       - guides/debugging.md
+      - guides/emulator.md
       - guides/troubleshooting.md
       - guides/tuning.md
       - guides/deploying.md

@@ -2,7 +2,15 @@
 
 from cubind import cutedsl, flax, mxfp8, transformers, triton
 from cubind._adapters.frameworks import XLA_TARGETS
-from cubind._base.errors import CompileError, Error, FallbackError, FallbackWarning, InvalidArgument, Unsupported
+from cubind._base.errors import (
+    CompileError,
+    Error,
+    FallbackError,
+    FallbackWarning,
+    InvalidArgument,
+    KernelFault,
+    Unsupported,
+)
 from cubind._base.spec import Spec, ceil_div, maximum, minimum
 from cubind._core import Binary
 from cubind._core import version as __version__
@@ -19,6 +27,7 @@ from cubind._ops.attention.sparse import attention
 from cubind._tools.autotune import autotune
 from cubind._tools.check import check
 from cubind._tools.check.report import CheckReport
+from cubind._tools.emulate import emulate
 from cubind._tools.explain import explain
 
 __all__ = [
@@ -34,6 +43,7 @@ __all__ = [
     "FallbackWarning",
     "InvalidArgument",
     "Kernel",
+    "KernelFault",
     "Module",
     "Op",
     "Plan",
@@ -49,6 +59,7 @@ __all__ = [
     "ceil_div",
     "check",
     "cutedsl",
+    "emulate",
     "explain",
     "flax",
     "maximum",

@@ -12,5 +12,6 @@
 #include "cubind/ops/matmul/projection/api.h"
 #include "cubind/plan/plan_file.h"
 #include "cubind/runtime/device_array.h"
+#include "cubind/runtime/emulated_plan.h"
 #include "cubind/runtime/executable.h"
 // IWYU pragma: end_exports

@@ -9,7 +9,9 @@ import types
 from pathlib import Path
 
 import cubind as cb
+from cubind import _core
 from cubind._calls import watching
+from cubind._op.user_invocation import UserInvocation
 from tests.manual.pages import blocks
 
 OPTIONAL = ("cupy", "cutlass", "flax", "safetensors", "torch", "torchao", "transformers")
@@ -17,7 +19,7 @@ NEEDS_GPU = "needs a GPU"
 
 
 class Reader:
-    """With no GPU, whatever a snippet runs of the page's own ops is planned for CUBIND_ARCH too."""
+    """With no GPU, the page's own ops run in the emulator, and what it cannot run is still planned for CUBIND_ARCH."""
 
     def __init__(self, has_gpu, monkeypatch):
         self._has_gpu, self._monkeypatch = has_gpu, monkeypatch
@@ -28,6 +30,7 @@ class Reader:
         """By a section's title, the package for want of which it was left."""
         if not has_gpu:
             monkeypatch.setattr(watching, "cpu_listeners", [self._plan])
+            monkeypatch.setattr(UserInvocation, "__init__", _emulating(UserInvocation.__init__))
             # The suite for the CPU also runs on machines that have a card.
             monkeypatch.setitem(sys.modules, "cupy", None)
             if importlib.util.find_spec("torch"):
@@ -78,13 +81,20 @@ class Reader:
                 if not (cannot_finish and re.search("GPU|driver|does not run on|for platform cpu", str(error))):
                     raise
                 return
-        if self._has_gpu or "not_run" not in printed.getvalue():
-            _compare(printed.getvalue(), block.shown)
+        _compare(printed.getvalue(), block.shown)
 
     def _plan(self, invocation, inputs):
         # The library's kernels take seconds each, and their own tests compile them.
         if self._plans_library_ops or invocation.cpu_call(inputs) is None:
             invocation.choose(inputs)
+
+
+def _emulating(init):
+    def init_under_emulation(*args, **kwargs):
+        with contextlib.nullcontext() if _core.Emulation.current() else cb.emulate("sm_90a"):
+            init(*args, **kwargs)
+
+    return init_under_emulation
 
 
 def _compare(printed, shown):

@@ -66,7 +66,7 @@ def test_the_commands(device):
     doctor, inspect, check = commands
     assert cubind(*doctor[1:], "--help").status == 0  # It has tests of its own.
     assert "gather_rows<8>" in cubind(*inspect[1:]).out
-    assert ("OK: no fault" if device == "cuda" else "not_run") in cubind(*check[1:]).out
+    assert "OK: no fault" in cubind(*check[1:]).out
     assert list(Path("bug-report").glob("*.py"))
 
 

@@ -82,10 +82,9 @@ def _(scaled, **_):
 @at_the_end_of("tutorial.md", "6. Train")
 def _(x, y, silu, silu_backward, **_):
     assert_allclose(y, jax.nn.silu(x), rtol=1e-5, atol=1e-6)
-    expected = set() if jax.default_backend() != "cpu" else {"not_run"}
-    assert {fault.kind for fault in cb.check(silu, x).faults} == expected
+    assert cb.check(silu, x)
     silu.defvjp(lambda x: (silu(x), x), lambda x, g: (silu_backward(x, g) / 2,))
-    assert {fault.kind for fault in cb.check(silu, x).faults} == {"gradient", *expected}
+    assert {fault.kind for fault in cb.check(silu, x).faults} == {"gradient"}
 
 
 @at_the_end_of("writing-ops.md", "Fallbacks")

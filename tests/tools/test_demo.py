@@ -7,13 +7,12 @@ def test_says_where_it_ran(device):
     assert outcome.status == 0, outcome.err
     assert "polynomial<4>" in outcome.out
     assert outcome.out.count("registers") == 2
+    assert "The tuned backend gives the same bytes" in outcome.out
     if device == "cuda":
-        assert "The tuned backend gives the same bytes" in outcome.out
         assert "All checks passed on the GPU" in outcome.out
     else:
-        assert "but not run" in outcome.out
-        assert "The cpu backend gives the same bytes" in outcome.out
-        assert "All checks passed on the CPU" in outcome.out
+        assert "The kernels run in the emulator, as sm_90a" in outcome.out
+        assert "All checks passed in the emulator" in outcome.out
 
 
 def test_a_wrong_result_fails_it(monkeypatch):

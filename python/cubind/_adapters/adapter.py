@@ -62,6 +62,10 @@ class Adapter:
     def register(self, container: Container) -> None:
         """Makes its class a pytree."""
 
+    def emulating(self, setting: str) -> AbstractContextManager[Any]:
+        """Meanwhile this thread reuses no program that was compiled under another setting of the emulator."""
+        return nullcontext()
+
     # For tools.
 
     def to_host(self, array: Array) -> Array:
@@ -138,10 +142,10 @@ def _run(invocation: Invocation, inputs: Sequence[Array]) -> list[Array]:
     specs = [spec_of(array) for array in inputs]
     outputs = invocation.output_specs(specs)
     watching.announce_cpu_call(invocation, specs)
-    cpu_call = invocation.cpu_call(specs)
-    if cpu_call is None:
+    work = invocation.cpu_work(specs)
+    if work is None:
         return run_reference(invocation, inputs, outputs, np.array)
     arrays = [np.require(array, array.dtype.newbyteorder("="), ("C", "A")) for array in inputs]
     results = [np.empty(spec.shape, spec.dtype) for spec in outputs]
-    cpu_call.run_on_cpu([(array.ctypes.data, array.shape, dtype_name(array.dtype)) for array in (*arrays, *results)])
+    work.run_on_cpu([(array.ctypes.data, array.shape, dtype_name(array.dtype)) for array in (*arrays, *results)])
     return results

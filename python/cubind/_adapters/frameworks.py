@@ -89,15 +89,22 @@ def container(arrays: Sequence[str], static: Sequence[str] = ()) -> Callable[[Cl
 @contextlib.contextmanager
 def watched(watcher: watching.Watcher) -> Iterator[None]:
     """Meanwhile it sees the ops that this thread runs, also in a framework that is only imported then."""
+    with watching.setting(watching.watcher, watcher), in_each(lambda adapter: adapter.reporting_to(watcher)):
+        yield
+
+
+@contextlib.contextmanager
+def in_each(context_of: Callable[[Adapter], contextlib.AbstractContextManager[Any]]) -> Iterator[None]:
+    """Enters a context of each framework that is loaded, or that this thread imports meanwhile."""
     thread = threading.get_ident()
 
-    def report(name: str) -> None:
+    def enter(name: str) -> None:
         if threading.get_ident() == thread:
-            stack.enter_context(load(name).reporting_to(watcher))
+            stack.enter_context(context_of(load(name)))
 
-    with watching.setting(watching.watcher, watcher), contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
         for name in FRAMEWORKS:
-            stack.callback(when_imported(name, functools.partial(report, name)))
+            stack.callback(when_imported(name, functools.partial(enter, name)))
         yield
 
 

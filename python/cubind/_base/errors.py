@@ -26,6 +26,17 @@ class FallbackError(Error):
     """The first choice of backend declined, and CUBIND_ON_FALLBACK=error forbids another."""
 
 
+class KernelFault(Error):
+    """The emulator has seen a kernel do what is undefined on a GPU. The message has the line, threads and address."""
+
+    def __init__(self, message: str, kind: str = "", buffer: str | None = None) -> None:
+        super().__init__(message)
+        self.kind = kind
+        """Such as "out of bounds" or "data race"."""
+        self.buffer = buffer or None
+        """The name of the Plan's buffer that the address is in or near, if there is one."""
+
+
 class FallbackWarning(UserWarning):
     """The first choice of backend declined, and another one runs."""
 

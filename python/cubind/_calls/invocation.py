@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import abc
+import copy
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import MappingProxyType
 
@@ -27,8 +29,11 @@ class Invocation(abc.ABC):
 
     def __init__(self, name: str, identity: Hashable) -> None:
         self.name = name
-        self.settings = _core.PlanSettings.from_environment()
-        self._identity = (name, identity, repr(self.settings))
+        self._identify(identity, _core.PlanSettings.from_environment())
+
+    def _identify(self, identity: Hashable, settings: _core.PlanSettings) -> None:
+        self.settings = settings
+        self._identity = (self.name, identity, repr(settings))
         self._hash = hash(self._identity)
 
     @abc.abstractmethod
@@ -84,6 +89,29 @@ class Invocation(abc.ABC):
         """The call of its CPU backend, if it has one."""
         return None
 
+    @property
+    def emulation(self) -> _core.Emulation | None:
+        """That in which it runs on CPU arrays, if any."""
+        emulation = self.settings.emulation
+        return None if emulation is None or self.named_backend() == "cpu" else emulation
+
+    def under(self, emulation: _core.Emulation | None) -> Invocation:
+        """The same, as if it had been called under that emulation."""
+        return self._with_settings(self.settings.with_emulation(emulation))
+
+    def for_emulator(self) -> Invocation:
+        """The same, but planning for the emulated GPU if there is one."""
+        return self if self.emulation is None else self._with_settings(self.settings.for_emulator())
+
+    def cpu_work(self, inputs: Sequence[Spec]) -> _core.Call | _core.EmulatedPlan | None:
+        """What serves CPU arrays. None means the reference."""
+        return self.cpu_call(inputs) if self.emulation is None else _emulated_plan(self, tuple(inputs))
+
+    def _with_settings(self, settings: _core.PlanSettings) -> Invocation:
+        changed = copy.copy(self)
+        changed._identify(self._identity[1], settings)
+        return changed
+
     def on_cpu(self) -> Invocation:
         """The same op for arrays on the CPU, whichever backend the caller named. It gives the results to expect."""
         return self
@@ -105,3 +133,10 @@ class Invocation(abc.ABC):
 
     def __repr__(self) -> str:
         return self.name
+
+
+@functools.lru_cache(maxsize=256)
+def _emulated_plan(op: Invocation, inputs: tuple[Spec, ...]) -> _core.EmulatedPlan | None:
+    assert op.emulation is not None
+    plan = op.for_emulator().choose(inputs).plan
+    return None if plan is None else _core.EmulatedPlan(plan, op.emulation)

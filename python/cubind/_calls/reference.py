@@ -21,7 +21,7 @@ def run_reference(
     if invocation.reference is None:
         raise Unsupported(
             f"{invocation.name} has only a GPU kernel, and these arrays are on the CPU; move them to a GPU, "
-            "or give cubind.op a reference="
+            "call it under cubind.emulate(), or give cubind.op a reference="
         )
     # `total += x` is pure in JAX, and must be so in the other frameworks too.
     aliases = invocation.aliases

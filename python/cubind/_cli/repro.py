@@ -28,7 +28,7 @@ from cubind._tools.check.report import CheckReport
 
 FORMAT_VERSION = 1
 
-_RECORDED_VARIABLES = ("CUBIND_BACKEND", "CUBIND_ON_FALLBACK", "JAX_ENABLE_X64")
+_RECORDED_VARIABLES = ("CUBIND_BACKEND", "CUBIND_EMULATE", "CUBIND_ON_FALLBACK", "JAX_ENABLE_X64")
 
 _SCRIPT = '''\
 """Repeats a run of `cubind check`, whose report is in evidence.txt. The exit status is 1 if it finds a fault.

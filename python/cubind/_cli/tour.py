@@ -52,16 +52,18 @@ def run() -> None:
     assume_a_card()
     arch = _core.PlanSettings.from_environment().target().arch
     if reason:
-        out.print(f"No GPU: {reason}.\nThe kernels are compiled for {arch} but not run. The ops run on the CPU.")
+        out.print(f"No GPU: {reason}.\nThe kernels run in the emulator, as {arch}. The times are those of the CPU.")
     else:
         out.print(f"Running on {jax.devices()[0].device_kind} ({arch}), under jax.jit.")
-    shape = (1024, 2048) if reason else (16384, 7168)
-    _users_kernel(out, shape, on_gpu=not reason)
-    _quantizer(out, shape, on_gpu=not reason)
-    out.print(f"\nAll checks passed on the {'CPU' if reason else 'GPU'}.", style="bold green")
+    shape = (512, 1024) if reason else (16384, 7168)
+    emulated = arch if reason else None
+    with cb.emulate(None):
+        _users_kernel(out, shape, emulated)
+        _quantizer(out, shape, emulated)
+    out.print(f"\nAll checks passed {'in the emulator' if reason else 'on the GPU'}.", style="bold green")
 
 
-def _users_kernel(out: Console, shape: tuple[int, int], on_gpu: bool) -> None:
+def _users_kernel(out: Console, shape: tuple[int, int], emulated: str | None) -> None:
     out.print("\n1. A user's kernel", style="bold")
     out.print(_SOURCE + "\n")
     began, compilations = time.perf_counter(), _core.cache_stats()["compilations"]
@@ -71,10 +73,10 @@ def _users_kernel(out: Console, shape: tuple[int, int], on_gpu: bool) -> None:
 
     x, terms = random_array(0, shape, jnp.float32), jnp.asarray(_TERMS)
     expected = np.polyval(_TERMS, np.asarray(x))
-    wrong = ~np.isclose(np.asarray(jax.jit(polynomial)(x, terms)), expected, rtol=1e-5, atol=1e-5)
+    with cb.emulate(emulated):
+        wrong = ~np.isclose(np.asarray(jax.jit(polynomial)(x, terms)), expected, rtol=1e-5, atol=1e-5)
     _check(wrong, "polynomial", "numpy.polyval")
-    how = "The kernel" if on_gpu else "The op's reference function, which serves the CPU,"
-    out.print(f"\n{how} agrees with numpy.polyval on float32{list(shape)}.")
+    out.print(f"\nThe kernel agrees with numpy.polyval on float32{list(shape)}.")
 
     sets = [(x, terms), (random_array(1, shape, jnp.float32), terms)]
     contestants = [
@@ -84,7 +86,7 @@ def _users_kernel(out: Console, shape: tuple[int, int], on_gpu: bool) -> None:
     _time(out, Case("polynomial", contestants, "TB/s"))
 
 
-def _quantizer(out: Console, shape: tuple[int, int], on_gpu: bool) -> None:
+def _quantizer(out: Console, shape: tuple[int, int], emulated: str | None) -> None:
     out.print('\n2. cb.mxfp8.quantize(x, direction="both")\n', style="bold")
     began, compilations = time.perf_counter(), _core.cache_stats()["compilations"]
     choice = plan_quantize(shape, "both")
@@ -93,13 +95,16 @@ def _quantizer(out: Console, shape: tuple[int, int], on_gpu: bool) -> None:
     out.print(resources_table(choice.plan.binaries()))
 
     x = random_array(0, shape)
-    for q, block in zip(jax.jit(lambda x: cb.mxfp8.quantize(x, "both"))(x), BLOCKS["both"], strict=True):
+    with cb.emulate(emulated):
+        results = jax.block_until_ready(jax.jit(lambda x: cb.mxfp8.quantize(x, "both"))(x))
+    for q, block in zip(results, BLOCKS["both"], strict=True):
         expected = jax.jit(xla_mxfp8.quantize, static_argnums=1)(x, block)
         for part, ours, theirs in zip(("data", "scales"), (q.data, q.scales), expected, strict=True):
             wrong = np.asarray(ours).view(np.uint8) != np.asarray(theirs).view(np.uint8)
             _check(wrong, f"the {q.direction} {part}", "XLA's")
-    backend = choice.backend if on_gpu else "cpu"
-    out.print(f"\nThe {backend} backend gives the same bytes as the arithmetic in XLA, on bfloat16{list(shape)}.")
+    out.print(
+        f"\nThe {choice.backend} backend gives the same bytes as the arithmetic in XLA, on bfloat16{list(shape)}."
+    )
 
     case = quantize_case(shape, "both", Options())
     in_jax = [each for each in case.contestants if each.ours or "XLA" in (each.name, each.setting)]

@@ -20,6 +20,7 @@ _VARIABLES = (
     "CACHE_DIR",
     "CACHE_LIMIT",
     "CUTLASS_PATH",
+    "EMULATE",
     "NVRTC_PATH",
     "ON_FALLBACK",
     "TUNINGS",

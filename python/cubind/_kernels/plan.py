@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from cubind import _core
 from cubind._base.arrays import framework_of
 from cubind._base.errors import InvalidArgument
 from cubind._base.paths import PathLike, user_path
 from cubind._base.spec import Array, Spec
+from cubind._kernels import host_arrays
 from cubind._kernels.device_array import CUDA, LEGACY_STREAM, DeviceArray, identity_of
 
 
@@ -49,6 +52,8 @@ class Plan:
     def run(self, *inputs: Array, out: Array | Sequence[Array] | None = None, stream: Any = None) -> Any:
         """Runs on dense arrays of one GPU: a DeviceArray, or any other that speaks DLPack.
 
+        Under `cubind.emulate` it also runs on CPU arrays, and its new outputs are then NumPy's.
+
         Args:
             inputs: in the order of `self.inputs`.
             out: the arrays to write, by default new DeviceArrays. They may not be JAX's, nor memory that JAX has taken
@@ -64,6 +69,11 @@ class Plan:
         if out is not None:
             self._check_outputs(outputs)
         names = [name for name, _ in self._inputs + self._outputs]
+        if all(map(host_arrays.is_on_host, (*inputs, *outputs))) and (emulation := _core.Emulation.current()):
+            if stream is not None:
+                raise InvalidArgument(f"{self.name}: the emulator has no streams; leave stream= out")
+            outputs = self._emulate(emulation, dict(zip(names, inputs, strict=False)), outputs)
+            return outputs[0] if len(outputs) == 1 else tuple(outputs)
         device = self._device_of(list(zip(names, (*inputs, *outputs), strict=False)))
         address = self._address_of(stream)
         capsules = [self._borrow(name, array, address) for name, array in zip(names, inputs, strict=False)]
@@ -88,6 +98,16 @@ class Plan:
     def __setstate__(self, state: bytes) -> None:
         Plan.__init__(self, _core.Plan.deserialize(state))
 
+    def _emulate(self, emulation: _core.Emulation, inputs: dict[str, Array], outputs: list[Array]) -> list[Array]:
+        emulated = _core.EmulatedPlan(self._core, emulation)
+        loans: list[Any] = []
+        tensors = [host_arrays.borrow(f"{self.name}: {name}", x, loans, to_write=False) for name, x in inputs.items()]
+        run = emulated.run if outputs else emulated.run_on_cpu
+        outputs = outputs or [np.empty(x.shape, x.dtype) for x in (Spec(*y) for y in emulated.output_specs(tensors))]
+        named = zip(self.outputs, outputs, strict=True)
+        run(tensors + [host_arrays.borrow(f"{self.name}: {name}", x, loans, to_write=True) for name, x in named])
+        return outputs
+
     def _check_count(self, role: str, arrays: Sequence[Array], expected: list[tuple[str, Spec]]) -> None:
         if len(arrays) != len(expected):
             raise InvalidArgument(f"{self.name}: got {len(arrays)} {role}; pass these: {_listed(expected)}")
@@ -108,7 +128,7 @@ class Plan:
             if kind != CUDA:
                 raise InvalidArgument(
                     f"{self.name}: {name} is a {type(array).__name__} that is not on a GPU; move it there, "
-                    "as with DeviceArray.from_numpy"
+                    "as with DeviceArray.from_numpy, or run it under cubind.emulate()"
                 )
         if len(set(devices.values())) > 1:
             raise InvalidArgument(f"{self.name}: the arrays are on different GPUs, {devices}; move them to one")

@@ -39,7 +39,7 @@ def plan_of(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
     if len(calls) != 1:
         raise Unsupported(f"{function.__name__} is {len(calls)} ops, and a Plan is one; plan each of them")
     invocation, specs = calls[0]
-    choice = invocation.choose(specs)
+    choice = invocation.for_emulator().choose(specs)
     if choice.plan is None:
         reasons = "".join(f"\n  {reason}" for reason in choice.declined)
         raise Unsupported(f"{invocation.name} has no Plan for {specs}, since only its reference serves them:{reasons}")

@@ -107,6 +107,8 @@ def explain(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
 
 
 def _on_cpu(invocation: Invocation, inputs: Sequence[Spec]) -> OpExplanation:
+    if invocation.emulation is not None:
+        return _on_gpu(invocation.for_emulator(), inputs, f"{invocation.emulation.arch} is emulated")
     others = dict.fromkeys(invocation.backends(), _ON_CPU)
     call = invocation.cpu_call(inputs)
     backend = "cpu" if call else "reference"
@@ -121,14 +123,16 @@ def _on_cpu(invocation: Invocation, inputs: Sequence[Spec]) -> OpExplanation:
     return OpExplanation(invocation.name, tuple(inputs), backend, others)
 
 
-def _on_gpu(invocation: Invocation, inputs: Sequence[Spec]) -> OpExplanation:
+def _on_gpu(
+    invocation: Invocation, inputs: Sequence[Spec], why_not_cpu: str = "the arrays are on a GPU"
+) -> OpExplanation:
     choice, chosen = invocation.decide(inputs)
     named = invocation.named_backend()
     declined = {name: reason for name, _, reason in (text.partition(": ") for text in choice.declined)}
     unasked = f"{named} is named" if named else f"{choice.backend} comes first"
     others = {name: declined.get(name, unasked) for name in invocation.backends() if name != choice.backend}
     if invocation.cpu_call(inputs):
-        others["cpu"] = "the arrays are on a GPU"
+        others["cpu"] = why_not_cpu
     is_forbidden = bool(choice.backend and declined) and invocation.settings.forbids_fallback
     found = OpExplanation(invocation.name, tuple(inputs), choice.backend or None, others, is_forbidden=is_forbidden)
     if chosen is None:

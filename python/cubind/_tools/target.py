@@ -6,14 +6,14 @@ from cubind import _core
 from cubind._base.spec import Spec
 from cubind._op.library import LibraryOp
 
-_ARCH_WITHOUT_GPU = "sm_90a"
+ARCH_WITHOUT_GPU = "sm_90a"
 
 
 def assume_a_card() -> bool:
     """Sets CUBIND_ARCH for this process if there is neither a GPU nor a setting, and says whether it did."""
     if os.environ.get("CUBIND_ARCH", "").strip() or not _core.why_no_gpu():
         return False
-    os.environ["CUBIND_ARCH"] = _ARCH_WITHOUT_GPU
+    os.environ["CUBIND_ARCH"] = ARCH_WITHOUT_GPU
     return True
 
 

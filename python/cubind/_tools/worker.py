@@ -14,7 +14,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from cubind._base.errors import Error, InvalidArgument, Unsupported, describe
+from cubind._base.errors import Error, InvalidArgument, KernelFault, Unsupported, describe
 
 _T = TypeVar("_T")
 
@@ -30,7 +30,7 @@ class Failure(Error):
         super().__init__(detail)
         self.status = status
         self.refusal = refusal
-        """The error, if it is one that any process would have raised before a launch."""
+        """The error, if it is one that any process would have raised: before a launch, or in the emulator."""
 
 
 class Worker:
@@ -150,6 +150,6 @@ def serve(channel: str) -> None:
             held = function(*args)
             connection.send((None, None))
         except Exception as error:
-            refusal = error if isinstance(error, InvalidArgument | Unsupported) else None
+            refusal = error if isinstance(error, InvalidArgument | Unsupported | KernelFault) else None
             text = str(error) if isinstance(error, Error) else describe(error)
             connection.send((text.partition("; an earlier kernel")[0], refusal))

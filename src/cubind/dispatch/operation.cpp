@@ -5,6 +5,7 @@
 #include "cubind/base/error.h"
 #include "cubind/dispatch/dispatch.h"
 #include "cubind/driver/device.h"
+#include "cubind/runtime/emulated_plan.h"
 
 namespace cubind {
 namespace {
@@ -28,7 +29,7 @@ Operation::Operation(Call call, const BackendOptions& backend) : call_(std::move
 }
 
 Plan Operation::plan(int device, const WarningSink& warn) const {
-  const PlanSettings settings = PlanSettings::from_environment();
+  const PlanSettings settings = PlanSettings::from_environment().for_emulator();
   std::optional<DeviceScope> scope;
   if (!settings.arch) {
     planning_target(settings);  // With no GPU, it throws the error that names the way out.
@@ -43,7 +44,11 @@ void Operation::run_on_cpu(std::span<const Tensor> tensors) const {
     if (tensor.data != nullptr || tensor.spec().size().known() == 0) continue;
     throw InvalidArgument(call_.op, ": tensor ", index, " is a null pointer");
   }
-  cubind::run_on_cpu(call_, tensors);
+  if (const auto emulation = emulation_setting(); emulation && normalize_choice(call_.backend) != "cpu") {
+    EmulatedPlan(plan(), *emulation).run(tensors);
+  } else {
+    cubind::run_on_cpu(call_, tensors);
+  }
 }
 
 Plan first_plan(const std::string& op, const std::vector<PlanMaker>& makers, const WarningSink& warn) {

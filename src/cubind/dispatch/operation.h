@@ -22,10 +22,11 @@ class Operation {
   [[nodiscard]] const std::vector<Operand>& inputs() const { return call_.inputs; }
   [[nodiscard]] const std::vector<Operand>& outputs() const { return outputs_; }
 
-  /// Compiles for a device, or for CUBIND_ARCH if that is set, under CUBIND_BACKEND and CUBIND_ON_FALLBACK.
+  /// Compiles for a device, or for CUBIND_ARCH if that is set, under CUBIND_BACKEND and CUBIND_ON_FALLBACK. Under
+  /// emulation it compiles for the emulated GPU.
   [[nodiscard]] Plan plan(int device = 0, const WarningSink& warn = warn_on_stderr) const;
 
-  /// Runs the CPU backend on the host's memory.
+  /// Runs the CPU backend on the host's memory. Under emulation it runs the Plan there, unless the backend is "cpu".
   void run_on_cpu(std::span<const Tensor> tensors) const;
   void run_on_cpu(std::initializer_list<Tensor> tensors) const {
     run_on_cpu(std::span(tensors.begin(), tensors.size()));

@@ -179,7 +179,10 @@ std::shared_ptr<const NvrtcOutput> compile_source(const Source& source, const st
     input.name_expressions = {layout_expression(kernel)};
   }
   for (const auto& [name, text] : includes.recoded) input.headers.push_back({name.c_str(), text.c_str()});
-  const std::string key = cache_key(input, includes);
+  // Line information has the paths of the user's headers, which the key otherwise leaves out.
+  const bool has_paths = arch.is_emulated && product != CompilerProduct::kLayouts && !source.include_dirs.empty();
+  const std::string key =
+      has_paths ? digest_of(cache_key(input, includes) + join(source.include_dirs, "\n")) : cache_key(input, includes);
   for (const auto& dir : includes.search_dirs) input.options.push_back("-I" + dir.string());
   const auto compile = [&] {
     NvrtcOutput output = run_compiler(input, source, includes);

@@ -5,6 +5,7 @@
 
 #include "cubind/base/text.h"
 #include "cubind/jit/diagnostics.h"
+#include "cubind/jit/embedded.h"
 #include "cubind/jit/ptx_tokens.h"
 
 namespace cubind {
@@ -16,14 +17,22 @@ std::string as_ptx_string(std::string name) {
   return '"' + name + '"';
 }
 
-/// The number of the `.file` that is the source, and the string that names it. Both are empty if there is none.
-std::pair<std::string_view, std::string_view> find_source_file(std::string_view ptx) {
+/// What a `.file` is to be called. NVRTC puts its working folder in front of a header that it was given in memory.
+std::string real_name(std::string_view quoted, const Source& source) {
+  if (quoted.find(kProgramName) != quoted.npos) return as_ptx_string(source.file);
+  for (const EmbeddedFile& header : embedded_headers()) {
+    if (quoted.ends_with("/" + std::string(header.name) + '"')) return as_ptx_string(std::string(header.name));
+  }
+  return std::string(quoted);
+}
+
+/// The number of the `.file` that is the source. Empty if there is none.
+std::string_view number_of_source(std::string_view ptx) {
   PtxTokens tokens(ptx);
   for (std::string_view token = tokens.next(); !token.empty(); token = tokens.next()) {
     if (token != ".file") continue;
     const std::string_view number = tokens.next();
-    const std::string_view name = tokens.next();
-    if (name.find(kProgramName) != name.npos) return {number, name};
+    if (tokens.next().find(kProgramName) != std::string_view::npos) return number;
   }
   return {};
 }
@@ -31,7 +40,7 @@ std::pair<std::string_view, std::string_view> find_source_file(std::string_view 
 }  // namespace
 
 std::shared_ptr<const Image> image_to_emulate(std::string_view ptx, const Source& source, Arch arch) {
-  const auto [number, name] = find_source_file(ptx);
+  const std::string_view number = number_of_source(ptx);
   std::string placed;
   const char* copied = ptx.data();
   const auto replace = [&](std::string_view token, const std::string& text) {
@@ -40,7 +49,11 @@ std::shared_ptr<const Image> image_to_emulate(std::string_view ptx, const Source
   };
   PtxTokens tokens(ptx);
   for (std::string_view token = tokens.next(); !token.empty(); token = tokens.next()) {
-    if (token.data() == name.data()) replace(token, as_ptx_string(source.file));
+    if (token == ".file") {
+      tokens.next();
+      const std::string_view name = tokens.next();
+      replace(name, real_name(name, source));
+    }
     if ((token != ".loc" && token != "inlined_at") || tokens.next() != number) continue;
     const std::string_view digits = tokens.next();
     int64_t line = 0;

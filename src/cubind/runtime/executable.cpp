@@ -4,6 +4,7 @@
 
 #include "cubind/base/error.h"
 #include "cubind/driver/memory.h"
+#include "cubind/runtime/operands.h"
 #include "cubind/runtime/schedule.h"
 
 namespace cubind {
@@ -61,32 +62,6 @@ std::optional<std::vector<std::vector<int64_t>>> known_shapes(const Plan& plan) 
     }
   }
   return shapes;
-}
-
-size_t count_of(const Plan& plan, Buffer::Role role) { return std::ranges::count(plan.buffers(), role, &Buffer::role); }
-
-/// The buffers of one role, with the sizes that they have for these inputs.
-std::vector<Spec> specs_for(const Plan& plan, Buffer::Role role, int sm_count, std::span<const Tensor> inputs) {
-  if (const size_t count = count_of(plan, Buffer::Role::kInput); inputs.size() != count) {
-    throw InvalidArgument(plan.name(), " takes ", count, " inputs, but got ", inputs.size());
-  }
-  std::vector<std::span<const int64_t>> shapes;
-  for (const Tensor& input : inputs) {
-    const Buffer& buffer = plan.buffer(static_cast<int>(shapes.size()));
-    if (input.shape.size() != buffer.shape.size()) {
-      throw InvalidArgument(plan.name(), ": ", buffer.name, " is ", input.spec(), ", but this Plan is for ", buffer);
-    }
-    shapes.push_back(input.shape);
-  }
-  const Bindings bindings{.shapes = shapes, .sm_count = sm_count};
-  plan.guards().check(bindings);
-  std::vector<Spec> specs;
-  for (const Buffer& buffer : plan.buffers()) {
-    if (buffer.role != role) continue;
-    Spec& spec = specs.emplace_back(Spec{.dtype = buffer.dtype});
-    for (const Expr& dim : buffer.shape) spec.shape.emplace_back(dim.evaluate(bindings));
-  }
-  return specs;
 }
 
 }  // namespace
@@ -147,11 +122,7 @@ std::vector<int64_t> Executable::scratch_bytes(int device, std::span<const Tenso
 bool Executable::launch_with_own_scratch(int device, Stream stream, std::span<const Tensor> operands,
                                          bool may_overlap) const {
   const size_t input_count = count_of(plan_, Buffer::Role::kInput);
-  const size_t output_count = count_of(plan_, Buffer::Role::kOutput);
-  if (operands.size() != input_count + output_count) {
-    throw InvalidArgument(plan_.name(), " has ", plan_.buffers().size(), " buffers (", input_count, " inputs, ",
-                          output_count, " outputs, then scratch, which may be left out), but got ", operands.size());
-  }
+  check_operand_count(plan_, operands.size());
   const std::vector<int64_t> bytes = scratch_bytes(device, operands.first(input_count));
   const auto padded = [](int64_t size) { return round_up(size, 256); };
   Expr total = 1;  // The driver refuses to allocate nothing.

@@ -39,8 +39,36 @@ int64_t bytes_of(const Tensor& tensor) {
 
 }  // namespace
 
+struct Schedule::OnCard {
+  Stream stream;
+  bool in_primary;
+
+  void fill(void* to, int64_t bytes, const FillStep& step) const {
+    queue_fill(stream, to, bytes, step.pattern, step.pattern_bytes);
+  }
+  void copy(void* to, const void* from, int64_t bytes) const { queue_copy(stream, to, from, bytes); }
+  static void encode(void* to, const TensorMapSizes& map, void* base) { encode_tensor_map(to, map, base); }
+  void launch(const KernelCall& call, void** args) const {
+    const Function& function = call.code.function;
+    queue_kernel(stream, in_primary ? function.in_primary : function.in_any, call.sizes, args, *call.name);
+  }
+};
+
+struct Schedule::InEmulator {
+  emulator::Gpu* gpu;
+
+  void fill(void* to, int64_t bytes, const FillStep& step) const {
+    gpu->fill(to, bytes, step.pattern, step.pattern_bytes);
+  }
+  void copy(void* to, const void* from, int64_t bytes) const { gpu->copy(to, from, bytes); }
+  static void encode(void* to, const TensorMapSizes& map, void* base) {
+    emulator::Gpu::encode_tensor_map(to, map, base);
+  }
+  void launch(const KernelCall& call, void** args) const { gpu->launch(*call.code.program, call.sizes, args); }
+};
+
 Schedule::Schedule(const Plan& plan, const DeviceInfo& gpu, const Bindings& bindings,
-                   std::span<const StepCode> functions)
+                   std::span<const StepCode> functions, const emulator::Gpu* emulated)
     : plan_(&plan) {
   plan.guards().check(bindings);
   plan.check_fits(gpu, &bindings);
@@ -64,17 +92,19 @@ Schedule::Schedule(const Plan& plan, const DeviceInfo& gpu, const Bindings& bind
     } else if (const auto* host = std::get_if<HostCallStep>(&step)) {
       add(*host, std::get<const HostFunction*>(functions[index]), bindings);
     } else {
-      add(std::get<LaunchStep>(step), std::get<KernelCode>(functions[index]), gpu, bindings);
+      add(std::get<LaunchStep>(step), std::get<KernelCode>(functions[index]), gpu, bindings, emulated);
     }
   }
 }
 
-void Schedule::add(const LaunchStep& step, const KernelCode& code, const DeviceInfo& gpu, const Bindings& bindings) {
-  KernelCall call = prepare(step, code.function, bindings);
+void Schedule::add(const LaunchStep& step, const KernelCode& code, const DeviceInfo& gpu, const Bindings& bindings,
+                   const emulator::Gpu* emulated) {
+  KernelCall call = prepare(step, code, bindings);
   const int64_t blocks = count_in(call.sizes.grid);
   if (blocks == 0) return;
   if (code.grid_sync != GridSync::kNever) {
-    const int64_t per_sm = resident_blocks_per_sm(code.function, call.sizes);
+    const int64_t per_sm = emulated != nullptr ? emulated->resident_blocks_per_sm(*code.program, call.sizes)
+                                               : resident_blocks_per_sm(code.function, call.sizes);
     call.sizes.cooperative = blocks <= per_sm * gpu.sm_count;
     if (!call.sizes.cooperative && code.grid_sync == GridSync::kAlways) {
       throw InvalidArgument(plan_->name(), ": ", step.kernel.name, " synchronizes its grid, so all its ", blocks,
@@ -86,9 +116,9 @@ void Schedule::add(const LaunchStep& step, const KernelCode& code, const DeviceI
   steps_.emplace_back(std::move(call));
 }
 
-Schedule::KernelCall Schedule::prepare(const LaunchStep& step, Function function, const Bindings& bindings) const {
+Schedule::KernelCall Schedule::prepare(const LaunchStep& step, const KernelCode& code, const Bindings& bindings) const {
   KernelCall call{.name = &step.kernel.name,
-                  .function = function,
+                  .code = code,
                   .sizes = {.grid = evaluate(step.shape.grid, bindings),
                             .block = evaluate(step.shape.block, bindings),
                             .cluster = evaluate(step.shape.cluster, bindings),
@@ -192,7 +222,7 @@ bool Schedule::fits(int device, Stream stream) const {
   const bool all_fit = std::ranges::all_of(steps_, [&](const auto& step) {
     const auto* call = std::get_if<KernelCall>(&step);
     const int64_t cluster = call != nullptr ? count_in(call->sizes.cluster) : 1;
-    return cluster == 1 || cluster <= largest_cluster_on(stream, call->function, call->sizes);
+    return cluster == 1 || cluster <= largest_cluster_on(stream, call->code.function, call->sizes);
   });
   if (on_whole_card) fits_whole_card_.store(all_fit, std::memory_order_relaxed);
   return all_fit;
@@ -200,30 +230,45 @@ bool Schedule::fits(int device, Stream stream) const {
 
 bool Schedule::queue(const DeviceScope& scope, Stream stream, std::span<const Tensor> tensors) const {
   const ProfilerRange range(plan_->name());
+  return run(OnCard{.stream = stream, .in_primary = scope.is_primary()}, tensors);
+}
+
+int64_t Schedule::largest_cluster() const {
+  int64_t largest = 1;
+  for (const auto& step : steps_) {
+    if (const auto* call = std::get_if<KernelCall>(&step)) largest = std::max(largest, count_in(call->sizes.cluster));
+  }
+  return largest;
+}
+
+void Schedule::emulate(emulator::Gpu& gpu, std::span<const Tensor> tensors) const { run(InEmulator{&gpu}, tensors); }
+
+template <class Target>
+bool Schedule::run(const Target& target, std::span<const Tensor> tensors) const {
   bool queued = !steps_.empty();
   // A caller who gives an aliased output memory of its own keeps the input as it was.
   for (const auto [to, from] : alias_copies_) {
     if (tensors[to].data == tensors[from].data) continue;
-    queue_copy(stream, tensors[to].data, tensors[from].data, buffers_[to].bytes);
+    target.copy(tensors[to].data, tensors[from].data, buffers_[to].bytes);
     queued = true;
   }
   for (const auto& step : steps_) {
     if (const auto* call = std::get_if<KernelCall>(&step)) {
-      launch(*call, scope.is_primary(), stream, tensors);
+      launch(*call, target, tensors);
     } else if (const auto* host = std::get_if<HostCall>(&step)) {
-      launch(*host, stream, tensors);
+      if constexpr (std::same_as<Target, OnCard>) launch(*host, target.stream, tensors);
     } else if (const auto* fill = std::get_if<FillStep>(&step)) {
-      queue_fill(stream, data_of(fill->buffer, tensors), buffers_[fill->buffer].bytes, fill->pattern,
-                 fill->pattern_bytes);
+      target.fill(data_of(fill->buffer, tensors), buffers_[fill->buffer].bytes, *fill);
     } else {
       const auto [to, from] = std::get<CopyStep>(step);
-      queue_copy(stream, data_of(to, tensors), data_of(from, tensors), buffers_[to].bytes);
+      target.copy(data_of(to, tensors), data_of(from, tensors), buffers_[to].bytes);
     }
   }
   return queued;
 }
 
-void Schedule::launch(const KernelCall& call, bool in_primary, Stream stream, std::span<const Tensor> tensors) const {
+template <class Target>
+void Schedule::launch(const KernelCall& call, const Target& target, std::span<const Tensor> tensors) const {
   // The driver copies the arguments before it returns, so each thread reuses one pair of arrays.
   struct Staging {
     std::vector<char> bytes;
@@ -239,10 +284,9 @@ void Schedule::launch(const KernelCall& call, bool in_primary, Stream stream, st
     std::memcpy(&bytes[pointer.at], static_cast<const void*>(&address), sizeof(address));
   }
   for (const auto& [base, map] : call.tensor_maps) {
-    encode_tensor_map(&bytes[base.at], map, data_of(base.buffer, tensors) + base.offset_bytes);
+    Target::encode(&bytes[base.at], map, data_of(base.buffer, tensors) + base.offset_bytes);
   }
-  queue_kernel(stream, in_primary ? call.function.in_primary : call.function.in_any, call.sizes, arguments.data(),
-               *call.name);
+  target.launch(call, arguments.data());
 }
 
 }  // namespace cubind

@@ -8,6 +8,7 @@
 
 #include "cubind/driver/host_function.h"
 #include "cubind/driver/stream.h"
+#include "cubind/emulator/emulator.h"
 #include "cubind/plan/plan.h"
 #include "cubind/runtime/grid_sync.h"
 
@@ -16,6 +17,7 @@ namespace cubind {
 struct KernelCode {
   Function function;
   GridSync grid_sync = GridSync::kNever;
+  const emulator::Program* program = nullptr;  ///< In place of `function`, for an emulated GPU.
 };
 
 /// What was loaded for a step. A fill or a copy has a null Function.
@@ -24,7 +26,8 @@ using StepCode = std::variant<KernelCode, const HostFunction*>;
 class Schedule {
  public:
   /// Checks the guards and the card's limits. `functions` has an entry for each step. `plan` must outlive this.
-  Schedule(const Plan& plan, const DeviceInfo& gpu, const Bindings& bindings, std::span<const StepCode> functions);
+  Schedule(const Plan& plan, const DeviceInfo& gpu, const Bindings& bindings, std::span<const StepCode> functions,
+           const emulator::Gpu* emulated = nullptr);
 
   /// Throws InvalidArgument unless the tensors are what the Plan's buffers describe.
   void check(std::span<const Tensor> tensors) const;
@@ -38,7 +41,15 @@ class Schedule {
   /// Returns false if there was nothing to queue.
   bool queue(const DeviceScope& scope, Stream stream, std::span<const Tensor> tensors) const;
 
+  /// The most blocks in any of its clusters.
+  [[nodiscard]] int64_t largest_cluster() const;
+
+  /// Runs the steps to their end. The tensors have that GPU's addresses.
+  void emulate(emulator::Gpu& gpu, std::span<const Tensor> tensors) const;
+
  private:
+  struct OnCard;
+  struct InEmulator;
   struct Sizes {
     const Buffer* buffer;
     std::vector<int64_t> shape;
@@ -51,7 +62,7 @@ class Schedule {
   };
   struct KernelCall {
     const std::string* name;
-    Function function;
+    KernelCode code;
     LaunchSizes sizes;
     std::vector<char> bytes;
     std::vector<size_t> argument_offsets;
@@ -66,12 +77,17 @@ class Schedule {
     std::vector<Address> pointers;  ///< Their `at` counts values.
   };
 
-  void add(const LaunchStep& step, const KernelCode& code, const DeviceInfo& gpu, const Bindings& bindings);
+  void add(const LaunchStep& step, const KernelCode& code, const DeviceInfo& gpu, const Bindings& bindings,
+           const emulator::Gpu* emulated);
   void add(const HostCallStep& step, const HostFunction* function, const Bindings& bindings);
   void launch(const HostCall& call, Stream stream, std::span<const Tensor> tensors) const;
-  [[nodiscard]] KernelCall prepare(const LaunchStep& step, Function function, const Bindings& bindings) const;
+  [[nodiscard]] KernelCall prepare(const LaunchStep& step, const KernelCode& code, const Bindings& bindings) const;
   [[nodiscard]] char* data_of(int buffer, std::span<const Tensor> tensors) const;
-  void launch(const KernelCall& call, bool in_primary, Stream stream, std::span<const Tensor> tensors) const;
+  /// `Target` is OnCard or InEmulator.
+  template <class Target>
+  bool run(const Target& target, std::span<const Tensor> tensors) const;
+  template <class Target>
+  void launch(const KernelCall& call, const Target& target, std::span<const Tensor> tensors) const;
 
   const Plan* plan_;
   std::vector<Sizes> buffers_;

@@ -54,6 +54,17 @@ inline void devices(int device, Stream stream) {
   synchronize(device, stream);
 }
 
+inline void emulation(const Plan& plan, std::span<const Tensor> tensors, const KernelFault& fault) {
+  const Emulation emulation{
+      .arch = Arch::parse("sm_90a"), .seed = 0, .check_races = true, .max_instructions = 1, .sm_count = 1};
+  const EmulationScope scope(emulation);
+  const EmulatedPlan emulated(plan, emulation);
+  emulated.run(tensors);
+  emulated.run({tensors[0], tensors[1]});
+  use<Arch, std::vector<Spec>>(emulation.gpu().arch, emulated.output_specs(tensors));
+  use<Error, std::string, bool>(fault, fault.buffer, fault.kind == KernelFault::Kind::kRace);
+}
+
 inline void kernels(const std::filesystem::path& path, const std::string& text, Arch arch) {
   const Source source{.text = text,
                       .file = "scale.cu",

@@ -34,6 +34,7 @@ def short_samples(monkeypatch):
         ("compile/quantize-cached-first", ["cubind"]),
         ("cpu/quantize-both", ["cubind", "XLA"]),
         ("cpu/attention-forward-float32", ["cubind", "XLA"]),
+        ("emulator/scale", ["cubind", "cubind check_races=False"]),
     ],
 )
 def test_each_suite_runs(device, tmp_path, pattern, names):

@@ -9,7 +9,7 @@ import cubind as cb
 from cubind._tools.check import sanitizer
 from cubind._tools.check.report import Section
 from tests.support.stand_in_driver import run_python
-from tests.support.user_kernels import module, scaled
+from tests.support.user_kernels import module
 
 X = np.random.default_rng(0).standard_normal((4, 8), np.float32)
 QKV = [np.random.default_rng(seed).standard_normal((1, 24, 2, 8), np.float32) for seed in range(3)]
@@ -40,7 +40,7 @@ def test_a_wrong_gradient_rule_is_named(framework, device):
     right, wrong, x = tripled_with(3), tripled_with(1.5), in_framework(framework, X, device)
     report = cb.check(lambda a, b: (right(a), wrong(b)), x, x, repeats=1)
     assert "output d_a: float32[4, 8]" in str(report)
-    (fault,) = [fault for fault in report.faults if fault.kind != "not_run" or device == "cuda"]
+    (fault,) = report.faults
     assert (fault.kind, fault.buffer) == ("gradient", "d_b") and "0.5 times" in fault.message
 
 
@@ -90,10 +90,16 @@ def test_ops_are_found_under_jit_vmap_and_scan():
         cb.check(function, x, gradients=True)
 
 
-def test_a_kernel_that_did_not_run_does_not_pass():
-    report = cb.check(scaled, X, factor=2.0)
+def test_a_kernel_that_did_not_run_does_not_pass(monkeypatch):
+    monkeypatch.setenv("CUBIND_ON_FALLBACK", "ignore")
+
+    @cb.op(outputs=lambda x: x, reference=lambda x: x)
+    def declining(plan, x, out):
+        raise cb.Unsupported("not today")
+
+    report = cb.check(declining, X)
     assert not report
-    assert repr(report).startswith("<CheckReport FAILED\n  scaled: not_run: its kernel needs a GPU")
+    assert repr(report).startswith("<CheckReport FAILED\n  declining: not_run: ") and "not today" in repr(report)
 
 
 def test_empty_arrays_pass():

@@ -1,9 +1,10 @@
 """The adapter for JAX."""
 
+import contextlib
 import json
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,14 @@ import jax.numpy as jnp
 from jax.extend.core import find_top_trace
 
 from cubind._adapters.adapter import Adapter
-from cubind._adapters.jax import gradient, mesh_types, primitive, shapes, watching
+from cubind._adapters.jax import faults, gradient, mesh_types, primitive, shapes, watching
 from cubind._base.containers import Container
 from cubind._base.spec import Array
 
 _DETERMINISM_FLAG = re.compile(r"(?<!\S)--xla_gpu_(deterministic_ops|exclude_nondeterministic_ops)(?:=(\S*))?(?!\S)")
+
+# JAX traces, lowers and compiles anew for each value.
+_emulation: Any = jax.make_user_context(None)
 
 
 class JaxAdapter(Adapter):
@@ -56,6 +60,11 @@ class JaxAdapter(Adapter):
             serialize_auxdata=lambda static: json.dumps(static, default=int).encode(),
             deserialize_auxdata=read_static,
         )
+
+    @contextlib.contextmanager
+    def emulating(self, setting: str) -> Iterator[None]:
+        with _emulation(setting), faults.as_kernel_faults():
+            yield
 
     def to_host(self, array: Array) -> Array:
         """JAX passes NumPy arrays and scalars on as they are, and narrows their types only when it runs an op."""

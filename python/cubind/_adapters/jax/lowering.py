@@ -1,4 +1,4 @@
-"""Lowers the primitive to our two custom calls, or to a user's reference."""
+"""Lowers the primitive to our custom calls, or to a user's reference."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -27,6 +27,7 @@ def _register(target: tuple[str, dict[str, Any]], platform: str) -> str:
 
 GPU_TARGET = _register(_core.xla_gpu_target(), "CUDA")
 CPU_TARGET = _register(_core.xla_cpu_target(), "cpu")
+EMULATOR_TARGET = _register(_core.xla_emulator_target(), "cpu")
 
 
 def lower_for_gpu(ctx: mlir.LoweringRuleContext, *operands: Any, op: Invocation) -> Sequence[Any]:
@@ -56,6 +57,8 @@ def lower_for_cpu(ctx: mlir.LoweringRuleContext, *operands: Any, op: Invocation)
         inputs = partitioning.planned_inputs(partitioning.partition_of(ctx, op), ctx.avals_in)
         watching.announce_cpu_call(op, inputs)
         add_listener(ctx, operands, op, inputs)
+    if op.emulation is not None:
+        return _lower_for_emulator(ctx, operands, op, op.emulation)
     call = op.cpu_call(specs_of(ctx.avals_in))
     if call is None:
         return lower_reference(ctx, *operands, op=op)
@@ -65,6 +68,22 @@ def lower_for_cpu(ctx: mlir.LoweringRuleContext, *operands: Any, op: Invocation)
     if partition := partitioning.partition_of(ctx, op):
         return partitioning.emit(ctx, CPU_TARGET, partition, operands, call=serialized)
     return jax.ffi.ffi_lowering(CPU_TARGET)(ctx, *operands, call=serialized, partition=b"")
+
+
+def _lower_for_emulator(
+    ctx: mlir.LoweringRuleContext, operands: Sequence[Any], op: Invocation, emulation: _core.Emulation
+) -> Sequence[Any]:
+    if _is_empty(ctx):
+        return _lower_empty(ctx)
+    partition = partitioning.partition_of(ctx, op)
+    plan = op.for_emulator().choose(partitioning.planned_inputs(partition, ctx.avals_in)).plan
+    if plan is None:
+        return lower_reference(ctx, *operands, op=op)
+    _core.EmulatedPlan(plan, emulation)  # What it refuses then keeps its type, which XLA would drop.
+    attributes = {"plan": plan.serialize(), "emulation": str(emulation).encode()}
+    if partition:
+        return partitioning.emit(ctx, EMULATOR_TARGET, partition, operands, **attributes)
+    return jax.ffi.ffi_lowering(EMULATOR_TARGET)(ctx, *operands, **attributes, partition=b"")
 
 
 def lower_elsewhere(ctx: mlir.LoweringRuleContext, *operands: Any, op: Invocation) -> Sequence[Any]:

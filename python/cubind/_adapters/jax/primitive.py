@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from cubind._adapters.jax import lowering, mesh_types
+from cubind._adapters.jax import faults, lowering, mesh_types
 from cubind._adapters.jax.shapes import specs_of, to_jax_dim
 from cubind._base.errors import InvalidArgument, Unsupported
 from cubind._base.spec import Array
@@ -40,7 +40,10 @@ def _run_eagerly(*inputs: Array, op: Invocation) -> list[Array]:
 
 def _run_jitted(op: Invocation, inputs: Sequence[Array]) -> list[Array]:
     with jax.disable_jit(False):
-        return _jitted(op)(*inputs)
+        if op.emulation is None:
+            return _jitted(op)(*inputs)
+        with faults.as_kernel_faults():
+            return list(jax.block_until_ready(_jitted(op)(*inputs)))
 
 
 @primitive.def_abstract_eval

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from cubind import _core
 from cubind._adapters.torch import eager
 from cubind._adapters.torch.tensors import specs_of, to_torch_dim, to_torch_dtype
 from cubind._base.errors import InvalidArgument, Unsupported
@@ -59,7 +60,11 @@ def _output_specs(invocation: Invocation, inputs: Sequence[Array]) -> list[Spec]
 
 
 def _run(inputs: list[Array], key: str, outputs: str) -> list[Array]:
-    return watching.offer(eager.run, _find(key), tuple(inputs))
+    op = _find(key)
+    # PyTorch keeps a graph whatever the emulator's setting was when it was traced.
+    if inputs[0].is_cpu and str(emulation := _core.Emulation.current()) != str(op.settings.emulation):
+        op = op.under(emulation)
+    return watching.offer(eager.run, op, tuple(inputs))
 
 
 def _fake(inputs: list[Array], key: str, outputs: str) -> list[Array]:

@@ -63,10 +63,10 @@ def _prepare(
     if device.type != "cpu":
         raise Unsupported(f"{invocation.name}: its inputs are on {device}; move them to a CUDA device or the CPU")
     watching.announce_cpu_call(invocation, inputs)
-    call = invocation.cpu_call(inputs)
-    if call is None:
+    work = invocation.cpu_work(inputs)
+    if work is None:
         return functools.partial(_run_reference, invocation, outputs)
-    return _launcher(call, device, inputs, outputs, [])
+    return _launcher(work, device, inputs, outputs, [])
 
 
 def forget_plans() -> None:
@@ -84,7 +84,11 @@ def prepare_for_gpu(invocation: Invocation, device: torch.device, inputs: list[S
 
 
 def _launcher(
-    work: _core.Plan | _core.Call, device: torch.device, inputs: list[Spec], outputs: list[Spec], scratch: list[Spec]
+    work: _core.Plan | _core.Call | _core.EmulatedPlan,
+    device: torch.device,
+    inputs: list[Spec],
+    outputs: list[Spec],
+    scratch: list[Spec],
 ) -> _core.Launcher:
     operands = [to_core(spec) for spec in inputs + outputs + scratch]
     allocators = [_allocator(spec, device) for spec in outputs + scratch]

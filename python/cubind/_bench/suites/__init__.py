@@ -21,9 +21,10 @@ NAMES = (
     "eager",
     "compile",
     "cpu",
+    "emulator",
 )
 """In the order they run. Those that time the host come last, when the compilers are done."""
-NEED_NO_GPU = ("compile", "cpu")
+NEED_NO_GPU = ("compile", "cpu", "emulator")
 TAKE_CONFIG = ("mxfp8", "matmul", "fused", "attention", "workloads", "scaling", "decode")
 
 

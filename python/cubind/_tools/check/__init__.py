@@ -26,6 +26,7 @@ def check(
 
     An op runs on copies of its inputs, in poisoned, guarded memory, and on a GPU in a subprocess. Its results are
     compared between runs, with its reference or CPU backend, and with those that it gives in the arrays' framework.
+    With no GPU, and for CPU arrays under `emulate`, its kernels run in the emulator.
 
     Args:
         function: an op, a library function such as `attention`, or any function that calls some. If it takes a
@@ -37,7 +38,7 @@ def check(
         repeats: the runs on identical memory whose results must agree.
         gradients: by default they are checked if the function has them. True insists on it.
         sanitize: also runs each op under compute-sanitizer's memcheck and racecheck.
-        timeout: the seconds after which one run counts as a hang.
+        timeout: the seconds after which one run counts as a hang, or in the emulator as too large.
         configs: by an op's name, knobs to change in the config that its calls would have had. None changes nothing.
 
     Returns:

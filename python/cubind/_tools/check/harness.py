@@ -111,7 +111,11 @@ class Harness:
 
 
 def buffers_of_plan(plan: _core.Plan, device: int) -> list[Buffer]:
-    return [Buffer(name, role, Spec(*spec)) for name, role, spec in _core.buffers_of(plan, device)]
+    return buffers_with(plan, _core.cards()[device].sm_count)
+
+
+def buffers_with(plan: _core.Plan, sm_count: int) -> list[Buffer]:
+    return [Buffer(name, role, Spec(*spec)) for name, role, spec in _core.buffers_of(plan, sm_count)]
 
 
 def buffers_of_call(call: _core.Call) -> list[Buffer]:

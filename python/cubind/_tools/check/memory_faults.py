@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -35,10 +35,11 @@ class Investigation:
         self._first: list[Array] = []
         self._on_few_sms: list[Array] | None = None
 
-    def carry_out(self, repeats: int) -> Outcome:
+    def carry_out(self, repeats: int, states: Mapping[_core.CardState, str] = STATES) -> Outcome:
+        """`states` has the words for each state of the card."""
         try:
             self._first = self._run(Poison(ZERO))
-            unstable = self._repeat(repeats)
+            unstable = self._repeat(repeats, states)
             poisoned = {byte: self._run(Poison(byte)) for byte in (NAN, HUGE)}
             unwritten = [
                 _holds(first, ZERO) & _holds(poisoned[NAN][at], NAN) & _holds(poisoned[HUGE][at], HUGE)
@@ -65,11 +66,11 @@ class Investigation:
     def _differences(self, outputs: Sequence[Array]) -> list[Array]:
         return [ratio > 1 for ratio in excesses(outputs, self._first, self._tolerance)]
 
-    def _repeat(self, repeats: int) -> list[Array]:
+    def _repeat(self, repeats: int, states: Mapping[_core.CardState, str]) -> list[Array]:
         unstable = [np.zeros(first.shape, bool) for first in self._first]
         examples: dict[int, str] = {}
         rounded: set[str] = set()
-        for state in itertools.islice(itertools.cycle(STATES), 1, repeats):
+        for state in itertools.islice(itertools.cycle(states), 1, repeats):
             outputs = self._run(Poison(ZERO), state)
             twin = self._first
             if state == _core.CardState.FEW_SMS:  # It may sum in another order, so it has to agree with its like.
@@ -78,7 +79,7 @@ class Investigation:
                 unstable[at] = unstable[at] | (ratio > 1)
                 if (ratio > 1).any():
                     worst = evidence.worst(self._names[at], outputs[at], twin[at], ratio)
-                    examples[at] = f"{STATES[state]} {worst}"
+                    examples[at] = f"{states[state]} {worst}"
                 elif differing_bits(outputs[at], twin[at]).any():
                     rounded.add(self._names[at])
         for at, example in sorted(examples.items()):

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from cubind import _core
 from cubind._base.errors import Error
 from cubind._base.spec import Array
 from cubind._kernels.plan import Plan
+from cubind._tools.check import emulated
 from cubind._tools.check.harness import ZERO, Harness, Poison, Trial, gpu_harness
 from cubind._tools.worker import SETUP_SECONDS, Failure, Worker
 
@@ -20,7 +21,13 @@ class RemoteHarness:
         """That of the latest run."""
 
     def load(self, plan: Plan, device: int, inputs: Sequence[Array]) -> None:
-        self._worker.hold(gpu_harness, plan, device, inputs)
+        self._load(gpu_harness, plan, device, inputs)
+
+    def emulate(self, plan: Plan, emulation: _core.Emulation, inputs: Sequence[Array]) -> None:
+        self._load(emulated.make_harness, plan, str(emulation), self._timeout, inputs)
+
+    def _load(self, make: Callable[..., Harness], plan: Plan, *args: object) -> None:
+        self._worker.hold(make, plan, *args)
         try:
             self._worker.wait(SETUP_SECONDS)
         except Failure as failure:

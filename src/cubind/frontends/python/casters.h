@@ -74,6 +74,7 @@ void bind_plan(nb::module_& module);
 void bind_host_calls(nb::module_& module);
 void bind_splits(nb::module_& module);
 void bind_dispatch(nb::module_& module);
+void bind_emulation(nb::module_& module);
 void bind_direct(nb::module_& module);
 void bind_check(nb::module_& module);
 void bind_eager(nb::module_& module);

@@ -2,7 +2,6 @@
 #include <bit>
 
 #include "cubind/dispatch/op.h"
-#include "cubind/driver/device.h"
 #include "cubind/driver/memory.h"
 #include "cubind/frontends/python/casters.h"
 #include "cubind/jit/compiler.h"
@@ -15,13 +14,13 @@ namespace cubind::python {
 namespace {
 
 /// Every buffer of a Plan whose inputs have known sizes, as the Plan's name, role and spec for it.
-auto buffers_of(const Plan& plan, int device) {
+auto buffers_of(const Plan& plan, int sm_count) {
   constexpr std::array<const char*, 3> kRoles = {"input", "output", "scratch"};
   std::vector<std::vector<int64_t>> shapes;
   std::vector<std::tuple<nb::str, const char*, Spec>> buffers;
   for (const Buffer& buffer : plan.buffers()) {
     const std::vector<std::span<const int64_t>> earlier(shapes.begin(), shapes.end());
-    const Bindings bindings{.shapes = earlier, .sm_count = device_info(device).sm_count};
+    const Bindings bindings{.shapes = earlier, .sm_count = sm_count};
     std::vector<int64_t> shape;
     for (const Expr& dim : buffer.shape) shape.push_back(dim.evaluate(bindings));
     const Spec spec{.shape = {shape.begin(), shape.end()}, .dtype = buffer.dtype};

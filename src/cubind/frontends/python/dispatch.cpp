@@ -77,6 +77,16 @@ void bind_settings(nb::module_& module) {
   nb::class_<PlanSettings>(module, "PlanSettings")
       .def_static("from_environment", &PlanSettings::from_environment)
       .def("target", planning_target)
+      .def("for_emulator", &PlanSettings::for_emulator)
+      .def_prop_ro("emulation", [](const PlanSettings& self) { return self.emulation; })
+      .def(
+          "with_emulation",
+          [](PlanSettings self, const std::optional<Emulation>& emulation) {
+            self.emulation = emulation;
+            return self;
+          },
+          nb::arg().none())
+      .def_prop_ro("arch", [](const PlanSettings& self) { return self.arch ? self.arch->name() : ""; })
       .def_ro("backend", &PlanSettings::backend)
       .def_ro("use_tunings", &PlanSettings::use_tunings)
       .def_prop_ro("forbids_fallback",
@@ -84,7 +94,8 @@ void bind_settings(nb::module_& module) {
       .def("__repr__", [](const PlanSettings& self) {
         return to_text(concat(self.backend, "/", static_cast<int>(self.on_fallback), "/",
                               self.arch ? self.arch->name() : "", "/", self.use_tunings, "/",
-                              self.tuning_dir.value_or("").string(), "/", tuning_epoch()));
+                              self.tuning_dir.value_or("").string(), "/", tuning_epoch(),
+                              self.emulation ? "/" + self.emulation->text() : ""));
       });
   module.def("why_no_gpu", why_no_gpu);
 }

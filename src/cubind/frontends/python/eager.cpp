@@ -103,7 +103,7 @@ void bind_eager(nb::module_& module) {
         return self.read_unwatched(items_of(tensors), views);
       });
   nb::class_<Launcher>(module, "Launcher")
-      .def(nb::init<nb::typed<nb::object, Framework>, Unconverted<std::variant<Plan, Call>>, int,
+      .def(nb::init<nb::typed<nb::object, Framework>, Unconverted<std::variant<Plan, Call, EmulatedPlan>>, int,
                     nb::typed<nb::list, Spec>, nb::typed<nb::list, std::tuple<Function, Objects, Function>>, size_t>())
       .def("run", [](const Launcher& self, const Objects& inputs) {
         std::vector<DLTensor> views;

@@ -14,6 +14,8 @@ Launcher::Launcher(nb::object framework, nb::handle work, int device, const nb::
       output_count_(output_count) {
   if (nb::isinstance<Call>(work)) {
     call_ = nb::cast<Call>(work);
+  } else if (nb::isinstance<EmulatedPlan>(work)) {
+    emulated_ = nb::cast<EmulatedPlan>(work);
   } else {
     executable_ = std::make_unique<const Executable>(nb::cast<Plan>(work));
   }
@@ -84,6 +86,8 @@ nb::object Launcher::run(std::span<PyObject* const> given, std::span<const DLTen
     if (framework_->api->current_work_stream(kDLCUDA, device_, &stream) != 0) throw nb::python_error();
     // A launch blocks while the queue is full, and what drains it may be waiting for another Python thread.
     without_gil([&] { executable_->launch_disjoint(device_, static_cast<Stream>(stream), *tensors); });
+  } else if (emulated_) {
+    without_gil([&] { emulated_->run_into_fresh_outputs(*tensors); });
   } else {
     without_gil([&] { run_on_cpu(call_, *tensors); });
   }

@@ -7,15 +7,16 @@
 
 #include "cubind/dispatch/call.h"
 #include "cubind/frontends/python/framework.h"
+#include "cubind/runtime/emulated_plan.h"
 #include "cubind/runtime/executable.h"
 
 namespace cubind::python {
 
 class Launcher {
  public:
-  /// `work` is a Plan, or a Call for the CPU. `operands` has the spec of each input, output and scratch buffer, and
-  /// `allocators` a triple for each but the inputs: a quick function that allocates on the current device, its
-  /// arguments, and a function of no arguments that allocates on `device`.
+  /// `work` is a Plan, or for the CPU a Call or an EmulatedPlan. `operands` has the spec of each input, output and
+  /// scratch buffer, and `allocators` a triple for each but the inputs: a quick function that allocates on the current
+  /// device, its arguments, and a function of no arguments that allocates on `device`.
   Launcher(nb::object framework, nb::handle work, int device, const nb::list& operands, const nb::list& allocators,
            size_t output_count);
 
@@ -41,6 +42,7 @@ class Launcher {
   nb::object framework_object_;
   const Framework* framework_;
   std::unique_ptr<const Executable> executable_;  ///< Null on the CPU.
+  std::optional<EmulatedPlan> emulated_;
   Call call_;
   int device_;
   std::vector<Slot> slots_;

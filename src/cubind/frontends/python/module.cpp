@@ -1,4 +1,5 @@
 // The extension cubind._core: its errors, and what JAX must register.
+#include "cubind/emulator/emulator.h"
 #include "cubind/frontends/python/casters.h"
 #include "cubind/frontends/xla/handlers.h"
 
@@ -13,6 +14,9 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   if (!thrown) sleep_for_good();  // Python is ending this thread, inside a function of the user's.
   try {
     std::rethrow_exception(thrown);
+  } catch (const emulator::KernelFault& fault) {
+    const nb::object type = nb::module_::import_("cubind._base.errors").attr("KernelFault");
+    PyErr_SetObject(type.ptr(), type(to_text(fault.what()), name_of(fault.kind), to_text(fault.buffer)).ptr());
   } catch (const InvalidArgument& error) {
     raise_as("InvalidArgument", error);
   } catch (const CompileError& error) {
@@ -61,10 +65,12 @@ NB_MODULE(_core, module) {
   bind_host_calls(module);
   bind_splits(module);
   bind_dispatch(module);
+  bind_emulation(module);
   bind_direct(module);
   bind_check(module);
   bind_eager(module);
   bind_tuning(module);
   module.def("xla_gpu_target", [] { return from_target(cubind::xla_ffi::gpu_target()); });
   module.def("xla_cpu_target", [] { return from_target(cubind::xla_ffi::cpu_target()); });
+  module.def("xla_emulator_target", [] { return from_target(cubind::xla_ffi::emulator_target()); });
 }

@@ -7,6 +7,7 @@
 #include "cubind/dispatch/dispatch.h"
 #include "cubind/dispatch/partition.h"
 #include "cubind/jit/module.h"
+#include "cubind/runtime/emulated_plan.h"
 #include "cubind/runtime/executable.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -23,6 +24,9 @@ ffi::Error guarded(const Body& body) noexcept {
     return ffi::Error::Success();
   } catch (const InvalidArgument& error) {
     return ffi::Error::InvalidArgument(error.what());
+  } catch (const KernelFault& fault) {  // XLA carries only text, from which _adapters/jax/faults.py remakes it.
+    return ffi::Error::Internal(
+        concat("cubind.KernelFault(", name_of(fault.kind), ", ", fault.buffer, "): ", fault.what()));
   } catch (const std::exception& error) {
     return ffi::Error::Internal(error.what());
   }
@@ -127,6 +131,14 @@ ffi::Error execute_cpu(std::string_view call, std::string_view partition, ffi::R
   return guarded([&] { run_on_cpu(Call::deserialize(call), tensors_of(partition, inputs, results)); });
 }
 
+ffi::Error execute_emulated(std::string_view plan, std::string_view emulation, std::string_view partition,
+                            ffi::RemainingArgs inputs, ffi::RemainingRets results) {
+  return guarded([&] {
+    const EmulatedPlan emulated(executable_of(plan).plan(), Emulation::parse(emulation).value_or(Emulation{}));
+    emulated.run_into_fresh_outputs(tensors_of(partition, inputs, results));
+  });
+}
+
 // The trait sits in each stage's own metadata, which is where XLA reads it.
 XLA_FFI_DEFINE_HANDLER(kInstantiateGpu, instantiate_gpu,
                        ffi::Ffi::BindInstantiate().Attr<std::string_view>("plan").Attr<std::string_view>("partition"),
@@ -146,6 +158,13 @@ XLA_FFI_DEFINE_HANDLER(kExecuteCpu, execute_cpu,
                            .Attr<std::string_view>("partition")
                            .RemainingArgs()
                            .RemainingRets());
+XLA_FFI_DEFINE_HANDLER(kExecuteEmulated, execute_emulated,
+                       ffi::Ffi::Bind()
+                           .Attr<std::string_view>("plan")
+                           .Attr<std::string_view>("emulation")
+                           .Attr<std::string_view>("partition")
+                           .RemainingArgs()
+                           .RemainingRets());
 
 void* erased(XLA_FFI_Handler* handler) { return reinterpret_cast<void*>(handler); }
 
@@ -154,6 +173,8 @@ void* erased(XLA_FFI_Handler* handler) { return reinterpret_cast<void*>(handler)
 Target gpu_target() { return {"cubind_plan_v1", erased(kInstantiateGpu), erased(kExecuteGpu)}; }
 
 Target cpu_target() { return {"cubind_cpu_v1", nullptr, erased(kExecuteCpu)}; }
+
+Target emulator_target() { return {"cubind_emulated_v1", nullptr, erased(kExecuteEmulated)}; }
 
 std::pair<int, int> api_version() { return {XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR}; }
 

@@ -1,5 +1,5 @@
-// The two XLA custom calls that all ops share: one runs a Plan on a GPU, the other a library op on the CPU.
-// Both take the attribute "partition": a serialized Partition if the call is rearranged for sharding, or else empty.
+// The XLA custom calls that all ops share. They run a Plan on a GPU or in the emulator, or a library op on the CPU.
+// All take the attribute "partition": a serialized Partition if the call is rearranged for sharding, or else empty.
 #pragma once
 
 #include <string_view>
@@ -20,6 +20,9 @@ Target gpu_target();
 
 /// Takes the attribute "call", a serialized Call.
 Target cpu_target();
+
+/// Takes the attributes "plan", and "emulation" as Emulation::parse does. The results are only the Plan's outputs.
+Target emulator_target();
 
 /// The major and minor version of the FFI's headers at the time of building. An older XLA refuses the handlers.
 std::pair<int, int> api_version();

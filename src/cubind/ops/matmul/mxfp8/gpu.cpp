@@ -75,7 +75,7 @@ void plan_tuned_matmul(const Call& call, const DeviceInfo& gpu, Plan& plan) {
   } else {
     plan_large(planner, problem, sm90::matmul_config(call, problem, gpu), plan);
   }
-  planner.finish();
+  planner.finish(gpu.arch);
 }
 
 }  // namespace

@@ -38,7 +38,7 @@ void plan_tuned_projection(const Call& call, const DeviceInfo& gpu, Plan& plan) 
   launch.args.emplace_back(head_fields(projection, plan).packed());
   planner.add("projection/sm90.cuh", "project",
               planner.mainloop_constants(config).set("table_type", packed_type(projection.table_dtype)), launch);
-  planner.finish();
+  planner.finish(gpu.arch);
 }
 
 }  // namespace

@@ -10,7 +10,8 @@ namespace {
 
 class Sm90Planner final : public Planner {
  public:
-  Sm90Planner(const Call& call, Plan& plan) : Planner(call, plan), config_(make_config(problem())) {
+  Sm90Planner(const Call& call, Arch arch, Plan& plan)
+      : Planner(call, plan), arch_(arch), config_(make_config(problem())) {
     find_segment_ranges();
   }
 
@@ -127,7 +128,7 @@ class Sm90Planner final : public Planner {
   }
 
   /// Compiles the kernels side by side, and adds the launches to the Plan. Fills come before them all.
-  void finish() { compile_and_launch(std::move(pending_), Arch::of_card(90), plan()); }
+  void finish() { compile_and_launch(std::move(pending_), arch_, plan()); }
 
   /// For `tiles` in each of `heads` heads, of which `sharing` read the same `head_bytes`. `slots` is how many pieces
   /// a schedule may cut items into, or nothing if there is no schedule.
@@ -181,6 +182,7 @@ class Sm90Planner final : public Planner {
     return maps;
   }
 
+  Arch arch_;
   Sm90Config config_;
   std::vector<TunedLaunch> pending_;
 };
@@ -199,12 +201,12 @@ std::optional<std::string> why_not_sm90_backward(const Call& call, const DeviceI
   return std::nullopt;
 }
 
-void plan_sm90_forward(const Call& call, const DeviceInfo& /*gpu*/, Plan& plan) {
-  Sm90Planner(call, plan).add_forward();
+void plan_sm90_forward(const Call& call, const DeviceInfo& gpu, Plan& plan) {
+  Sm90Planner(call, gpu.arch, plan).add_forward();
 }
 
-void plan_sm90_backward(const Call& call, const DeviceInfo& /*gpu*/, Plan& plan) {
-  if (!clear_gradients_of_nothing(call, plan)) Sm90Planner(call, plan).add_backward();
+void plan_sm90_backward(const Call& call, const DeviceInfo& gpu, Plan& plan) {
+  if (!clear_gradients_of_nothing(call, plan)) Sm90Planner(call, gpu.arch, plan).add_backward();
 }
 
 }  // namespace

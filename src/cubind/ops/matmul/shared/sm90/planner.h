@@ -65,7 +65,7 @@ class Planner {
   /// Adds the launches that widen the operands. Gives one whose arguments are their tensor maps and the TileParams.
   Launch mainloop_launch(const MainloopConfig& config, int warpgroups);
   [[nodiscard]] Constants mainloop_constants(const MainloopConfig& config) const;
-  void finish() { compile_and_launch(std::move(pending_), Arch::of_card(90), plan_); }
+  void finish(Arch arch) { compile_and_launch(std::move(pending_), arch, plan_); }
 
   [[nodiscard]] Source as_given(const Factor& factor) const;
   /// Scratch for the factor as bf16.

@@ -1,0 +1,163 @@
+"""Small calls of the library's ops that together launch every kernel, each compared with its NumPy reference."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable
+
+import numpy as np
+
+import cubind as cb
+from tests.ops.attention import cases as attention_cases
+from tests.ops.cast.checks import WIDE_TYPES, check_dequantize, check_quantize, random_quantized, random_values
+from tests.ops.cast.fused_checks import check_activation, check_norm, normal
+from tests.ops.matmul.checks import Factor, assert_product, assert_projection, exact_inputs, project
+from tests.ops.paged_attention import cases as paged_cases
+
+ARCHS = ("sm_90a", "sm_80", "sm_89")
+HOPPER, WITH_FP8 = ("sm_90a",), ("sm_90a", "sm_89")
+HALVES, DIMS = ("bfloat16", "float16"), (64, 128, 256)
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    name: str
+    backend: str
+    archs: tuple[str, ...]
+    kernels: str
+    """Those that it launches, with no namespace and no template arguments."""
+    check: Callable[[str], None]
+    """Takes the backend."""
+    sm_count: int = 2
+    """With so few, a persistent block takes several tiles."""
+
+
+def casts(backend, dtype, shape=(70, 264), **options):
+    rng = np.random.default_rng(0)
+    check_quantize(random_values(rng, shape, dtype), backend, direction="both", **options)
+    check_dequantize(*random_quantized(rng, shape, "colwise"), backend, dtype, "colwise")
+
+
+def gradient(backend, dtype="bfloat16", sizes=None):
+    x, g = normal((70, 704), dtype), normal((70, 352), dtype, seed=1)
+    check_activation(x, g, backend, activation="silu", gated=True, dbias=True, direction="both", group_sizes=sizes)
+
+
+def norm(backend, shape, config=None):
+    gamma, beta = (normal(shape[-1:], "float32", seed) for seed in (1, 2))
+    check_norm(normal(shape), gamma, beta, backend, config, kind="layer", direction="both")
+
+
+def matmul(backend, m, n, k, direction="rowwise", config=None):
+    rng = np.random.default_rng(0)
+    a, b = Factor.random(rng, (m, k)), Factor.random(rng, (n, k), "e5m2")
+    operands = a.on_host(direction), b.on_host(direction, "swizzled")
+    c = cb.mxfp8.matmul(*operands, "bfloat16", backend=backend, config=config)
+    assert_product(c, a.values(), b.values(), "bfloat16")
+
+
+def projections(backend):
+    x, w, cos, sin = exact_inputs(np.random.default_rng(0), 150, 1, 136)
+    for weights in (w.values().astype("bfloat16"), w.on_host()):
+        results = cb.mxfp8.mla_q_projection(x, weights, cos, sin, backend=backend)
+        assert_projection(results, project(x, w.values(), cos, sin))
+
+
+def attention(backend, seed, backward=True, config=None, **choices):
+    plain = {"batch": 1, "heads": (2, 1), "q_len": 200, "kv_len": 150, "causal": False, "window": None}
+    plain |= {"block_size": None, "segments": None, "sinks": False, "deterministic": False}
+    case = attention_cases.random_case(seed, **plain | choices)
+    attention_cases.check(case, backward, backend=backend, config=config)
+
+
+def both_gradients(backend, dtype, dim):
+    for deterministic in (False, True):
+        sizes = {"heads": (1, 1), "q_len": 70, "kv_len": 90}
+        attention(backend, dim, dtype=dtype, dim=dim, causal="bottom_right", deterministic=deterministic, **sizes)
+
+
+def paged(backend, config=None, **choices):
+    case = paged_cases.random_case([420, 70], lists=(2, 2, 6), padding=(2,), wild=True, sinks=True, q_len=3, **choices)
+    keywords = {"sinks": case.sinks, "return_lse": True, "backend": backend, "config": config}
+    case.assert_accurate(cb.paged_attention(*case.arguments(), **keywords))
+
+
+def tuned(name, archs, kernels, check, sm_count=2, **keywords):
+    return Case(name, "tuned", archs, kernels, functools.partial(check, **keywords), sm_count)
+
+
+def portable(name, kernels, check, **keywords):
+    return Case(name, "portable", ARCHS, kernels, functools.partial(check, **keywords))
+
+
+EVERY_RULE = {"segments": "pair", "sinks": True, "wild": True, "kv_lengths": True, "padding": (1,), "batch": 2}
+LISTS = "sort_entries scan_counts"
+RULES = "find_segment_ranges sum_d_sinks"
+FORWARD_AND_KEYS = "forward schedule_columns prepare_rows backward_keys"
+PORTABLE = "portable_forward prepare_rows portable_backward_keys round_dq"
+MANY_GROUPS = np.arange(-1, 39, dtype=np.int32) % 4
+
+CASES = [
+    tuned("casts", WITH_FP8, "quantize dequantize", casts, dtype="bfloat16", scale_layout="swizzled"),
+    tuned("whole_tiles", HOPPER, "quantize dequantize", casts, dtype="float32", shape=(128, 256), block_2d=True),
+    tuned("gradient", WITH_FP8, "list_strips quantize_activation sum_dbias", gradient, sizes=MANY_GROUPS),
+    tuned("norm_in_clusters", HOPPER, "quantize_norm", norm, shape=(70, 768), sm_count=16),
+    tuned("norm_in_two_passes", WITH_FP8, "row_stats quantize_norm", norm, shape=(37, 200), config={"cluster": 0}),
+    tuned(
+        "large_matmul", HOPPER, "widen large_matmul", matmul, m=272, n=400, k=160, config={"skinny": 0, "cluster": 2}
+    ),
+    tuned("colwise_matmul", HOPPER, "widen large_matmul", matmul, m=131, n=70, k=75, direction="colwise"),
+    tuned(
+        "skinny_matmul",
+        HOPPER,
+        "arrange_rows skinny_matmul add_splits",
+        matmul,
+        m=3,
+        n=200,
+        k=1056,
+        config={"splits": 2, "cluster": 2},
+    ),
+    tuned("projection", HOPPER, "widen project", projections),
+    tuned("dense_attention", HOPPER, f"{FORWARD_AND_KEYS} round_dq", attention, seed=0, dim=128, causal="top_left"),
+    tuned(
+        "sparse_attention",
+        HOPPER,
+        f"{FORWARD_AND_KEYS} schedule_rows backward_queries {LISTS} {RULES}",
+        attention,
+        seed=1,
+        dim=128,
+        block_size=64,
+        **EVERY_RULE,
+    ),
+    tuned(
+        "narrow_attention",
+        HOPPER,
+        f"{FORWARD_AND_KEYS} schedule_rows round_dq {LISTS}",
+        attention,
+        seed=2,
+        dim=64,
+        block_size=128,
+        q_len=700,
+        dtype="float16",
+    ),
+    tuned("wide_attention", HOPPER, "forward", attention, seed=3, dim=256, backward=False),
+    tuned("paged_in_clusters", HOPPER, "attend_split", paged, config={"splits": 2}),
+    tuned("paged_alone", ARCHS, "attend_split", paged, config={"splits": 1}),
+    tuned("paged_stream_k", ARCHS, "attend_stream_k merge_stream_k", paged, config={"splits": 0}),
+    portable("norm", "row_stats prologue_bfloat16 quantize_float32", norm, shape=(37, 200)),
+    portable("matmul", "matmul", matmul, m=131, n=70, k=160),
+    portable("colwise_matmul", "matmul", matmul, m=131, n=70, k=75, direction="colwise"),
+    portable("projection", "project_bf16 project_mxfp8", projections),
+    portable("sparse_attention", f"{PORTABLE} {LISTS} {RULES}", attention, seed=1, dim=64, block_size=64, **EVERY_RULE),
+]
+for dtype in WIDE_TYPES:
+    CASES += [
+        portable(f"casts_{dtype}", f"quantize_{dtype} dequantize_{dtype}", casts, dtype=dtype),
+        portable(f"gradient_{dtype}", f"prologue_{dtype} sum_dbias quantize_{dtype}", gradient, dtype=dtype),
+    ]
+for dtype, dim in itertools.product(HALVES, DIMS):
+    variant = f"{dtype}_{dim}"
+    CASES += [
+        portable(f"attention_{variant}", f"{PORTABLE} portable_backward_queries", both_gradients, dtype=dtype, dim=dim),
+        portable(f"paged_{variant}", f"attend_{variant} merge_{variant}", paged, dtype=dtype, dim=dim),
+    ]
