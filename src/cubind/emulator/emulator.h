@@ -14,7 +14,7 @@ struct Options {
   uint64_t seed = 0;
   /// Whether to look for races, missing fences and reads of unwritten shared memory. Other faults are always found.
   bool check_races = true;
-  /// A launch is stopped when its warps have run this many instructions and no thread block has finished.
+  /// A launch is stopped when the warps of one block, or of one cluster, have run this many instructions.
   int64_t max_instructions = int64_t{1} << 27;
 };
 

@@ -104,13 +104,6 @@ bool describe_all(std::vector<Parameter>& parameters, const std::vector<std::str
 }
 
 /// Empty if it is no mangled name.
-std::string demangled(const std::string& symbol) {
-  if (!symbol.starts_with("_Z")) return "";
-  const std::unique_ptr<char, decltype(&std::free)> text(abi::__cxa_demangle(symbol.c_str(), nullptr, nullptr, nullptr),
-                                                         &std::free);
-  return text ? text.get() : "";
-}
-
 /// Where the parameters of a demangled function open.
 size_t last_parenthesis(std::string_view name) {
   if (!name.ends_with(')')) return name.npos;
@@ -123,6 +116,13 @@ size_t last_parenthesis(std::string_view name) {
 }
 
 }  // namespace
+
+std::string demangled(const std::string& symbol) {
+  if (!symbol.starts_with("_Z")) return "";
+  const std::unique_ptr<char, decltype(&std::free)> text(abi::__cxa_demangle(symbol.c_str(), nullptr, nullptr, nullptr),
+                                                         &std::free);
+  return text ? text.get() : "";
+}
 
 bool describe_value(Parameter& parameter, std::string_view type) {
   if (const auto dtype = dtype_of(type); dtype && item_bytes(*dtype) == parameter.size_bytes) {

@@ -17,6 +17,9 @@ inline constexpr std::string_view kSignatureProbe =
 
 std::string signature_expression(std::string_view kernel);
 
+/// Empty if it is no symbol of C++.
+std::string demangled(const std::string& symbol);
+
 /// "scale<float>" for the symbol of `void scale<float>(const float*, ...)`.
 std::string plain_name(const std::string& symbol);
 
