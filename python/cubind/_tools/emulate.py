@@ -26,7 +26,7 @@ def emulate(
         arch: the architecture to plan for, within whose limits the kernels run. None switches emulation off.
         seed: decides the order of warps, and when asynchronous operations finish.
         check_races: whether to look for races, missing fences and reads of unwritten shared memory, which takes time.
-        max_instructions: a launch is stopped when its warps have run this many and no block has finished.
+        max_instructions: a launch is stopped when the warps of one block, or of one cluster, have run this many.
         sm_count: the value of `plan.sm_count`. With a small one, a persistent kernel loops even at small shapes.
     """
     if arch is not None and (not isinstance(arch, str) or "," in arch):

@@ -25,7 +25,7 @@ void set_field(Emulation& emulation, std::string_view field) {
   if (name == "seed") {
     emulation.seed = integer_field(name, value, 0);
   } else if (name == "max_instructions") {
-    emulation.max_instructions = integer_field(name, value, 1);
+    emulation.max_instructions = integer_field(name, value, 1, 2'000'000'000);
   } else if (name == "sm_count") {
     // Frameworks size scratch for no more than this.
     emulation.sm_count = static_cast<int>(integer_field(name, value, 1, emulation.gpu().sm_count));

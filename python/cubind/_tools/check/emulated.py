@@ -29,12 +29,12 @@ _INSTRUCTIONS_PER_SECOND = 1 << 20
 _KINDS = {
     "out of bounds": "out_of_bounds",
     "write to an input": "changed_input",
-    "read of unwritten memory": "uninitialized",
+    "read of unwritten shared memory": "uninitialized",
     "data race": "race",
     "missing proxy fence": "race",
     "wgmma in flight": "race",
     "deadlock": "hang",
-    "never ends": "hang",
+    "endless loop": "hang",
 }
 
 
