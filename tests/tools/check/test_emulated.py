@@ -73,7 +73,7 @@ def test_what_cannot_be_emulated_does_not_pass():
 def test_what_is_too_large_does_not_pass():
     @cb.op(outputs=lambda x: x)
     def vast(plan, x, out):
-        plan.launch(module["scale<float>"], grid=2**31 - 1, block=256, args=(x, out, x.size, 2.0))
+        plan.launch(module["scale<float>"], grid=2**24, block=256, args=(x, out, x.size, 2.0))
 
     report = cb.check(vast, normal(8), timeout=0.5)
     assert found(report) == [("vast", "not_run", None)] and "it is too large" in str(report)
