@@ -91,7 +91,8 @@ Action call_function(Decoder& decoder) {
     const auto index_of = [&](int lane) { return warp[pointer][lane] - base_of(kFunctionWindow); };
     group_lanes(warp.active, index_of, [&](uint64_t index, Mask lanes) {
       const bool is_function = index < program.routines.size() && index != program.kernel;
-      site.call(warp, lanes, is_function ? program.routines[index] : Routine());
+      const Routine unlinked;  // A temporary in its place would make the frame point to a copy.
+      site.call(warp, lanes, is_function ? program.routines[index] : unlinked);
     });
   };
 }
