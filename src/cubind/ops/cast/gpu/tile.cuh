@@ -1,6 +1,7 @@
 // How a thread block of the cast kernels finds its tile of the matrix, loads it into registers and stores it.
 #pragma once
 
+#include "cubind/device/garbage.cuh"
 #include "cubind/device/packed.cuh"
 #include "cubind/device/vector_io.cuh"
 #include "cubind/ops/cast/gpu/groups.cuh"
@@ -175,6 +176,7 @@ struct Tile {
     constexpr int kItemBytes = 4 * kWords / kVector;
     if constexpr (kStaged) {
       *reinterpret_cast<Words<kWords>*>(stage.bytes + (row(vector) * kColumns + left) * kItemBytes) = words;
+      if (threadIdx.x == 0 && vector == 0) device::allow_garbage<16>(stage.bytes + sizeof(stage) - 16);
     } else {
       Byte* to = first_vector(buffer, kItemBytes) + n * (vector * kLanesDown * kItemBytes);
       if (holds(vector)) vector_io::store<vector_io::StoreHint{kTiling.store_hint}>(to, words);
