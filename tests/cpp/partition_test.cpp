@@ -21,7 +21,7 @@ std::vector<Dims> restored(const std::vector<Dims>& given) {
   tensors.reserve(given.size());
   for (const Dims& shape : given) tensors.push_back({.shape = shape});
   std::vector<Dims> shapes;
-  make_partition().restore(tensors, shapes);
+  make_partition().restore(tensors, 2, shapes);
   return shapes;
 }
 
@@ -36,6 +36,40 @@ TEST(Partition, RefusesAShardThatIsCutElsewhere) {
   EXPECT_THROW(restored({whole, {3}, whole}), InvalidArgument);
   EXPECT_THROW(restored({whole, {5}, {4}}), InvalidArgument);
   EXPECT_THROW(restored({whole, {5}}), InvalidArgument);
+}
+
+/// x [rows, columns, 3], and its sum over the first two axes, which has `size` elements.
+std::optional<Partition> summing(int64_t rows, int64_t columns, int64_t size, int64_t devices) {
+  const std::vector<Split> splits = {{.parts = rows, .axes = {0, kShared}}, {.parts = columns, .axes = {1, kShared}}};
+  return Partition::make({Spec{{rows, columns, 3}, DType::kFloat32}, Spec{{size}, DType::kFloat32}}, 1, splits,
+                         devices);
+}
+
+Dims copies_of_sum(int64_t rows, int64_t columns, int64_t size, int64_t devices) {
+  const auto partition = summing(rows, columns, size, devices);
+  return partition ? partition->arrangements().at(1).shape : Dims{};
+}
+
+TEST(Partition, CutsASumOnlyWhereNoShardHasPadding) {
+  EXPECT_EQ(copies_of_sum(64, 6, 5, 8), (Dims{8, 2, 5}));
+  EXPECT_EQ(copies_of_sum(7, 12, 5, 6), (Dims{6, 5}));
+  EXPECT_EQ(copies_of_sum(3, 7, 5, 6), Dims{});
+}
+
+TEST(Partition, LimitsTheCopiesOfALargeSum) { EXPECT_EQ(copies_of_sum(2, 64, 1 << 26, 8), (Dims{2, 4, 1 << 26})); }
+
+TEST(Partition, ClearsTheCopiesOfASumThatAShardDoesNotWrite) {
+  std::array<float, 20> sums{};
+  const Dims x = {2, 2, 8, 3, 3};
+  const Dims copies = {2, 2, 5};
+  std::vector<Tensor> tensors = {{.shape = x}, {.data = sums.data(), .dtype = DType::kFloat32, .shape = copies}};
+  std::vector<Dims> shapes;
+  const std::string bytes = summing(64, 6, 5, 8).value().serialize();  // NOLINT(bugprone-unchecked-optional-access)
+  const auto unwritten = Partition::deserialize(bytes).restore(tensors, 1, shapes);
+  EXPECT_EQ(shapes, (std::vector<Dims>{{16, 6, 3}, {5}}));
+  ASSERT_EQ(unwritten.size(), 1);
+  EXPECT_EQ(unwritten[0].data, &sums[5]);
+  EXPECT_EQ(unwritten[0].bytes, 60);
 }
 
 TEST(Partition, RefusesDamage) {

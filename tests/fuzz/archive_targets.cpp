@@ -106,7 +106,7 @@ bool fuzz_partition(std::string_view input) {
   std::array<Tensor, 3> tensors = {{{.shape = shard}, {.shape = flat}, {.shape = shard}}};
   std::vector<std::vector<int64_t>> shapes;
   return unless_refused([&] {
-           partition->restore(tensors, shapes);
+           partition->restore(tensors, 2, shapes);
            return true;
          })
       .has_value();

@@ -119,6 +119,12 @@ def _(by_symbol, by_name, **_):
     assert "add_one" in by_symbol.compile().ptx and by_name.compile().resources.registers > 0
 
 
+@at_the_end_of("writing-ops.md", "Pytrees and None")
+def _(x, tree, **_):
+    assert tree["bias"] is None
+    assert_array_equal(tree["weight"], 2 * x)
+
+
 @at_the_end_of("cutedsl.md", "Several steps")
 def _(x, y, z, made, **_):
     assert_array_equal([y / 2, z / 4], [x] * 2)

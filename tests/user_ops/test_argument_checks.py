@@ -76,7 +76,7 @@ def test_the_launch_is_checked_against_the_card(launch, message):
     [
         (lambda x: scaled(x), "attributes by keyword"),
         (lambda x: scaled(x, x, factor=2.0), "arrays by position"),
-        (lambda x: scaled([1.0], factor=2.0), "x is a list"),
+        (lambda x: scaled([1.0], factor=2.0), "x.0 is a float"),
         (lambda x: scaled(x, factor=x[0]), "static attribute"),
         (cb.op(outputs=lambda x: x.shape)(lambda plan, x, out: None), "give a cubind.Spec"),
         (cb.op(outputs=lambda x: x)(lambda plan, x, out: None), "added no step"),

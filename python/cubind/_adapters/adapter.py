@@ -62,6 +62,10 @@ class Adapter:
     def register(self, container: Container) -> None:
         """Makes its class a pytree."""
 
+    def open_node(self, value: Any) -> tuple[list[Any], Any] | None:
+        """If its class is a pytree of the framework: its children, and a hashable object with `unflatten`."""
+        return None
+
     # For tools.
 
     def to_host(self, array: Array) -> Array:

@@ -21,7 +21,7 @@ from cubind._calls import watching
 
 Class = TypeVar("Class", bound=type)
 
-XLA_TARGETS = (_core.xla_gpu_target()[0], _core.xla_cpu_target()[0])
+XLA_TARGETS = (_core.xla_gpu_target()[0], _core.xla_cpu_target()[0], _core.xla_unrecorded_gpu_target()[0])
 """The names of cubind's custom calls, which `jax.export` must be told to allow."""
 
 PLANNER = Planner()

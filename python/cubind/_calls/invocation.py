@@ -3,12 +3,22 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
 from types import MappingProxyType
 
 from cubind import _core
 from cubind._base.spec import Array, Spec
 from cubind._calls.knobs import ChosenConfig, Config, Knobs
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """Where a Plan wants its operands, if not row-major on the GPU."""
+
+    orders: Sequence[Sequence[int]]
+    """For the inputs and then the outputs: the axes as they lie in memory, outermost first."""
+    host_inputs: Sequence[int] = ()
 
 
 class Invocation(abc.ABC):
@@ -19,8 +29,12 @@ class Invocation(abc.ABC):
     """Computes the outputs with the framework's own operations."""
     shared: frozenset[int] = frozenset()
     """The inputs to which `mapped` adds no dimension. If vmap maps one of them, it has to loop."""
-    aliases: Mapping[int, int] = MappingProxyType({})
-    """By input, the output that may take its memory. Given memory of its own, that output starts as a copy."""
+    aliased: frozenset[int] = frozenset()
+    """The inputs whose memory an output may take. Given memory of its own, that output starts as a copy."""
+    may_be_recorded: bool = True
+    """False keeps it out of XLA's graphs."""
+    has_side_effect: bool = False
+    """True makes JAX keep a call whose results go unused."""
 
     config: Config = MappingProxyType({})
     """The knobs that the caller has set."""
@@ -90,6 +104,10 @@ class Invocation(abc.ABC):
 
     def mapped(self) -> Invocation | None:
         """The same op for operands with one more leading dimension, or None if vmap has to loop."""
+        return None
+
+    def placed(self, inputs: Sequence[Spec]) -> tuple[Invocation, Placement] | None:
+        """The same op for a framework that can place its operands, which saves the Plan its own copies."""
         return None
 
     @property

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from cubind._base.errors import InvalidArgument, Unsupported
-from cubind._base.spec import Array
+from cubind._base.spec import Array, to_dtype
 from cubind._calls.invocation import Invocation
 
 
@@ -24,9 +24,11 @@ def run_reference(
             "or give cubind.op a reference="
         )
     # `total += x` is pure in JAX, and must be so in the other frameworks too.
-    aliases = invocation.aliases
     results = invocation.reference(
-        *(convert(array, outputs[aliases[at]].dtype) if at in aliases else array for at, array in enumerate(inputs))
+        *(
+            convert(array, to_dtype(array.dtype)) if at in invocation.aliased else array
+            for at, array in enumerate(inputs)
+        )
     )
     shapes = [None if result is None else tuple(getattr(result, "shape", ())) for result in results]
     declared = [tuple(output.shape) for output in outputs]

@@ -17,7 +17,8 @@ from cubind._kernels.module import Kernel
 class PlanBuilder:
     """The first argument of a plan function. It records steps, which run in order on each call of the op."""
 
-    def __init__(self, plan: _core.Plan, gpu: _core.DeviceInfo) -> None:
+    def __init__(self, plan: _core.Plan, gpu: _core.DeviceInfo, input_count: int = 0) -> None:
+        self._input_count = input_count
         self._plan = plan
         self._gpu = gpu
 

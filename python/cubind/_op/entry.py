@@ -69,11 +69,16 @@ def call_and_remember(
 def _packer(result: Any, output_ids: list[int]) -> Callable[[tuple[Array, ...]], Any]:
     """Puts another call's outputs where `result` has this one's. Raises ValueError if it holds anything else."""
     cls = type(result)
-    if cls is tuple:
+    if result is None:
+        return lambda outputs: None
+    if cls in (tuple, list):
         if [id(item) for item in result] == output_ids:
-            return tuple
+            return cast(Callable[..., Any], cls)
         parts = [_packer(item, output_ids) for item in result]
-        return lambda outputs: tuple([part(outputs) for part in parts])
+        return lambda outputs: cls([part(outputs) for part in parts])
+    if cls is dict:
+        entries = [(key, _packer(item, output_ids)) for key, item in result.items()]
+        return lambda outputs: {key: part(outputs) for key, part in entries}
     if cls not in CONTAINERS:
         index = output_ids.index(id(result))
         return lambda outputs: outputs[index]

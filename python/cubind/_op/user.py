@@ -19,7 +19,10 @@ from cubind._calls.knobs import Knobs, checked_knobs, missing_defaults
 from cubind._calls.object_state import is_constant
 from cubind._kernels.plan import Plan
 from cubind._op import entry
-from cubind._op.user_invocation import Definition, PlanFunction, UserInvocation, name_of
+from cubind._op.structure import Structure, flatten
+from cubind._op.user_definition import Definition, PlanFunction
+from cubind._op.user_gradient import gradient_rule
+from cubind._op.user_invocation import UserInvocation, name_of
 
 
 def op(
@@ -35,14 +38,19 @@ def op(
     The op is called as `f(*inputs, **attributes)`. Keywords are static attributes. Numbers, text, and tuples, lists
     and dicts of them are compared by type and value. Any other needs a hash, and is taken as it is at the call.
 
+    An input or an output may be None, or a pytree up to 32 deep: tuples, lists, dicts, named tuples, and classes that
+    are registered with JAX or PyTorch. Each function of the op gets the same tree, of specs, buffers or arrays.
+
     Args:
-        outputs: takes the inputs' specs and the attributes, and gives a spec or a tuple of them.
+        outputs: takes the inputs' specs and the attributes, and gives one output's spec or a tuple of several.
         reference: takes the inputs and the attributes, and computes the same, in the same dtypes, with array
             operations. It serves arrays on the CPU, and is the last fallback on a GPU.
         signature: names each operand's dimensions, as in "... n, n -> ... n". A name is one size throughout, a number
             is itself, and an empty entry is a scalar. The leading dimensions under `...` are independent, so vmap makes
-            one launch and sharding along them needs no communication. Every output must then have them, an input
-            without them is shared, and all functions of the op must take any number of them.
+            one launch and sharding along them needs no communication. An input without them is shared, and all
+            functions of the op must take any number of them. An output has them too, or else it is added up over
+            them, as in "... n -> sum(...) n"; shards then add their sums, and vmap loops. An entry holds for all
+            arrays of its operand, unless there is one for each array and None, with dicts in the order of their keys.
         aliases: by an input's position, that of the output which is the same memory, as in {0: 0}. The caller's array
             stays as it was unless it is donated.
         knobs: keywords of the plan function that change speed alone, with the values for `cubind.autotune` to try, as
@@ -84,11 +92,6 @@ class Op(LikeAFunction):
         parameters = inspect.signature(function).parameters.values()
         operand_names = tuple(p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD)[1:]
         parsed = None if signature is None else _core.OpSignature(self.__name__, signature)
-        if parsed and parsed.is_batched and set(parsed.shared_inputs) & set(aliases):
-            raise InvalidArgument(
-                f'{self.__name__}: aliases is {aliases}, but "{signature}" shares that input among all entries; '
-                "give it ... too"
-            )
         self._definition = Definition(
             name=self.__name__,
             plan_functions=(function,),
@@ -131,8 +134,8 @@ class Op(LikeAFunction):
 
         Args:
             forward: takes the inputs, and gives the op's result and the residuals. It may call the op.
-            backward: takes the residuals and the result's cotangent, and gives a tuple with each input's cotangent, or
-                None for a zero one.
+            backward: takes the residuals and the result's cotangent, and gives a tuple with each input's cotangent.
+                None stands for zeros, in any part of a tree.
         """
         if not callable(forward) or not callable(backward):
             raise InvalidArgument(f"{self.__name__}: defvjp takes two functions, forward and backward")
@@ -151,7 +154,7 @@ class Op(LikeAFunction):
         result = self._repeats.run(inputs, attributes)
         if result is not None:
             return result
-        if not self._is_repeatable(attributes):
+        if not self._is_repeatable(attributes) or self._flatten(inputs)[1].needs_a_framework:
             return self._call(*inputs, **attributes)
         return entry.call_and_remember(self._repeats, self._call, inputs, attributes)
 
@@ -160,6 +163,9 @@ class Op(LikeAFunction):
         defaults = [value for name, value in self._defaults.items() if name not in attributes]
         return all(map(is_constant, defaults + leaves_of(attributes)))
 
+    def _flatten(self, inputs: tuple[Any, ...]) -> tuple[list[Array], Structure]:
+        return flatten(inputs, f"{self.__name__}: an input")
+
     def _compute(self, /, *inputs: Array, **attributes: Any) -> Any:
         definition = self._definition
         if len(inputs) > self._max_inputs:
@@ -167,8 +173,9 @@ class Op(LikeAFunction):
                 f"{self.__name__}: got {len(inputs)} inputs, but its inputs and outputs together are "
                 f"({', '.join(definition.operand_names)}); pass input arrays by position and attributes by keyword"
             )
-        invocation = UserInvocation(definition, self._defaults | attributes)
-        operands = dict(zip(definition.names(len(inputs)), inputs, strict=True))
+        arrays, structure = self._flatten(inputs)
+        invocation = UserInvocation(definition, self._defaults | attributes, structure)
+        operands = dict(zip(definition.array_names(structure), arrays, strict=True))
         adapter = frameworks.adapter_for(self.__name__, operands)
 
         replaced = watching.by_reference.get()
@@ -176,15 +183,15 @@ class Op(LikeAFunction):
         if replaced is not None and self._gradient:
             replaced[self.__name__] = reference is not None
 
-        def run(*arrays: Array) -> Any:
-            results = adapter.call(invocation, arrays) if reference is None else reference(*arrays)
-            is_single = len(results) == 1 and invocation.is_single(adapter.specs_of(arrays))
-            return results[0] if is_single else tuple(results)
+        def run(*arrays: Array) -> tuple[Array, ...]:
+            return tuple(adapter.call(invocation, arrays) if reference is None else reference(*arrays))
 
         if self._gradient is None or reference is not None:
-            return run(*inputs)
-        shapes = {name: tuple(getattr(array, "shape", ())) for name, array in operands.items()}
-        return adapter.with_gradient(run, *invocation.gradient(*self._gradient, shapes))(*inputs)
+            results = run(*arrays)
+        else:
+            shapes = {name: tuple(getattr(array, "shape", ())) for name, array in operands.items()}
+            results = adapter.with_gradient(run, *gradient_rule(invocation, adapter, *self._gradient, shapes))(*arrays)
+        return invocation.result_structure(adapter.specs_of(arrays)).build(results)
 
     def _contents(self) -> dict[str, Any]:
         names = ("__name__", "__doc__", "__module__", "__qualname__", "_signature", "_gradient", "_max_inputs")

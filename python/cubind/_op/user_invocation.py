@@ -5,102 +5,63 @@ from __future__ import annotations
 import dataclasses
 import functools
 import pickle
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from cubind import _core
+from cubind._adapters import frameworks
+from cubind._base.arrays import leading
 from cubind._base.errors import Error, InvalidArgument
 from cubind._base.spec import Array, Spec, is_shaped, spec_of, to_core
 from cubind._calls.attributes import Attributes
-from cubind._calls.invocation import Invocation
+from cubind._calls.invocation import Invocation, Placement
 from cubind._calls.knobs import ChosenConfig, Config, Knobs, attribute_key, from_stored
 from cubind._calls.object_state import State
 from cubind._kernels.arguments import Buffer
 from cubind._kernels.builder import PlanBuilder
-
-PlanFunction: TypeAlias = Callable[..., None]
-
-
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Definition:
-    """All that an op's Plans depend on. With each fallback the op gets a new one, which no cache has seen."""
-
-    name: str
-    plan_functions: tuple[PlanFunction, ...]
-    operand_names: tuple[str, ...]
-    outputs: Callable[..., Any]
-    reference: Callable[..., Any] | None
-    signature: _core.OpSignature | None
-    aliases: Mapping[int, int]
-    knobs: Knobs
-    knob_defaults: Config
-
-    @property
-    def shared_inputs(self) -> frozenset[int]:
-        return frozenset(self.signature.shared_inputs if self.signature else ())
-
-    def names(self, count: int) -> list[str]:
-        """Of the first operands, even of those that the plan function takes as `*args`."""
-        return [*self.operand_names, *(f"operand{at}" for at in range(len(self.operand_names), count))][:count]
-
-    def __repr__(self) -> str:
-        return f"{self.name}{self.plan_functions}"
+from cubind._op.structure import Structure, flatten
+from cubind._op.user_definition import Definition, PlanFunction, flat_aliases
 
 
 class UserInvocation(Invocation):
-    def __init__(self, op: Definition, attributes: dict[str, Any]) -> None:
+    """`inputs` is the structure of the tuple of arguments. Everywhere else, inputs are their arrays."""
+
+    def __init__(self, op: Definition, attributes: dict[str, Any], inputs: Structure) -> None:
         self._op = op
+        self.inputs = inputs
         self._attributes = Attributes(op.name, {name: x for name, x in attributes.items() if name not in op.knobs})
         knobs = Attributes(op.name, {name: x for name, x in attributes.items() if name in op.knobs and x is not None})
-        super().__init__(op.name, (op, self._attributes.key, knobs.key))
+        super().__init__(op.name, (op, self._attributes.key, knobs.key, inputs))
         self.config = knobs.values()
-        self.shared = op.shared_inputs
-        self.aliases = op.aliases
+        if signature := op.signature_for(inputs):
+            self.shared = frozenset(signature.shared_inputs)
+        if op.aliases:
+            self.aliased = frozenset(at for i, each in enumerate(inputs.positions()) if i in op.aliases for at in each)
         if op.reference is not None:
-            self.reference = lambda *inputs: _as_list(self._apply(op.reference, "reference", *inputs))
+            self.reference = self._run_reference
 
-    def is_single(self, inputs: Sequence[Spec]) -> bool:
-        return not isinstance(self._apply(self._op.outputs, "outputs", *inputs), tuple | list)
-
-    def gradient(
-        self, forward: Callable[..., Any], backward: Callable[..., Any], shapes: Mapping[str, tuple[Any, ...]]
-    ) -> tuple[Callable[..., Any], Callable[..., Any]]:
-        """The functions of `defvjp`, with the attributes bound and their results checked against the inputs' shapes."""
-
-        def checked_forward(*inputs: Array) -> tuple[Any, ...]:
-            pair = self._apply(forward, "forward", *inputs, config=self.config)
-            if not isinstance(pair, tuple | list) or len(pair) != 2:
-                raise InvalidArgument(f"{self.name}: forward must give a pair of the op's result and the residuals")
-            return tuple(pair)
-
-        def checked_backward(residuals: Any, cotangent: Any) -> tuple[Any, ...]:
-            cotangents = self._apply(backward, "backward", residuals, cotangent, config=self.config)
-            if not isinstance(cotangents, tuple | list) or len(cotangents) != len(shapes):
-                raise InvalidArgument(
-                    f"{self.name}: backward must give a tuple with a cotangent, or None, for each of the "
-                    f"{len(shapes)} inputs; write one of them as (dx,)"
-                )
-            for (name, shape), each in zip(shapes.items(), cotangents, strict=True):
-                # PyTorch would sum one that the input can be broadcast to.
-                if each is not None and (found := tuple(getattr(each, "shape", ()))) != shape:
-                    raise InvalidArgument(
-                        f"{self.name}: backward gave {name} a cotangent of shape {list(found)}; give it {list(shape)}"
-                    )
-            return tuple(cotangents)
-
-        return checked_forward, checked_backward
+    def result_structure(self, inputs: Sequence[Spec]) -> Structure:
+        return self._declared_outputs(inputs)[1]
 
     def output_specs(self, inputs: Sequence[Spec]) -> list[Spec]:
-        if self._op.signature is None and not self.aliases:
-            return self._declared_outputs(inputs)
-        return [spec_of(buffer) for buffer in self._buffers(_core.Plan(self.name), inputs)[len(inputs) :]]
+        if self._op.signature is None and not self._op.aliases:
+            return self._declared_outputs(inputs)[0]
+        return [spec_of(buffer) for buffer in self._buffers(_core.Plan(self.name), inputs)[0][len(inputs) :]]
 
     def splits(self, inputs: Sequence[Spec]) -> list[_core.Split]:
-        signature = self._op.signature
-        return signature.splits(self._operands(self._declared_outputs(inputs))) if signature else []
+        signature = self._op.signature and self._op.signature_for(self.inputs, self.result_structure(inputs))
+        return signature.splits(self._operands(inputs)) if signature else []
 
     def mapped(self) -> Invocation | None:
-        return self if self._op.signature and self._op.signature.is_batched else None
+        signature = self._op.signature
+        return self if signature and signature.is_batched and not signature.has_sums else None
+
+    def placed(self, inputs: Sequence[Spec]) -> tuple[Invocation, Placement] | None:
+        if self._op.placed is None or len(self._op.plan_functions) > 1:  # A fallback takes row-major buffers.
+            return None
+        outputs, result = self._declared_outputs(inputs)
+        function, placement = self._op.placed(self.inputs.build_operands(inputs), result.build_operands(outputs))
+        return self._like(dataclasses.replace(self._op, plan_functions=(function,)), self.config), placement
 
     def choose(self, inputs: Sequence[Spec]) -> _core.Choice:
         return self._choose(inputs, quietly=False)[0]
@@ -161,7 +122,7 @@ class UserInvocation(Invocation):
         return self._op.knobs
 
     def with_config(self, config: Config) -> Invocation:
-        return UserInvocation(self._op, {**self._attributes.values(), **config})
+        return self._like(self._op, config)
 
     def lasting_name(self, exporting: bool) -> str | None:
         if exporting:  # Its functions may read a file or the environment, and the loading process traces nothing.
@@ -169,7 +130,7 @@ class UserInvocation(Invocation):
         op = self._op
         parts = op.plan_functions, op.outputs, op.reference, op.aliases, op.knob_defaults
         try:
-            digest = State((parts, self._attributes.values(), self.config)).digest()
+            digest = State((parts, self._attributes.values(), self.config, self.inputs)).digest()
         except (pickle.PicklingError, RecursionError):
             return None
         return digest and f"{digest} {self.settings!r}"
@@ -177,45 +138,60 @@ class UserInvocation(Invocation):
     def why_no_gradient(self) -> str:
         return f"{self.name} has no gradient; give it one with {self.name}.defvjp, or stop the gradient of its inputs"
 
-    def _operands(self, specs: Sequence[Spec]) -> list[tuple[str, Any]]:
-        return list(zip(self._op.names(len(specs)), map(to_core, specs), strict=True))
+    def _like(self, op: Definition, config: Config) -> UserInvocation:
+        return type(self)(op, {**self._attributes.values(), **config}, self.inputs)
 
-    def _declared_outputs(self, inputs: Sequence[Spec]) -> list[Spec]:
-        outputs = _as_list(self._apply(self._op.outputs, "outputs", *inputs))
+    def _operands(self, specs: Sequence[Spec], *result: Structure) -> list[tuple[str, Any]]:
+        return list(zip(self._op.array_names(self.inputs, *result), map(to_core, specs), strict=True))
+
+    def _run_reference(self, *arrays: Array) -> list[Array]:
+        given = self.apply(self._op.reference, "reference", *self.inputs.build(arrays))
+        result = self.result_structure(frameworks.adapter_of(leading(arrays)).specs_of(arrays) if arrays else [])
+        if result.is_flat:
+            return list(given) if isinstance(given, tuple | list) else [given]
+        return result.leaves_of(given, f"{self.name}: the reference's result")
+
+    def _declared_outputs(self, inputs: Sequence[Spec]) -> tuple[list[Spec], Structure]:
+        given = self.apply(self._op.outputs, "outputs", *self.inputs.build(inputs))
+        outputs, result = flatten(tuple(given) if isinstance(given, list) else given, f"{self.name}: outputs")
         if not outputs or not all(map(is_shaped, outputs)):
-            raise InvalidArgument(f"{self.name}: outputs gave {outputs}; give a cubind.Spec, or a tuple of them")
-        return [spec_of(output) for output in outputs]
+            raise InvalidArgument(f"{self.name}: outputs gave {given}; give a cubind.Spec, or a tuple of them")
+        return [spec_of(output) for output in outputs], result
 
-    def _buffers(self, plan: _core.Plan, inputs: Sequence[Spec]) -> list[Buffer]:
+    def _buffers(self, plan: _core.Plan, inputs: Sequence[Spec]) -> tuple[list[Buffer], Structure]:
         """Adds the inputs and outputs to an empty Plan, and with them the checks of the signature and the aliases."""
-        signature, count = self._op.signature, len(inputs)
-        if signature:
+        count = len(inputs)
+        if signature := self._op.signature_for(self.inputs):
             signature.check(self._operands(inputs), [], plan)  # So that `outputs` can rely on the ranks.
-        specs = [*inputs, *self._declared_outputs(inputs)]
-        operands = self._operands(specs)
-        if signature:
+        outputs, result = self._declared_outputs(inputs)
+        specs = [*inputs, *outputs]
+        operands = self._operands(specs, result)
+        if signature := self._op.signature_for(self.inputs, result):
             signature.check(operands[:count], operands[count:], plan)
-        if any(at >= count or count + output >= len(specs) for at, output in self.aliases.items()):
+        sources = {output: at for at, output in flat_aliases(self.name, self._op.aliases, self.inputs, result).items()}
+        if not self.shared.isdisjoint(self.aliased) and signature and signature.is_batched:
             raise InvalidArgument(
-                f"{self.name}: aliases is {self.aliases}, but there are {count} inputs and {len(specs) - count} "
-                "outputs; count each from 0"
+                f"{self.name}: aliases is {self._op.aliases}, but the signature shares that input among all entries; "
+                "give it ... too"
             )
-        sources = {output: at for at, output in self.aliases.items()}
         indices = [plan.add_input(*operand) for operand in operands[:count]]
         indices += [plan.add_output(*operand, sources.get(at)) for at, operand in enumerate(operands[count:])]
-        return [Buffer(spec, plan, index) for spec, index in zip(specs, indices, strict=True)]
+        return [Buffer(spec, plan, index) for spec, index in zip(specs, indices, strict=True)], result
 
     def _plan(
         self, function: PlanFunction, inputs: Sequence[Spec], config: Config, gpu: _core.DeviceInfo
     ) -> _core.Plan:
         plan = _core.Plan(self.name)
-        buffers = self._buffers(plan, inputs)
-        self._apply(function, "the plan function", PlanBuilder(plan, gpu), *buffers, config=config)
+        buffers, result = self._buffers(plan, inputs)
+        operands = *self.inputs.build(buffers), *result.build_operands(buffers[len(inputs) :])
+        self.apply(
+            function, "the plan function", PlanBuilder(plan, gpu, len(self.inputs.children)), *operands, config=config
+        )
         if plan.step_count() == 0:
             raise InvalidArgument(f"{self.name}: {name_of(function)} added no step; to decline, raise Unsupported")
         return plan
 
-    def _apply(self, function: Any, role: str, *operands: Any, config: Config | None = None) -> Any:
+    def apply(self, function: Any, role: str, *operands: Any, config: Config | None = None) -> Any:
         attributes = self._attributes.values()
         try:
             return function(*operands, **attributes, **(config or {}))
@@ -232,7 +208,3 @@ class UserInvocation(Invocation):
 
 def name_of(function: Callable[..., Any]) -> str:
     return getattr(function, "__name__", type(function).__name__)
-
-
-def _as_list(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, tuple | list) else [value]

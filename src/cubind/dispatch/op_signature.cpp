@@ -9,6 +9,7 @@ namespace cubind {
 namespace {
 
 constexpr std::string_view kEllipsis = "...";
+constexpr std::string_view kSum = "sum(...)";
 constexpr size_t kMaxDigits = 18;
 
 bool is_number(std::string_view word) {
@@ -27,12 +28,31 @@ OpSignature::OpSignature(std::string op, std::string text) : op_(std::move(op)),
   if (arrow == std::string::npos) refuse("it has no ->");
   inputs_ = parse_side(std::string_view(text_).substr(0, arrow));
   outputs_ = parse_side(std::string_view(text_).substr(arrow + 2));
-  const bool batched = std::ranges::any_of(inputs_, &Term::batched);
-  if (std::ranges::any_of(outputs_, [&](const Term& term) { return term.batched != batched; })) {
-    refuse(batched ? "entries under ... are independent, so every output needs ... too"
+  check_leading();
+}
+
+void OpSignature::check_leading() const {
+  if (std::ranges::any_of(inputs_, &Term::summed)) refuse("only an output can have sum(...)");
+  const bool batched = is_batched();
+  if (std::ranges::any_of(outputs_, [&](const Term& term) { return (term.batched || term.summed) != batched; })) {
+    refuse(batched ? "entries under ... are independent, so every output needs ... too, or sum(...) if it adds them up"
                    : "an output has ..., but no input has");
   }
 }
+
+OpSignature OpSignature::select(const std::vector<int>& inputs, const std::vector<int>& outputs) const {
+  OpSignature selected = *this;
+  selected.inputs_.clear();
+  selected.outputs_.clear();
+  for (const int at : inputs) selected.inputs_.push_back(inputs_.at(at));
+  for (const int at : outputs) selected.outputs_.push_back(outputs_.at(at));
+  selected.check_leading();
+  return selected;
+}
+
+bool OpSignature::is_batched() const { return std::ranges::any_of(inputs_, &Term::batched); }
+
+bool OpSignature::has_sums() const { return std::ranges::any_of(outputs_, &Term::summed); }
 
 void OpSignature::refuse(std::string_view why) const {
   throw InvalidArgument(op_, ": signature is \"", text_, "\", but ", why, "; write it as in \"... n, n -> ... n\"");
@@ -43,10 +63,11 @@ std::vector<OpSignature::Term> OpSignature::parse_side(std::string_view side) co
   for (size_t start = 0; start <= side.size();) {
     const size_t end = std::min(side.find(',', start), side.size());
     const std::string_view text = trim(side.substr(start, end - start));
-    Term& term = terms.emplace_back(Term{.batched = text.starts_with(kEllipsis)});
-    std::istringstream words(std::string(text.substr(term.batched ? kEllipsis.size() : 0)));
+    Term& term = terms.emplace_back(Term{.batched = text.starts_with(kEllipsis), .summed = text.starts_with(kSum)});
+    const size_t leading = term.batched ? kEllipsis.size() : 0;
+    std::istringstream words(std::string(text.substr(term.summed ? kSum.size() : leading)));
     for (std::string word; words >> word;) {
-      if (word == kEllipsis) refuse("... must come first in its operand");
+      if (word == kEllipsis || word == kSum) refuse(word + " must come first in its operand");
       if (!is_name(word) && !is_number(word)) refuse(concat("\"", word, "\" is neither a name nor a size"));
       term.dims.push_back(word);
     }
@@ -65,6 +86,9 @@ void OpSignature::check(const std::vector<Operand>& inputs, const std::vector<Op
                             operands.size());
     }
     for (size_t at = 0; at < terms.size(); ++at) {
+      if (terms[at].summed && operands[at].spec.dtype == DType::kBool) {
+        throw InvalidArgument(op_, ": ", signature, " sums ", operands[at].name, ", which is bool; make it a number");
+      }
       all.inputs.push_back(operands[at]);
       rules.push_back({.name = operands[at].name,
                        .axes = concat(terms[at].batched ? "... " : "", join(terms[at].dims, " ")),
@@ -77,14 +101,16 @@ void OpSignature::check(const std::vector<Operand>& inputs, const std::vector<Op
   static_cast<void>(Sizes(all, rules, false, guards));
 }
 
-std::vector<Split> OpSignature::splits(const std::vector<Operand>& outputs) const {
+std::vector<Split> OpSignature::splits(const std::vector<Operand>& inputs) const {
+  const auto batched = std::ranges::find_if(inputs_, &Term::batched);
+  if (batched == inputs_.end()) return {};
   std::vector<Split> splits;
-  const Spec& first = outputs.at(0).spec;
-  for (int axis = 0; axis < first.rank() - static_cast<int>(outputs_.front().dims.size()); ++axis) {
+  const Spec& first = inputs.at(batched - inputs_.begin()).spec;
+  for (int axis = 0; axis < first.rank() - static_cast<int>(batched->dims.size()); ++axis) {
     if ((first.dim(axis) <= 1).surely()) continue;
     Split& split = splits.emplace_back(Split{.parts = first.dim(axis)});
     for (const Term& term : inputs_) split.axes.push_back(term.batched ? axis : kShared);
-    split.axes.insert(split.axes.end(), outputs_.size(), axis);
+    for (const Term& term : outputs_) split.axes.push_back(term.batched ? axis : kShared);
   }
   return splits;
 }

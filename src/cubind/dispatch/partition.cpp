@@ -10,12 +10,36 @@ namespace cubind {
 namespace {
 
 constexpr Format kPartitionFormat = {.magic = "cubind-part\n", .version = 1, .title = "partition of a call"};
+constexpr int64_t kSumBytesPerDevice = 64 << 20;
 
 int64_t product_of(std::span<const int64_t> sizes) {
   return std::accumulate(sizes.begin(), sizes.end(), int64_t{1}, std::multiplies());
 }
 
 int64_t divide_up(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
+
+/// XLA pads a dimension that the shards do not divide. A shard that is all padding is dropped, but one that is partly
+/// padding would add that to its sum.
+bool never_mixes_with_padding(int64_t parts, int64_t device_count) {
+  for (int64_t shards = 2; shards < parts; ++shards) {
+    if (device_count % shards == 0 && parts % divide_up(parts, shards) != 0) return false;
+  }
+  return true;
+}
+
+/// Each part costs a copy of the sums, so a split keeps only as many as devices can use, and as memory allows.
+std::vector<Split> for_sums(const std::vector<Split>& splits, int64_t sum_bytes, int64_t device_count) {
+  int64_t copies_left = device_count * std::max<int64_t>(1, kSumBytesPerDevice / sum_bytes);
+  std::vector<Split> coarser;
+  for (const Split& split : splits) {
+    const int64_t most = std::gcd(split.parts.evaluate({}), device_count);
+    int64_t parts = std::min(most, copies_left);
+    while (most % parts != 0 || !never_mixes_with_padding(parts, device_count)) --parts;
+    copies_left /= parts;
+    if (parts > 1) coarser.push_back({.parts = parts, .axes = split.axes});
+  }
+  return coarser;
+}
 
 }  // namespace
 
@@ -43,7 +67,13 @@ std::optional<Partition> Partition::make(const std::vector<Spec>& operands, int 
       view.part_shape.push_back(dim.evaluate({}));
     }
   }
-  for (const Split& split : splits) {
+  int64_t sum_bytes = 0;
+  for (size_t at = input_count; at < operands.size(); ++at) {
+    if (splits[0].axes.at(at) == kShared) sum_bytes += operands[at].bytes().evaluate({});
+  }
+  const std::vector<Split> used = sum_bytes == 0 ? splits : for_sums(splits, sum_bytes, device_count);
+  if (used.empty()) return std::nullopt;
+  for (const Split& split : used) {
     const int64_t parts = partition.parts_.emplace_back(split.parts.evaluate({}));
     for (size_t at = 0; at < operands.size(); ++at) {
       View& view = partition.views_[at];
@@ -54,15 +84,19 @@ std::optional<Partition> Partition::make(const std::vector<Spec>& operands, int 
   const auto inputs = std::span(partition.views_).first(input_count);
   partition.guide_ = static_cast<int>(std::ranges::max_element(inputs, {}, &View::cut_count) - inputs.begin());
   // A flat input stays whole only if its rank is below the leading one.
-  if (splits.size() == 1 && std::ranges::any_of(inputs, [](const View& view) { return view.cut_count() == 0; })) {
+  if (used.size() == 1 && std::ranges::any_of(inputs, [](const View& view) { return view.cut_count() == 0; })) {
     partition.parts_.push_back(1);
     for (View& view : partition.views_) view.axes.push_back(kShared);
   }
   return partition;
 }
 
-Partition::Arrangement Partition::arrange(const View& view) const {
-  if (view.cut_count() == 0) return {.shape = {product_of(view.part_shape)}, .order = {0}};
+Partition::Arrangement Partition::arrange(const View& view, bool is_input) const {
+  if (view.cut_count() == 0 && is_input) return {.shape = {product_of(view.part_shape)}, .order = {0}};
+  // With no axis of its own, a sum could not be told from a buffer that stays whole.
+  if (view.cut_count() == 0 && view.part_shape.size() != 1) {
+    return arrange({.part_shape = {product_of(view.part_shape)}, .axes = view.axes}, false);
+  }
   Arrangement result;
   for (int split = 0; split < leading_rank(); ++split) {
     const bool shared = view.axes[split] == kShared;
@@ -83,7 +117,7 @@ Partition::Arrangement Partition::arrange(const View& view) const {
 std::vector<Partition::Arrangement> Partition::arrangements() const {
   std::vector<Arrangement> all;
   all.reserve(views_.size());
-  for (const View& view : views_) all.push_back(arrange(view));
+  for (const View& view : views_) all.push_back(arrange(view, std::ssize(all) < input_count_));
   return all;
 }
 
@@ -142,26 +176,34 @@ void Partition::add_scratch(const Plan& plan, int64_t sm_count) {
   }
 }
 
-void Partition::restore(std::span<Tensor> tensors, std::vector<std::vector<int64_t>>& shapes) const {
+std::vector<Partition::Unwritten> Partition::restore(std::span<Tensor> tensors, size_t input_count,
+                                                     std::vector<std::vector<int64_t>>& shapes) const {
   if (tensors.size() != views_.size()) {
     throw InvalidArgument("a partition of ", views_.size(), " buffers came with ", tensors.size());
   }
   std::rotate(tensors.begin(), tensors.begin() + 1, tensors.begin() + guide_ + 1);
   shapes.resize(tensors.size());
+  std::vector<Unwritten> unwritten;
   for (size_t at = 0; at < tensors.size(); ++at) {
     const View& view = views_[at];
     Tensor& tensor = tensors[at];
     const size_t leading = std::min(parts_.size(), tensor.shape.size());
     // Should XLA ever cut another dimension, that must be an error and not a wrong answer.
-    const bool whole = view.cut_count() == 0 ? product_of(tensor.shape) == product_of(view.part_shape)
-                                             : std::ranges::equal(tensor.shape.subspan(leading), view.part_shape);
+    const auto own = tensor.shape.subspan(view.cut_count() == 0 && at < input_count ? 0 : leading);
+    const bool whole = view.cut_count() == 0 ? product_of(own) == product_of(view.part_shape)
+                                             : std::ranges::equal(own, view.part_shape);
     if (!whole) {
       throw InvalidArgument("buffer ", at, " of a sharded call is ", tensor.spec(), ", but one part of it is [",
                             join(view.part_shape), "]");
     }
+    if (const int64_t rest = product_of(tensor.shape) - product_of(own); view.cut_count() == 0 && rest > 0) {
+      const int64_t width = item_bytes(tensor.dtype);
+      unwritten.push_back({static_cast<std::byte*>(tensor.data) + product_of(own) * width, rest * width});
+    }
     shapes[at] = view.shape_for(tensor.shape);
     tensor.shape = shapes[at];
   }
+  return unwritten;
 }
 
 std::string Partition::serialize() const {

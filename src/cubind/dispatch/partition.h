@@ -7,6 +7,9 @@
 //
 // An input that all parts share is flat, and stays whole. One that is shared along some splits has copies there, one
 // for each shard that there may be. They are outermost in memory, so that the op reads the first and sees no other.
+//
+// An output that is summed has a copy for each part. A shard writes its sum to the first of its own, the others are
+// cleared, and the framework adds them all up.
 #pragma once
 
 #include <span>
@@ -25,6 +28,12 @@ class Partition {
     std::vector<int> copies;  ///< The axes that repeat the operand. They start `order`.
   };
 
+  /// Memory that the op does not write, and that must hold zeros.
+  struct Unwritten {
+    void* data;
+    int64_t bytes;
+  };
+
   /// Nothing if there is no way to cut the call, or a size is not known. `operands` are the inputs, then the outputs.
   static std::optional<Partition> make(const std::vector<Spec>& operands, int input_count,
                                        const std::vector<Split>& splits, int64_t device_count);
@@ -41,7 +50,8 @@ class Partition {
   void add_scratch(const Plan& plan, int64_t sm_count);
 
   /// Turns one shard's buffers into the op's operands, whose shapes then live in `shapes`.
-  void restore(std::span<Tensor> tensors, std::vector<std::vector<int64_t>>& shapes) const;
+  std::vector<Unwritten> restore(std::span<Tensor> tensors, size_t input_count,
+                                 std::vector<std::vector<int64_t>>& shapes) const;
 
   /// A versioned format, with all that `restore` needs.
   [[nodiscard]] std::string serialize() const;
@@ -57,7 +67,7 @@ class Partition {
     [[nodiscard]] int cut_count() const;
   };
 
-  [[nodiscard]] Arrangement arrange(const View& view) const;
+  [[nodiscard]] Arrangement arrange(const View& view, bool is_input) const;
   /// Every way in which the devices can share out the parts, as the parts that one shard gets.
   [[nodiscard]] std::vector<std::vector<int64_t>> possible_shards() const;
 

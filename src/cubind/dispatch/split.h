@@ -5,7 +5,7 @@
 
 namespace cubind {
 
-/// The axis of an input that every part needs whole.
+/// The axis of an input that every part needs whole, or of an output that is the sum of what the parts give.
 inline constexpr int kShared = -1;
 
 /// Cut every operand along its axis into `parts` equal pieces. Then any run of consecutive pieces is a valid call, and

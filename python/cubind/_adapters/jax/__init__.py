@@ -57,6 +57,10 @@ class JaxAdapter(Adapter):
             deserialize_auxdata=read_static,
         )
 
+    def open_node(self, value: Any) -> tuple[list[Any], Any] | None:
+        children, node = jax.tree.flatten(value, is_leaf=lambda each: each is not value)
+        return None if len(children) == 1 and children[0] is value else (children, node)
+
     def to_host(self, array: Array) -> Array:
         """JAX passes NumPy arrays and scalars on as they are, and narrows their types only when it runs an op."""
         return super().to_host(array if isinstance(array, jax.Array) else jnp.asarray(array))

@@ -1,4 +1,4 @@
-"""Lowers the primitive to our two custom calls, or to a user's reference."""
+"""Lowers the primitive to our custom calls, or to a user's reference."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,9 +12,9 @@ from cubind import _core
 from cubind._adapters.jax import agreement, mesh_types, partitioning
 from cubind._adapters.jax.shapes import specs_of, to_jax_dim
 from cubind._adapters.jax.watching import add_listener, is_watched
-from cubind._base.errors import Unsupported
+from cubind._base.errors import InvalidArgument, Unsupported
 from cubind._calls import watching
-from cubind._calls.invocation import Invocation
+from cubind._calls.invocation import Invocation, Placement
 from cubind._calls.reference import run_reference
 
 
@@ -26,6 +26,7 @@ def _register(target: tuple[str, dict[str, Any]], platform: str) -> str:
 
 
 GPU_TARGET = _register(_core.xla_gpu_target(), "CUDA")
+UNRECORDED_TARGET = _register(_core.xla_unrecorded_gpu_target(), "CUDA")
 CPU_TARGET = _register(_core.xla_cpu_target(), "cpu")
 
 
@@ -35,20 +36,37 @@ def lower_for_gpu(ctx: mlir.LoweringRuleContext, *operands: Any, op: Invocation)
     partition = partitioning.partition_of(ctx, op)
     inputs = partitioning.planned_inputs(partition, ctx.avals_in)
     add_listener(ctx, operands, op, inputs)
-    plan = agreement.plan_for_all_hosts(ctx, op, inputs)
+    # A call that is cut has layouts of its own.
+    placed, placement = (None if partition else op.placed(inputs)) or (op, None)
+    plan = agreement.plan_for_all_hosts(ctx, placed, inputs)
     if plan is None:
         return lower_reference(ctx, *operands, op=op)
     # A handler that XLA may record must use no memory but its buffers, so scratch is a hidden result.
     sm_count = op.settings.target().sm_count
+    target = GPU_TARGET if op.may_be_recorded and not (placement and placement.host_inputs) else UNRECORDED_TARGET
     if partition:
         partition.add_scratch(plan, sm_count)
-        return partitioning.emit(ctx, GPU_TARGET, partition, operands, plan=plan.serialize())
+        return partitioning.emit(ctx, target, partition, operands, plan=plan.serialize())
     scratch = [
         jax.core.ShapedArray((to_jax_dim(size, ctx.avals_in, sm_count),), np.uint8) for size in plan.scratch_bytes()
     ]
-    rule = jax.ffi.ffi_lowering(GPU_TARGET, operand_output_aliases=plan.aliases())
+    layouts = {} if placement is None else _layouts(ctx, op, placement, len(scratch))
+    rule = jax.ffi.ffi_lowering(
+        target, operand_output_aliases=plan.aliases(), has_side_effect=op.has_side_effect, **layouts
+    )
     results = rule(ctx.replace(avals_out=[*ctx.avals_out, *scratch]), *operands, plan=plan.serialize(), partition=b"")
     return list(results)[: len(ctx.avals_out)]
+
+
+def _layouts(ctx: mlir.LoweringRuleContext, op: Invocation, placement: Placement, scratch: int) -> dict[str, Any]:
+    for at in placement.host_inputs:
+        if getattr(ctx.avals_in[at], "memory_space", None) != jax.memory.Space.Host:
+            raise InvalidArgument(
+                f"{op.name}: input {at} is read on the host, but it is on the device; "
+                "put it in pinned_host memory, outside jit"
+            )
+    layouts, count = [order[::-1] for order in placement.orders], len(ctx.avals_in)
+    return {"operand_layouts": layouts[:count], "result_layouts": layouts[count:] + [(0,)] * scratch}
 
 
 def lower_for_cpu(ctx: mlir.LoweringRuleContext, *operands: Any, op: Invocation) -> Sequence[Any]:

@@ -75,9 +75,16 @@ def emit(
         **attributes,
     )
     return [
-        _reshape(stablehlo.transpose(result, arrangement.order), aval.shape)
-        for result, arrangement, aval in zip(results, arrangements[count:], ctx.avals_out, strict=False)
+        _restore(ctx, *each) for each in zip(results, avals[count:], arrangements[count:], ctx.avals_out, strict=False)
     ]
+
+
+def _restore(ctx: mlir.LoweringRuleContext, result: Any, aval: Any, arrangement: _core.Arrangement, wanted: Any) -> Any:
+    if not arrangement.copies:
+        return _reshape(stablehlo.transpose(result, arrangement.order), wanted.shape)
+    add = mlir.lower_fun(lambda sums: sums.sum(arrangement.copies).astype(aval.dtype), multiple_results=False)
+    (total,) = add(ctx.replace(avals_in=[aval], avals_out=[aval.update(shape=aval.shape[-1:])]), result)
+    return _reshape(total, wanted.shape)
 
 
 def _arrange(operand: Any, arrangement: _core.Arrangement) -> Any:

@@ -43,14 +43,20 @@ def _run_jitted(op: Invocation, inputs: Sequence[Array]) -> list[Array]:
         return _jitted(op)(*inputs)
 
 
-@primitive.def_abstract_eval
-def _abstract_eval(*inputs: Any, op: Invocation) -> list[Any]:
+@functools.cache
+def _side_effects() -> Any:
+    """Those of any FFI call, which JAX allows in control flow and in exported programs."""
+    return jax.make_jaxpr(jax.ffi.ffi_call(lowering.GPU_TARGET, (), has_side_effect=True))().effects
+
+
+@primitive.def_effectful_abstract_eval
+def _abstract_eval(*inputs: Any, op: Invocation) -> tuple[list[Any], Any]:
     outputs = op.output_specs(specs_of(inputs))
     for spec in outputs:
         if jax.dtypes.canonicalize_dtype(spec.dtype) != spec.dtype:
             raise InvalidArgument(f"{op.name}: an output is {spec}; set jax_enable_x64, or declare a 32-bit type")
     avals = [jax.core.ShapedArray(tuple(to_jax_dim(dim, inputs) for dim in spec.shape), spec.dtype) for spec in outputs]
-    return mesh_types.place_outputs(op, inputs, avals)
+    return mesh_types.place_outputs(op, inputs, avals), _side_effects() if op.has_side_effect else frozenset()
 
 
 def _batch(inputs: Sequence[Array], axes: Sequence[int | None], *, op: Invocation) -> tuple[list[Array], list[int]]:

@@ -49,6 +49,10 @@ class TorchAdapter(Adapter):
         compiling.register(container)
         torch.serialization.add_safe_globals([container.cls])
 
+    def open_node(self, value: Any) -> tuple[list[Any], Any] | None:
+        children, node = private.pytree.tree_flatten(value, is_leaf=lambda each: each is not value)
+        return None if node.is_leaf() else (children, node)
+
     def to_host(self, array: Array) -> Array:
         dense = array.detach().resolve_conj().resolve_neg().cpu().contiguous().reshape(-1)
         raw = dense.view(torch.uint8).numpy() if dense.numel() else np.empty(0, np.uint8)

@@ -24,6 +24,25 @@ class _Static:
     value: Any
 
 
+@dataclasses.dataclass(frozen=True)
+class _WithNones:
+    """A result in which each None is a _Static."""
+
+    tree: Any
+
+
+def _hide_nones(tree: Any) -> Any:
+    return pytree.tree_map(lambda leaf: _Static(None) if leaf is None else leaf, tree)
+
+
+def _reveal_nones(tree: Any) -> Any:
+    return pytree.tree_map(lambda leaf: None if _is_static(leaf) else leaf, tree, is_leaf=_is_static)
+
+
+def _is_static(node: Any) -> bool:
+    return isinstance(node, _Static)
+
+
 def register(container: Container) -> None:
     pytree.register_pytree_node(
         container.cls,
@@ -44,7 +63,7 @@ def _call_opaquely(handle: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     if isinstance(result, _Static):
         kind, message = result.value
         raise kind(message)
-    return result
+    return _reveal_nones(result.tree) if isinstance(result, _WithNones) else result
 
 
 def _call(handle: str, args: tuple[Any, ...], kwargs: dict[str, Any], sizes: list[Any]) -> Any:
@@ -55,12 +74,13 @@ def _call(handle: str, args: tuple[Any, ...], kwargs: dict[str, Any], sizes: lis
 
     args, kwargs = map_leaves(_reveal, (args, kwargs), restore)
     try:
-        return _run(handle, args, kwargs)
+        result = _run(handle, args, kwargs)
     except Error as error:
         if not private.is_making_a_graph():
             raise
         # torch.compile would drop the message of an error that is raised here.
         return _Static((type(error), str(error)))
+    return _WithNones(_hide_nones(result)) if any(leaf is None for leaf in pytree.tree_leaves(result)) else result
 
 
 def _run(handle: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -75,9 +95,16 @@ def _for_a_graph(arguments: Any) -> Any:
         # Here a NumPy scalar, which may be an attribute, passes for an array too.
         if isinstance(value, np.ndarray) and value.ndim > 0 and devices:
             return torch.from_numpy(value).to(devices[0], copy=True)
+        if _is_node(value):
+            return _hide_nones(value)
         return _Static(value) if value is None or isinstance(value, (enum.Enum, type, np.dtype)) else value
 
     return map_leaves(convert, arguments, _constant_field)
+
+
+def _is_node(value: Any) -> bool:
+    """Of a pytree that `map_leaves` does not go through."""
+    return isinstance(value, tuple) or type(value) in pytree.SUPPORTED_NODES
 
 
 def _is_size(instance: Any, field: str) -> bool:
@@ -107,6 +134,8 @@ def _constant_field(instance: Any, field: str) -> Any:
 def _reveal(value: Any) -> Any:
     if isinstance(value, _Static):
         return value.value
+    if _is_node(value):
+        return _reveal_nones(value)
     # Taking a symbolic number's value makes torch.compile compile again for another.
     for symbolic, plain in ((torch.SymInt, int), (torch.SymFloat, float), (torch.SymBool, bool)):
         if isinstance(value, symbolic):
@@ -119,6 +148,7 @@ def _install() -> None:
     _run = torch.compiler.disable(_run)
     _call = private.nonstrict_trace(_call)
     register(Container(_Static, (), ("value",)))
+    register(Container(_WithNones, ("tree",), ()))
     handles.call_opaquely = _call_opaquely
     handles.is_compiling = torch.compiler.is_dynamo_compiling
 

@@ -13,10 +13,13 @@ from typing import Any
 from cubind import _core
 from cubind._base.errors import Unsupported
 from cubind._base.fork import fork_safe_lock
-from cubind._sources.cutedsl.tensors import View
+from cubind._sources.cutedsl.tensors import Convention, View
+from cubind._sources.cutedsl.workspaces import workspace_bytes
 
-_ABI = 2
+_ABI = 3
 """Raise it when `compiler` would make other code of the same launcher."""
+
+_PLAIN = Convention()
 
 # The DSL keeps the state of a compilation in globals.
 _one_at_a_time = fork_safe_lock()
@@ -24,13 +27,17 @@ _one_at_a_time = fork_safe_lock()
 
 @dataclasses.dataclass(frozen=True)
 class Artifacts:
-    """What the DSL made of one launcher, with all of its kernels. `ir` is the MLIR module after lowering."""
+    """What the DSL made of one launcher, with all of its kernels. `ir` is the MLIR module after lowering.
+
+    `workspace_bytes` has the size of each piece of scratch that the DSL's compiler asks for.
+    """
 
     name: str
     arch: str
     ptx: str = dataclasses.field(repr=False)
     cubin: bytes = dataclasses.field(repr=False)
     ir: str = dataclasses.field(repr=False)
+    workspace_bytes: tuple[int, ...] = ()
 
 
 class _Hit(BaseException):
@@ -42,7 +49,13 @@ class _Miss(Exception):
 
 
 def compiled(
-    name: str, launcher: Any, views: Sequence[View], constants: dict[str, Any], arch: str, options: str
+    name: str,
+    launcher: Any,
+    views: Sequence[View],
+    constants: dict[str, Any],
+    arch: str,
+    options: str,
+    convention: Convention = _PLAIN,
 ) -> tuple[bytes, Artifacts]:
     """The host library, and the rest."""
     variables = sorted(item for item in os.environ.items() if item[0].startswith("CUTE_DSL_"))
@@ -62,11 +75,12 @@ def compiled(
         except ImportError as error:
             raise Unsupported(f"CuTe DSL cannot be imported ({error}); install cubind[cutedsl]") from None
         try:
-            parts = compile_launcher(name, launcher, views, constants, arch, options, look_up)
+            parts = compile_launcher(name, launcher, views, constants, arch, options, convention, look_up)
             library, ptx, cubin, mlir = _core.cached_parts(keys[-1], lambda: parts) if keys else parts
         except _Hit as hit:
             library, ptx, cubin, mlir = hit.args
-    return library, Artifacts(name, arch, ptx.decode(), cubin, mlir.decode())
+    ir = mlir.decode()
+    return library, Artifacts(name, arch, ptx.decode(), cubin, ir, tuple(workspace_bytes(name, ir)))
 
 
 @contextlib.contextmanager

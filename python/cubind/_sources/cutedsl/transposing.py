@@ -28,8 +28,15 @@ __global__ void gather(const void* from, void* to, Walk<kRank> walk, long long c
 }""")
 
 
+def is_row_major(buffer: Buffer, order: Sequence[int]) -> bool:
+    """True if that order of the axes moves no element."""
+    longer = [axis for axis in order if not isinstance(buffer.shape[axis], int) or buffer.shape[axis] != 1]
+    return longer == sorted(longer)
+
+
 def transpose(plan: PlanBuilder, to: Buffer, source: Buffer, axes: Sequence[int]) -> None:
     """Adds a step like `to = numpy.transpose(source, axes)`."""
+    plan.require(to.size < 2**31, f"{source} is too large to transpose; give it a row-major layout")
     strides = [math.prod(source.shape[axis + 1 :]) for axis in axes]
     walk = tuple(Scalar(size, "int32") for size in (*to.shape, *strides))
     kernel = _module[f"gather<{to.dtype.itemsize}, {to.ndim}>"]

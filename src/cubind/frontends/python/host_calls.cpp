@@ -19,13 +19,14 @@ void note_package_dirs() {
 }
 
 void add_host_call(Plan& plan, std::string name, const std::string& arch, const nb::bytes& library,
-                   const std::vector<int>& buffers, const Iterable<Expr>& sizes) {
+                   const std::vector<int>& buffers, const Iterable<Expr>& sizes, const std::vector<int>& workspaces) {
   note_package_dirs();
   HostCallStep step{
       .name = std::move(name),
       .library = Image::make(Image::Kind::kHostLibrary, Arch::parse(arch), std::string(view_of(library)))};
   for (const int index : buffers) step.args.emplace_back(Pointer{index, 0, plan.buffer(index).dtype});
   for (const Expr& size : to_shape(sizes, "a size")) step.args.emplace_back(size);
+  for (const int index : workspaces) step.args.emplace_back(Pointer{index, 0, plan.buffer(index).dtype});
   plan.add_step(std::move(step));
 }
 
@@ -45,7 +46,8 @@ auto cached_parts(const nb::bytes& key, const nb::typed<nb::callable, Iterable<n
 
 void bind_host_calls(nb::module_& module) {
   note_package_dirs();
-  module.def("add_host_call", add_host_call);
+  module.def("add_host_call", add_host_call, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+             nb::arg("workspaces") = std::vector<int>());
   module.def("is_input", [](const Plan& plan, int index) { return plan.buffer(index).role == Buffer::Role::kInput; });
   module.def("cached_parts", cached_parts);
 }

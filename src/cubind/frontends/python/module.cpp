@@ -66,5 +66,6 @@ NB_MODULE(_core, module) {
   bind_eager(module);
   bind_tuning(module);
   module.def("xla_gpu_target", [] { return from_target(cubind::xla_ffi::gpu_target()); });
+  module.def("xla_unrecorded_gpu_target", [] { return from_target(cubind::xla_ffi::unrecorded_gpu_target()); });
   module.def("xla_cpu_target", [] { return from_target(cubind::xla_ffi::cpu_target()); });
 }

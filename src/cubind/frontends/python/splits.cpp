@@ -10,11 +10,14 @@ void bind_signature(nb::module_& module) {
   nb::class_<OpSignature>(module, "OpSignature")
       .def(nb::init<std::string, std::string>())
       .def_prop_ro("is_batched", &OpSignature::is_batched)
+      .def_prop_ro("has_sums", &OpSignature::has_sums)
+      .def_prop_ro("counts", &OpSignature::counts)
+      .def("select", &OpSignature::select)
       .def_prop_ro("shared_inputs", &OpSignature::shared_inputs)
       .def("check", [](const OpSignature& self, const Iterable<Operand>& inputs, const Iterable<Operand>& outputs,
                        Plan& plan) { self.check(to_operands(inputs), to_operands(outputs), plan.guards()); })
       .def("splits",
-           [](const OpSignature& self, const Iterable<Operand>& outputs) { return self.splits(to_operands(outputs)); });
+           [](const OpSignature& self, const Iterable<Operand>& inputs) { return self.splits(to_operands(inputs)); });
 }
 
 void bind_partition(nb::module_& module) {

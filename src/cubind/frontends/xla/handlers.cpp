@@ -71,9 +71,12 @@ DType dtype_of(ffi::DataType type) {
   }
 }
 
-/// The op's operands. Valid until this thread's next call.
-std::span<const Tensor> tensors_of(std::string_view partition, const ffi::RemainingArgs& inputs,
-                                   const ffi::RemainingRets& results) {
+struct Operands {
+  std::span<const Tensor> tensors;  ///< Valid until this thread's next call.
+  std::vector<Partition::Unwritten> unwritten;
+};
+
+Operands operands_of(std::string_view partition, const ffi::RemainingArgs& inputs, const ffi::RemainingRets& results) {
   thread_local std::vector<Tensor> tensors;
   tensors.clear();
   const auto add = [](const ffi::AnyBuffer& buffer) {
@@ -82,11 +85,9 @@ std::span<const Tensor> tensors_of(std::string_view partition, const ffi::Remain
   };
   for (size_t index = 0; index < inputs.size(); ++index) add(inputs.get<ffi::AnyBuffer>(index).value());
   for (size_t index = 0; index < results.size(); ++index) add(*results.get<ffi::AnyBuffer>(index).value());
-  if (!partition.empty()) {
-    thread_local std::vector<std::vector<int64_t>> shapes;
-    Partition::deserialize(partition).restore(tensors, shapes);
-  }
-  return tensors;
+  if (partition.empty()) return {.tensors = tensors};
+  thread_local std::vector<std::vector<int64_t>> shapes;
+  return {tensors, Partition::deserialize(partition).restore(tensors, inputs.size(), shapes)};
 }
 
 /// XLA refuses a recorded call that has queued nothing.
@@ -117,29 +118,39 @@ ffi::Error instantiate_gpu(std::string_view plan, std::string_view /*partition*/
 ffi::Error execute_gpu(Stream stream, int32_t device, std::string_view plan, std::string_view partition,
                        ffi::RemainingArgs inputs, ffi::RemainingRets results) {
   return guarded([&] {
-    const std::span<const Tensor> tensors = tensors_of(partition, inputs, results);
+    const auto [tensors, unwritten] = operands_of(partition, inputs, results);
+    for (const auto& [data, bytes] : unwritten) {
+      const DeviceScope scope(device, DeviceScope::Which::kCallers);
+      queue_fill(stream, data, bytes, 0, 1);
+    }
     if (!executable_of(plan).launch_disjoint(device, stream, tensors)) queue_nothing(device, stream);
   });
 }
 
 ffi::Error execute_cpu(std::string_view call, std::string_view partition, ffi::RemainingArgs inputs,
                        ffi::RemainingRets results) {
-  return guarded([&] { run_on_cpu(Call::deserialize(call), tensors_of(partition, inputs, results)); });
+  return guarded([&] { run_on_cpu(Call::deserialize(call), operands_of(partition, inputs, results).tensors); });
+}
+
+auto instantiate_binding() {
+  return ffi::Ffi::BindInstantiate().Attr<std::string_view>("plan").Attr<std::string_view>("partition");
+}
+
+auto execute_binding() {
+  return ffi::Ffi::Bind()
+      .Ctx<ffi::PlatformStream<Stream>>()
+      .Ctx<ffi::DeviceOrdinal>()
+      .Attr<std::string_view>("plan")
+      .Attr<std::string_view>("partition")
+      .RemainingArgs()
+      .RemainingRets();
 }
 
 // The trait sits in each stage's own metadata, which is where XLA reads it.
-XLA_FFI_DEFINE_HANDLER(kInstantiateGpu, instantiate_gpu,
-                       ffi::Ffi::BindInstantiate().Attr<std::string_view>("plan").Attr<std::string_view>("partition"),
-                       {ffi::Traits::kCmdBufferCompatible});
-XLA_FFI_DEFINE_HANDLER(kExecuteGpu, execute_gpu,
-                       ffi::Ffi::Bind()
-                           .Ctx<ffi::PlatformStream<Stream>>()
-                           .Ctx<ffi::DeviceOrdinal>()
-                           .Attr<std::string_view>("plan")
-                           .Attr<std::string_view>("partition")
-                           .RemainingArgs()
-                           .RemainingRets(),
-                       {ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER(kInstantiateGpu, instantiate_gpu, instantiate_binding(), {ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER(kExecuteGpu, execute_gpu, execute_binding(), {ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER(kInstantiateUnrecorded, instantiate_gpu, instantiate_binding());
+XLA_FFI_DEFINE_HANDLER(kExecuteUnrecorded, execute_gpu, execute_binding());
 XLA_FFI_DEFINE_HANDLER(kExecuteCpu, execute_cpu,
                        ffi::Ffi::Bind()
                            .Attr<std::string_view>("call")
@@ -152,6 +163,10 @@ void* erased(XLA_FFI_Handler* handler) { return reinterpret_cast<void*>(handler)
 }  // namespace
 
 Target gpu_target() { return {"cubind_plan_v1", erased(kInstantiateGpu), erased(kExecuteGpu)}; }
+
+Target unrecorded_gpu_target() {
+  return {"cubind_unrecorded_plan_v1", erased(kInstantiateUnrecorded), erased(kExecuteUnrecorded)};
+}
 
 Target cpu_target() { return {"cubind_cpu_v1", nullptr, erased(kExecuteCpu)}; }
 

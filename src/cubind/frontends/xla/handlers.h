@@ -1,5 +1,5 @@
-// The two XLA custom calls that all ops share: one runs a Plan on a GPU, the other a library op on the CPU.
-// Both take the attribute "partition": a serialized Partition if the call is rearranged for sharding, or else empty.
+// The XLA custom calls that all ops share, which run a Plan on a GPU, or a library op on the CPU.
+// All take the attribute "partition": a serialized Partition if the call is rearranged for sharding, or else empty.
 #pragma once
 
 #include <string_view>
@@ -17,6 +17,9 @@ struct Target {
 
 /// Takes the attribute "plan", a serialized Plan. The results are its outputs, then its scratch.
 Target gpu_target();
+
+/// The same, but XLA never records it in a graph, so its host code runs each time.
+Target unrecorded_gpu_target();
 
 /// Takes the attribute "call", a serialized Call.
 Target cpu_target();
