@@ -1,6 +1,7 @@
 """Pytrees and None as the inputs and outputs of users' ops, in each framework."""
 
 import collections
+import contextlib
 import dataclasses
 import pickle
 import random
@@ -185,9 +186,9 @@ def test_a_plan_names_each_array_by_its_path(for_hopper):
     assert lowered.aliases() == {1: 0, 2: 1}
 
 
-@pytest.mark.gpu
-def test_check_takes_trees():
-    report = cb.check(affine, *arguments(jnp.asarray), gradients=True)
+def test_check_runs_the_kernels_on_trees(device):
+    with cb.emulate() if device == "cpu" else contextlib.nullcontext():
+        report = cb.check(affine, *arguments(jnp.asarray), gradients=True)
     assert report, report
 
 

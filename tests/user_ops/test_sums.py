@@ -1,15 +1,16 @@
 """An output that is summed over `...`, as a weight's gradient is."""
 
+import math
+import random
 import re
 
 import jax
 import numpy as np
 import pytest
 import torch
-from jax.interpreters import mlir
 
 import cubind as cb
-from cubind._adapters.jax import lowering, partitioning, primitive
+from cubind._adapters.jax import partitioning
 from tests.support.meshes import KINDS, collectives, constrained, make_mesh, place, run
 from tests.support.transform_ops import assert_same, whole_numbers
 
@@ -63,24 +64,34 @@ def test_the_reference_on_a_mesh(kind):
 
 
 def call_in(compiled):
-    """The shapes of one shard's results, less its layouts."""
+    """The shapes of one shard's results."""
     (line,) = (line for line in compiled.as_text().splitlines() if " custom-call(" in line)
     return re.findall(r"f32\[([\d,]*)\]", line.partition(" custom-call(")[0])
 
 
-@pytest.mark.own_process
-def test_xla_adds_the_shards_sums_and_gathers_nothing(for_hopper, monkeypatch):
-    """The CPU's compiler partitions the GPU's call here. It cannot run it."""
-    monkeypatch.setattr(lowering, "GPU_TARGET", lowering.CPU_TARGET)
-    mlir.register_lowering(primitive.primitive, lowering.lower_for_gpu, platform="cpu")
-    for kind in KINDS:
-        mesh, (w, x) = make_mesh(kind, data=2, model=4), whole_numbers((8,), (6, 12, 8))
-        for spec, shard in [(("data", "model"), "1,1"), (("data",), "1,4"), ((None, "data"), "2,2")]:
-            compiled = jax.jit(summing).lower(place(mesh, w), place(mesh, x, *spec)).compile()
-            assert collectives(compiled) == {"all-reduce"}
-            assert call_in(compiled) == [f"{shard},8", f"{shard},3,3,8", f"{shard},1"]
-    uneven = constrained(make_mesh("auto", data=2, model=4), summing, jax.P(), jax.P("model"))
-    assert call_in(jax.jit(uneven).lower(*whole_numbers((8,), (7, 8))).compile()) == ["8", "7,8", ""]
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("spec", "copies"), [(("data", "model"), "1,1"), (("data",), "1,4"), ((None, "data"), "2,2"), ((), "2,4")]
+)
+def test_xla_adds_the_shards_sums_and_gathers_nothing(kind, spec, copies):
+    mesh, (w, x) = make_mesh(kind, data=2, model=4), whole_numbers((8,), (6, 12, 8))
+    inputs = place(mesh, w), place(mesh, x, *spec)
+    with cb.emulate():
+        compiled = jax.jit(summing).lower(*inputs).compile()
+        assert_same(compiled(*inputs), plain(w, x))
+    assert collectives(compiled) == ({"all-reduce"} if spec else set())
+    assert call_in(compiled) == [f"{copies},8", f"{copies},3,3,8", f"{copies},1"]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_no_sum_takes_in_the_padding_of_an_uneven_shard(seed):
+    rng = random.Random(seed)
+    sizes = rng.choice([(2, 3), (2, 4), (3, 2)])
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[: math.prod(sizes)]).reshape(sizes), ("a", "b"))
+    spec = rng.choice([jax.P("a", "b"), jax.P("b", "a"), jax.P(("a", "b")), jax.P("b")])
+    inputs = whole_numbers((8,), (rng.randint(2, 10), rng.randint(2, 10), 8))
+    with cb.emulate():
+        assert_same(jax.jit(constrained(mesh, summing, jax.P(), spec))(*inputs), plain(*inputs))
 
 
 @pytest.mark.gpu

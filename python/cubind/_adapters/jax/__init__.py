@@ -1,9 +1,10 @@
 """The adapter for JAX."""
 
+import contextlib
 import json
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,14 @@ import jax.numpy as jnp
 from jax.extend.core import find_top_trace
 
 from cubind._adapters.adapter import Adapter
-from cubind._adapters.jax import gradient, mesh_types, primitive, shapes, watching
+from cubind._adapters.jax import faults, gradient, mesh_types, primitive, shapes, watching
 from cubind._base.containers import Container
 from cubind._base.spec import Array
 
 _DETERMINISM_FLAG = re.compile(r"(?<!\S)--xla_gpu_(deterministic_ops|exclude_nondeterministic_ops)(?:=(\S*))?(?!\S)")
+
+# JAX traces, lowers and compiles anew for each value.
+_emulation: Any = jax.make_user_context(None)
 
 
 class JaxAdapter(Adapter):
@@ -60,6 +64,11 @@ class JaxAdapter(Adapter):
     def open_node(self, value: Any) -> tuple[list[Any], Any] | None:
         children, node = jax.tree.flatten(value, is_leaf=lambda each: each is not value)
         return None if len(children) == 1 and children[0] is value else (children, node)
+
+    @contextlib.contextmanager
+    def emulating(self, setting: str) -> Iterator[None]:
+        with _emulation(setting), faults.as_kernel_faults():
+            yield
 
     def to_host(self, array: Array) -> Array:
         """JAX passes NumPy arrays and scalars on as they are, and narrows their types only when it runs an op."""

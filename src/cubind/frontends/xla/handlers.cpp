@@ -1,5 +1,6 @@
 #include "cubind/frontends/xla/handlers.h"
 
+#include <cstring>
 #include <shared_mutex>
 
 #include "cubind/base/error.h"
@@ -7,6 +8,7 @@
 #include "cubind/dispatch/dispatch.h"
 #include "cubind/dispatch/partition.h"
 #include "cubind/jit/module.h"
+#include "cubind/runtime/emulated_plan.h"
 #include "cubind/runtime/executable.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -23,6 +25,9 @@ ffi::Error guarded(const Body& body) noexcept {
     return ffi::Error::Success();
   } catch (const InvalidArgument& error) {
     return ffi::Error::InvalidArgument(error.what());
+  } catch (const KernelFault& fault) {  // XLA carries only text, from which _adapters/jax/faults.py remakes it.
+    return ffi::Error::Internal(
+        concat("cubind.KernelFault(", name_of(fault.kind), ", ", fault.buffer, "): ", fault.what()));
   } catch (const std::exception& error) {
     return ffi::Error::Internal(error.what());
   }
@@ -146,6 +151,16 @@ auto execute_binding() {
       .RemainingRets();
 }
 
+ffi::Error execute_emulated(std::string_view plan, std::string_view emulation, std::string_view partition,
+                            ffi::RemainingArgs inputs, ffi::RemainingRets results) {
+  return guarded([&] {
+    const EmulatedPlan emulated(executable_of(plan).plan(), Emulation::parse(emulation).value_or(Emulation{}));
+    const auto [tensors, unwritten] = operands_of(partition, inputs, results);
+    for (const auto& [data, bytes] : unwritten) std::memset(data, 0, bytes);
+    emulated.run_into_fresh_outputs(tensors);
+  });
+}
+
 // The trait sits in each stage's own metadata, which is where XLA reads it.
 XLA_FFI_DEFINE_HANDLER(kInstantiateGpu, instantiate_gpu, instantiate_binding(), {ffi::Traits::kCmdBufferCompatible});
 XLA_FFI_DEFINE_HANDLER(kExecuteGpu, execute_gpu, execute_binding(), {ffi::Traits::kCmdBufferCompatible});
@@ -154,6 +169,13 @@ XLA_FFI_DEFINE_HANDLER(kExecuteUnrecorded, execute_gpu, execute_binding());
 XLA_FFI_DEFINE_HANDLER(kExecuteCpu, execute_cpu,
                        ffi::Ffi::Bind()
                            .Attr<std::string_view>("call")
+                           .Attr<std::string_view>("partition")
+                           .RemainingArgs()
+                           .RemainingRets());
+XLA_FFI_DEFINE_HANDLER(kExecuteEmulated, execute_emulated,
+                       ffi::Ffi::Bind()
+                           .Attr<std::string_view>("plan")
+                           .Attr<std::string_view>("emulation")
                            .Attr<std::string_view>("partition")
                            .RemainingArgs()
                            .RemainingRets());
@@ -169,6 +191,8 @@ Target unrecorded_gpu_target() {
 }
 
 Target cpu_target() { return {"cubind_cpu_v1", nullptr, erased(kExecuteCpu)}; }
+
+Target emulator_target() { return {"cubind_emulated_v1", nullptr, erased(kExecuteEmulated)}; }
 
 std::pair<int, int> api_version() { return {XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR}; }
 

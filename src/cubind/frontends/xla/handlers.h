@@ -1,4 +1,4 @@
-// The XLA custom calls that all ops share, which run a Plan on a GPU, or a library op on the CPU.
+// The XLA custom calls that all ops share. They run a Plan on a GPU or in the emulator, or a library op on the CPU.
 // All take the attribute "partition": a serialized Partition if the call is rearranged for sharding, or else empty.
 #pragma once
 
@@ -23,6 +23,9 @@ Target unrecorded_gpu_target();
 
 /// Takes the attribute "call", a serialized Call.
 Target cpu_target();
+
+/// Takes the attributes "plan", and "emulation" as Emulation::parse does. The results are only the Plan's outputs.
+Target emulator_target();
 
 /// The major and minor version of the FFI's headers at the time of building. An older XLA refuses the handlers.
 std::pair<int, int> api_version();
