@@ -62,8 +62,7 @@ class UserInvocation(Invocation):
         outputs, result = self._declared_outputs(inputs)
         function, placement = self._op.placed(self.inputs.build_operands(inputs), result.build_operands(outputs))
         placed = self._like(dataclasses.replace(self._op, plan_functions=(function,)), self.config)
-        placed.settings = self.settings  # Those of the call, which may have changed since.
-        return placed, placement
+        return placed._with_settings(self.settings), placement  # Those of the call, which may have changed since.
 
     def choose(self, inputs: Sequence[Spec]) -> _core.Choice:
         return self._choose(inputs, quietly=False)[0]

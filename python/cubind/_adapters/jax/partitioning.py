@@ -74,17 +74,19 @@ def emit(
         partition=partition.serialize(),
         **attributes,
     )
+    # Only a sum has copies along every leading dimension.
     return [
-        _restore(ctx, *each) for each in zip(results, avals[count:], arrangements[count:], ctx.avals_out, strict=False)
+        _reshape(
+            _add_up(ctx, result, aval) if len(each.copies) == leading_rank else stablehlo.transpose(result, each.order),
+            wanted.shape,
+        )
+        for result, aval, each, wanted in zip(results, avals[count:], arrangements[count:], ctx.avals_out, strict=False)
     ]
 
 
-def _restore(ctx: mlir.LoweringRuleContext, result: Any, aval: Any, arrangement: _core.Arrangement, wanted: Any) -> Any:
-    if not arrangement.copies:
-        return _reshape(stablehlo.transpose(result, arrangement.order), wanted.shape)
-    add = mlir.lower_fun(lambda sums: sums.sum(arrangement.copies).astype(aval.dtype), multiple_results=False)
-    (total,) = add(ctx.replace(avals_in=[aval], avals_out=[aval.update(shape=aval.shape[-1:])]), result)
-    return _reshape(total, wanted.shape)
+def _add_up(ctx: mlir.LoweringRuleContext, copies: Any, aval: Any) -> Any:
+    rule = mlir.lower_fun(lambda x: x.sum(range(aval.ndim - 1)).astype(aval.dtype), multiple_results=False)
+    return rule(ctx.replace(avals_in=[aval], avals_out=[aval.update(shape=aval.shape[-1:])]), copies)[0]
 
 
 def _arrange(operand: Any, arrangement: _core.Arrangement) -> Any:
