@@ -23,7 +23,8 @@ def test_each_fault_is_named():
         (kernels.overrun, "out_of_bounds", "x", "broken_kernels.py:14"),
         (kernels.never_zeroed, "uninitialized", "sums", "plan.fill(sums, 0)"),
         (kernels.scratch_never_zeroed, "uninitialized", "scratch0", "reaches all of sums"),
-        (kernels.race, "race", None, "broken_kernels.py:34"),
+        # Its accesses are volatile, which PTX lets overlap, so only its results tell.
+        (kernels.race, "race", "sums", "in one with another seed"),
         (kernels.transposed_input, "transposed", "x", "strides are [1, 24]"),
         (kernels.transposed_output, "transposed", "out", "strides are [1, 24]"),
         (kernels.wild_index, "out_of_bounds", "x", "runs in zeroed memory, but not"),
