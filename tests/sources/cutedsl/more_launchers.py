@@ -73,7 +73,7 @@ def do_nothing(stream, *tensors):
 def copy_bytes(stream, x, out, *, types):
     """It ignores the strides, so its result shows how a tensor lies in memory."""
     assert (x.element_type.__name__, out.element_type.__name__) == types
-    flat = cute.make_layout(cute.size(x) * max(x.element_type.width, 4 if x.element_type.width > 1 else 8) // 8)
+    flat = cute.make_layout(cute.size(out) * out.element_type.width // 8)
     views = (cute.make_tensor(cute.recast_ptr(each.iterator, dtype=cutlass.Uint8), flat) for each in (x, out))
     scale(stream, *views, factor=cutlass.Uint8(1))
 

@@ -9,6 +9,7 @@ import pytest
 from jax.tree_util import DictKey, SequenceKey
 
 import cubind as cb
+from cubind._sources.cutedsl.packing import Packer
 from cubind.cutedsl import TensorSpec, cutlass_call
 from tests.sources.cutedsl.programs import lower, needs_dsl, relayout
 from tests.support.saved import needs_dsl_or_saved
@@ -16,6 +17,7 @@ from tests.support.transform_ops import assert_same, plans_in, whole_numbers
 
 pytestmark = needs_dsl_or_saved
 
+ALONE = pytest.mark.own_process  # A bad tensor map would spoil the context for the other tests.
 F4 = jnp.float4_e2m1fn
 X = jax.ShapeDtypeStruct((40,), "float32")
 
@@ -133,7 +135,7 @@ def test_lowers_to_one_plan(name, for_hopper):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=ALONE if name == "workspace" else ()) for name in CASES])
 def test_results_and_replays(name):
     function, reference, shapes = CASES[name]
     function = jax.jit(function)
@@ -149,6 +151,15 @@ def test_xla_is_told_the_layouts(for_hopper):
     assert "operand_layouts = [dense<[0, 2, 1]>" in text and "result_layouts = [dense<[1, 0, 2]>" in text
     steps = [str(relayout.plan(cb.Spec(shape, "float32"))).count("gather<") for shape in [(3, 5, 7), (1, 1, 7)]]
     assert [plan.step_count() for plan in plans_in(text)] == [1] and steps[0] > steps[1] == 0
+
+
+@pytest.mark.parametrize("dtype", [F4, jnp.int4])
+def test_four_bits_are_packed_along_the_innermost_axis_with_the_first_lowest(device, dtype):
+    x = whole_numbers((6, 10))[0].astype(dtype)
+    packer = Packer(x, TensorSpec(layout=(0, 1)), "x")
+    packed, codes = jax.jit(packer.pack)(x), x.view(np.uint8) & 15
+    assert_same(packed, codes[0::2] | codes[1::2] << 4)
+    assert_same(jax.jit(packer.unpack)(packed).astype("float32"), x.astype("float32"))
 
 
 def exported_repeat():
@@ -177,9 +188,8 @@ def add_scalar(x, offset):
 
 
 def on_host(value):
-    return jax.device_put(
-        np.float32(value), jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
-    )
+    scalar = jnp.float32(value)
+    return jax.device_put(scalar, scalar.sharding.with_memory_kind("pinned_host"))
 
 
 @pytest.mark.saves

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -60,35 +59,39 @@ class JaxCall:
                 raise InvalidArgument(
                     f"{name}: input {at} and output {output} are aliased; give them the same shape, dtype and layout"
                 )
-        inputs = [packer.pack(array) for packer, array in zip(packers, given, strict=False)]
-        outputs = [
-            jax.eval_shape(packer.pack, each) for packer, each in zip(packers[len(given) :], wanted, strict=True)
-        ]
-        specs = [packer.spec for packer in packers]
-        # The launcher never sees these: an output without which the call would be dropped, and an input of no
-        # elements that has the outputs' symbolic sizes.
+        of_inputs, of_outputs = packers[: len(given)], packers[len(given) :]
+        inputs = [packer.pack(array) for packer, array in zip(of_inputs, given, strict=True)]
+        outputs = [jax.eval_shape(packer.pack, each) for packer, each in zip(of_outputs, wanted, strict=True)]
+        results = self._run(inputs, outputs, [packer.spec for packer in packers], aliases, Convention(arguments, True))
+        return [packer.unpack(result) for packer, result in zip(of_outputs, results, strict=False)]
+
+    def _run(
+        self, inputs: list[Array], outputs: list[Any], specs: list[TensorSpec], aliases: dict[int, int], how: Convention
+    ) -> list[Array]:
+        # The launcher never sees these: empty inputs that have the outputs' symbolic sizes, and an output without
+        # which the call would be dropped.
+        carriers = [jnp.zeros((0, size), "uint8") for size in _sizes_only_in(outputs, inputs)]
         hidden = [Spec(1, "uint8")] if self.has_side_effect or not outputs else []
-        sizes = {size for array in inputs for size in array.shape}
-        missing = [size for x in outputs for size in x.shape if jax.export.is_symbolic_dim(size) and size not in sizes]
-        carriers = [jnp.zeros((0, size), "uint8") for size in dict.fromkeys(missing)]
-        specs[len(inputs) : len(inputs)] = [TensorSpec()] * len(carriers)
-        count = len(inputs) + len(carriers)
-        passed = [count + aliases[at] if at in aliases else at for at in range(len(inputs))]
-        passed += [count + at for at in range(len(outputs)) if at not in aliases.values()]
-        for at, output in aliases.items():
-            specs[count + output] = specs[at]
-        step = _Step(self, [*specs, *[TensorSpec()] * len(hidden)], passed, aliases, Convention(arguments, True))
-        inputs += carriers
-        shapes = _OutputSpecs([array.shape for array in inputs], [*outputs, *hidden])
-        op = Definition(name, (step.plan_function(shapes, False),), (), shapes, aliases=aliases)
-        invocation = _Invocation(
-            dataclasses.replace(op, placed=functools.partial(step.placed, shapes)), {}, flat(count)
-        )
-        on_host = any(jax.typeof(array).memory_space == jax.memory.Space.Host for array in given)
+        arrays, plain = inputs + carriers, [TensorSpec()]
+        count = len(arrays)
+        specs = specs[: len(inputs)] + plain * len(carriers) + specs[len(inputs) :] + plain * len(hidden)
+        # An aliased output starts as its input, so it takes that place.
+        passed = [(count + aliases[at] if at in aliases else at, at) for at in range(len(inputs))]
+        passed += [(count + at, count + at) for at in range(len(outputs)) if at not in aliases.values()]
+        shapes = _OutputSpecs([array.shape for array in arrays], outputs + hidden)
+        step, name = _Step(self, shapes, specs, passed, aliases, how), self.launcher.name
+        op = Definition(name, (step.plan_function(False),), (), shapes, aliases=aliases, placed=step.placed)
+        invocation = _Invocation(op, {}, flat(count))
+        on_host = any(jax.typeof(array).memory_space == jax.memory.Space.Host for array in inputs)
         invocation.may_be_recorded = not on_host if self.allow_cuda_graph is None else bool(self.allow_cuda_graph)
         invocation.has_side_effect, invocation.vmap_method = self.has_side_effect, self.vmap_method
-        results = frameworks.adapter_for(name, dict(zip(op.names(count), inputs, strict=True))).call(invocation, inputs)
-        return [packer.unpack(result) for packer, result in zip(packers[len(given) :], results, strict=False)]
+        return frameworks.load("jax").call(invocation, arrays)
+
+
+def _sizes_only_in(outputs: Sequence[Any], inputs: Sequence[Array]) -> list[Any]:
+    known = {size for array in inputs for size in array.shape}
+    sizes = dict.fromkeys(size for output in outputs for size in output.shape)
+    return [size for size in sizes if jax.export.is_symbolic_dim(size) and size not in known]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,26 +119,27 @@ class _OutputSpecs:
 @dataclasses.dataclass(frozen=True)
 class _Step:
     call: JaxCall
+    shapes: _OutputSpecs
     specs: list[TensorSpec]
     """Of all the op's operands."""
-    passed: list[int]
-    """Those that the launcher gets."""
+    passed: list[tuple[int, int]]
+    """For each tensor that the launcher gets: its operand, and the one whose spec it has."""
     aliases: dict[int, int]
     convention: Convention
 
-    def plan_function(self, shapes: _OutputSpecs, is_placed: bool) -> PlanFunction:
+    def plan_function(self, is_placed: bool) -> PlanFunction:
         def add_launcher(plan: PlanBuilder, *buffers: Buffer) -> None:
-            specs = self._mapped_specs(shapes.mapped_rank(buffers))
-            chosen = [buffers[at] for at in self.passed], [specs[at] for at in self.passed]
+            specs = self._mapped_specs(self.shapes.mapped_rank(buffers))
+            chosen = [buffers[at] for at, _ in self.passed], [specs[at] for _, at in self.passed]
             self.call.launcher.add_to(plan, *chosen, self.convention, self.call.constants, is_placed)
 
         add_launcher.__name__ = self.call.launcher.name
         return add_launcher
 
-    def placed(self, shapes: _OutputSpecs, inputs: list[Spec], outputs: list[Spec]) -> tuple[PlanFunction, Placement]:
-        specs = self._mapped_specs(shapes.mapped_rank(inputs))
+    def placed(self, inputs: list[Spec], outputs: list[Spec]) -> tuple[PlanFunction, Placement]:
+        specs = self._mapped_specs(self.shapes.mapped_rank(inputs))
         placement = self.call.launcher.placement([*inputs, *outputs], specs, len(inputs), self.aliases)
-        return self.plan_function(shapes, True), placement
+        return self.plan_function(True), placement
 
     def _mapped_specs(self, rank: int) -> list[TensorSpec]:
         """vmap's dimensions come first, both in memory and for the launcher."""
