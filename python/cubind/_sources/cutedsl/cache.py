@@ -19,6 +19,7 @@ from cubind._sources.cutedsl.workspaces import workspace_bytes
 _ABI = 3
 """Raise it when `compiler` would make other code of the same launcher."""
 
+_VARIABLES = "CUTE_DSL_", "CUTE_EXPERIMENTAL_DSL_"
 _PLAIN = Convention()
 
 # The DSL keeps the state of a compilation in globals.
@@ -58,7 +59,7 @@ def compiled(
     convention: Convention = _PLAIN,
 ) -> tuple[bytes, Artifacts]:
     """The host library, and the rest."""
-    variables = sorted(item for item in os.environ.items() if item[0].startswith("CUTE_DSL_"))
+    variables = sorted(item for item in os.environ.items() if item[0].startswith(_VARIABLES))
     settings = ("cutedsl", _ABI, _dsl_version(), platform.machine(), variables, list(views), arch, options)
     keys: list[bytes] = []
 

@@ -54,7 +54,9 @@ def compile_launcher(
         sizes = iter(arguments[len(views) :])
         tensors = [_argument(*pair, sizes, convention) for pair in zip(views, arguments, strict=False)]
         launcher(stream, *convention.arrange(tensors), **constants)
-        launches = list(_launches(ir.InsertionPoint.current.block.owner))
+        module = ir.InsertionPoint.current.block.owner.operation.parent
+        functions = [op for op in module.regions[0].blocks[0].operations if op.operation.name == "func.func"]
+        launches = [launch for function in functions for launch in _launches(function)]
         if any(map(_takes_the_default_stream, launches)):
             raise _Refusal(
                 "launches a kernel on the default stream, where it would race with the caller's work; "
