@@ -16,6 +16,8 @@ from tests.manual.pages import blocks
 
 OPTIONAL = ("cupy", "cutlass", "flax", "safetensors", "torch", "torchao", "transformers")
 NEEDS_GPU = "needs a GPU"
+NOT_EMULATED = ("cutedsl.md", "From `cutlass.jax`", "Export", "6. Train")
+"""Pages and sections. A launcher is host code, an emulated program cannot be exported, and training takes too long."""
 
 
 class Reader:
@@ -23,14 +25,14 @@ class Reader:
 
     def __init__(self, has_gpu, monkeypatch):
         self._has_gpu, self._monkeypatch = has_gpu, monkeypatch
-        self._plans_library_ops = False
+        self._plans_library_ops = self._emulates = False
         self.results = {}
         """By a section's title, the page's names as they were at its end."""
         self.missing = {}
         """By a section's title, the package for want of which it was left."""
         if not has_gpu:
             monkeypatch.setattr(watching, "cpu_listeners", [self._plan])
-            monkeypatch.setattr(UserInvocation, "__init__", _emulating(UserInvocation.__init__))
+            monkeypatch.setattr(UserInvocation, "__init__", self._emulating(UserInvocation.__init__))
             # The suite for the CPU also runs on machines that have a card.
             monkeypatch.setitem(sys.modules, "cupy", None)
             if importlib.util.find_spec("torch"):
@@ -74,6 +76,7 @@ class Reader:
             names.update({name: value for name, value in earlier.items() if not name.startswith("__")})
         code = compile("\n" * (block.line - 1) + block.code, names["__file__"], "exec")
         self._plans_library_ops = cannot_finish = NEEDS_GPU in block.marks and not self._has_gpu
+        self._emulates = page.name not in NOT_EMULATED and block.section not in NOT_EMULATED
         with contextlib.redirect_stdout(io.StringIO()) as printed:
             try:
                 exec(code, names)
@@ -83,18 +86,17 @@ class Reader:
                 return
         _compare(printed.getvalue(), block.shown)
 
+    def _emulating(self, init):
+        def init_under_emulation(*args, **kwargs):
+            with cb.emulate("sm_90a") if self._emulates and not _core.Emulation.current() else contextlib.nullcontext():
+                init(*args, **kwargs)
+
+        return init_under_emulation
+
     def _plan(self, invocation, inputs):
         # The library's kernels take seconds each, and their own tests compile them.
         if self._plans_library_ops or invocation.cpu_call(inputs) is None:
             invocation.choose(inputs)
-
-
-def _emulating(init):
-    def init_under_emulation(*args, **kwargs):
-        with contextlib.nullcontext() if _core.Emulation.current() else cb.emulate("sm_90a"):
-            init(*args, **kwargs)
-
-    return init_under_emulation
 
 
 def _compare(printed, shown):

@@ -44,7 +44,7 @@ def test_names_exist(page):
     find = functools.partial(functools.reduce, lambda owner, name: getattr(owner, name, None))
     assert [name for name in names if find(name.split("."), cb) is None] == []
     variables = set(re.findall(r"\bCUBIND_(?!TEST_)[A-Z_]+\b", page.read_text()))
-    assert variables - {*interface_listing.variables(), *build_variables()} == set()
+    assert variables - {*interface_listing.variables(), *build_variables(), "CUBIND_EMULATED"} == set()
 
 
 @functools.cache

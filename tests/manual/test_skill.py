@@ -84,16 +84,11 @@ def test_the_op_plans_for_each_knob_and_has_the_gradient_of_its_reference():
     assert gradient[:, 0].tolist() == [0, 1, 3]
 
 
-def test_validating_passes_on_a_card_and_nowhere_else(device):
-    if device == "cuda":
-        run("validate.py")
-        return
-    with pytest.raises(AssertionError):
-        run("validate.py")
+def test_validating_passes(device):
+    run("validate.py")
 
 
-@pytest.mark.gpu
-def test_validating_finds_a_contract_that_was_misread(capsys):
+def test_validating_finds_a_contract_that_was_misread(device, capsys):
     Path("gather.py").write_text(Path("gather.py").read_text().replace("plan.fill(out, 0)", "pass"))
     with pytest.raises(AssertionError):
         run("validate.py")

@@ -42,7 +42,7 @@ def test_a_library_op_is_checked_with_its_gradient():
         "check", "attention", *shapes, "window=(3, 0)", "causal=TRUE", "kv_lengths=i32[1]:17", "layout=bshd"
     )
     assert outcome.status == 0 and outcome.out.endswith("OK: no fault found\n")
-    assert "attention.backward: cpu backend" in outcome.out
+    assert "attention.backward: tuned backend" in outcome.out
     assert re.search(r"input  kv_lengths: int32\[1\], sha256 \w+, sum 17\n", outcome.out)
 
 
@@ -122,9 +122,7 @@ def test_a_bundle_stands_alone_and_its_variables_bisect(device, tmp_path, monkey
     arguments = ["x.npy", "factor=2.0", "timeout=3", label, "block=32", "--framework", "numpy", "--repro", bundle]
     outcome = cubind("check", "my ops/ops.py:scale", *arguments)
     assert outcome.status == 1
-    assert (
-        "not_run" if device == "cpu" else "nothing wrote 64 of 128 elements, out[32:64], out[96:128]"
-    ) in outcome.out
+    assert "nothing wrote 64 of 128 elements, out[32:64], out[96:128]" in outcome.out
     monkeypatch.chdir(tmp_path)
     shutil.rmtree(project)
     bundle = bundle.rename(tmp_path / "moved")
@@ -134,7 +132,7 @@ def test_a_bundle_stands_alone_and_its_variables_bisect(device, tmp_path, monkey
     assert again.returncode == 1 and not again.stderr
     assert again.stdout == (bundle / "evidence.txt").read_text()
     bisected = run_bundle(bundle, monkeypatch, REPRO_SCALE_BLOCK=" 64 ")
-    assert "with block=64" in bisected.stdout and bisected.returncode == (device == "cpu")
+    assert "with block=64" in bisected.stdout and bisected.returncode == 0
 
 
 def test_the_golden_bundle_still_prints_its_evidence(tmp_path, monkeypatch):

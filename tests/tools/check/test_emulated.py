@@ -24,7 +24,7 @@ def test_each_fault_is_named():
         (kernels.never_zeroed, "uninitialized", "sums", "plan.fill(sums, 0)"),
         (kernels.scratch_never_zeroed, "uninitialized", "scratch0", "reaches all of sums"),
         # Its accesses are volatile, which PTX lets overlap, so only its results tell.
-        (kernels.race, "race", "sums", "in one with another seed"),
+        (kernels.race, "race", "sums", "runs on the same memory differ"),
         (kernels.transposed_input, "transposed", "x", "strides are [1, 24]"),
         (kernels.transposed_output, "transposed", "out", "strides are [1, 24]"),
         (kernels.wild_index, "out_of_bounds", "x", "runs in zeroed memory, but not"),

@@ -112,6 +112,8 @@ class CallCheck:
         self._remote.emulate(Plan(choice.plan), emulation, self._inputs)
         try:
             outputs = self._investigate(buffers, self._remote.run, expected, emulated.STATES)
+            if not choice.declined:  # The fallback policy may forbid the framework's call.
+                self._compare_paths(buffers, outputs)
         except KernelFault as fault:
             outputs = self._zeros()
             message = str(fault).removeprefix(f"{self._invocation.name}: ")
@@ -120,8 +122,8 @@ class CallCheck:
             advice = "; it is too large, so check smaller arrays or raise timeout" if failure.status == "hang" else ""
             raise Unsupported(f"{failure}{advice}") from None
         self.section.notes.append("no GPU ran it: the emulator did, under several seeds")
-        if not choice.declined:  # The fallback policy may forbid the framework's call.
-            self._compare_paths(buffers, outputs)
+        if self._options.sanitize:
+            self.section.notes.append("compute-sanitizer does not run in the emulator")
         return self._end(outputs, expected)
 
     def _begin(self, choice: _core.Choice, where: str) -> list[Array] | None:
