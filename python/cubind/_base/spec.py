@@ -12,13 +12,34 @@ import ml_dtypes  # noqa: F401  (It teaches NumPy the names of bfloat16 and the 
 import numpy as np
 
 from cubind import _core
-from cubind._base.errors import InvalidArgument
+from cubind._base.errors import InvalidArgument, Unsupported
 
 Array: TypeAlias = Any
 """An array of any supported framework."""
 
 Dim: TypeAlias = "int | _core.Size"
 """A size: an int, or an expression where the shape is symbolic or depends on the shard."""
+
+_CPP_TYPES = {
+    "bool": "bool",
+    "int8": "signed char",
+    "uint8": "unsigned char",
+    "int16": "short",
+    "uint16": "unsigned short",
+    "int32": "int",
+    "uint32": "unsigned int",
+    "int64": "long long",
+    "uint64": "unsigned long long",
+    "float16": "__half",
+    "bfloat16": "__nv_bfloat16",
+    "float32": "float",
+    "float64": "double",
+    "complex64": "cuda::std::complex<float>",
+    "complex128": "cuda::std::complex<double>",
+    "float8_e4m3fn": "__nv_fp8_e4m3",
+    "float8_e5m2": "__nv_fp8_e5m2",
+    "float8_e8m0fnu": "__nv_fp8_e8m0",
+}
 
 
 def to_dtype(dtype: Any, where: str = "") -> np.dtype[Any]:
@@ -62,6 +83,13 @@ class Spec:
     @property
     def size(self) -> Dim:
         return math.prod(self.shape)
+
+    @property
+    def cpp_type(self) -> str:
+        """The dtype in CUDA C++, such as "__nv_bfloat16", for a template's argument. The source includes its header."""
+        if self.dtype.name not in _CPP_TYPES:
+            raise Unsupported(f"CUDA C++ has no type for {self.dtype}")
+        return _CPP_TYPES[self.dtype.name]
 
     def __repr__(self) -> str:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"

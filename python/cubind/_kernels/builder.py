@@ -87,16 +87,31 @@ class PlanBuilder:
             programmatic: lets the kernel start before the previous one ends. It must then run `griddepcontrol.wait`
                 before it touches any buffer. It needs sm_90.
         """
-        name = self._plan.name
-        if not isinstance(kernel, Kernel):
-            raise InvalidArgument(f'{name}: launch takes a kernel, as in module["name"], not {kernel!r}')
-        if not isinstance(args, tuple | list):
-            raise InvalidArgument(f"{name}: args is {args!r}; pass a tuple, as in args=(x,)")
-        packed = [
-            to_argument(self._plan, arg, f"{name}: argument {at} of {kernel.name}") for at, arg in enumerate(args)
-        ]
+        packed = self._arguments("launch", kernel, args)
         binary = kernel.module._core.compile_for(kernel.name, self._gpu)
         self._plan.launch(binary, grid, block, cluster, smem_bytes, bool(programmatic), packed)
+
+    def call(self, launcher: Kernel, *, args: Sequence[Any] = ()) -> None:
+        """Adds a call of a host function that queues work on the GPU. Compiling it needs nvcc.
+
+        It fails if a launch does, if the function throws, asserts or exits, or if it returns false or a status that is
+        not zero. If every buffer that it could write is empty, it is not called.
+
+        Args:
+            launcher: `module["name"]`.
+            args: as for `launch`, with nothing for a `cudaStream_t`. That gets the caller's stream, where the launches,
+                memsets and copies of the default stream go too.
+        """
+        packed = self._arguments("call", launcher, args)
+        _core.add_launcher_call(self._plan, launcher.module._core, launcher.name, self._gpu, packed)
+
+    def _arguments(self, method: str, kernel: Kernel, args: Sequence[Any]) -> list[_core.Argument]:
+        name = self._plan.name
+        if not isinstance(kernel, Kernel):
+            raise InvalidArgument(f'{name}: {method} takes a kernel, as in module["name"], not {kernel!r}')
+        if not isinstance(args, tuple | list):
+            raise InvalidArgument(f"{name}: args is {args!r}; pass a tuple, as in args=(x,)")
+        return [to_argument(self._plan, arg, f"{name}: argument {at} of {kernel.name}") for at, arg in enumerate(args)]
 
     def _index_of(self, buffer: Buffer, method: str) -> int:
         if isinstance(buffer, Pointer):

@@ -39,11 +39,13 @@ def _note(source: bytes | Path, include_dirs: Iterable[Path] | None = None) -> N
 class Module:
     """CUDA C++ source. `module["name"]` is one of its kernels, which is compiled when it is first needed.
 
+    NVRTC compiles it, or else nvcc, if it has host code or headers that NVRTC lacks.
+
     Args:
         source: the text. A compile error names the file and line where it was written.
         include_dirs: folders to search for headers, before CUDA's own.
         defines: macros and their values.
-        options: more options for NVRTC, such as "--use_fast_math".
+        options: more options for the compiler, such as "--use_fast_math".
     """
 
     def __init__(
@@ -136,7 +138,7 @@ class Module:
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """One `__global__` function of a module, with any template arguments."""
+    """One `__global__` function of a module, with any template arguments, or a host function for `plan.call`."""
 
     module: Module
     name: str

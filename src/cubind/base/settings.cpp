@@ -158,6 +158,15 @@ std::vector<std::filesystem::path> toolkit_roots_setting() {
   return roots;
 }
 
+std::string nvcc_variables_setting() {
+  std::string text;
+  for (const char* name : {"NVCC_CCBIN", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "CPATH", "CPLUS_INCLUDE_PATH",
+                           "LIBRARY_PATH", "COMPILER_PATH", "GCC_EXEC_PREFIX", "PTXAS_FLAGS", "CUDAFE_FLAGS"}) {
+    text += concat(name, "=", variable(name).value_or(""), "\n");
+  }
+  return text;
+}
+
 std::vector<std::filesystem::path> program_dirs_setting() {
   std::vector<std::filesystem::path> dirs;
   std::istringstream list(variable("PATH").value_or(""));

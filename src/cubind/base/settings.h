@@ -69,6 +69,9 @@ std::filesystem::path temporary_dir_setting();
 /// CUDA_HOME and CUDA_PATH, or if neither is set, the usual place of a toolkit.
 std::vector<std::filesystem::path> toolkit_roots_setting();
 
+/// The variables that change what nvcc makes, as text for a cache key.
+std::string nvcc_variables_setting();
+
 /// The folders of PATH.
 std::vector<std::filesystem::path> program_dirs_setting();
 

@@ -43,9 +43,12 @@ void open_runtime(const std::filesystem::path& in_package, const std::string& na
                     "not the DSL's compiler (", why_not, "); install cubind[cutedsl], or put both on LD_LIBRARY_PATH");
 }
 
-SharedLibrary open_from_memory(std::string_view bytes, const std::string& name) {
-  open_runtime("tvm_ffi/lib/libtvm_ffi.so", name);
-  open_runtime("nvidia_cutlass_dsl/cu13/lib/libcute_dsl_runtime.so", name);
+SharedLibrary open_from_memory(const Image& image, const std::string& name) {
+  if (image.kind == Image::Kind::kHostLibrary) {
+    open_runtime("tvm_ffi/lib/libtvm_ffi.so", name);
+    open_runtime("nvidia_cutlass_dsl/cu13/lib/libcute_dsl_runtime.so", name);
+  }
+  std::string_view bytes = image.bytes;
   const int file = memfd_create("cubind", MFD_CLOEXEC);
   ssize_t written = 0;
   while (!bytes.empty() && file >= 0 && (written = write(file, bytes.data(), bytes.size())) > 0) {
@@ -85,7 +88,8 @@ void set_package_dirs(std::vector<std::filesystem::path> dirs) {
 }
 
 HostFunction::HostFunction(const Image& library, const std::string& name)
-    : code_(open_from_memory(library.bytes, name)), launch_(code_.address_of("__tvm_ffi_launch")) {}
+    : code_(open_from_memory(library, name)),
+      launch_(code_.address_of(library.kind == Image::Kind::kLauncher ? "cubind_launch" : "__tvm_ffi_launch")) {}
 
 const HostFunction& HostFunction::load(const Image& library, const std::string& name) {
   const std::scoped_lock lock(libraries().mutex);
@@ -96,7 +100,11 @@ const HostFunction& HostFunction::load(const Image& library, const std::string& 
   HostFunction& function = found->second;
   if (!function.has_kernels_loaded_) {
     const RelaxedCapture relaxed;
-    call_entry(function.code_, function.code_.address_of("__tvm_ffi_module_init"), {}, name);
+    if (library.kind == Image::Kind::kLauncher) {
+      reinterpret_cast<void (*)()>(function.code_.address_of("cubind_start"))();
+    } else {
+      call_entry(function.code_, function.code_.address_of("__tvm_ffi_module_init"), {}, name);
+    }
     function.has_kernels_loaded_ = true;
   }
   return function;
@@ -106,11 +114,20 @@ void HostFunction::call(std::span<const HostValue> values, const std::string& na
   thread_local std::vector<TVMFFIAny> args;
   args.clear();
   for (const HostValue& value : values) {
-    const auto* integer = std::get_if<int64_t>(&value);
-    args.push_back(integer != nullptr ? TVMFFIAny{.type_index = kTVMFFIInt, .v_int64 = *integer}
-                                      : TVMFFIAny{.type_index = kTVMFFIOpaquePtr, .v_ptr = std::get<void*>(value)});
+    if (const auto* integer = std::get_if<int64_t>(&value)) {
+      args.push_back({.type_index = kTVMFFIInt, .v_int64 = *integer});
+    } else if (const auto* real = std::get_if<double>(&value)) {
+      args.push_back({.type_index = kTVMFFIFloat, .v_float64 = *real});
+    } else {
+      args.push_back({.type_index = kTVMFFIOpaquePtr, .v_ptr = std::get<void*>(value)});
+    }
   }
   call_entry(code_, launch_, args, name);
+}
+
+void HostFunction::call(void* stream, void** args, const std::string& name) const {
+  const char* failure = reinterpret_cast<const char* (*)(void*, void**)>(launch_)(stream, args);
+  if (failure != nullptr) throw Error(name, " failed: ", failure);
 }
 
 }  // namespace cubind

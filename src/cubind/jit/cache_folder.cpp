@@ -162,6 +162,7 @@ CacheContents CacheFolder::contents(const CacheFile& file) {
   }
   const auto image = cubin_in(output);
   const bool from_nvrtc = !output.cubin.empty() && !output.lowered_names.empty();
+  if (!image && from_nvrtc) return {.kernel = "(host launcher)"};
   if (!image) return {.kernel = output.lto_ir.empty() ? "" : "(LTO-IR)"};
   std::vector<std::string> names;
   for (const auto& [symbol, entry] : image->kernels) {

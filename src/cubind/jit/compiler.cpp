@@ -10,6 +10,8 @@
 #include "cubind/jit/diagnostics.h"
 #include "cubind/jit/includes.h"
 #include "cubind/jit/layouts.h"
+#include "cubind/jit/nvcc.h"
+#include "cubind/jit/nvcc_kernels.h"
 #include "cubind/jit/precompiled.h"
 #include "cubind/jit/signature.h"
 #include "cubind/jit/source_tokens.h"
@@ -19,6 +21,8 @@ namespace {
 
 constexpr Format kKeyFormat = {.magic = "cubind-key\n", .version = 2, .title = "cache key"};
 constexpr size_t kMaxNameBytes = 65536;
+/// The one name in the entry of a source that NVRTC cannot compile, which is kept so that it need not fail again.
+constexpr std::string_view kLeftToNvcc = "(nvcc)";
 
 bool is_one_line(std::string_view text) { return text.find_first_of(std::string_view("\n\r\0", 3)) == text.npos; }
 
@@ -114,13 +118,16 @@ NvrtcOutput run_compiler(const NvrtcInput& input, const Source& source, const In
   return precompile ? run_nvrtc_precompiled(input, source, includes) : run_nvrtc(input);
 }
 
+/// A plain mistake in device code is not worth a second compiler's seconds.
+bool may_need_nvcc(std::string_view log, const Includes& includes) {
+  const auto says = [&](std::string_view words) { return log.find(words) != log.npos; };
+  if (says("invalid value for --gpu-architecture")) return false;
+  return includes.has_standard_headers || is_about_host_functions(log) || says("open source file") ||
+         says("identifier \"cuda") || says("unrecognized option") || says("<<<");
+}
+
 [[noreturn]] void report_failure(NvrtcInput input, std::string log, const Source& source, const Includes& includes,
                                  Arch arch) {
-  const auto lacks = [&](const char* folder) { return log.find(concat("open source file \"", folder)) != log.npos; };
-  if (includes.cutlass == Includes::Cutlass::kMissing && (lacks("cute/") || lacks("cutlass/"))) {
-    throw Unsupported(source.file, " includes CuTe or CUTLASS, whose headers are not installed; run ",
-                      "pip install 'cubind[cutlass]', or set CUBIND_CUTLASS_PATH to a checkout of CUTLASS");
-  }
   if (log.find("invalid value for --gpu-architecture") != std::string::npos) {
     throw Unsupported("NVRTC ", nvrtc_info().major, ".", nvrtc_info().minor, " cannot compile for ", arch.name(),
                       "; if that card exists, upgrade the package nvidia-cuda-nvrtc");
@@ -138,6 +145,45 @@ NvrtcOutput run_compiler(const NvrtcInput& input, const Source& source, const In
     }
   }
   throw CompileError(explain_failure(log, source, kernel));
+}
+
+std::shared_ptr<const NvrtcOutput> compile_with_nvrtc(const Source& source, const std::string& kernel, Arch arch,
+                                                      CompilerProduct product) {
+  Includes includes = scan_includes(source);
+  NvrtcInput input{.text = source.text + std::string(kSignatureProbe),
+                   .file_name = std::string(kProgramName),
+                   .headers = includes.embedded,
+                   .options = options_for(source, arch, product, includes.cutlass == Includes::Cutlass::kFound),
+                   .name_expressions = {kernel, signature_expression(kernel)}};
+  if (product == CompilerProduct::kLayouts) {
+    input.text = source.text + std::string(kLayoutProbe);
+    input.name_expressions = {layout_expression(kernel)};
+  }
+  for (const auto& [name, text] : includes.recoded) input.headers.push_back({name.c_str(), text.c_str()});
+  const std::string key = cache_key(input, includes);
+  for (const auto& dir : includes.search_dirs) input.options.push_back("-I" + dir.string());
+  const auto compile = [&] {
+    NvrtcOutput output = run_compiler(input, source, includes);
+    if (!output.succeeded) refuse_missing_cutlass(output.log, source);
+    if (!output.succeeded && may_need_nvcc(output.log, includes)) {
+      return NvrtcOutput{.succeeded = true, .log = output.log, .lowered_names = {std::string(kLeftToNvcc)}};
+    }
+    if (!output.succeeded && product == CompilerProduct::kLayouts) return NvrtcOutput{.succeeded = true};
+    if (!output.succeeded) report_failure(input, output.log, source, includes, arch);
+    return output;
+  };
+  if (includes.complete) {
+    try {
+      return cached(key, [&] {
+        NvrtcOutput output = compile();
+        if (scan_includes(source).digest != includes.digest) throw HeadersChanged();
+        return output;
+      });
+    } catch (const HeadersChanged&) {
+      includes.complete = false;
+    }
+  }
+  return std::make_shared<const NvrtcOutput>(compile());
 }
 
 }  // namespace
@@ -163,42 +209,19 @@ Source checked_source(Source source) {
   return source;
 }
 
+void check_function_name(const std::string& name) {
+  if (trim(name).empty() || !is_one_line(name) || name.size() > kMaxNameBytes) {
+    throw InvalidArgument("\"", name.substr(0, 80), "\" is not a kernel's name; pass one such as scale<float>");
+  }
+}
+
 std::shared_ptr<const NvrtcOutput> compile_source(const Source& source, const std::string& kernel, Arch arch,
                                                   CompilerProduct product) {
-  if (trim(kernel).empty() || !is_one_line(kernel) || kernel.size() > kMaxNameBytes) {
-    throw InvalidArgument("\"", kernel.substr(0, 80), "\" is not a kernel's name; pass one such as scale<float>");
-  }
-  Includes includes = scan_includes(source);
-  NvrtcInput input{.text = source.text + std::string(kSignatureProbe),
-                   .file_name = std::string(kProgramName),
-                   .headers = includes.embedded,
-                   .options = options_for(source, arch, product, includes.cutlass == Includes::Cutlass::kFound),
-                   .name_expressions = {kernel, signature_expression(kernel)}};
-  if (product == CompilerProduct::kLayouts) {
-    input.text = source.text + std::string(kLayoutProbe);
-    input.name_expressions = {layout_expression(kernel)};
-  }
-  for (const auto& [name, text] : includes.recoded) input.headers.push_back({name.c_str(), text.c_str()});
-  const std::string key = cache_key(input, includes);
-  for (const auto& dir : includes.search_dirs) input.options.push_back("-I" + dir.string());
-  const auto compile = [&] {
-    NvrtcOutput output = run_compiler(input, source, includes);
-    if (!output.succeeded && product == CompilerProduct::kLayouts) return NvrtcOutput{.succeeded = true};
-    if (!output.succeeded) report_failure(input, output.log, source, includes, arch);
-    return output;
-  };
-  if (includes.complete) {
-    try {
-      return cached(key, [&] {
-        NvrtcOutput output = compile();
-        if (scan_includes(source).digest != includes.digest) throw HeadersChanged();
-        return output;
-      });
-    } catch (const HeadersChanged&) {
-      includes.complete = false;
-    }
-  }
-  return std::make_shared<const NvrtcOutput>(compile());
+  check_function_name(kernel);
+  auto output = compile_with_nvrtc(source, kernel, arch, product);
+  if (output->lowered_names.empty() || output->lowered_names.front() != kLeftToNvcc) return output;
+  if (product == CompilerProduct::kLayouts && !has_nvcc()) return output;
+  return compile_with_nvcc(source, kernel, arch, product, output->log);
 }
 
 }  // namespace cubind

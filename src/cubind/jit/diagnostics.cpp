@@ -1,10 +1,10 @@
 #include "cubind/jit/diagnostics.h"
 
 #include <algorithm>
-#include <array>
 #include <charconv>
 
-#include "cubind/base/text.h"
+#include "cubind/base/error.h"
+#include "cubind/driver/toolkit.h"
 #include "cubind/jit/kernel_names.h"
 
 namespace cubind {
@@ -34,20 +34,34 @@ std::string with_named_lines(std::string_view log) {
   return result;
 }
 
+/// As NVRTC or gcc names it.
 std::optional<std::string_view> missing_header(std::string_view log) {
   constexpr std::string_view kLabel = "open source file \"";
-  const size_t at = log.find(kLabel);
-  if (at == log.npos) return std::nullopt;
-  log.remove_prefix(at + kLabel.size());
-  return log.substr(0, log.find('"'));
+  if (const size_t at = log.find(kLabel); at != log.npos) {
+    log.remove_prefix(at + kLabel.size());
+    return log.substr(0, log.find('"'));
+  }
+  constexpr std::string_view kFatal = "fatal error: ";
+  const size_t end = log.find(": No such file or directory");
+  const size_t at = log.rfind(kFatal, end);
+  if (end == log.npos || at == log.npos) return std::nullopt;
+  return log.substr(at + kFatal.size(), end - at - kFatal.size());
 }
 
-/// Those of C++ have no folder and no extension.
-bool is_host_header(std::string_view name) {
-  constexpr auto kOfC =
-      std::to_array<std::string_view>({"assert.h", "float.h", "inttypes.h", "limits.h", "math.h", "stdbool.h",
-                                       "stddef.h", "stdint.h", "stdio.h", "stdlib.h", "string.h", "time.h"});
-  return name.find_first_of("./") == name.npos || std::ranges::find(kOfC, name) != kOfC.end();
+/// Whether the first error is in the text that names the function, and not in the source.
+bool is_about_the_name(std::string_view log) {
+  const size_t error = log.find("error");
+  if (error == log.npos) return false;
+  const std::string_view before = log.substr(0, error);
+  return before.find("__nv_name_map") != log.npos || before.substr(before.rfind('\n') + 1).starts_with(kProbeName);
+}
+
+std::string failure_text(std::string_view log, const Source& source, std::string_view name) {
+  std::string message = concat("cannot compile ", name, ":\n", trim(localize_log(log, source)));
+  if (!missing_header(log)) return message;
+  return concat(message, "\nPass the header's folder in include_dirs. CUDA's own headers are in the packages ",
+                "nvidia-cuda-runtime, nvidia-cuda-crt and nvidia-cuda-cccl, and a library's in its own, such as ",
+                "nvidia-cublas");
 }
 
 }  // namespace
@@ -64,6 +78,9 @@ std::string localize_log(std::string_view raw_log, const Source& source) {
     if (log.starts_with('(') && log.find(')') != log.npos) {
       line = number_before(log, ")");
       log.remove_prefix(log.find(')') + 1);
+    } else if (const size_t end = log.find_first_not_of("0123456789", 1); log.starts_with(':') && end != log.npos) {
+      line = number_before(log.substr(0, end), "\n");  // gcc writes "name:12".
+      if (line > 0) log.remove_prefix(end);
     } else if (const size_t note = before.rfind("line "); note != before.npos && before.ends_with(" of ")) {
       line = number_before(before.substr(note), " of ");
       if (line > 0) before = before.substr(0, note);
@@ -74,24 +91,32 @@ std::string localize_log(std::string_view raw_log, const Source& source) {
 }
 
 std::string explain_failure(std::string_view log, const Source& source, std::string_view kernel) {
-  std::string message = concat("cannot compile ", kernel, ":\n", trim(localize_log(log, source)));
-  const size_t first_error = log.find("error");
-  if (first_error != log.npos && log.substr(0, first_error).find("__nv_name_map") != log.npos) {
-    const std::vector<std::string> known = declared_kernels(source.text);
-    return concat(message, "\n\"", kernel, "\" must name one __global__ function of ", source.file,
-                  ", with its namespace and all its template arguments", known.empty() ? "" : "; it has ", join(known));
+  std::string message = failure_text(log, source, kernel);
+  if (!is_about_the_name(log)) return message;
+  const std::vector<std::string> known = declared_kernels(source.text);
+  return concat(message, "\n\"", kernel, "\" must name one __global__ function of ", source.file,
+                ", with its namespace and all its template arguments", known.empty() ? "" : "; it has ", join(known));
+}
+
+std::string explain_launcher_failure(std::string_view log, const Source& source, std::string_view launcher) {
+  std::string message = failure_text(log, source, launcher);
+  if (log.find("undefined reference") != log.npos) {
+    return concat(message, "\nInclude the file that defines it, or name its library in options, with -L and -l");
   }
-  const std::optional<std::string_view> header = missing_header(log);
-  if (!header) return message;
-  if (is_host_header(*header)) {
-    return concat(message, "\n<", *header, "> belongs to the host's library, which NVRTC does not have. Remove the ",
-                  "#include: assert, printf and the math functions are built in, and much else is in headers such as ",
-                  "<cuda/std/cstdint> and <cuda/std/type_traits>");
-  }
-  message +=
-      "\nPass the header's folder in include_dirs. CUDA's own headers are in the packages nvidia-cuda-runtime, "
-      "nvidia-cuda-crt and nvidia-cuda-cccl. NVRTC has no host headers: for <cstdint> use <cuda/std/cstdint>";
-  return message;
+  if (!is_about_the_name(log)) return message;
+  return concat(message, "\n\"", launcher, "\" must name one host function of ", source.file,
+                ", with its namespace and all its template arguments. For an overload or a method, add a function "
+                "that calls it");
+}
+
+bool is_about_host_functions(std::string_view log) { return log.find("not allowed in JIT mode") != log.npos; }
+
+void refuse_missing_cutlass(std::string_view log, const Source& source) {
+  const std::string_view header = missing_header(log).value_or("");
+  if (!header.starts_with("cute/") && !header.starts_with("cutlass/")) return;
+  if (std::ranges::any_of(source.include_dirs, has_cutlass) || cutlass_include_dir()) return;
+  throw Unsupported(source.file, " includes CuTe or CUTLASS, whose headers are not installed; run ",
+                    "pip install 'cubind[cutlass]', or set CUBIND_CUTLASS_PATH to a checkout of CUTLASS");
 }
 
 bool reports_only_after(std::string_view log, int64_t line) {

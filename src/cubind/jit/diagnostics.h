@@ -1,4 +1,4 @@
-// NVRTC's log, in the user's terms.
+// A compiler's log, in the user's terms.
 #pragma once
 
 #include <optional>
@@ -13,11 +13,22 @@ namespace cubind {
 /// meant.
 inline constexpr std::string_view kProgramName = "/dev/null/cubind_source.cu";
 
+/// What nvcc is told that the text after the source is called.
+inline constexpr std::string_view kProbeName = "<generated>";
+
 /// Turns places in the source into `file:line` of where it was written.
 std::string localize_log(std::string_view raw_log, const Source& source);
 
 /// The text of the CompileError for a failed compilation.
 std::string explain_failure(std::string_view log, const Source& source, std::string_view kernel);
+
+std::string explain_launcher_failure(std::string_view log, const Source& source, std::string_view launcher);
+
+/// Whether NVRTC has met host code.
+bool is_about_host_functions(std::string_view log);
+
+/// Throws Unsupported if the compiler has looked in vain for a header of CUTLASS, and none is installed.
+void refuse_missing_cutlass(std::string_view log, const Source& source);
 
 /// Whether every warning and error is about the source itself, below that line.
 bool reports_only_after(std::string_view log, int64_t line);

@@ -13,6 +13,7 @@
 #include "cubind/driver/toolkit.h"
 #include "cubind/jit/directives.h"
 #include "cubind/jit/embedded.h"
+#include "cubind/jit/standard_headers.h"
 
 namespace cubind {
 namespace {
@@ -79,10 +80,7 @@ class Scanner {
     record_ += name + '\n';
     const auto headers = embedded_headers();
     if (const auto found = std::ranges::find(headers, name, &EmbeddedFile::name); found != headers.end()) {
-      if (visit({.path = name, .embedded = &*found}, name)) {
-        result_.embedded.push_back({.name = found->name.data(), .text = found->bytes.data()});
-      }
-      return;
+      return serve(*found);
     }
     if (!std::exchange(toolkit_added_, true)) {
       for (const fs::path& dir : toolkit_include_dirs()) result_.search_dirs.push_back(fs::absolute(dir));
@@ -99,6 +97,18 @@ class Scanner {
     }
     for (size_t dir = 0; dir < result_.search_dirs.size(); ++dir) {
       try_file(result_.search_dirs[dir], name, dir >= own_dirs_);
+    }
+    // CUDA's other headers name these only for the host, and following them all would slow every scan.
+    const bool may_need_it = !parent.in_toolkit || parent.path.filename() == "cuda.h";
+    const EmbeddedFile* standard = may_need_it && !files_by_name_.contains(name) ? standard_header(name) : nullptr;
+    if (standard == nullptr) return;
+    result_.has_standard_headers = true;
+    serve(*standard);
+  }
+
+  void serve(const EmbeddedFile& file) {
+    if (visit({.path = file.name, .embedded = &file}, std::string(file.name))) {
+      result_.embedded.push_back({.name = file.name.data(), .text = file.bytes.data()});
     }
   }
 

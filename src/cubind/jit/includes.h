@@ -18,6 +18,8 @@ struct Includes {
   std::vector<std::filesystem::path> own_files;
   /// The embedded headers that were reached.
   std::vector<NamedText> embedded;
+  /// Whether one of those stands in for a header of C or C++.
+  bool has_standard_headers = false;
   /// Text to give NVRTC in place of files, by name as included. It cannot read a byte order mark, or lines that end in
   /// CR.
   std::map<std::string, std::string> recoded;

@@ -9,8 +9,6 @@
 namespace cubind {
 namespace {
 
-constexpr std::string_view kLayoutProbeName = "cubind_layout_of";
-
 class LayoutReader {
   using enum DebugEntry::Tag;
 

@@ -10,6 +10,7 @@
 
 namespace cubind {
 
+inline constexpr std::string_view kLayoutProbeName = "cubind_layout_of";
 /// Goes at the end of the source.
 inline constexpr std::string_view kLayoutProbe = "\n\ntemplate <class Kernel> __device__ Kernel* cubind_layout_of;\n";
 

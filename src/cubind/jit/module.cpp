@@ -6,6 +6,7 @@
 #include "cubind/base/files.h"
 #include "cubind/jit/compiler.h"
 #include "cubind/jit/kernel_names.h"
+#include "cubind/jit/launcher.h"
 
 namespace cubind {
 namespace {
@@ -52,6 +53,12 @@ Module Module::from_cubin(std::string bytes) {
 
 std::vector<std::string> Module::declared_kernels() const {
   return cubind::declared_kernels(source_ ? source_->text : "");
+}
+
+Kernel Module::compile_launcher(const std::string& name, Arch arch) const {
+  if (!source_) throw InvalidArgument(name, " is of PTX or a cubin, which has no host function; launch its kernels");
+  if (arch.is_emulated) throw Unsupported(name, " is host code, which the emulator cannot run; launch its kernels");
+  return cubind::compile_launcher(*source_, name, arch);
 }
 
 Binary Module::compile(const std::string& kernel, Arch arch, Author author) const {

@@ -16,6 +16,9 @@ class Module {
   /// Throws Unsupported if the module is PTX or a cubin that cannot run on `arch`.
   [[nodiscard]] Binary compile(const std::string& kernel, Arch arch, Author author = Author::kUser) const;
 
+  /// A host function, for `Plan::call`. It needs nvcc.
+  [[nodiscard]] Kernel compile_launcher(const std::string& name, Arch arch) const;
+
   /// One of these two is null.
   [[nodiscard]] const Source* source() const { return source_.get(); }
   [[nodiscard]] const Image* image() const { return image_.get(); }

@@ -198,11 +198,10 @@ void add_ptx_type(Parameter& parameter, std::string_view type) {
   }
 }
 
-void add_mangled_types(std::vector<Parameter>& parameters, const std::string& kernel_symbol) {
+bool add_mangled_types(std::vector<Parameter>& parameters, const std::string& kernel_symbol) {
   const std::string text = demangled(kernel_symbol);
-  if (const size_t opening = last_parenthesis(text); opening != text.npos) {
-    describe_all(parameters, parameter_types(text, opening));
-  }
+  const size_t opening = last_parenthesis(text);
+  return opening != text.npos && describe_all(parameters, parameter_types(text, opening));
 }
 
 }  // namespace cubind

@@ -24,7 +24,7 @@ std::string plain_name(const std::string& symbol);
 /// if the names do not tell all, as of a struct or an enum; see layouts.h.
 bool add_parameter_types(std::vector<Parameter>& parameters, const std::string& probe_symbol);
 /// The same from a kernel's own symbol, unless that is extern "C".
-void add_mangled_types(std::vector<Parameter>& parameters, const std::string& kernel_symbol);
+bool add_mangled_types(std::vector<Parameter>& parameters, const std::string& kernel_symbol);
 /// From a type of PTX, such as ".f32".
 void add_ptx_type(Parameter& parameter, std::string_view type);
 

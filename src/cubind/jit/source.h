@@ -17,7 +17,7 @@ struct Source {
   int first_line = 1;
   std::vector<std::filesystem::path> include_dirs;
   std::map<std::string, std::string> defines;
-  std::vector<std::string> options;  ///< For NVRTC.
+  std::vector<std::string> options;  ///< For NVRTC, or for nvcc if the source needs that.
 };
 
 }  // namespace cubind

@@ -16,7 +16,8 @@ inline constexpr size_t kMaxImageBytes = size_t{256} << 20;
 
 /// GPU code that the driver can load, or a shared library that holds some and launches it.
 struct Image {
-  enum class Kind : uint8_t { kCubin, kPtx, kHostLibrary };
+  /// The last two are shared libraries, by CuTe DSL and by nvcc.
+  enum class Kind : uint8_t { kCubin, kPtx, kHostLibrary, kLauncher };
 
   Kind kind;
   Arch arch;
@@ -26,6 +27,7 @@ struct Image {
   /// Equal images share their memory, however many Plans hold them.
   static std::shared_ptr<const Image> make(Kind kind, Arch arch, std::string bytes);
   [[nodiscard]] bool runs_on(int sm) const;
+  [[nodiscard]] bool is_host_code() const { return kind >= Kind::kHostLibrary; }
 };
 
 /// One parameter of a kernel's declaration, or one field of it.

@@ -368,7 +368,8 @@ std::vector<PackedArgument> pack_arguments(Plan& plan, const Kernel& kernel, con
       declared.push_back(parameter.type.empty() ? concat(parameter.size_bytes, " bytes") : parameter.type);
     }
     throw InvalidArgument(plan.name(), ": ", kernel.name, " takes ", declared.size(), " arguments (", join(declared),
-                          "), but got ", args.size());
+                          "), but got ", args.size(),
+                          kernel.image && kernel.image->is_host_code() ? "; a stream is passed for you" : "");
   }
   std::vector<PackedArgument> packed;
   packed.reserve(args.size());

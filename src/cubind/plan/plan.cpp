@@ -106,6 +106,11 @@ void Plan::launch(const Launch& launch) {
   add_step(std::move(step));
 }
 
+void Plan::call(const Kernel& launcher, const std::vector<Argument>& args) {
+  const std::vector<PackedArgument> packed = pack_arguments(*this, launcher, args);
+  add_step(HostCallStep{launcher.name, launcher.image, {packed.begin(), packed.end()}});
+}
+
 void Plan::add_step(Step step) {
   if (steps_.size() >= kMaxSteps) throw InvalidArgument(name(), ": a Plan may have ", kMaxSteps, " steps");
   std::visit([this](const auto& typed) { check(typed); }, step);
@@ -166,41 +171,50 @@ void Plan::check(const Pointer& pointer, const std::string& where, int64_t align
           {{"offset in bytes", offset}, {"size in bytes", target.bytes()}});
 }
 
-void Plan::check(const LaunchStep& step) {
-  if (!step.kernel.image || step.kernel.image->kind == Image::Kind::kHostLibrary)
-    throw InvalidArgument(name(), ": kernel ", step.kernel.name, " has no code; compile it first");
-  require_launch_shape(guards_, step.kernel, step.shape);
-  int64_t total_bytes = 0;
-  for (size_t position = 0; position < step.args.size(); ++position) {
-    const PackedArgument& argument = step.args[position];
-    const std::string where = concat("argument ", position, " of ", step.kernel.name);
-    total_bytes += argument.size_bytes;
-    if (argument.size_bytes < 1 || argument.size_bytes > kMaxArgumentBytes || total_bytes > kMaxArgumentBytes) {
-      throw InvalidArgument(name(), ": ", where, " passes the limit of ", kMaxArgumentBytes, " bytes of arguments");
+void Plan::check(const PackedArgument& argument, const std::string& where, int64_t& total_bytes) {
+  total_bytes += argument.size_bytes;
+  if (argument.size_bytes < 1 || argument.size_bytes > kMaxArgumentBytes || total_bytes > kMaxArgumentBytes) {
+    throw InvalidArgument(name(), ": ", where, " passes the limit of ", kMaxArgumentBytes, " bytes of arguments");
+  }
+  for (const PackedArgument::Field& field : argument.fields) {
+    if (field.offset_bytes < 0 || field.offset_bytes > argument.size_bytes - size_bytes(field)) {
+      throw InvalidArgument(name(), ": ", where, " has a field outside itself");
     }
-    for (const PackedArgument::Field& field : argument.fields) {
-      if (field.offset_bytes < 0 || field.offset_bytes > argument.size_bytes - size_bytes(field)) {
-        throw InvalidArgument(name(), ": ", where, " has a field outside itself");
-      }
-      if (const auto* pointer = std::get_if<Pointer>(&field.value)) {
-        check(*pointer, where, std::min<int64_t>(item_bytes(pointer->dtype), 8));
-      } else if (const auto* map = std::get_if<TensorMap>(&field.value)) {
-        check(map->base, where, 16);
-        require_tensor_map(guards_, *map, buffer(map->base.buffer), where);
-      } else {
-        require_scalar(guards_, std::get<Scalar>(field.value), where);
-      }
+    if (const auto* pointer = std::get_if<Pointer>(&field.value)) {
+      check(*pointer, where, std::min<int64_t>(item_bytes(pointer->dtype), 8));
+    } else if (const auto* map = std::get_if<TensorMap>(&field.value)) {
+      check(map->base, where, 16);
+      require_tensor_map(guards_, *map, buffer(map->base.buffer), where);
+    } else {
+      require_scalar(guards_, std::get<Scalar>(field.value), where);
     }
   }
 }
 
+void Plan::check(const LaunchStep& step) {
+  if (!step.kernel.image || step.kernel.image->is_host_code())
+    throw InvalidArgument(name(), ": kernel ", step.kernel.name, " has no code; compile it first");
+  require_launch_shape(guards_, step.kernel, step.shape);
+  int64_t total_bytes = 0;
+  for (size_t position = 0; position < step.args.size(); ++position) {
+    check(step.args[position], concat("argument ", position, " of ", step.kernel.name), total_bytes);
+  }
+}
+
 void Plan::check(const HostCallStep& step) {
-  if (!step.library || step.library->kind != Image::Kind::kHostLibrary || step.args.size() > kMaxArgumentBytes) {
+  if (!step.library || !step.library->is_host_code() || step.args.size() > kMaxArgumentBytes) {
     throw InvalidArgument(name(), ": ", step.name, " needs a host library and at most ", kMaxArgumentBytes,
                           " arguments");
   }
-  for (const HostCallStep::Argument& argument : step.args) {
-    if (const auto* pointer = std::get_if<Pointer>(&argument)) check(*pointer, "an argument of " + step.name, 1);
+  int64_t total_bytes = 0;
+  for (size_t position = 0; position < step.args.size(); ++position) {
+    const auto* packed = std::get_if<PackedArgument>(&step.args[position]);
+    const auto* pointer = std::get_if<Pointer>(&step.args[position]);
+    if ((packed != nullptr) != (step.library->kind == Image::Kind::kLauncher)) {
+      throw InvalidArgument(name(), ": the library of ", step.name, " does not take that kind of argument");
+    }
+    if (packed != nullptr) check(*packed, concat("argument ", position, " of ", step.name), total_bytes);
+    if (pointer != nullptr) check(*pointer, "an argument of " + step.name, 1);
   }
 }
 

@@ -66,7 +66,8 @@ struct LaunchStep {
 
 /// Calls compiled host code that queues work of its own; see driver/host_function.h.
 struct HostCallStep {
-  using Argument = std::variant<Pointer, Expr>;
+  /// A launcher takes only the last kind, and CuTe DSL's library only the others.
+  using Argument = std::variant<Pointer, Expr, double, PackedArgument>;
 
   std::string name;
   std::shared_ptr<const Image> library;
@@ -98,7 +99,9 @@ class Plan {
   void copy(const Buffer& to, const Buffer& from);
   /// Checks the arguments against the kernel's declaration.
   void launch(const Launch& launch);
-  /// What the three methods above end in.
+  /// The same for a host function from `Module::compile_launcher`, whose streams are left out of `args`.
+  void call(const Kernel& launcher, const std::vector<Argument>& args);
+  /// What the four methods above end in.
   void add_step(Step step);
   /// A Plan of the same inputs and outputs, to run instead on a stream whose SMs cannot hold this one's clusters. The
   /// first that fits is taken. Its scratch is allocated when it runs, so that other streams do not pay for it.
@@ -130,6 +133,7 @@ class Plan {
   void check(const CopyStep& step);
   void check(const LaunchStep& step);
   void check(const HostCallStep& step);
+  void check(const PackedArgument& argument, const std::string& where, int64_t& total_bytes);
   void check(const Pointer& pointer, const std::string& where, int64_t alignment_bytes);
 
   std::deque<Buffer> buffers_;

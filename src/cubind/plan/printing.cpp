@@ -11,6 +11,10 @@ std::string show(const Dim3& dims) {
   return dims.y.known() == 1 ? concat(dims.x) : concat("(", dims.x, ", ", dims.y, ")");
 }
 
+std::string show(const Plan& /*plan*/, const Expr& number) { return concat(number); }
+
+std::string show(const Plan& /*plan*/, double number) { return concat(number); }
+
 std::string show(const Plan& plan, const Pointer& pointer) {
   const std::string& name = plan.buffer(pointer.buffer).name;
   return pointer.offset_bytes.known() == 0 ? name : concat(name, " + ", pointer.offset_bytes, " bytes");
@@ -50,8 +54,7 @@ void print(std::ostream& stream, const Plan& plan, const LaunchStep& step) {
 void print(std::ostream& stream, const Plan& plan, const HostCallStep& step) {
   std::vector<std::string> args = {"stream"};
   for (const HostCallStep::Argument& argument : step.args) {
-    const auto* pointer = std::get_if<Pointer>(&argument);
-    args.push_back(pointer != nullptr ? show(plan, *pointer) : concat(std::get<Expr>(argument)));
+    args.push_back(std::visit([&](const auto& typed) { return show(plan, typed); }, argument));
   }
   stream << "call    " << step.name << "(" << join(args) << ") [" << step.library->arch.name() << " host library, "
          << step.library->bytes.size() << " bytes]";

@@ -8,12 +8,23 @@
 namespace cubind {
 namespace {
 
-/// Version 2 has the alternatives after the steps.
-constexpr Format kPlanFormat = {.magic = "cubind-plan\n", .version = 2, .title = "Plan"};
+/// Version 2 has the alternatives after the steps. Version 3 has launchers, and floats in the other host calls.
+constexpr Format kPlanFormat = {.magic = "cubind-plan\n", .version = 3, .title = "Plan"};
+
+bool needs_version_3(const Plan& plan) {
+  const auto is_float = [](const HostCallStep::Argument& argument) { return std::holds_alternative<double>(argument); };
+  const auto is_new = [&](const Step& step) {
+    const auto* call = std::get_if<HostCallStep>(&step);
+    return call != nullptr && (call->library->kind == Image::Kind::kLauncher || std::ranges::any_of(call->args, is_float));
+  };
+  return std::ranges::any_of(plan.steps(), is_new) || std::ranges::any_of(plan.alternatives(), needs_version_3);
+}
 
 /// The oldest version that can hold the Plan, which the most programs can read.
 Format format_for(const Plan& plan) {
-  return {.magic = kPlanFormat.magic, .version = plan.alternatives().empty() ? 1U : 2U, .title = kPlanFormat.title};
+  Format format = kPlanFormat;
+  if (!needs_version_3(plan)) format.version = plan.alternatives().empty() ? 1 : 2;
+  return format;
 }
 
 using Images = std::vector<std::shared_ptr<const Image>>;
@@ -43,11 +54,11 @@ class Terms {
 
 class PlanWriter {
  public:
-  explicit PlanWriter(const Format& format) : out_(format) {}
+  explicit PlanWriter(const Format& format) : out_(format), has_alternatives_(format.version >= 2) {}
 
   std::string write(const Plan& plan) && {
     put(plan);
-    if (!plan.alternatives().empty()) list(plan.alternatives());
+    if (has_alternatives_) list(plan.alternatives());
     return std::move(out_).finish();
   }
 
@@ -161,6 +172,7 @@ class PlanWriter {
   }
 
   ArchiveWriter out_;
+  bool has_alternatives_;
   Terms terms_;
   Images images_;
 };
@@ -246,15 +258,18 @@ class PlanReader {
   std::shared_ptr<const Image> image() {
     const size_t number = in_.count(images_.size());
     if (number == images_.size()) {
-      const auto kind = in_.choice(Image::Kind::kHostLibrary);
+      const auto kind = in_.choice(in_.version() >= 3 ? Image::Kind::kLauncher : Image::Kind::kHostLibrary);
       const Arch arch = Arch::parse(in_.text());
       images_.push_back(Image::make(kind, arch, in_.text()));
     }
     return images_[number];
   }
   HostCallStep::Argument host_argument() {
-    if (in_.flag()) return expr();
-    return pointer();
+    const size_t kind = in_.count(in_.version() >= 3 ? 3 : 1);
+    if (kind == 0) return pointer();
+    if (kind == 1) return expr();
+    if (kind == 2) return std::bit_cast<double>(integer());
+    return argument();
   }
   Step step() {
     const size_t kind = in_.count(3);

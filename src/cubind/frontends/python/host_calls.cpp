@@ -3,6 +3,7 @@
 #include "cubind/driver/host_function.h"
 #include "cubind/frontends/python/casters.h"
 #include "cubind/jit/cache.h"
+#include "cubind/jit/module.h"
 #include "cubind/plan/plan.h"
 
 namespace cubind::python {
@@ -19,13 +20,19 @@ void note_package_dirs() {
 }
 
 void add_host_call(Plan& plan, std::string name, const std::string& arch, const nb::bytes& library,
-                   const std::vector<int>& buffers, const Iterable<Expr>& sizes) {
+                   const std::vector<int>& buffers, const Iterable<std::variant<Expr, double>>& numbers) {
   note_package_dirs();
   HostCallStep step{
       .name = std::move(name),
       .library = Image::make(Image::Kind::kHostLibrary, Arch::parse(arch), std::string(view_of(library)))};
   for (const int index : buffers) step.args.emplace_back(Pointer{index, 0, plan.buffer(index).dtype});
-  for (const Expr& size : to_shape(sizes, "a size")) step.args.emplace_back(size);
+  for (const nb::handle number : numbers) {
+    if (nb::isinstance<nb::float_>(number)) {
+      step.args.emplace_back(nb::cast<double>(number));
+    } else {
+      step.args.emplace_back(to_expr(number, "a size"));
+    }
+  }
   plan.add_step(std::move(step));
 }
 
@@ -46,6 +53,10 @@ auto cached_parts(const nb::bytes& key, const nb::typed<nb::callable, Iterable<n
 void bind_host_calls(nb::module_& module) {
   note_package_dirs();
   module.def("add_host_call", add_host_call);
+  module.def("add_launcher_call", [](Plan& plan, const Module& source, const std::string& name, const DeviceInfo& gpu,
+                                     const std::vector<Argument>& args) {
+    plan.call(without_gil([&] { return source.compile_launcher(name, gpu.arch); }), args);
+  });
   module.def("is_input", [](const Plan& plan, int index) { return plan.buffer(index).role == Buffer::Role::kInput; });
   module.def("cached_parts", cached_parts);
 }
