@@ -76,6 +76,13 @@ def other_steps(plan, x, out):
     _core.add_host_call(plan._plan, "launcher", plan.arch, b"stands for a library", [0, 1], [7, plan.sm_count])
 
 
+@cb.op(outputs=lambda x: x)
+def host_calls(plan, x, out):
+    _core.add_host_call(plan._plan, "launcher", plan.arch, b"stands for a library", [1], [0.25, plan.sm_count])
+    module = cb.Module("struct Pair { int n; double factor; };\nvoid idle(float*, cudaStream_t, Pair) {}", options="--cudart=shared")
+    plan.call(module["idle"], args=(cb.Pointer(out, 1), (plan.sm_count, 1.5)))
+
+
 def export(function, *inputs, platforms=None):
     allowed = [jax.export.DisabledSafetyCheck.custom_call(target) for target in cb.XLA_TARGETS]
     return jax.export.export(jax.jit(function), platforms=platforms, disabled_checks=allowed)(*inputs)
@@ -160,6 +167,8 @@ MAKERS = {
     "plan_v1.bin": lambda: make_plan().serialize(),
     "steps_v1.bin": make_steps,
     "steps_v1.txt": lambda: f"{cb.Plan.load(GOLDEN / 'steps_v1.bin')}\n".encode(),
+    "host_calls_v3.bin": lambda: host_calls.plan(cb.Spec(4, "float32"))._core.serialize(),
+    "host_calls_v3.txt": lambda: f"{cb.Plan.load(GOLDEN / 'host_calls_v3.bin')}\n".encode(),
     "gpu_v1.exported": lambda: export(users_program, *symbolic("n", "rows, n"), platforms=["cuda"]).serialize(),
     "cpu_v1.exported": lambda: export(library_program, *symbolic("b, 4, n, 8", "b, 2, n, 8", "4")).serialize(),
     "cpu_sharded_v1.exported": lambda: export_sharded().serialize(),

@@ -18,12 +18,12 @@ def load(name):
     return jax.export.deserialize(bytearray((GOLDEN / name).read_bytes()))
 
 
-@pytest.mark.parametrize("name", ["plan_v1", "steps_v1", "alternatives_v2"])
+@pytest.mark.parametrize("name", ["plan_v1", "steps_v1", "alternatives_v2", "host_calls_v3"])
 def test_a_plan_reads_as_it_did(name):
     assert f"{cb.Plan.load(GOLDEN / f'{name}.bin')}\n" == (GOLDEN / f"{name}.txt").read_text()
 
 
-@pytest.mark.parametrize("name", ["plan_v1.bin", "steps_v1.bin", "alternatives_v2.bin"])
+@pytest.mark.parametrize("name", ["plan_v1.bin", "steps_v1.bin", "alternatives_v2.bin", "host_calls_v3.bin"])
 def test_a_plan_is_written_as_it_was(name):
     """If the format changes on purpose, raise its version, add a golden file and keep the old one."""
     stored = (GOLDEN / name).read_bytes()

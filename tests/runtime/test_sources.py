@@ -69,12 +69,6 @@ def test_the_working_folder_hides_no_header(tmp_path, monkeypatch):
     assert all("1111" in ptx_of(module) for module in modules)
 
 
-@pytest.mark.parametrize("header", ["assert.h", "cstdint"])
-def test_a_host_header_is_named_as_one(header):
-    message = error_of(cb.Module(f"#include <{header}>\n__global__ void run() {{}}"))
-    assert f"<{header}> belongs to the host's library" in message and "include_dirs" not in message
-
-
 def test_a_header_above_the_file_is_found_and_watched(tmp_path):
     write(tmp_path, {"own/kernel.cu": KERNEL.replace("sub/", "../")})
     for value in (1111, 2222):

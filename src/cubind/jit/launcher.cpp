@@ -49,7 +49,12 @@ NvrtcOutput build_launcher(NvccJob& job, const Source& source, const std::string
   };
   if (std::ranges::none_of(source.options, needs_device_link)) arguments.emplace_back("--no-device-link");
   if (!job.run(arguments)) throw CompileError(explain_launcher_failure(job.log(), source, name));
-  for (const auto& [symbol, entry] : read_ptx(job.read("kept/cubind_source.ptx")).kernels) {
+  const ImageContents contents = read_ptx(job.read("kept/cubind_source.ptx"));
+  // Its address is that of a stub, which C++ would call with no grid.
+  if (std::ranges::any_of(contents.kernels, [&](const auto& kernel) { return plain_name(kernel.first) == name; })) {
+    throw CompileError(name, " is a kernel; pass it to plan.launch");
+  }
+  for (const auto& [symbol, entry] : contents.kernels) {
     if (symbol.find("cubind_parameters") == symbol.npos) continue;
     return {.succeeded = true,
             .log = job.log(),

@@ -1,0 +1,1 @@
+"""CUDA files as people write them: with standard headers, host code and launchers."""
