@@ -26,14 +26,13 @@ def test_what_reaches_cudas_runtime(tmp_path, capfd, for_hopper):
     mock = Path(__file__).with_name("mock_runtime.cpp")
     subprocess.run(["g++", "-fPIC", "-c", mock, "-o", tmp_path / "mock.o"], check=True)
     op = by_launcher(options=["--cudart=none", "--cudadevrt=none", f"-Xlinker={tmp_path}/mock.o"])
-    x, out = cb.DeviceArray.from_numpy(X), cb.DeviceArray.from_numpy(X)
+    x = cb.DeviceArray.from_numpy(X)
 
     op.plan(X).save(tmp_path / "saved.plan")
-    cb.Plan.load(tmp_path / "saved.plan").run(x, out=out, stream=55)
-    address = out.__cuda_array_interface__["data"][0]
+    cb.Plan.load(tmp_path / "saved.plan").run(x, stream=55)
     assert capfd.readouterr().out.splitlines() == [
         "memset of 1200 bytes on 55",
-        *[f"3 blocks on 55: {address}, 300, 1.5, 2"] * 2,
+        *["3 blocks on 55: 300, 1.5, 2"] * 2,
     ]
     assert "cute_dsl" not in Path("/proc/self/maps").read_text()
 
