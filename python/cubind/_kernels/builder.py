@@ -95,7 +95,7 @@ class PlanBuilder:
         """Adds a call of a host function that queues work on the GPU. Compiling it needs nvcc.
 
         It fails if a launch does, if the function throws, asserts or exits, or if it returns false or a status that is
-        not zero. If every buffer that it could write is empty, it is not called.
+        not zero. If it gets outputs or scratch and all are empty, it is not called.
 
         Args:
             launcher: `module["name"]`.

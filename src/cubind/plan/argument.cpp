@@ -37,6 +37,11 @@ int64_t size_bytes(const PackedArgument::Field& field) {
   return std::holds_alternative<Pointer>(field.value) ? 8 : kTensorMapBytes;
 }
 
+const Pointer* pointer_in(const PackedArgument::Field& field) {
+  const auto* map = std::get_if<TensorMap>(&field.value);
+  return map != nullptr ? &map->base : std::get_if<Pointer>(&field.value);
+}
+
 uint64_t encode_scalar(const Scalar& scalar, const Bindings& bindings) {
   if (const auto* real = std::get_if<double>(&scalar.value)) {
     if (is_integer(scalar.dtype))

@@ -121,6 +121,8 @@ struct Argument {
 };
 
 int64_t size_bytes(const PackedArgument::Field& field);
+/// Itself, or the base of a tensor map. Null for a number.
+const Pointer* pointer_in(const PackedArgument::Field& field);
 
 /// The bits of a scalar, in the low bytes. Throws InvalidArgument if the value does not fit the type.
 uint64_t encode_scalar(const Scalar& scalar, const Bindings& bindings);

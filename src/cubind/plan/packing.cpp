@@ -327,8 +327,7 @@ class Packer {
 /// The arguments that give a kernel this buffer, in structs and tensor maps too.
 int64_t uses_of(int buffer, const std::vector<PackedArgument>& packed) {
   const auto is_use = [&](const PackedArgument::Field& field) {
-    const auto* map = std::get_if<TensorMap>(&field.value);
-    const auto* pointer = map != nullptr ? &map->base : std::get_if<Pointer>(&field.value);
+    const Pointer* pointer = pointer_in(field);
     return pointer != nullptr && pointer->buffer == buffer;
   };
   return std::ranges::count_if(packed,

@@ -117,19 +117,38 @@ Schedule::KernelCall Schedule::prepare(const LaunchStep& step, Function function
 }
 
 void Schedule::add(const HostCallStep& step, const HostFunction* function, const Bindings& bindings) {
+  std::optional<int64_t> writable_bytes;
+  const auto count = [&](const Pointer& pointer) {
+    const Sizes& sizes = buffers_[homes_[pointer.buffer]];
+    if (sizes.buffer->role != Buffer::Role::kInput) writable_bytes = std::max(writable_bytes.value_or(0), sizes.bytes);
+  };
   HostCall call{.name = &step.name, .function = function, .values = {HostValue{}}};
-  bool has_work = false;
+  LaunchStep as_launch;
   for (const HostCallStep::Argument& argument : step.args) {
-    const auto* pointer = std::get_if<Pointer>(&argument);
-    if (pointer != nullptr) {
+    if (const auto* pointer = std::get_if<Pointer>(&argument)) {
       call.pointers.push_back({call.values.size(), pointer->buffer, pointer->offset_bytes.evaluate(bindings)});
-      const Sizes& sizes = buffers_[homes_[pointer->buffer]];
-      has_work |= sizes.bytes > 0 && sizes.buffer->role != Buffer::Role::kInput;
+      call.values.emplace_back();
+      count(*pointer);
+    } else if (const auto* integer = std::get_if<Expr>(&argument)) {
+      call.values.emplace_back(integer->evaluate(bindings));
+    } else if (const auto* real = std::get_if<double>(&argument)) {
+      call.values.emplace_back(*real);
+    } else {
+      for (const PackedArgument::Field& field : as_launch.args.emplace_back(std::get<PackedArgument>(argument)).fields) {
+        if (const Pointer* inside = pointer_in(field)) count(*inside);
+      }
     }
-    call.values.emplace_back(pointer != nullptr ? 0 : std::get<Expr>(argument).evaluate(bindings));
   }
-  // With nothing to write, a launcher would ask for an empty grid, which CUDA refuses.
-  if (has_work) steps_.emplace_back(std::move(call));
+  // For empty buffers it would ask for an empty grid, which CUDA refuses. One that gets none may set a variable.
+  if (writable_bytes == 0) return;
+  if (step.library->kind != Image::Kind::kLauncher) {
+    steps_.emplace_back(std::move(call));
+    return;
+  }
+  KernelCall packed = prepare(as_launch, {}, bindings);
+  packed.name = &step.name;
+  packed.launcher = function;
+  steps_.emplace_back(std::move(packed));
 }
 
 void Schedule::launch(const HostCall& call, Stream stream, std::span<const Tensor> tensors) const {
@@ -241,6 +260,7 @@ void Schedule::launch(const KernelCall& call, bool in_primary, Stream stream, st
   for (const auto& [base, map] : call.tensor_maps) {
     encode_tensor_map(&bytes[base.at], map, data_of(base.buffer, tensors) + base.offset_bytes);
   }
+  if (call.launcher != nullptr) return call.launcher->call(stream, arguments.data(), *call.name);
   queue_kernel(stream, in_primary ? call.function.in_primary : call.function.in_any, call.sizes, arguments.data(),
                *call.name);
 }

@@ -57,6 +57,7 @@ class Schedule {
     std::vector<size_t> argument_offsets;
     std::vector<Address> pointers;
     std::vector<std::pair<Address, TensorMapSizes>> tensor_maps;
+    const HostFunction* launcher = nullptr;  ///< It takes its arguments as a kernel does, and stands in its place.
   };
 
   struct HostCall {
