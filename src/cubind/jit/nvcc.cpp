@@ -29,7 +29,7 @@ std::string gcc_arguments(const std::vector<std::string>& arguments) {
 
 void check_nvcc_option(std::string_view option) {
   const auto is_plain = [](unsigned char letter) {
-    return std::isalnum(letter) != 0 || std::string_view("-_=+.,/: ").find(static_cast<char>(letter)) != option.npos;
+    return std::isalnum(letter) != 0 || std::string_view("-_=+.,/: ").find(static_cast<char>(letter)) != std::string::npos;
   };
   if (!std::ranges::all_of(option, is_plain)) {
     throw InvalidArgument("nvcc would give the option ", option, " to a shell; use letters, digits and -_=+.,/:");
