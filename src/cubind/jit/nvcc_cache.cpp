@@ -27,8 +27,11 @@ std::string stamp_of(const fs::path& file) {
 
 std::string compiler_identity(const fs::path& nvcc) {
   const fs::path bin = nvcc.parent_path();
+  const std::vector<fs::path> dirs = program_dirs_setting();
+  std::error_code ignored;
+  const auto gcc = std::ranges::find_if(dirs, [&](const fs::path& dir) { return fs::exists(dir / "gcc", ignored); });
   return concat(stamp_of(nvcc), stamp_of(bin / "ptxas"), stamp_of(bin / "../nvvm/bin/cicc"),
-                stamp_of(find_toolkit_program("gcc").value_or("")), nvcc_variables_setting());
+                gcc != dirs.end() ? stamp_of(*gcc / "gcc") : "", nvcc_variables_setting());
 }
 
 std::string nvcc_key(std::string_view purpose, const Source& source, const Includes& includes, std::string_view suffix,
