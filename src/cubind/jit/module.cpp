@@ -57,7 +57,7 @@ std::vector<std::string> Module::declared_kernels() const {
 
 Kernel Module::compile_launcher(const std::string& name, Arch arch) const {
   if (!source_) throw InvalidArgument(name, " is of PTX or a cubin, which has no host function; launch its kernels");
-  if (arch.is_emulated) throw Unsupported(name, " is host code, which the emulator cannot run; launch its kernels");
+  if (arch.is_emulated) throw Unsupported(name, " is host code, which the emulator cannot run; run it on a GPU");
   return cubind::compile_launcher(*source_, name, arch);
 }
 

@@ -60,7 +60,8 @@ std::shared_ptr<const NvrtcOutput> compile_with_nvcc(const Source& source, const
       concat(kSignatureProbe, symbol_probe(concat("(void*)", kernel, ", ", signature_expression(kernel))));
   const bool adds_lines = arch.is_emulated && !has_option(source, "-G", "--device-debug") &&
                           !has_option(source, "-lineinfo", "--generate-line-info");
-  return cached_nvcc(adds_lines ? "kernel with lines" : "kernel", source, suffix, arch, [&](NvccJob& job) {
+  const std::string purpose = adds_lines ? "kernel with lines in " + join(source.include_dirs, "\n") : "kernel";
+  return cached_nvcc(purpose, source, suffix, arch, [&](NvccJob& job) {
     const auto run = [&](std::vector<std::string> arguments) {
       if (adds_lines) arguments.emplace_back("-lineinfo");
       if (!job.run(std::move(arguments))) throw CompileError(explain_failure(job.log(), source, kernel));

@@ -12,10 +12,10 @@ namespace {
 
 /// The functions are built in, and <cuda/std/cmath> takes far longer to read than most kernels.
 constexpr std::string_view kMathHeader = R"(
-#ifndef INFINITY
 #include <cuda/std/limits>
-#define INFINITY _CUDA_VSTD::numeric_limits<float>::infinity()
-#define NAN _CUDA_VSTD::numeric_limits<float>::quiet_NaN()
+#ifndef INFINITY
+#define INFINITY ::cuda::std::numeric_limits<float>::infinity()
+#define NAN ::cuda::std::numeric_limits<float>::quiet_NaN()
 #endif
 #ifndef HUGE_VAL
 #define HUGE_VAL ::cuda::std::numeric_limits<double>::infinity()
@@ -38,11 +38,35 @@ constexpr std::string_view kMathHeader = R"(
 #endif
 )";
 
+/// <cuda/std/cfloat> has none of these under NVRTC.
+constexpr std::string_view kFloatHeader = R"(
+#ifndef FLT_MAX
+#define FLT_RADIX 2
+#define FLT_MANT_DIG 24
+#define FLT_DIG 6
+#define FLT_MIN_EXP (-125)
+#define FLT_MAX_EXP 128
+#define FLT_EPSILON 0x1p-23f
+#define FLT_TRUE_MIN 0x1p-149f
+#define FLT_MIN 0x1p-126f
+#define FLT_MAX 0x1.fffffep127f
+#define DBL_MANT_DIG 53
+#define DBL_DIG 15
+#define DBL_MIN_EXP (-1021)
+#define DBL_MAX_EXP 1024
+#define DBL_EPSILON 0x1p-52
+#define DBL_TRUE_MIN 0x1p-1074
+#define DBL_MIN 0x1p-1022
+#define DBL_MAX 0x1.fffffffffffffp1023
+#endif
+)";
+
 std::map<std::string, std::string> standard_texts() {
   std::map<std::string, std::string> texts = {
       {"assert.h", ""},
+      {"cfloat", std::string(kFloatHeader)},
       {"cstdio", "namespace std { using ::printf; }\n"},
-      {"float.h", "#include <cuda/std/cfloat>\n"},
+      {"float.h", std::string(kFloatHeader)},
       {"inttypes.h", "#include <cuda/std/cstdint>\n"},
       {"limits.h", "#include <cuda/std/climits>\n"},
       {"math.h", std::string(kMathHeader)},
@@ -53,12 +77,14 @@ std::map<std::string, std::string> standard_texts() {
       {"stdlib.h", ""},
       {"string.h", ""},
   };
-  for (const char* name : {"array", "bit", "cassert", "cfloat", "climits", "cmath", "concepts", "cstddef", "cstdint",
+  for (const char* name : {"array", "bit", "cassert", "climits", "cmath", "concepts", "cstddef", "cstdint",
                            "cstdlib", "cstring", "initializer_list", "limits", "tuple", "type_traits", "utility"}) {
     texts[name] = concat("#include <cuda/std/", name, ">\nnamespace cuda::std {}\n",
                          "namespace std { using namespace ::cuda::std; }\n");
   }
-  texts["cmath"] += "#include <math.h>\n";
+  // libcu++ defines these two again, whatever <math.h> has done.
+  texts["cmath"] = concat("#ifndef CUBIND_CMATH\n#define CUBIND_CMATH\n#undef INFINITY\n#undef NAN\n", texts["cmath"],
+                          "#include <math.h>\n#endif\n");
   return texts;
 }
 
