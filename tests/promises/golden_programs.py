@@ -79,7 +79,9 @@ def other_steps(plan, x, out):
 @cb.op(outputs=lambda x: x)
 def host_calls(plan, x, out):
     _core.add_host_call(plan._plan, "launcher", plan.arch, b"stands for a library", [1], [0.25, plan.sm_count])
-    module = cb.Module("struct Pair { int n; double factor; };\nvoid idle(float*, cudaStream_t, Pair) {}", options="--cudart=shared")
+    module = cb.Module(
+        "struct Pair { int n; double factor; };\nvoid idle(float*, cudaStream_t, Pair) {}", options="--cudart=shared"
+    )
     plan.call(module["idle"], args=(cb.Pointer(out, 1), (plan.sm_count, 1.5)))
 
 

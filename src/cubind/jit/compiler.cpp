@@ -71,7 +71,8 @@ void make_inline_ptx_ascii(std::string& text) {
   }
 }
 
-std::vector<std::string> options_for(const Source& source, Arch arch, CompilerProduct product, bool with_cutlass) {
+std::vector<std::string> options_for(const Source& source, Arch arch, CompilerProduct product,
+                                     const Includes& includes) {
   const bool for_layouts = product == CompilerProduct::kLayouts;
   std::vector<std::string> options = {"--gpu-architecture=" + arch.name()};
   options.emplace_back(product == CompilerProduct::kLtoIr ? "-dlto" : "--ptxas-options=-v");
@@ -84,9 +85,13 @@ std::vector<std::string> options_for(const Source& source, Arch arch, CompilerPr
   if (arch.is_emulated && !for_layouts && !sets({"-G", "--device-debug", "-lineinfo", "--generate-line-info"})) {
     options.emplace_back("-lineinfo");
   }
+  const bool with_cutlass = includes.cutlass == Includes::Cutlass::kFound;
+  // Some functions of CUTLASS have no execution space, like all of cuda.h, and NVRTC refuses host functions.
+  if ((with_cutlass || includes.has_driver_header) &&
+      !sets({"-default-device", "--device-as-default-execution-space"})) {
+    options.emplace_back("-default-device");
+  }
   if (with_cutlass) {
-    // Some functions of CUTLASS have no execution space, and NVRTC refuses host functions.
-    if (!sets({"-default-device", "--device-as-default-execution-space"})) options.emplace_back("-default-device");
     // Otherwise NVRTC makes the names of internal symbols from the process id and the options, precompiling's included.
     if (!sets({"-frandom-seed", "--frandom-seed"})) options.emplace_back("--frandom-seed=1");
   }
@@ -153,7 +158,7 @@ std::shared_ptr<const NvrtcOutput> compile_with_nvrtc(const Source& source, cons
   NvrtcInput input{.text = source.text + std::string(kSignatureProbe),
                    .file_name = std::string(kProgramName),
                    .headers = includes.embedded,
-                   .options = options_for(source, arch, product, includes.cutlass == Includes::Cutlass::kFound),
+                   .options = options_for(source, arch, product, includes),
                    .name_expressions = {kernel, signature_expression(kernel)}};
   if (product == CompilerProduct::kLayouts) {
     input.text = source.text + std::string(kLayoutProbe);

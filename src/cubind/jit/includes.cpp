@@ -98,9 +98,16 @@ class Scanner {
     for (size_t dir = 0; dir < result_.search_dirs.size(); ++dir) {
       try_file(result_.search_dirs[dir], name, dir >= own_dirs_);
     }
-    // CUDA's other headers name these only for the host, and following them all would slow every scan.
-    const bool may_need_it = !parent.in_toolkit || parent.path.filename() == "cuda.h";
-    const EmbeddedFile* standard = may_need_it && !files_by_name_.contains(name) ? standard_header(name) : nullptr;
+    // CUDA's own headers name standard ones only for the host, and following them all would slow every scan.
+    if (!parent.in_toolkit) follow_standard(name, parent);
+  }
+
+  void follow_standard(const std::string& name, const File& parent) {
+    if (name == "cuda.h") {
+      result_.has_driver_header = true;
+      for (const char* needed : {"stdint.h", "stdlib.h"}) follow(needed, false, parent);
+    }
+    const EmbeddedFile* standard = files_by_name_.contains(name) ? nullptr : standard_header(name);
     if (standard == nullptr) return;
     result_.has_standard_headers = true;
     serve(*standard);

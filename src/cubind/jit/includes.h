@@ -20,6 +20,8 @@ struct Includes {
   std::vector<NamedText> embedded;
   /// Whether one of those stands in for a header of C or C++.
   bool has_standard_headers = false;
+  /// Whether the source or a header of its own names cuda.h.
+  bool has_driver_header = false;
   /// Text to give NVRTC in place of files, by name as included. It cannot read a byte order mark, or lines that end in
   /// CR.
   std::map<std::string, std::string> recoded;

@@ -29,7 +29,8 @@ std::string gcc_arguments(const std::vector<std::string>& arguments) {
 
 void check_nvcc_option(std::string_view option) {
   const auto is_plain = [](unsigned char letter) {
-    return std::isalnum(letter) != 0 || std::string_view("-_=+.,/: ").find(static_cast<char>(letter)) != std::string::npos;
+    return std::isalnum(letter) != 0 ||
+           std::string_view("-_=+.,/: ").find(static_cast<char>(letter)) != std::string::npos;
   };
   if (!std::ranges::all_of(option, is_plain)) {
     throw InvalidArgument("nvcc would give the option ", option, " to a shell; use letters, digits and -_=+.,/:");
@@ -103,8 +104,8 @@ bool NvccJob::run(std::vector<std::string> arguments) {
   }
   if (output.succeeded) return true;
   refuse_missing_cutlass(log_, *source_);
-  for (const std::string_view sign : {kWrongNvcc, {"host compiler properties"}, {"unsupported GNU version"},
-                                      {"Unsupported gpu architecture"}}) {
+  for (const std::string_view sign :
+       {kWrongNvcc, {"host compiler properties"}, {"unsupported GNU version"}, {"Unsupported gpu architecture"}}) {
     if (log_.find(sign) == log_.npos) continue;
     throw Unsupported(nvcc_.string(), " cannot be used: ", trim(log_), "\nTo compile host code, ", kNvccWayOut);
   }

@@ -51,7 +51,8 @@ std::shared_ptr<const NvrtcOutput> layouts_from_nvcc(const Source& source, std::
 
 std::shared_ptr<const NvrtcOutput> compile_with_nvcc(const Source& source, const std::string& kernel, Arch arch,
                                                      CompilerProduct product, std::string_view nvrtc_log) {
-  if (product == CompilerProduct::kLayouts) return layouts_from_nvcc(source, "", concat("decltype(", kernel, ")"), arch);
+  if (product == CompilerProduct::kLayouts)
+    return layouts_from_nvcc(source, "", concat("decltype(", kernel, ")"), arch);
   if (product == CompilerProduct::kLtoIr) throw Unsupported(kernel, " has no IR: nvcc compiles it, for its host code");
   if (!has_nvcc() && !is_about_host_functions(nvrtc_log)) {
     throw CompileError(explain_failure(nvrtc_log, source, kernel), "\nIf nvcc would compile this, ", kNvccWayOut);

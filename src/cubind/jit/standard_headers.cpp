@@ -77,8 +77,8 @@ std::map<std::string, std::string> standard_texts() {
       {"stdlib.h", ""},
       {"string.h", ""},
   };
-  for (const char* name : {"array", "bit", "cassert", "climits", "cmath", "concepts", "cstddef", "cstdint",
-                           "cstdlib", "cstring", "initializer_list", "limits", "tuple", "type_traits", "utility"}) {
+  for (const char* name : {"array", "bit", "cassert", "climits", "cmath", "concepts", "cstddef", "cstdint", "cstdlib",
+                           "cstring", "initializer_list", "limits", "tuple", "type_traits", "utility"}) {
     texts[name] = concat("#include <cuda/std/", name, ">\nnamespace cuda::std {}\n",
                          "namespace std { using namespace ::cuda::std; }\n");
   }

@@ -15,7 +15,8 @@ bool needs_version_3(const Plan& plan) {
   const auto is_float = [](const HostCallStep::Argument& argument) { return std::holds_alternative<double>(argument); };
   const auto is_new = [&](const Step& step) {
     const auto* call = std::get_if<HostCallStep>(&step);
-    return call != nullptr && (call->library->kind == Image::Kind::kLauncher || std::ranges::any_of(call->args, is_float));
+    return call != nullptr &&
+           (call->library->kind == Image::Kind::kLauncher || std::ranges::any_of(call->args, is_float));
   };
   return std::ranges::any_of(plan.steps(), is_new) || std::ranges::any_of(plan.alternatives(), needs_version_3);
 }

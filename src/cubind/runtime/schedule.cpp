@@ -165,7 +165,8 @@ void Schedule::add(const HostCallStep& step, const HostFunction* function, const
     } else if (const auto* real = std::get_if<double>(&argument)) {
       call.values.emplace_back(*real);
     } else {
-      for (const PackedArgument::Field& field : as_launch.args.emplace_back(std::get<PackedArgument>(argument)).fields) {
+      for (const PackedArgument::Field& field :
+           as_launch.args.emplace_back(std::get<PackedArgument>(argument)).fields) {
         if (const Pointer* inside = pointer_in(field)) count(*inside);
       }
     }

@@ -57,7 +57,8 @@ int __cudaPopCallConfiguration(Sizes* grid, Sizes* block, size_t* smem_bytes, in
 
 int __cudaLaunchKernel(void* /*kernel*/, Sizes grid, Sizes block, void** args, size_t /*smem_bytes*/, intptr_t stream) {
   const auto* affine = static_cast<const Affine*>(args[3]);
-  std::printf("%u blocks on %ld: %d, %g, %d\n", grid.x, stream, *static_cast<int*>(args[2]), affine->factor, affine->offset);
+  std::printf("%u blocks on %ld: %d, %g, %d\n", grid.x, stream, *static_cast<int*>(args[2]), affine->factor,
+              affine->offset);
   std::fflush(stdout);
   return block.x > 1024 ? 1 : 0;
 }

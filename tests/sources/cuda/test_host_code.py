@@ -40,6 +40,18 @@ def test_such_a_kernel_runs(dtype):
     np.testing.assert_array_equal(jax.jit(by_kernel)(x), 3 * x + 4)
 
 
+def test_the_emulator_runs_it_and_names_its_lines():
+    @cb.op(outputs=lambda x: x)
+    def overruns(plan, x, out):
+        plan.launch(cb.Module.from_file(FILE)["transform<float>"], grid=1, block=32, args=(x, out, 9, (1.0, 0)))
+
+    x = np.arange(300, dtype=np.float32)
+    with cb.emulate("sm_90a"):
+        np.testing.assert_array_equal(by_kernel(x), 3 * x + 4)
+        with pytest.raises(cb.KernelFault, match=f"{FILE}:19"):
+            overruns(x[:8])
+
+
 def test_errors_name_the_file_and_the_line(tmp_path):
     file = tmp_path / "wrong.cu"
     for text, kernel, message in [

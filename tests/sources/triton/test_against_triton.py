@@ -10,6 +10,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+import cubind as cb
 from tests.sources.triton.cases import CASES
 
 
@@ -39,6 +40,12 @@ def test_the_cubin_is_tritons(name, sm, monkeypatch):
     )
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
     assert cubin_in(plan) == tritons_own(CASES[name], "cpu")[0].asm["cubin"]
+
+
+@pytest.mark.parametrize(("name", "arch"), [*((name, "sm_90a") for name in CASES), ("host_descriptors", "sm_80")])
+def test_the_result_in_the_emulator(name, arch):
+    with cb.emulate(arch):
+        np.testing.assert_array_equal(CASES[name].op()(*CASES[name].inputs), CASES[name].expected)
 
 
 @pytest.mark.gpu

@@ -99,8 +99,8 @@ extern "C" __attribute__((visibility("default"))) void cubind_start() {
   static_cast<void>(cudaFuncGetAttributes(&ignored, cubind_described));
 }
 
-#define CUBIND_EXPORT_LAUNCHER(...)                                                                                 \
-  const void* const cubind_described = cubind_launcher::Signature<decltype(__VA_ARGS__)>::kernel();                             \
-  extern "C" __attribute__((visibility("default"))) const char* cubind_launch(void* stream, void** arguments) {     \
+#define CUBIND_EXPORT_LAUNCHER(...)                                                                                   \
+  const void* const cubind_described = cubind_launcher::Signature<decltype(__VA_ARGS__)>::kernel();                   \
+  extern "C" __attribute__((visibility("default"))) const char* cubind_launch(void* stream, void** arguments) {       \
     return cubind_launcher::launch<decltype(__VA_ARGS__)>(__VA_ARGS__, static_cast<cudaStream_t>(stream), arguments); \
   }

@@ -66,12 +66,12 @@ cudaError_t queue_and_wait(const char* call, Queue queue) {
 }  // namespace cubind_launcher
 
 // jit/launcher.cpp finds the names by this macro at the start of a line. `real` is the runtime's own function.
-#define CUBIND_WRAP(name, parameters, ...)           \
-  extern "C" cudaError_t __real_##name parameters;   \
-  extern "C" cudaError_t __wrap_##name parameters {  \
-    using namespace cubind_launcher;                 \
+#define CUBIND_WRAP(name, parameters, ...)            \
+  extern "C" cudaError_t __real_##name parameters;    \
+  extern "C" cudaError_t __wrap_##name parameters {   \
+    using namespace cubind_launcher;                  \
     [[maybe_unused]] const auto real = __real_##name; \
-    __VA_ARGS__;                                     \
+    __VA_ARGS__;                                      \
   }
 
 // clang-format off
