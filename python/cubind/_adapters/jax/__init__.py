@@ -61,6 +61,10 @@ class JaxAdapter(Adapter):
             deserialize_auxdata=read_static,
         )
 
+    def open_node(self, value: Any) -> tuple[list[Any], Any] | None:
+        children, node = jax.tree.flatten(value, is_leaf=lambda each: each is not value)
+        return None if len(children) == 1 and children[0] is value else (children, node)
+
     @contextlib.contextmanager
     def emulating(self, setting: str) -> Iterator[None]:
         with _emulation(setting), faults.as_kernel_faults():

@@ -20,7 +20,8 @@ void note_package_dirs() {
 }
 
 void add_host_call(Plan& plan, std::string name, const std::string& arch, const nb::bytes& library,
-                   const std::vector<int>& buffers, const Iterable<std::variant<Expr, double>>& numbers) {
+                   const std::vector<int>& buffers, const Iterable<std::variant<Expr, double>>& numbers,
+                   const std::vector<int>& workspaces) {
   note_package_dirs();
   HostCallStep step{
       .name = std::move(name),
@@ -33,6 +34,7 @@ void add_host_call(Plan& plan, std::string name, const std::string& arch, const 
       step.args.emplace_back(to_expr(number, "a size"));
     }
   }
+  for (const int index : workspaces) step.args.emplace_back(Pointer{index, 0, plan.buffer(index).dtype});
   plan.add_step(std::move(step));
 }
 
@@ -52,7 +54,8 @@ auto cached_parts(const nb::bytes& key, const nb::typed<nb::callable, Iterable<n
 
 void bind_host_calls(nb::module_& module) {
   note_package_dirs();
-  module.def("add_host_call", add_host_call);
+  module.def("add_host_call", add_host_call, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+             nb::arg("workspaces") = std::vector<int>());
   module.def("add_launcher_call", [](Plan& plan, const Module& source, const std::string& name, const DeviceInfo& gpu,
                                      const std::vector<Argument>& args) {
     plan.call(without_gil([&] { return source.compile_launcher(name, gpu.arch); }), args);
