@@ -47,6 +47,7 @@ nav:
       - getting-started/tutorial.md
   - Guides:
       - Your own kernels:
+          - guides/from-torch.md
           - guides/writing-ops.md
           - guides/other-kernels.md
           - guides/cutedsl.md
@@ -72,6 +73,7 @@ nav:
       - guides/deploying.md
       - Skill for coding agents:
           - agent-skills/cubind/SKILL.md
+          - agent-skills/cubind/references/by-hand.md
           - agent-skills/cubind/references/contracts.md
           - agent-skills/cubind/references/kernel-kinds.md
   - Reference:
@@ -94,6 +96,7 @@ nav:
       - internals/paged-kernels.md
       - internals/ring.md
       - internals/mxfp8-kernels.md
+      - internals/recording.md
       - internals/tools.md
       - internals/formats.md
       - internals/measuring.md

@@ -34,13 +34,18 @@ class Needs:
 
 
 NEEDS = {
-    "cudnn_attention.py": Needs(("cudnn",), hopper=True, gpu=True),
+    "cudnn_attention.py": Needs(("cudnn", "torch"), hopper=True, gpu=True),
+    "cudnn_nsa.py": Needs(("cudnn", "torch"), hopper=True, gpu=True),
     "cute_gemm.py": Needs(("cutlass_library",), hopper=True),
     "export.py": Needs(("flatbuffers",)),
+    "fla_delta_rule.py": Needs(("fla", "torch"), gpu=True),
+    "flash_attention.py": Needs(("flash_attn",), gpu=True),
     "flax_top_k.py": Needs(("flax", "optax")),
+    "liger_swiglu.py": Needs(("liger_kernel",)),
     "mxfp8_perplexity.py": Needs(("torch", "transformers")),
     "mxfp8_training.py": Needs(("flax", "optax")),
     "pytorch.py": Needs(("torch",)),
+    "quack_norm.py": Needs(("quack",), hopper=True, gpu=True),
     "tma.py": Needs(hopper=True),
     "triton_softmax.py": Needs(("triton",)),
 }

@@ -1,35 +1,46 @@
-"""cuDNN Frontend's Hopper block-sparse attention as a differentiable JAX op, checked against cubind's own.
+"""cuDNN Frontend's block-sparse attention as a differentiable JAX op. Its two passes are separate functions.
 
-It needs an H100, cubind[cutedsl] and nvidia-cudnn-frontend. The op is in python/cubind/_bench/peers/cudnn_sparse, since
-`cubind bench attention` times it too. That folder uses only public names: copy it to start an op of your own.
+It needs a Hopper GPU, cubind[from-torch,cutedsl] and nvidia-cudnn-frontend.
 """
 
 import jax
 import jax.numpy as jnp
 
 import cubind as cb
-from cubind._bench.peers import cudnn_sparse
 
-q, k, v = jax.random.normal(jax.random.key(0), (3, 1, 4, 1024, 128), jnp.bfloat16)
+forward = cb.from_torch("cudnn.block_sparse_attention:block_sparse_attention_forward")
+backward = cb.from_torch("cudnn.block_sparse_attention:block_sparse_attention_backward")
+
+
+def pull_back(saved, cotangents, **options):
+    (q, k, v, indices), results = saved
+    found = backward(cotangents["o_tensor"], q, k, v, results["o_tensor"], results["lse_tensor"], indices, **options)
+    return found["dq_tensor"], found["dk_tensor"], found["dv_tensor"], None
+
+
+forward.defvjp(lambda *inputs, **options: (results := forward(*inputs, **options), (inputs, results)), pull_back)
+
 # Each block of 128 queries sees three random blocks of keys.
-indices = jnp.sort(jax.random.uniform(jax.random.key(1), (1, 4, 8, 8)).argsort()[..., :3])
-counts = jnp.full((1, 4, 8), 3)
+indices = jnp.sort(jax.random.uniform(jax.random.key(1), (1, 2, 8, 8)).argsort()[..., :3])
+inputs = tuple(jax.random.normal(jax.random.key(0), (3, 1, 2, 1024, 128), jnp.bfloat16))
 
 
-def theirs(q, k, v):
-    return cudnn_sparse.attention(q, k, v, indices, counts, block=128, full_rows=True)
+def recorded(q, k, v):
+    return forward(q, k, v, indices, sparse_block_size=128)["o_tensor"]
 
 
-def ours(q, k, v):
-    return cb.attention(q, k, v, cb.BlockMask(indices, counts, block_size=128), layout="bhsd")
+def expected(q, k, v):
+    return cb.attention(q, k, v, cb.BlockMask(indices, jnp.full((1, 2, 8), 3), block_size=128), layout="bhsd")
 
 
-def results(attend):
-    gradient = jax.grad(lambda *qkv: jnp.square(attend(*qkv).astype(jnp.float32)).sum(), argnums=(0, 1, 2))
-    return jnp.stack([jax.jit(attend)(q, k, v), *jax.jit(gradient)(q, k, v)]).astype(jnp.float32)
+def run(attend):
+    """The result, and the three gradients."""
+    out, pull_back = jax.vjp(attend, *inputs)
+    return jnp.stack([out, *pull_back(out)]).astype(jnp.float32)
 
 
-for name, got, expected in zip(("out", "dq", "dk", "dv"), results(theirs), results(ours), strict=True):
-    error = jnp.linalg.norm(got - expected) / jnp.linalg.norm(expected)
-    print(f"{name} differs by {error:.2%}")
-    assert error < 0.01
+if __name__ == "__main__":
+    got, want = jax.jit(lambda: (run(recorded), run(expected)))()
+    error = jnp.linalg.norm(got - want) / jnp.linalg.norm(want)
+    print(f"the result and the gradients differ from cubind's own by {error:.2%}")
+    assert error < 0.02

@@ -24,6 +24,7 @@ from cubind._ops.attention.block_mask import BlockMask
 from cubind._ops.attention.paged import paged_attention
 from cubind._ops.attention.ring import ring_attention
 from cubind._ops.attention.sparse import attention
+from cubind._recording.op import from_torch
 from cubind._tools.autotune import autotune
 from cubind._tools.check import check
 from cubind._tools.check.report import CheckReport
@@ -62,6 +63,7 @@ __all__ = [
     "emulate",
     "explain",
     "flax",
+    "from_torch",
     "maximum",
     "minimum",
     "mxfp8",

@@ -14,7 +14,7 @@ from cubind._calls import watching
 from cubind._op.user_invocation import UserInvocation
 from tests.manual.pages import blocks
 
-OPTIONAL = ("cupy", "cutlass", "flax", "safetensors", "torch", "torchao", "transformers")
+OPTIONAL = ("cupy", "cutlass", "flash_attn", "flax", "safetensors", "torch", "torchao", "transformers")
 NEEDS_GPU = "needs a GPU"
 NOT_EMULATED = ("cutedsl.md", "From `cutlass.jax`", "Export", "6. Train")
 """Pages and sections. A launcher is host code, an emulated program cannot be exported, and training takes too long."""
@@ -81,6 +81,8 @@ class Reader:
             try:
                 exec(code, names)
             except (cb.Unsupported, NotImplementedError) as error:
+                if missing := re.search(r"No module named '(\w+)", str(error)):  # In the process that records.
+                    raise ModuleNotFoundError(name=missing[1]) from error
                 if not (cannot_finish and re.search("GPU|driver|does not run on|for platform cpu", str(error))):
                     raise
                 return

@@ -38,7 +38,7 @@ def folder(tmp_path, monkeypatch, request):
     if not request.config.getoption("gpu"):
         monkeypatch.setenv("CUBIND_ARCH", "sm_90a")
     yield
-    for name in [name for name in sys.modules if name.startswith(("gather", "dsl_launcher"))]:
+    for name in [name for name in sys.modules if name.startswith(("gather", "gated", "dsl_launcher"))]:
         del sys.modules[name]
 
 
@@ -62,12 +62,21 @@ def test_each_file_is_run_here():
 
 
 def test_the_commands(device):
-    commands = [shlex.split(line) for block in blocks(SKILL / "SKILL.md", "sh") for line in block.code.splitlines()]
+    shown = [*blocks(SKILL / "SKILL.md", "sh"), *blocks(SKILL / "references/by-hand.md", "sh")]
+    commands = [shlex.split(line) for block in shown for line in block.code.splitlines()]
     doctor, inspect, check = commands
     assert cubind(*doctor[1:], "--help").status == 0  # It has tests of its own.
     assert "gather_rows<8>" in cubind(*inspect[1:]).out
     assert "OK: no fault" in cubind(*check[1:]).out
     assert list(Path("bug-report").glob("*.py"))
+
+
+def test_the_short_way(device, capsys):
+    need("torch", "triton")
+    run("try_gated.py")  # It imports "gated.py".
+    assert "gate_kernel(x, gate, out, 1500" in capsys.readouterr().out.replace("operand0", "x").replace(
+        "operand1", "gate"
+    )
 
 
 def test_the_repro(device):

@@ -35,8 +35,9 @@ def test_no_layer_is_imported_by_a_string():
 
 
 def test_one_file_has_the_private_names_of_pytorch():
+    """But for the process that records, which patches it."""
     private = re.compile(r"\b(torch(\.\w+)*|forward_ad)\._[A-Za-z]|from torch\S* import _")
-    assert [path.name for path, text in sources("_bench") if private.search(text)] == ["private.py"]
+    assert [path.name for path, text in sources("_bench", "child") if private.search(text)] == ["private.py"]
 
 
 @pytest.mark.parametrize(("module", "name"), PUBLIC, ids=lambda value: getattr(value, "__name__", value))

@@ -40,11 +40,15 @@ class TopK:
     def counts(self) -> NDArray[np.int32]:
         return np.full((1, self.heads, self.blocks), self.kept, np.int32)
 
-    def token_mask(self) -> NDArray[np.bool_]:
-        """[1, heads, tokens, tokens]."""
+    def block_mask(self) -> NDArray[np.bool_]:
+        """[1, heads, blocks, blocks]."""
         seen = np.zeros((1, self.heads, self.blocks, self.blocks), bool)
         np.put_along_axis(seen, self.indices(), True, axis=-1)
-        return seen.repeat(self.block, axis=2).repeat(self.block, axis=3)
+        return seen
+
+    def token_mask(self) -> NDArray[np.bool_]:
+        """[1, heads, tokens, tokens]."""
+        return self.block_mask().repeat(self.block, axis=2).repeat(self.block, axis=3)
 
 
 def forward_flops(visible_pairs: int, dim: int) -> float:

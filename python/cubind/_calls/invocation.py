@@ -29,6 +29,8 @@ class Invocation(abc.ABC):
     name: str
     reference: Callable[..., Sequence[Array]] | None = None
     """Computes the outputs with the framework's own operations."""
+    original: Callable[[Sequence[Array]], list[Array]] | None = None
+    """Runs on the card what the op was made from, for NumPy inputs and outputs."""
     shared: frozenset[int] = frozenset()
     """The inputs to which `mapped` adds no dimension. If vmap maps one of them, it has to loop."""
     aliased: frozenset[int] = frozenset()

@@ -159,7 +159,7 @@ class _Writer(pickle.Pickler):
         return _kept_at, (len(self.kept) - 1,)
 
     def _of_function(self, function: types.FunctionType) -> Any:
-        names = sorted(_names_in(function.__code__))
+        names = sorted(names_in(function.__code__))
         self._names_read.update(names)
         cells = {}
         for at, cell in enumerate(function.__closure__ or ()):
@@ -190,8 +190,8 @@ def _functions_of(member: Any) -> Any:
     return member.__func__ if isinstance(member, staticmethod | classmethod) else member
 
 
-def _names_in(code: types.CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names_in(item) for item in code.co_consts if isinstance(item, types.CodeType)))
+def names_in(code: types.CodeType) -> set[str]:
+    return set(code.co_names).union(*(names_in(item) for item in code.co_consts if isinstance(item, types.CodeType)))
 
 
 def _blank_function(model: types.FunctionType) -> types.FunctionType:

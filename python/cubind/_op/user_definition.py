@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from cubind import _core
 from cubind._base.errors import InvalidArgument
+from cubind._base.spec import Array
 from cubind._calls.invocation import Placement
 from cubind._calls.knobs import Config, Knobs
 from cubind._op.structure import Structure
@@ -30,6 +31,10 @@ class Definition:
     knob_defaults: Config = dataclasses.field(default_factory=dict)
     placed: Callable[[list[Any], list[Any]], tuple[PlanFunction, Placement]] | None = None
     """From the specs of the inputs and outputs: where XLA should put them, and the plan function that relies on it."""
+    takes_shards: bool = True
+    """False if it plans only for known sizes, so that XLA has to give it whole arrays."""
+    original: Callable[[Sequence[Array]], list[Array]] | None = None
+    """As `Invocation.original`."""
 
     def names(self, count: int) -> list[str]:
         """Of the first operands, even of those that the plan function takes as `*args`."""

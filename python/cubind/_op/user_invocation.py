@@ -33,6 +33,7 @@ class UserInvocation(Invocation):
         knobs = Attributes(op.name, {name: x for name, x in attributes.items() if name in op.knobs and x is not None})
         super().__init__(op.name, (op, self._attributes.key, knobs.key, inputs))
         self.config = knobs.values()
+        self.original = op.original
         if signature := op.signature_for(inputs):
             self.shared = frozenset(signature.shared_inputs)
         if op.aliases:
@@ -50,7 +51,7 @@ class UserInvocation(Invocation):
 
     def splits(self, inputs: Sequence[Spec]) -> list[_core.Split]:
         signature = self._op.signature and self._op.signature_for(self.inputs, self.result_structure(inputs))
-        return signature.splits(self._operands(inputs)) if signature else []
+        return signature.splits(self._operands(inputs)) if signature and self._op.takes_shards else []
 
     def mapped(self) -> Invocation | None:
         signature = self._op.signature

@@ -131,14 +131,14 @@ def start_python(
     return subprocess.Popen(command, env=variables, stderr=subprocess.STDOUT, **streams)
 
 
-def _end_with_parent() -> None:
+def end_with_parent() -> None:
     """Even while a kernel hangs."""
     os.read(0, 1)
     os._exit(0)
 
 
 def serve(channel: str) -> None:
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    threading.Thread(target=end_with_parent, daemon=True).start()
     connection, held, action = multiprocessing.connection.Connection(int(channel)), None, "hold"
     while action != "exit":
         action, function, args = connection.recv()

@@ -1,14 +1,10 @@
 """Ops on CuTe DSL, each with inputs and a reference. CI lowers the programs that the card runs."""
 
-import functools
-
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import cubind as cb
-from cubind._bench.peers import cudnn_sparse
 from cubind._sources.cutedsl.cache import is_installed
 from cubind.cutedsl import TensorSpec
 
@@ -59,27 +55,6 @@ def whole_numbers(*shape):
     return lambda seed: (np.random.default_rng(seed).integers(-99, 99, shape).astype(np.float32),)
 
 
-def attention_inputs(block, full_rows, seed):
-    rng, rows, width = np.random.default_rng(seed), 1024 // block, 3
-    arrays = [rng.standard_normal((2, 2, 1024, 128), np.float32).astype(jnp.bfloat16) for _ in range(4)]
-    indices = np.sort(rng.random((2, 2, rows, rows)).argsort()[..., :width]).astype(np.int32)
-    return *arrays, indices, rng.integers(width if full_rows else 0, width + 1, (2, 2, rows), np.int32)
-
-
-def with_gradients(attend, q, k, v, d_out, indices, counts):
-    out, pull_back = jax.vjp(lambda *qkv: attend(*qkv, indices, counts), q, k, v)
-    return out, *pull_back(d_out)
-
-
-def attention_case(block, full_rows, **knobs):
-    def ours(q, k, v, indices, counts):
-        return cb.attention(q, k, v, cb.BlockMask(indices, counts, block_size=block), layout="bhsd")
-
-    theirs = functools.partial(cudnn_sparse.attention, block=block, full_rows=full_rows, **knobs)
-    functions = [functools.partial(with_gradients, attend) for attend in (theirs, ours)]
-    return *functions, functools.partial(attention_inputs, block, full_rows)
-
-
 SMALL = {
     "scale": (lambda x: scale(x, factor=2.0), lambda x: x * 2, whole_numbers(1000)),
     "gradient": (jax.grad(lambda x: (scale(x, factor=2.0) * x).sum()), lambda x: x * 4, whole_numbers(1000)),
@@ -87,12 +62,6 @@ SMALL = {
     "prologue": (sum_rows, lambda x: x.sum(0), whole_numbers(300, 64)),
     "mode": (lambda x: transpose(x, factor=1.0), lambda x: x.T, whole_numbers(24, 40)),
     "layout": (relayout, relayout_reference, whole_numbers(3, 5, 7)),
-}
-ATTENTION = {
-    "block128": attention_case(128, True),
-    "block128-ragged-buckets": attention_case(128, False, bucket_blocks=4),
-    "block64-paired": attention_case(64, True, paired=True),
-    "block64-ragged": attention_case(64, False),
 }
 
 

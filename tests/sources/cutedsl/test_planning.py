@@ -9,7 +9,7 @@ import pytest
 import cubind as cb
 from cubind.cutedsl import TensorSpec
 from tests import ROOT
-from tests.sources.cutedsl.programs import ATTENTION, SMALL, like, lower, needs_dsl, scale, triple
+from tests.sources.cutedsl.programs import SMALL, like, lower, needs_dsl, scale, stacked, triple
 from tests.support.stand_in_driver import run_python
 
 pytestmark = needs_dsl
@@ -23,12 +23,6 @@ def hopper(monkeypatch):
     monkeypatch.setenv("CUBIND_ARCH", "sm_90a")
 
 
-def test_the_vendors_attention_lowers_with_its_gradient():
-    pytest.importorskip("cudnn")
-    function, _, inputs = ATTENTION["block128"]
-    assert lower(function, *inputs(0)).count("custom_call @cubind_plan_v1") == 2
-
-
 def test_the_example_runs_on_the_cpu_and_lowers():
     pytest.importorskip("cutlass")
     example = runpy.run_path(str(ROOT / "examples" / "cutedsl_scale.py"))
@@ -36,10 +30,9 @@ def test_the_example_runs_on_the_cpu_and_lowers():
 
 
 def test_shards_need_no_gathering():
-    pytest.importorskip("cudnn")
     mesh = jax.make_mesh((2,), ("batch",), (jax.sharding.AxisType.Auto,))
-    function, _, inputs = ATTENTION["block128"]
-    sharded = jax.device_put(inputs(0), jax.NamedSharding(mesh, jax.P("batch")))
+    function, _, inputs = SMALL["gradient"]
+    sharded = jax.device_put(stacked(inputs), jax.NamedSharding(mesh, jax.P("batch")))
     calls = [line for line in lower(function, *sharded).splitlines() if "@cubind_plan_v1" in line]
     assert len(calls) == 2 and all("sharding_rule" in call for call in calls)
 

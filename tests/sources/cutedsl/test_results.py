@@ -8,21 +8,15 @@ import numpy as np
 import pytest
 
 import cubind as cb
-from tests.sources.cutedsl.programs import ATTENTION, SMALL, lower, needs_dsl, scale, stacked, sum_rows
+from tests.sources.cutedsl.programs import SMALL, lower, scale, stacked, sum_rows
 from tests.support.saved import needs_dsl_or_saved
 
 pytestmark = needs_dsl_or_saved
 
-CASES = SMALL | ATTENTION
-
 
 def assert_matches(results, expected):
     for result, want in zip(jax.tree.leaves(results), jax.tree.leaves(expected), strict=True):
-        # Each side rounds to bfloat16, whose step is at most 2**-7 of a value, both midway and at the end.
-        tolerance = 0 if want.dtype == np.float32 else 2**-6
-        result, want = np.asarray(result, np.float32), np.asarray(want, np.float32)
-        assert np.abs(result - want).max() <= tolerance * np.abs(want).max()
-        assert np.linalg.norm(result - want) <= tolerance / 2 * np.linalg.norm(want)
+        np.testing.assert_array_equal(result, want)
 
 
 @pytest.mark.saves
@@ -41,9 +35,9 @@ def test_an_attribute_is_compiled_in(for_hopper):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", [*SMALL, *(pytest.param(name, marks=needs_dsl) for name in ATTENTION)])
+@pytest.mark.parametrize("name", SMALL)
 def test_jit_and_replays_with_collections_in_between(name):
-    function, reference, inputs = CASES[name]
+    function, reference, inputs = SMALL[name]
     function, reference = jax.jit(function), jax.jit(reference)
     for seed in range(3):
         assert_matches(function(*inputs(seed)), reference(*inputs(seed)))
@@ -51,9 +45,9 @@ def test_jit_and_replays_with_collections_in_between(name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", [*SMALL, pytest.param("block128", marks=needs_dsl)])
+@pytest.mark.parametrize("name", SMALL)
 def test_vmap(name):
-    function, reference, inputs = CASES[name]
+    function, reference, inputs = SMALL[name]
     assert_matches(jax.jit(jax.vmap(function))(*stacked(inputs)), jax.jit(jax.vmap(reference))(*stacked(inputs)))
 
 

@@ -12,7 +12,6 @@ import pytest
 
 import cubind as cb
 from cubind import _core
-from cubind._bench.peers import cudnn_sparse
 from cubind._calls import knobs as _knobs
 from cubind._op.library import LibraryOp
 from tests import ROOT
@@ -241,23 +240,6 @@ def test_only_the_first_plan_function_gets_knobs(monkeypatch):
     assert cb.explain(picky, X).ops[0].other_backends["picky"] == "no blocks of 64"
     assert cb.explain(picky, X, block=7).ops[0].other_backends["picky"] == "no blocks of 7"
     assert picky(np.ones(2), block=32).tolist() == [1, 1]
-
-
-def test_the_cudnn_example_gets_its_knobs_from_the_table(tuning_dir, monkeypatch):
-    launched = {}
-
-    def launch(plan, name, args, **constants):
-        launched[name] = constants
-
-    monkeypatch.setattr(cudnn_sparse, "_launch", launch)
-    q, lse = cb.Spec((1, 2, 512, 128), "bfloat16"), cb.Spec((1, 2, 512), "float32")
-    inputs = (q, q, q, cb.Spec((1, 2, 8, 2), "int32"), cb.Spec((1, 2, 8), "int32"), q, lse, q)
-    options = {"block": 64, "scale": 0.1, "full_rows": True, "stages": None, "bucket_blocks": None, "paired": None}
-    problem = cb.explain(cudnn_sparse.backward, *inputs, **options).ops[0].problem
-    assert (launched["invert_mask"]["bucket_blocks"], "pair_blocks" in launched) == (384, False)
-    (tuning_dir / "sm_90a.json").write_text(table_text((problem, "backward", {"bucket_blocks": 64, "paired": "True"})))
-    cudnn_sparse.backward.plan(*inputs, **options)
-    assert launched["pair_blocks"] == {"bucket_blocks": 64}
 
 
 def test_fields_that_cubind_does_not_know_survive_every_rewrite(tuning_dir, tmp_path):

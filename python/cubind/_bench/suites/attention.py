@@ -1,4 +1,4 @@
-"""Attention in useful TFLOP/s, beside FlexAttention and cuDNN Frontend on the same mask and dense cuDNN."""
+"""Attention in useful TFLOP/s, beside FlashAttention-4, FlexAttention and cuDNN Frontend, and dense cuDNN."""
 
 import concurrent.futures
 import dataclasses
@@ -16,7 +16,7 @@ import cubind as cb
 from cubind._bench.case import OURS, Case, Config, Contestant, Options, ours
 from cubind._bench.jax_replay import jax_replay, random_array
 from cubind._bench.jobs import Job
-from cubind._bench.peers import cudnn_sparse
+from cubind._bench.peers import cudnn_sparse, flash_attention
 from cubind._bench.top_k import TopK, forward_flops
 from cubind._tools.timer import Replay, sets_to_rotate
 
@@ -30,13 +30,14 @@ class Problem:
     pattern: TopK | None = None
     causal: bool = False
     deterministic: bool = False
+    is_short: bool = False
 
     @property
     def name(self) -> str:
         if self.pattern:
             mask = f"block{self.pattern.block}-dim{self.dim}-density{self.pattern.density:.3f}"
         else:
-            mask = f"{'causal' if self.causal else 'full'}-dim{self.dim}"
+            mask = f"{'causal' if self.causal else 'full'}-dim{self.dim}{'-short' * self.is_short}"
         return f"{mask}-{'deterministic' if self.deterministic else 'backward' if self.backward else 'forward'}"
 
     @property
@@ -60,6 +61,8 @@ def cases(options: Options) -> Iterator[Case]:
         yield _case(Problem(heads, tokens, dim, backward, causal=causal), options)
     for dim, backward in ((72, False), (72, True), (96, False), (96, True), (192, False), (256, False)):
         yield _case(Problem(heads, tokens, dim, backward), options)
+    for (dim, causal), backward in itertools.product(((128, True), (256, False)), (False, True)):
+        yield _case(Problem(heads, min(tokens, 4096), dim, backward, causal=causal, is_short=True), options)
     for block, density in ((128, 0.5), (128, 0.125), (64, 0.125)):
         yield _case(Problem(heads, tokens, 128, True, TopK(heads, tokens, block, density), deterministic=True), options)
     for block, dim in ((128, 128), (64, 128), (128, 64)):
@@ -111,16 +114,28 @@ def _in_cubind(problem: Problem, config: Config | None) -> Replay:
 
 def cudnn_frontend(q: Any, k: Any, v: Any, mask: Any) -> Any:
     block = q.shape[2] // mask.indices.shape[2]
-    return cudnn_sparse.attention(q, k, v, mask.indices, mask.counts, block=block, full_rows=True)
+    return cudnn_sparse.attention(q, k, v, mask.indices, block=block)
 
 
 def in_jax(problem: Problem, attend: Callable[..., Any]) -> Replay:
     """The mask is an argument of the program, so whatever is derived from it is derived in every call."""
     mask = block_mask(problem.pattern) if problem.pattern else None
-    if not problem.backward:
-        return jax_replay(attend, [(q, k, v, mask) for q, k, v, _ in problem.inputs()])
+    return _replay(attend, problem.inputs(), mask, problem.backward)
+
+
+def _in_flash_attention(problem: Problem) -> Replay:
+    """It gets the layout that it prefers, and the lists for its backward pass ready-made."""
+    inputs = [[x.swapaxes(1, 2) for x in arrays] for arrays in problem.inputs()]
+    lists = jax.device_put(flash_attention.block_lists(problem.pattern)) if problem.pattern else None
+    attend = functools.partial(flash_attention.attention, causal=problem.causal)
+    return _replay(attend, inputs, lists, problem.backward)
+
+
+def _replay(attend: Callable[..., Any], inputs: list[list[jax.Array]], mask: Any, backward: bool) -> Replay:
+    if not backward:
+        return jax_replay(attend, [(q, k, v, mask) for q, k, v, _ in inputs])
     save = jax.jit(functools.partial(_pull_back, attend))
-    saved = [(save(q, k, v, mask), cotangent) for q, k, v, cotangent in problem.inputs()]
+    saved = [(save(q, k, v, mask), cotangent) for q, k, v, cotangent in inputs]
     return jax_replay(lambda pull_back, cotangent: pull_back(cotangent), saved)
 
 
@@ -145,6 +160,9 @@ def _case(problem: Problem, options: Options) -> Case:
         return Case(problem.name, contestants, "TFLOP/s", rounds=5)
     dense = dataclasses.replace(problem, pattern=None)
     contestants.append(Contestant("cuDNN, dense", functools.partial(_in_torch, dense), dense.flops, baseline=True))
+    if problem.pattern is None or (problem.pattern.block, problem.dim) == (128, 128):
+        build = functools.partial(_in_flash_attention, problem)
+        contestants.append(Contestant("FlashAttention-4", build, problem.flops))
     if problem.pattern:
         arguments = (problem.heads, problem.tokens, problem.pattern.block, problem.dim)
         job = Job("cubind._bench.peers.torch_attention", "compile_flex", arguments)

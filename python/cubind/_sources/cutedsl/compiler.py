@@ -53,7 +53,7 @@ def compile_launcher(
     def body(stream: Any, arguments: Sequence[Any]) -> None:
         sizes = iter(arguments[len(views) :])
         tensors = [_argument(*pair, sizes, convention) for pair in zip(views, arguments, strict=False)]
-        launcher(stream, *convention.arrange(tensors), **constants)
+        launcher(stream, *convention.arrange([*tensors, *sizes]), **constants)
         module = ir.InsertionPoint.current.block.owner.operation.parent
         functions = [op for op in module.regions[0].blocks[0].operations if op.operation.name == "func.func"]
         launches = [launch for function in functions for launch in _launches(function)]
@@ -69,6 +69,7 @@ def compile_launcher(
 
     pointers = [_pointer(dtype, view.alignment_bytes, view.form) for dtype, view in zip(types, views, strict=True)]
     sizes = [cutlass.Int32(0) for view in views if not view.static for _ in view.factors]
+    sizes += [cutlass.Int64(0) for _ in range(convention.number_count)]
     with tempfile.TemporaryDirectory(prefix="cubind-", dir=_temporary_folder()) as folder:
         code, library = Path(folder, "launch.o"), Path(folder, "launch.so")
         options += f" --enable-tvm-ffi --gpu-arch {arch} --keep-ptx --keep-cubin --dump-dir {shlex.quote(folder)}"

@@ -80,6 +80,8 @@ class Convention:
     """Makes its arguments of them."""
     like_cutlass_jax: bool = False
     """Strides have 64 bits, bool is `Boolean`, and the launcher need launch no kernel."""
+    number_count: int = 0
+    """The call has this many 64-bit integers after the sizes, and `arrange` gets them after the tensors."""
 
 
 def is_spec(value: Any) -> bool:

@@ -236,6 +236,13 @@ class CallCheck:
     def _expect(self, inputs: Sequence[Array]) -> list[Array] | None:
         if self._cpu_call is not None:
             return frameworks.load("numpy").call(self._invocation.on_cpu(), inputs)
+        if self._invocation.original is not None and not _core.why_no_gpu():
+            try:
+                outputs = self._invocation.original(inputs)
+                self.section.notes.append("it is compared with the function itself, in PyTorch")
+                return outputs
+            except Unsupported as error:
+                self.section.notes.append(str(error))
         return None if self._invocation.reference is None else self._run_reference(inputs)
 
     def _run_reference(self, inputs: Sequence[Array]) -> list[Array]:
