@@ -94,6 +94,7 @@ nav:
       - internals/paged-kernels.md
       - internals/ring.md
       - internals/mxfp8-kernels.md
+      - internals/emulator.md
       - internals/tools.md
       - internals/formats.md
       - internals/measuring.md

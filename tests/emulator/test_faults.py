@@ -46,7 +46,10 @@ FAULTS = {
         r"out of bounds in kernel: thread \(127, 0, 0\) of block \(0, 0, 0\) reads 4 bytes at byte 512 of x \(512 bytes\)",
     ),
     "far-before-a-buffer": ("out[at - faulty * 100000000] = 1;  // here", r"writes 4 bytes at byte -3999\d+ of out"),
-    "null": ("(faulty ? nullptr : out)[at] = 1;  // here", r"the address 0x\w+, which is in no buffer"),
+    "null": (
+        "reinterpret_cast<float*>(size_t(out) >> 60 * faulty)[at] = 1;  // here",
+        r"the address 0x\w+, which is in no buffer",
+    ),
     "past-a-shared-array": (
         "__shared__ float next[128]; next[at] = 1; tile[at + faulty] = x[at];  // here\n"
         "__syncthreads(); out[at] = tile[1 + at / 2] + next[at / 2];",

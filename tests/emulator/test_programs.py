@@ -23,7 +23,7 @@ def run(device):
         @cb.op(outputs=lambda x: out or x)
         def op(plan, x, out):
             plan.fill(out, 0)
-            plan.launch(module["kernel"], args=(x, out), **{"grid": 1, "block": len(x)} | shape)
+            plan.launch(module["kernel"], args=(x, out), **{"grid": 1, "block": x.shape[0]} | shape)
 
         if device == "cuda":
             return on_card(op, [x])
@@ -38,20 +38,24 @@ def run(device):
 
 
 LIBM = {
-    **{name: getattr(math, name) for name in "exp expm1 log log2 log1p sin cos tan atan sinh tanh asinh".split()},
-    **{name: getattr(math, name) for name in "sqrt cbrt erf erfc floor".split()},
-    "tgamma": math.gamma,
-    "[](auto x) { return pow(x, -x); }": lambda x: x**-x,
-    "[](auto x) { return sin(x * 1099511627776); }": lambda x: math.sin(x * 2**40),
-    "[](auto x) { return fmod(x * 4096, decltype(x)(3)); }": lambda x: math.fmod(x * 4096, 3),
+    **{
+        f"{name}(x)": getattr(math, name)
+        for name in "exp expm1 log log2 log1p sin cos tan atan sinh tanh asinh".split()
+    },
+    **{f"{name}(x)": getattr(math, name) for name in "sqrt cbrt erf erfc floor".split()},
+    "tgamma(x)": math.gamma,
+    "pow(x, -x)": lambda x: x**-x,
+    "sin(x * 1099511627776)": lambda x: math.sin(x * 2**40),
+    "fmod(x * 4096, x - x + 3)": lambda x: math.fmod(x * 4096, 3),
 }
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("float", np.float32), ("double", np.float64)])
 def test_libm(run, name, dtype):
-    calls = "".join(f"out[{row * 64} + threadIdx.x] = {call}(x[threadIdx.x]);\n" for row, call in enumerate(LIBM))
+    calls = "".join(f"out[{row * 64} + threadIdx.x] = {call};\n" for row, call in enumerate(LIBM))
     x = rng.uniform(0.01, 8, 64).astype(dtype)
-    got = run(f"__global__ void kernel(const {name}* x, {name}* out) {{ {calls} }}", x, cb.Spec((len(LIBM), 64), dtype))
+    source = f"__global__ void kernel(const {name}* all, {name}* out) {{ const {name} x = all[threadIdx.x]; {calls} }}"
+    got = run(source, x, cb.Spec((len(LIBM), 64), dtype))
     assert_allclose(got, [[call(float(each)) for each in x] for call in LIBM.values()], rtol=10 * np.finfo(dtype).eps)
 
 

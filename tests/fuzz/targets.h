@@ -24,12 +24,14 @@ struct Target {
 std::vector<Target> archive_targets();
 /// What compilers read and write.
 std::vector<Target> code_targets();
+/// PTX, which is also run.
+std::vector<Target> emulator_targets();
 /// What people write.
 std::vector<Target> text_targets();
 
 inline std::vector<Target> all_targets() {
   std::vector<Target> all;
-  for (const auto& some : {archive_targets(), code_targets(), text_targets()}) {
+  for (const auto& some : {archive_targets(), code_targets(), emulator_targets(), text_targets()}) {
     all.insert(all.end(), some.begin(), some.end());
   }
   return all;
