@@ -18,6 +18,9 @@ struct Target {
 /// Takes the attribute "plan", a serialized Plan. The results are its outputs, then its scratch.
 Target gpu_target();
 
+/// The same, but XLA never records it in a graph, so its host code runs each time.
+Target unrecorded_gpu_target();
+
 /// Takes the attribute "call", a serialized Call.
 Target cpu_target();
 
