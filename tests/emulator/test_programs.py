@@ -132,6 +132,20 @@ def test_cub_block_primitives(run):
     assert_array_equal(run(source, x, block=96), [sums.sum(), *sums[1:]])
 
 
+def test_cooperative_groups_larger_and_smaller_than_a_warp(run):
+    source = r"""
+    #include <cooperative_groups.h>
+    #include <cooperative_groups/reduce.h>
+    namespace cg = cooperative_groups;
+    __global__ void kernel(const int* x, int* out) {
+      const auto block = cg::this_thread_block();
+      const int own = x[threadIdx.x], large = cg::reduce(cg::tiled_partition<64>(block), own, cg::plus<int>());
+      out[threadIdx.x] = large * cg::reduce(cg::tiled_partition<4>(block), own, cg::greater<int>());
+    }"""
+    x = rng.integers(0, 99, 128, np.int32)
+    assert_array_equal(run(source, x), x.reshape(2, 64).sum(1).repeat(64) * x.reshape(32, 4).max(1).repeat(4))
+
+
 def test_lanes_meet_from_different_branches_and_without_those_that_have_left(run):
     source = r"""
     __global__ void kernel(const int* x, int* out) {

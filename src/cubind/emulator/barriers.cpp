@@ -5,6 +5,8 @@
 
 namespace cubind::emulator {
 
+constexpr int kMbarrierBytes = 8;
+
 void NamedBarrier::arrive(Warp& warp, Mask lanes, int threads, bool waits, Mask ayes, const Finish* finish) {
   if (arrived_warps_ > 0 && threads != threads_ && threads != 0 && threads_ != 0) {
     fail(warp, first_lane(lanes), Fault::kMisuse,
@@ -75,21 +77,9 @@ void ClusterBarrier::settle(Cluster& cluster) {
   cluster.note_progress();
 }
 
-namespace {
-
-constexpr int kMbarrierBytes = 8;
-
-Place mbarrier_place(Warp& warp, int lane, Space space, uint64_t address, int use) {
-  const Place place = Access(warp, space, use).claim(lane, address, kMbarrierBytes, kMbarrierBytes);
-  if (place.block == nullptr) fail(warp, lane, Fault::kMisuse, "uses an mbarrier that is not in shared memory");
-  return place;
-}
-
-}  // namespace
-
 Mbarrier& Mbarrier::at(Warp& warp, int lane, Space space, uint64_t address) {
   // To the checker this is a read, which must follow the initialization.
-  const Place place = mbarrier_place(warp, lane, space, address, kStrong);
+  const Place place = Access(warp, space, kStrong).claim(lane, address, kMbarrierBytes, kMbarrierBytes);
   const auto found = warp.cluster.mbarriers.find(place.address);
   if (found == warp.cluster.mbarriers.end()) {
     fail(warp, lane, Fault::kMisuse,
@@ -104,8 +94,9 @@ void Mbarrier::initialize(Warp& warp, int lane, Space space, uint64_t address, u
   }
   const uint64_t image = arrivals;
   Access(warp, space, kWrites).store(lane, address, &image, kMbarrierBytes);
-  const auto [found, is_new] =
-      warp.cluster.mbarriers.try_emplace(mbarrier_place(warp, lane, space, address, kStrong).address);
+  address = to_generic(space, address);
+  if (window_of(address) != kSharedWindow) fail(warp, lane, Fault::kMisuse, "puts an mbarrier outside shared memory");
+  const auto [found, is_new] = warp.cluster.mbarriers.try_emplace(address);
   Mbarrier& barrier = found->second;
   if (is_new) barrier.agent = warp.cluster.new_agent();
   barrier.first_epoch_ = barrier.epoch;

@@ -50,6 +50,9 @@ void Cluster::add_block(int rank, int64_t shared_bytes) {
   };
   for (const SharedVariable& variable : grid.program.shared) allot(variable.extent);
   allot({grid.program.dynamic_shared_offset, grid.sizes.smem_bytes});
+  if (std::ranges::count(grid.program.presets, &group_scratch, &Preset::special) == 0) return;
+  std::fill_n(block.states.begin() + kGroupScratch.offset, kGroupScratch.bytes, ByteState::kWritten);
+  std::fill_n(block.memory.begin() + kGroupScratch.offset, kGroupScratch.bytes, std::byte{0});
 }
 
 Agent Cluster::helper(Helper kind, int warp) const {

@@ -90,7 +90,7 @@ void WarpOrder::fence_proxy(Mask lanes, Time now) {
 void WarpOrder::meet(Mask lanes, Mask alive, Time end) {
   if (!is_enabled_) return;
   const bool is_whole = lanes == alive;
-  if (is_whole) met_ = exchanged_ = end;
+  if (is_whole) met_ = end;
   if (is_whole && views_.size() == 1) return;
   Gathering all;
   release(lanes, all, end);

@@ -54,7 +54,7 @@ class WarpOrder {
 
   [[nodiscard]] const Knowledge& of(int lane) const;
   /// Whether the warp has come together since one of its lanes made this access.
-  [[nodiscard]] bool has_met_since(Time time, bool was_write) const { return time < (was_write ? met_ : exchanged_); }
+  [[nodiscard]] bool has_met_since(Time time) const { return time < met_; }
 
   void release(Mask lanes, Gathering& to, Time now);
   void acquire(Mask lanes, const Knowledge& from);
@@ -65,8 +65,6 @@ class WarpOrder {
   void fence_proxy(Mask lanes, Time now);
   /// Orders the accesses of these lanes before `end` among them.
   void meet(Mask lanes, Mask alive, Time end);
-  /// A shuffle is no barrier, but the loads of the whole warp that came before it are over.
-  void exchange(Time now) { exchanged_ = now; }
 
  private:
   struct View {
@@ -82,7 +80,6 @@ class WarpOrder {
   bool is_enabled_;
   std::vector<View> views_;
   Time met_ = 0;
-  Time exchanged_ = 0;
 };
 
 }  // namespace cubind::emulator

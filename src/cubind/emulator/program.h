@@ -41,6 +41,8 @@ using Special = uint64_t (*)(const Warp& warp, int lane);
 /// Null for any other name.
 Special special_register(std::string_view name);
 uint64_t shared_base(const Warp& warp, int lane);
+/// The address of kGroupScratch.
+uint64_t group_scratch(const Warp& warp, int lane);
 
 /// A row that holds `special + value` from the start.
 struct Preset {
@@ -53,6 +55,9 @@ struct Extent {
   int64_t offset = 0;
   int64_t bytes = 0;
 };
+
+/// Zeroed shared memory in the driver's first KiB, where cooperative groups keep the barriers of tiles above a warp.
+inline constexpr Extent kGroupScratch = {256, 288};
 
 /// Each function has rows of its own, which a recursive call saves. Its parameters are in its frame of local memory.
 struct Routine {

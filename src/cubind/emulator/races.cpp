@@ -41,7 +41,7 @@ class RaceCheck {
       return known_.has_acquired && old.time < warp_.cluster.grid.released_until[old.cluster].load();
     }
     if (old.agent == access.thread || known_.done.covers(old.agent, old.time)) return true;
-    return old.agent / kWarpLanes == warp_.index && warp_.order.has_met_since(old.time, (old.use & kWrites) != 0);
+    return old.agent / kWarpLanes == warp_.index && warp_.order.has_met_since(old.time);
   }
 
   /// Empties the old trace if the access stands for it from now on.

@@ -63,6 +63,7 @@ const SpecialTable* special_table() {
       {"%cluster_nctarank", [](const Warp& warp, int) -> Value { return grid_of(warp).cluster_blocks; }},
       {"%is_explicit_cluster", [](const Warp& warp, int) -> Value { return grid_of(warp).cluster_blocks > 1 ? 1 : 0; }},
       {"%dynamic_smem_size", [](const Warp& warp, int) -> Value { return grid_of(warp).sizes.smem_bytes; }},
+      {"%reserved_smem_offset_1", group_scratch},
       {"%envreg1", [](const Warp& warp, int) { return grid_barrier(warp) >> 32; }},
       {"%envreg2", [](const Warp& warp, int) { return grid_barrier(warp); }},
   };
@@ -86,5 +87,7 @@ Special special_register(std::string_view name) {
 }
 
 uint64_t shared_base(const Warp& warp, int /*lane*/) { return static_cast<uint64_t>(warp.block.rank) << kRankShift; }
+
+uint64_t group_scratch(const Warp& warp, int lane) { return shared_base(warp, lane) + kGroupScratch.offset; }
 
 }  // namespace cubind::emulator

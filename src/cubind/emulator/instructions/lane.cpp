@@ -38,7 +38,8 @@ void meet_for(Warp& warp, const Collective& own) {
     if (!has_lane(offers.members[lane], lane)) fail(warp, lane, Fault::kMisuse, "is not in its own mask of lanes");
     met |= (offers.members[lane] & ~arrived) == 0 ? only_lane(lane) : 0;
   }
-  if (met == warp.alive) warp.order.exchange(warp.now());
+  // PTX does not promise that a shuffle orders memory, but the hardware does it, and cooperative groups rely on it.
+  if (offers.members[first_lane(arrived)] == warp.alive && met == warp.alive) warp.order.meet(met, met, warp.now());
   own.finish(warp, warp.active & met, offers);
   for (auto& [lanes, other] : warp.at_collectives) {
     other->finish(warp, lanes & met, offers);
