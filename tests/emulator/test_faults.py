@@ -88,9 +88,10 @@ FAULTS = {
     ),
     "one-warp-of-many-readers": (
         FILLED + "out[at] = tile[0];  // there\n"
-        'if (at < 96 || !faulty) asm volatile("bar.sync 1, %0;" ::"r"(faulty ? 96 : 128) : "memory");\n'
+        'if (at < 64 || !faulty) asm volatile("bar.sync 1, %0;" ::"r"(faulty ? 64 : 96) : "memory");\n'
         "if (at == 0) *static_cast<volatile float*>(tile) = -1;  // here",
         "data race",
+        {"block": 96},
     ),
     "two-blocks": (
         "if (at == 0) faulty ? void(*out += 1) : void(atomicAdd(out, 1));  // here",

@@ -14,26 +14,29 @@ class RaceCheck {
         changes_nothing_(changes_nothing) {}
 
   void word(const Trace& access, uint64_t address, std::span<Trace> traces) {
-    Trace* victim = nullptr;
-    int highest = -1;
+    Trace* empty = nullptr;
     for (Trace& old : traces) {
       // Shared memory passes from cluster to cluster with its traces.
       if (is_shared_ && old.cluster != access.cluster) old.bytes = 0;
       if (old.bytes != 0) compare(access, address, old);
-      const int rank = old.bytes == 0 ? kEmpty : dispensability(access, old);
-      if (rank > highest || (rank == highest && access.time % 2 == 0))
-        std::tie(victim, highest) = std::pair(&old, rank);
+      if (old.bytes == 0) empty = &old;
     }
-    *victim = access;
+    (empty != nullptr ? *empty : most_dispensable(access, traces)) = access;
   }
 
  private:
-  static constexpr int kEmpty = 3;
-
-  /// Other warps' reads and all writes are the likeliest to show a race.
-  static int dispensability(const Trace& access, const Trace& old) {
-    if ((old.use & kWrites) != 0) return 0;
-    return old.thread / kWarpLanes == access.thread / kWarpLanes ? 2 : 1;
+  /// Writes, and one read of each warp, are the likeliest to show a race.
+  static Trace& most_dispensable(const Trace& access, std::span<Trace> traces) {
+    Trace* chosen = &traces[access.time % traces.size()];
+    for (Trace& old : traces) {
+      if ((old.use & kWrites) != 0) continue;
+      const auto is_of_its_warp = [&](const Trace& other) {
+        return &other != &old && (other.use & kWrites) == 0 && other.thread / kWarpLanes == old.thread / kWarpLanes;
+      };
+      if (is_of_its_warp(access) || std::ranges::any_of(traces, is_of_its_warp)) return old;
+      if ((chosen->use & kWrites) != 0) chosen = &old;
+    }
+    return *chosen;
   }
 
   [[nodiscard]] bool is_before(const Trace& old, const Trace& access) const {
