@@ -10,6 +10,8 @@
 #include "cubind/jit/diagnostics.h"
 #include "cubind/jit/includes.h"
 #include "cubind/jit/layouts.h"
+#include "cubind/jit/nvcc.h"
+#include "cubind/jit/nvcc_kernels.h"
 #include "cubind/jit/precompiled.h"
 #include "cubind/jit/signature.h"
 #include "cubind/jit/source_tokens.h"
@@ -19,6 +21,8 @@ namespace {
 
 constexpr Format kKeyFormat = {.magic = "cubind-key\n", .version = 2, .title = "cache key"};
 constexpr size_t kMaxNameBytes = 65536;
+/// The one name in the entry of a source that NVRTC cannot compile, which is kept so that it need not fail again.
+constexpr std::string_view kLeftToNvcc = "(nvcc)";
 
 bool is_one_line(std::string_view text) { return text.find_first_of(std::string_view("\n\r\0", 3)) == text.npos; }
 
@@ -67,7 +71,8 @@ void make_inline_ptx_ascii(std::string& text) {
   }
 }
 
-std::vector<std::string> options_for(const Source& source, Arch arch, CompilerProduct product, bool with_cutlass) {
+std::vector<std::string> options_for(const Source& source, Arch arch, CompilerProduct product,
+                                     const Includes& includes) {
   const bool for_layouts = product == CompilerProduct::kLayouts;
   std::vector<std::string> options = {"--gpu-architecture=" + arch.name()};
   options.emplace_back(product == CompilerProduct::kLtoIr ? "-dlto" : "--ptxas-options=-v");
@@ -81,9 +86,13 @@ std::vector<std::string> options_for(const Source& source, Arch arch, CompilerPr
   if (arch.is_emulated && !for_layouts && !sets({"-G", "--device-debug", "-lineinfo", "--generate-line-info"})) {
     options.emplace_back("-lineinfo");
   }
+  const bool with_cutlass = includes.cutlass == Includes::Cutlass::kFound;
+  // Some functions of CUTLASS have no execution space, like all of cuda.h, and NVRTC refuses host functions.
+  if ((with_cutlass || includes.has_driver_header) &&
+      !sets({"-default-device", "--device-as-default-execution-space"})) {
+    options.emplace_back("-default-device");
+  }
   if (with_cutlass) {
-    // Some functions of CUTLASS have no execution space, and NVRTC refuses host functions.
-    if (!sets({"-default-device", "--device-as-default-execution-space"})) options.emplace_back("-default-device");
     // Otherwise NVRTC makes the names of internal symbols from the process id and the options, precompiling's included.
     if (!sets({"-frandom-seed", "--frandom-seed"})) options.emplace_back("--frandom-seed=1");
   }
@@ -115,13 +124,16 @@ NvrtcOutput run_compiler(const NvrtcInput& input, const Source& source, const In
   return precompile ? run_nvrtc_precompiled(input, source, includes) : run_nvrtc(input);
 }
 
+/// A plain mistake in device code is not worth a second compiler's seconds.
+bool may_need_nvcc(std::string_view log, const Includes& includes) {
+  const auto says = [&](std::string_view words) { return log.find(words) != log.npos; };
+  if (says("invalid value for --gpu-architecture")) return false;
+  return includes.has_standard_headers || is_about_host_functions(log) || says("open source file") ||
+         says("identifier \"cuda") || says("unrecognized option") || says("<<<");
+}
+
 [[noreturn]] void report_failure(NvrtcInput input, std::string log, const Source& source, const Includes& includes,
                                  Arch arch) {
-  const auto lacks = [&](const char* folder) { return log.find(concat("open source file \"", folder)) != log.npos; };
-  if (includes.cutlass == Includes::Cutlass::kMissing && (lacks("cute/") || lacks("cutlass/"))) {
-    throw Unsupported(source.file, " includes CuTe or CUTLASS, whose headers are not installed; run ",
-                      "pip install 'cubind[cutlass]', or set CUBIND_CUTLASS_PATH to a checkout of CUTLASS");
-  }
   if (log.find("invalid value for --gpu-architecture") != std::string::npos) {
     throw Unsupported("NVRTC ", nvrtc_info().major, ".", nvrtc_info().minor, " cannot compile for ", arch.name(),
                       "; if that card exists, upgrade the package nvidia-cuda-nvrtc");
@@ -139,6 +151,48 @@ NvrtcOutput run_compiler(const NvrtcInput& input, const Source& source, const In
     }
   }
   throw CompileError(explain_failure(log, source, kernel));
+}
+
+std::shared_ptr<const NvrtcOutput> compile_with_nvrtc(const Source& source, const std::string& kernel, Arch arch,
+                                                      CompilerProduct product) {
+  Includes includes = scan_includes(source);
+  NvrtcInput input{.text = source.text + std::string(kSignatureProbe),
+                   .file_name = std::string(kProgramName),
+                   .headers = includes.embedded,
+                   .options = options_for(source, arch, product, includes),
+                   .name_expressions = {kernel, signature_expression(kernel)}};
+  if (product == CompilerProduct::kLayouts) {
+    input.text = source.text + std::string(kLayoutProbe);
+    input.name_expressions = {layout_expression(kernel)};
+  }
+  for (const auto& [name, text] : includes.recoded) input.headers.push_back({name.c_str(), text.c_str()});
+  // Line information has the paths of the user's headers, which the key otherwise leaves out.
+  const bool has_paths = arch.is_emulated && product != CompilerProduct::kLayouts && !source.include_dirs.empty();
+  const std::string key =
+      has_paths ? digest_of(cache_key(input, includes) + join(source.include_dirs, "\n")) : cache_key(input, includes);
+  for (const auto& dir : includes.search_dirs) input.options.push_back("-I" + dir.string());
+  const auto compile = [&] {
+    NvrtcOutput output = run_compiler(input, source, includes);
+    if (!output.succeeded) refuse_missing_cutlass(output.log, source);
+    if (!output.succeeded && may_need_nvcc(output.log, includes)) {
+      return NvrtcOutput{.succeeded = true, .log = output.log, .lowered_names = {std::string(kLeftToNvcc)}};
+    }
+    if (!output.succeeded && product == CompilerProduct::kLayouts) return NvrtcOutput{.succeeded = true};
+    if (!output.succeeded) report_failure(input, output.log, source, includes, arch);
+    return output;
+  };
+  if (includes.complete) {
+    try {
+      return cached(key, [&] {
+        NvrtcOutput output = compile();
+        if (scan_includes(source).digest != includes.digest) throw HeadersChanged();
+        return output;
+      });
+    } catch (const HeadersChanged&) {
+      includes.complete = false;
+    }
+  }
+  return std::make_shared<const NvrtcOutput>(compile());
 }
 
 }  // namespace
@@ -164,45 +218,19 @@ Source checked_source(Source source) {
   return source;
 }
 
+void check_function_name(const std::string& name) {
+  if (trim(name).empty() || !is_one_line(name) || name.size() > kMaxNameBytes) {
+    throw InvalidArgument("\"", name.substr(0, 80), "\" is not a kernel's name; pass one such as scale<float>");
+  }
+}
+
 std::shared_ptr<const NvrtcOutput> compile_source(const Source& source, const std::string& kernel, Arch arch,
                                                   CompilerProduct product) {
-  if (trim(kernel).empty() || !is_one_line(kernel) || kernel.size() > kMaxNameBytes) {
-    throw InvalidArgument("\"", kernel.substr(0, 80), "\" is not a kernel's name; pass one such as scale<float>");
-  }
-  Includes includes = scan_includes(source);
-  NvrtcInput input{.text = source.text + std::string(kSignatureProbe),
-                   .file_name = std::string(kProgramName),
-                   .headers = includes.embedded,
-                   .options = options_for(source, arch, product, includes.cutlass == Includes::Cutlass::kFound),
-                   .name_expressions = {kernel, signature_expression(kernel)}};
-  if (product == CompilerProduct::kLayouts) {
-    input.text = source.text + std::string(kLayoutProbe);
-    input.name_expressions = {layout_expression(kernel)};
-  }
-  for (const auto& [name, text] : includes.recoded) input.headers.push_back({name.c_str(), text.c_str()});
-  // Line information has the paths of the user's headers, which the key otherwise leaves out.
-  const bool has_paths = arch.is_emulated && product != CompilerProduct::kLayouts && !source.include_dirs.empty();
-  const std::string key =
-      has_paths ? digest_of(cache_key(input, includes) + join(source.include_dirs, "\n")) : cache_key(input, includes);
-  for (const auto& dir : includes.search_dirs) input.options.push_back("-I" + dir.string());
-  const auto compile = [&] {
-    NvrtcOutput output = run_compiler(input, source, includes);
-    if (!output.succeeded && product == CompilerProduct::kLayouts) return NvrtcOutput{.succeeded = true};
-    if (!output.succeeded) report_failure(input, output.log, source, includes, arch);
-    return output;
-  };
-  if (includes.complete) {
-    try {
-      return cached(key, [&] {
-        NvrtcOutput output = compile();
-        if (scan_includes(source).digest != includes.digest) throw HeadersChanged();
-        return output;
-      });
-    } catch (const HeadersChanged&) {
-      includes.complete = false;
-    }
-  }
-  return std::make_shared<const NvrtcOutput>(compile());
+  check_function_name(kernel);
+  auto output = compile_with_nvrtc(source, kernel, arch, product);
+  if (output->lowered_names.empty() || output->lowered_names.front() != kLeftToNvcc) return output;
+  if (product == CompilerProduct::kLayouts && !has_nvcc()) return output;
+  return compile_with_nvcc(source, kernel, arch, product, output->log);
 }
 
 }  // namespace cubind
