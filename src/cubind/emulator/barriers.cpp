@@ -36,6 +36,8 @@ void NamedBarrier::settle(Warp& warp) {
   Cluster& cluster = warp.cluster;
   const auto known = std::make_shared<Knowledge>(std::move(std::exchange(released_, {}).sum()));
   for (const Warp& each : cluster.warps_of(block)) {
+    // Exiting counts as arriving, except that a barrier with a count does not wait for a whole warp to do so.
+    if (threads_ != 0 && each.alive == 0) continue;
     for (const int lane : Lanes(~each.alive)) known->done.raise(each.thread(lane), cluster.now);
   }
   for (const Waiter& waiter : waiters_) {
