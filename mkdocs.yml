@@ -97,6 +97,7 @@ nav:
       - internals/ring.md
       - internals/mxfp8-kernels.md
       - internals/recording.md
+      - internals/emulator.md
       - internals/tools.md
       - internals/formats.md
       - internals/measuring.md
