@@ -83,6 +83,11 @@ def with_kept_state(x):
     return scale(double_in_place(_kept.setdefault("state", torch.zeros_like(x))))
 
 
+def with_replaced_state(x):
+    _kept["last"] = scale(_kept.get("last", x))
+    return scale(_kept["last"])
+
+
 def many_ops(x, rows):
     """Views, fills, copies, constants, indexing, reductions and ops in place, between launches."""
     padded = torch.full((x.shape[0] + 2, x.shape[1]), 0.5, device=x.device)

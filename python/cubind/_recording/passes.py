@@ -105,10 +105,11 @@ class Passes:
 
     @functools.cached_property
     def _backward_op(self) -> Op:
-        gradient = self._gradient()
+        gradient, saved_specs = self._gradient(), self.recording(with_gradient=True).forward.output_specs
 
         def program(trees: Any, config: Config | None) -> Program:
-            if (tuned := self._gradient(config)).saved != gradient.saved:
+            tuned, forward = self._gradient(config), self.recording(config=config, with_gradient=True).forward
+            if (tuned.saved, forward.output_specs) != (gradient.saved, saved_specs):
                 raise Unsupported("with this config it needs other tensors of the forward pass")
             return tuned.backward
 

@@ -56,7 +56,7 @@ class Host:
             with contextlib.suppress(Exception):
                 importlib.import_module(name)
         try:
-            with modes.recording():
+            with modes.recording(is_importing=True):
                 snapshot.import_modules(request.snapshot)
                 fusion.flush()
         except (Exception, SystemExit, tape.Refusal) as error:  # It ends this process, whose imports are half done.
@@ -96,7 +96,7 @@ def _record(request: Request, folder: Path) -> None:
     known = set(sys.modules)
     outcome: Any = None
     try:
-        with modes.recording():
+        with modes.recording(is_importing=True):
             contents = snapshot.restore(request.snapshot)
         outcome = passes.record(request, *contents)
     except tape.Refusal:

@@ -15,6 +15,7 @@ from cubind._recording.child import fusion, native, tape
 from cubind._recording.program import MAX_CONSTANT_BYTES, Constant, Zero
 
 aten = torch.ops.aten
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _ALLOCATING = {aten.empty, aten.empty_strided, aten.empty_like, aten.new_empty, aten.new_empty_strided}
 _ZEROED = {aten.zeros, aten.zeros_like, aten.new_zeros}
 _TO_HOST = {"cpu", "item", "numpy", "tolist", "__array__", "__repr__", "__format__", "__reduce_ex__"}
@@ -41,7 +42,9 @@ def note_custom_ops() -> None:
 
 
 @contextlib.contextmanager
-def recording() -> Iterator[None]:
+def recording(is_importing: bool = False) -> Iterator[None]:
+    """A module may draw random numbers on the host while it is imported."""
+    _Ops.is_importing = is_importing
     with _Functions(), _Ops():
         yield
 
@@ -137,6 +140,8 @@ def _uploaded(host: torch.Tensor) -> torch.Tensor:
 
 
 class _Ops(TorchDispatchMode):
+    is_importing = False
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         """That would import it, which takes seconds."""
@@ -148,15 +153,19 @@ class _Ops(TorchDispatchMode):
             kwargs = kwargs or {}
             tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
             is_factory = not tensors and is_own and not _Functions.is_on_host
-            if not (is_factory or any(map(tape.allocation_of, tensors)) or _names_the_gpu(kwargs.get("device"))):
+            is_on_host = not (is_factory or any(map(tape.allocation_of, tensors)) or _names_the_gpu(kwargs.get("device")))
+            is_composite = is_own and func.has_kernel_for_dispatch_key(_COMPOSITE)
+            if torch.Tag.nondeterministic_seeded in func.tags and not (is_composite or (is_on_host and self.is_importing)):
+                tape.refuse(f"it draws random numbers ({func}), and an op is pure; pass them in")
+            if is_on_host:
                 body = None if is_own else _body_of(func)
                 if body is None:
                     return func(*args, **kwargs)
             elif not is_own:
                 body = _body_of(func) or tape.refuse(f"it calls {func}, whose kernel is native code")
-            elif func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+            elif is_composite:
                 with self:
-                    return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+                    return func._op_dk(_COMPOSITE, *args, **kwargs)
             else:
                 return _on_device(func, args, kwargs)
         with _Functions(), self:
@@ -174,6 +183,8 @@ def _on_device(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return None
     if kind in (aten.resize_, aten.resize_as_):
         tape.refuse(f"it calls {op}; allocate the tensor at its full size")
+    if kind in (aten._conj, aten._neg_view):
+        tape.refuse(f"it calls {op}, whose result is not what its memory holds; work on torch.view_as_real of it")
     if op.is_view or torch.Tag.inplace_view in op.tags or kind in (aten._unsafe_view, aten.is_same_size):
         return fusion.view(op, args, kwargs)
     if kind in _ALLOCATING | _ZEROED and "out" not in kwargs:
@@ -187,8 +198,6 @@ def _on_device(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return True
     if torch.Tag.data_dependent_output in op.tags or (kind is aten.copy_ and not tape.allocation_of(args[0])):
         tape.refuse(_READS_DATA.format(op))
-    if torch.Tag.nondeterministic_seeded in op.tags:
-        tape.refuse(f"it draws random numbers ({op}), and an op is pure; pass them in")
     if _Functions.is_autocast:
         tape.refuse(f"it calls {op} under autocast; cast the tensors yourself")
     args, kwargs = tree_map(_from_host, (args, kwargs))

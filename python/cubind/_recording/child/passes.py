@@ -40,10 +40,12 @@ def _refuse_state(kept: set[int], call: Callable[[], Recording]) -> None:
         call()
     except tape.Refusal:
         tape.refusals.clear()  # For using what is kept.
+    gc.collect()
+    replaced = {index for index in kept if tape.allocations[index].storage.expired()}
     for entry in tape.entries[start:]:
-        if entry.written & kept:
+        if entry.written & kept or entry.used & replaced:
             raise Unsupported(
-                f"{entry.name} writes to a tensor that is kept between calls, and an op is pure; "
+                f"{entry.name} uses a tensor that is kept between calls and changes, and an op is pure; "
                 "allocate it in each call, or make it an argument"
             )
 
@@ -133,9 +135,8 @@ class _Run:
                     f"no recorded step writes its result {at}, {spec}; leave out a result that is not computed"
                 )
             is_own = index in written or (index >= max(first_own, self._first_allocation) and index not in self._specs)
-            if not (is_own and tape.is_whole(result) and self._specs.get(index, spec) == spec) or index in map(
-                _index, outputs
-            ):
+            fits = tape.is_whole(result) and self._specs.get(index, spec) == spec
+            if not (is_own and fits) or index in map(_index, outputs):
                 result = result.detach().clone(memory_format=torch.contiguous_format)
             outputs.append(result)
             self._specs[_index(result)] = spec
