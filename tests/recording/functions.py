@@ -1,5 +1,7 @@
 """Small PyTorch functions on Triton kernels, as a user's own module has them."""
 
+import random
+
 import torch
 import triton
 import triton.language as tl
@@ -96,3 +98,28 @@ def many_ops(x, rows):
     first, second = padded.t().chunk(2)
     gaps = torch.cat([first.abs().sqrt(), second.sigmoid()]) - torch.arange(6, device=x.device) * torch.arange(3).sum()
     return {"sums": gaps.sum(0), "picked": (padded[rows.long()].cumsum(-1), None), "largest": x.max(1).values}
+
+
+def random_program(x, *, seed, launch=scale):
+    """Views, ops, writes and launches in a random order, on square tensors that share memory."""
+    rng, tensors, n = random.Random(seed), [x.clone(), x + 1], len(x)
+    for _ in range(14):
+        a, b, row = rng.choice(tensors), rng.choice(tensors), rng.randrange(n)
+        match rng.randrange(8):
+            case 0:
+                tensors.append(a.t())
+            case 1:
+                tensors.append(a[row].expand(n, n))
+            case 2:
+                tensors.append(a - b)
+            case 3:
+                tensors.append(a.amax(0) + b.flip(0))
+            case 4:
+                tensors.append(launch(a))
+            case 5:
+                tensors.append(a.unbind(1)[row][None] * torch.ones_like(b))
+            case 6 if 0 not in a.stride():
+                a[row].add_(b[:, row].clone())
+            case 7 if 0 not in a.stride():
+                a[:, row:].zero_()
+    return tuple(tensors[-5:])

@@ -53,6 +53,15 @@ def test_pytorchs_own_ops_with_their_gradients(anywhere):
     assert_allclose(jax.jit(jax.grad(lambda x: total(op(x, rows))))(X), tensor.grad, rtol=1e-4, atol=1e-3)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_random_programs(seed, device):
+    """In a small tile, Triton's spare threads load what another writes in place, and drop it. That counts as a race."""
+    x = np.random.default_rng(seed).integers(-9, 9, (6, 6)).astype(np.float32)
+    expected = functions.random_program(torch.tensor(x), seed=seed, launch=lambda x: 2 * x.contiguous())
+    with cb.emulate("sm_90a" if device == "cpu" else None, sm_count=132, check_races=False):
+        assert_array_equal(cb.from_torch(functions.random_program)(jnp.asarray(x), seed=seed), torch.stack(expected))
+
+
 def test_a_backward_pass_may_write_over_its_cotangent(anywhere):
     op = cb.from_torch(lambda x: functions.Square.apply(functions.triple(x)))
     cotangent = jnp.asarray(X[::-1])

@@ -153,9 +153,13 @@ class _Ops(TorchDispatchMode):
             kwargs = kwargs or {}
             tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
             is_factory = not tensors and is_own and not _Functions.is_on_host
-            is_on_host = not (is_factory or any(map(tape.allocation_of, tensors)) or _names_the_gpu(kwargs.get("device")))
+            is_on_host = not (
+                is_factory or any(map(tape.allocation_of, tensors)) or _names_the_gpu(kwargs.get("device"))
+            )
             is_composite = is_own and func.has_kernel_for_dispatch_key(_COMPOSITE)
-            if torch.Tag.nondeterministic_seeded in func.tags and not (is_composite or (is_on_host and self.is_importing)):
+            if torch.Tag.nondeterministic_seeded in func.tags and not (
+                is_composite or (is_on_host and self.is_importing)
+            ):
                 tape.refuse(f"it draws random numbers ({func}), and an op is pure; pass them in")
             if is_on_host:
                 body = None if is_own else _body_of(func)
