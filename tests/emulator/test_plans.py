@@ -138,3 +138,14 @@ def test_a_fault_names_the_file_and_line_of_each_copy_of_a_source(tmp_path):
         assert "store.cuh:4" in str(caught.value)
         assert f"{tmp_path / name}:3".replace('"', "?") in str(caught.value)
     assert _core.cache_stats()["compilations"] == compilations
+
+
+def test_only_the_emulators_build_has_its_macro():
+    telling = cb.Module("""
+__global__ void add_one(const float* x, float* out, int n) {
+#ifdef CUBIND_EMULATED
+  if (threadIdx.x < n) out[threadIdx.x] = 7;
+#endif
+}""")
+    assert_array_equal(add_one_from(telling)(X), 7)
+    assert "st.global" not in telling["add_one"].compile("sm_90a").ptx

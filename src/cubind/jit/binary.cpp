@@ -48,6 +48,7 @@ Binary::Binary(std::string name, std::string symbol, std::shared_ptr<const Image
 }
 
 Binary Binary::compile(std::shared_ptr<const Source> source, const std::string& name, Arch arch, Author author) {
+  if (arch.is_emulated) source = std::make_shared<const Source>(source_to_emulate(*source));
   auto output = compile_source(*source, name, arch, CompilerProduct::kCubin);
   const ImageContents contents = read_cubin(output->cubin);
   const auto entry = contents.kernels.find(output->lowered_names.at(0));

@@ -27,7 +27,7 @@ Module module_of(const EmbeddedFile& file) {
 std::shared_ptr<const Image> emulated_twin(std::string_view op_folder, Arch arch) {
   const auto file = std::ranges::find(embedded_portable_sources(), concat(op_folder, ".cu"), &EmbeddedFile::name);
   // A compilation is cached under one kernel's name, and this one serves all the others.
-  const Source source{.text = concat(file->bytes, "__global__ void portable_kernels() {}\n")};
+  const Source source = source_to_emulate({.text = concat(file->bytes, "__global__ void portable_kernels() {}\n")});
   arch.is_emulated = true;
   return image_to_emulate(compile_source(source, "portable_kernels", arch, CompilerProduct::kPtx)->ptx, source, arch);
 }

@@ -39,6 +39,11 @@ std::string_view number_of_source(std::string_view ptx) {
 
 }  // namespace
 
+Source source_to_emulate(Source source) {
+  source.defines.emplace("CUBIND_EMULATED", "1");
+  return source;
+}
+
 std::shared_ptr<const Image> image_to_emulate(std::string_view ptx, const Source& source, Arch arch) {
   const std::string_view number = number_of_source(ptx);
   std::string placed;
