@@ -93,6 +93,9 @@ std::string localize_log(std::string_view raw_log, const Source& source) {
 std::string explain_failure(std::string_view log, const Source& source, std::string_view kernel) {
   std::string message = failure_text(log, source, kernel);
   if (!is_about_the_name(log)) return message;
+  if (log.find(kProbeName) != log.npos && log.find("overloaded function") != log.npos) {
+    message += concat("\nIf a function shares the name, add the kernel's parameters, as in \"", kernel, "(float*, int)\"");
+  }
   const std::vector<std::string> known = declared_kernels(source.text);
   return concat(message, "\n\"", kernel, "\" must name one __global__ function of ", source.file,
                 ", with its namespace and all its template arguments", known.empty() ? "" : "; it has ", join(known));

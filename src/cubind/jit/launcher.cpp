@@ -66,6 +66,11 @@ NvrtcOutput build_launcher(NvccJob& job, const Source& source, const std::string
 
 }  // namespace
 
+bool may_wait(const Image& library) {
+  return library.kind == Image::Kind::kLauncher &&
+         library.bytes.find("which a CUDA graph cannot hold") != std::string::npos;
+}
+
 Kernel compile_launcher(const Source& source, const std::string& name, Arch arch) {
   check_function_name(name);
   const std::string suffix = concat(kLauncherPrelude, "CUBIND_EXPORT_LAUNCHER(", name, ")\n");

@@ -10,4 +10,7 @@ namespace cubind {
 /// and Unsupported without nvcc.
 Kernel compile_launcher(const Source& source, const std::string& name, Arch arch);
 
+/// Whether this is a launcher's library with a call that waits for the GPU or allocates, which no graph can hold.
+bool may_wait(const Image& library);
+
 }  // namespace cubind

@@ -75,9 +75,7 @@ NvccJob::NvccJob(const Source& source, const Includes& includes, std::string_vie
   for (const auto& [name, value] : source.defines) for_gcc.push_back(concat("-D", name, "=", value));
   const std::string target = concat("-gencode=arch=compute", arch.name().substr(2), ",code=", arch.name());
   options_ = {target, "--expt-relaxed-constexpr", "--extended-lambda", "-Xcompiler=@gcc_arguments"};
-  bool sets_standard = false;
   for (const std::string& option : source.options) {
-    sets_standard = sets_standard || option.starts_with("-std") || option.starts_with("--std");
     if (option.starts_with("-D") && option.size() > 2) {
       for_gcc.push_back(option);
     } else if (option != "-default-device" && option != "--device-as-default-execution-space") {
@@ -85,12 +83,24 @@ NvccJob::NvccJob(const Source& source, const Includes& includes, std::string_vie
       options_.push_back(option);
     }
   }
-  if (!sets_standard) options_.emplace_back("--std=c++20");
   write("gcc_arguments", gcc_arguments(for_gcc));
 }
 
 bool NvccJob::run(std::vector<std::string> arguments) {
-  if (std::ranges::find(arguments, kSource) != arguments.end()) arguments.insert(arguments.end(), {"-MD", "-MF=rule"});
+  if (std::ranges::find(arguments, kSource) == arguments.end()) return run_once(std::move(arguments));
+  arguments.insert(arguments.end(), {"-MD", "-MF=rule"});
+  const auto is_dialect = [](std::string_view option) { return option.starts_with("-std") || option.starts_with("--std"); };
+  if (std::ranges::any_of(options_, is_dialect)) return run_once(std::move(arguments));
+  // Files are written for nvcc's own default, and some clash with C++20's library, as by a `lerp` of their own.
+  arguments.emplace_back("--std=c++17");
+  if (run_once(arguments)) return true;
+  if (log_.find("): error") == std::string::npos) return false;
+  log_.clear();
+  arguments.back() = "--std=c++20";
+  return run_once(std::move(arguments));
+}
+
+bool NvccJob::run_once(std::vector<std::string> arguments) {
   arguments.insert(arguments.end(), options_.begin(), options_.end());
   const ProgramOutput output = folder_.run(nvcc_, std::move(arguments));
   std::istringstream lines(output.text);

@@ -34,6 +34,8 @@ class NvccJob {
   [[nodiscard]] std::vector<std::filesystem::path> files_read() const;
 
  private:
+  bool run_once(std::vector<std::string> arguments);
+
   const Source* source_;
   TemporaryFolder folder_;
   std::filesystem::path nvcc_;

@@ -16,7 +16,7 @@ namespace {
 namespace fs = std::filesystem;
 
 /// Raise it when the same key would give another entry.
-constexpr int kNvccEntryVersion = 1;
+constexpr int kNvccEntryVersion = 2;
 
 /// A file that is missing has one too.
 std::string stamp_of(const fs::path& file) {

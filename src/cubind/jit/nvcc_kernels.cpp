@@ -33,6 +33,19 @@ std::vector<std::string> take_symbols(std::string& ptx) {
   return symbols;
 }
 
+struct NamedKernel {
+  std::string address;
+  std::string type;
+};
+
+/// A kernel often shares its name with its launcher, and is then named with its parameters: "gelu(float*, int)".
+NamedKernel parse_kernel_name(const std::string& name) {
+  const size_t opening = name.find('(');
+  if (!name.ends_with(')') || opening == name.npos) return {name, concat("decltype(", name, ")")};
+  const std::string parameters = name.substr(opening);
+  return {concat("static_cast<void (*)", parameters, ">(", name.substr(0, opening), ")"), "void" + parameters};
+}
+
 bool has_option(const Source& source, std::string_view brief, std::string_view full) {
   return std::ranges::any_of(source.options, [&](const auto& option) { return option == brief || option == full; });
 }
@@ -51,14 +64,14 @@ std::shared_ptr<const NvrtcOutput> layouts_from_nvcc(const Source& source, std::
 
 std::shared_ptr<const NvrtcOutput> compile_with_nvcc(const Source& source, const std::string& kernel, Arch arch,
                                                      CompilerProduct product, std::string_view nvrtc_log) {
-  if (product == CompilerProduct::kLayouts)
-    return layouts_from_nvcc(source, "", concat("decltype(", kernel, ")"), arch);
+  const auto [address, type] = parse_kernel_name(kernel);
+  if (product == CompilerProduct::kLayouts) return layouts_from_nvcc(source, "", type, arch);
   if (product == CompilerProduct::kLtoIr) throw Unsupported(kernel, " has no IR: nvcc compiles it, for its host code");
   if (!has_nvcc() && !is_about_host_functions(nvrtc_log)) {
     throw CompileError(explain_failure(nvrtc_log, source, kernel), "\nIf nvcc would compile this, ", kNvccWayOut);
   }
   const std::string suffix =
-      concat(kSignatureProbe, symbol_probe(concat("(void*)", kernel, ", ", signature_expression(kernel))));
+      concat(kSignatureProbe, symbol_probe(concat("(void*)", address, ", &", kSignatureProbeName, "<", type, ">")));
   const bool adds_lines = arch.is_emulated && !has_option(source, "-G", "--device-debug") &&
                           !has_option(source, "-lineinfo", "--generate-line-info");
   const std::string purpose = adds_lines ? "kernel with lines in " + join(source.include_dirs, "\n") : "kernel";

@@ -32,8 +32,10 @@ cudaError_t run(const float* x, cudaStream_t stream, float* out, int n, const Af
   transform<<<(n + 127) / 128, 128>>>(x, out, n, halved);
   transform<<<(n + 127) / 128, habit == kHidesError ? 2048 : 128, 0, stream>>>(x, out, n, halved);
   cudaGetLastError();
+#ifndef NEVER_WAITS
   if (habit == kWaits) cudaDeviceSynchronize();
   if (void* memory = nullptr; habit == kAllocates && cudaMalloc(&memory, 4) == cudaSuccess) cudaFree(memory);
+#endif
   return habit == kReturnsError ? cudaErrorInvalidValue : cudaSuccess;
 }
 

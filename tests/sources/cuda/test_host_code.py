@@ -64,6 +64,12 @@ def test_errors_name_the_file_and_the_line(tmp_path):
             ptx_of(cb.Module.from_file(file), kernel)
 
 
+@pytest.mark.parametrize("code", ["int requires;", "template <class T> concept Any = true;"], ids=["17", "20"])
+def test_a_file_may_be_of_either_dialect_and_overload_a_kernel(code):
+    module = cb.Module(code + STORES_VALUE + "void run(int*, int) {}", defines={"VALUE": 1234})
+    assert " 1234;" in ptx_of(module, "run(int*)")
+
+
 def test_folders_and_defines_never_reach_a_shell(tmp_path, monkeypatch):
     folder = tmp_path / "Мои $HOME `files`, (2)"
     folder.mkdir()

@@ -13,6 +13,7 @@ import cubind as cb
 from tests.promises.golden_programs import export, symbolic
 from tests.sources.cuda.program import ALLOCATES, FAILURES, FILE, WAITS, by_launcher
 from tests.support.stand_in_driver import run_python
+from tests.support.user_kernels import lower_for_gpu
 
 X = np.arange(300, dtype=np.float32)
 
@@ -61,6 +62,10 @@ def test_arguments_are_checked_against_the_declaration(for_hopper):
             calling(cb.Module.from_file(FILE), "run", args).plan(X)
 
 
+def test_one_that_may_wait_stays_out_of_xlas_graphs(for_hopper):
+    assert "@cubind_unrecorded_plan_v1(" in lower_for_gpu(by_launcher())
+
+
 @pytest.mark.parametrize(
     ("source", "message"),
     [
@@ -77,7 +82,7 @@ def test_what_cannot_be_called_is_refused(source, message, for_hopper):
 
 @pytest.mark.gpu
 def test_under_jit_and_vmap_in_a_graph(tmp_path):
-    op, rows = by_launcher(), X.reshape(3, 100)
+    op, rows = by_launcher(defines={"NEVER_WAITS": 1}), X.reshape(3, 100)
     compiled = jax.jit(jax.vmap(lambda x: op(op(x)))).lower(rows).compile({"xla_dump_to": str(tmp_path)})
     kept = []
     for step in range(4):
@@ -86,6 +91,13 @@ def test_under_jit_and_vmap_in_a_graph(tmp_path):
         np.testing.assert_array_equal(kept[-1], 9 * (rows + step) + 16)
     thunks = "".join(path.read_text() for path in tmp_path.glob("*thunk_sequence*.txt"))
     assert re.search("CommandBuffer|command_buffer", thunks)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("habit", [WAITS, ALLOCATES])
+def test_one_that_waits_runs_under_jit(habit):
+    op = by_launcher()
+    np.testing.assert_array_equal(jax.jit(lambda x: op(x + 1, habit=habit) + 1)(X), 3 * X + 8)
 
 
 @pytest.mark.gpu

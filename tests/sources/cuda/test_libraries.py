@@ -11,6 +11,7 @@ import pytest
 import cubind as cb
 from tests import ROOT
 from tests.support.saved import FOLDER, saved
+from tests.support.user_kernels import lower_for_gpu
 
 M, N, K = 200, 136, 328
 
@@ -20,7 +21,8 @@ def cub_sort():
     return runpy.run_path(str(ROOT / "examples" / "cub_sort.py"))["sort"]
 
 
-def test_the_sort_is_one_call(for_hopper):
+def test_the_sort_is_one_call_that_xla_may_record(for_hopper):
+    assert "@cubind_plan_v1(" in lower_for_gpu(cub_sort())
     assert "call    sort<float>(stream, keys, out, 1000, scratch0, " in str(cub_sort().plan(cb.Spec(1000, "float32")))
 
 

@@ -44,7 +44,8 @@ def lower_for_gpu(ctx: mlir.LoweringRuleContext, *operands: Any, op: Invocation)
         return lower_reference(ctx, *operands, op=op)
     # A handler that XLA may record must use no memory but its buffers, so scratch is a hidden result.
     sm_count = op.settings.target().sm_count
-    target = GPU_TARGET if op.may_be_recorded and not (placement and placement.host_inputs) else UNRECORDED_TARGET
+    needs_host = (placement and placement.host_inputs) or _core.may_wait(plan)
+    target = GPU_TARGET if op.may_be_recorded and not needs_host else UNRECORDED_TARGET
     if partition:
         partition.add_scratch(plan, sm_count)
         return partitioning.emit(ctx, target, partition, operands, plan=plan.serialize())

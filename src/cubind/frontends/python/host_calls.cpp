@@ -1,8 +1,11 @@
 // What another compiler's front end needs: the cache, and the step that calls its host code.
+#include <algorithm>
+
 #include "cubind/base/hash.h"
 #include "cubind/driver/host_function.h"
 #include "cubind/frontends/python/casters.h"
 #include "cubind/jit/cache.h"
+#include "cubind/jit/launcher.h"
 #include "cubind/jit/module.h"
 #include "cubind/plan/plan.h"
 
@@ -59,6 +62,12 @@ void bind_host_calls(nb::module_& module) {
   module.def("add_launcher_call", [](Plan& plan, const Module& source, const std::string& name, const DeviceInfo& gpu,
                                      const std::vector<Argument>& args) {
     plan.call(without_gil([&] { return source.compile_launcher(name, gpu.arch); }), args);
+  });
+  module.def("may_wait", [](const Plan& plan) {
+    return std::ranges::any_of(plan.steps(), [](const Step& step) {
+      const auto* call = std::get_if<HostCallStep>(&step);
+      return call != nullptr && may_wait(*call->library);
+    });
   });
   module.def("is_input", [](const Plan& plan, int index) { return plan.buffer(index).role == Buffer::Role::kInput; });
   module.def("cached_parts", cached_parts);

@@ -51,7 +51,9 @@ inline void refuse_in_graph(const char* call) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   if (running.is_active) cudaStreamIsCapturing(running.stream, &status);
   if (status == cudaStreamCaptureStatusNone) return;
-  fail("it calls %s, which a CUDA graph cannot hold; take workspaces from plan.scratch, and do not wait", call);
+  // The linker keeps this text only if the launcher can get here, and `may_wait` looks for it.
+  static const char kWhy[] = "which a CUDA graph cannot hold; take workspaces from plan.scratch, and do not wait";
+  fail("it calls %s, %s", call, kWhy);
   leave_if_running();
 }
 
@@ -102,7 +104,9 @@ CUBIND_WRAP(cudaMemcpyToSymbolAsync,
 CUBIND_WRAP(cudaMemcpyFromSymbolAsync,
             (void* to, const void* from, size_t bytes, size_t offset, cudaMemcpyKind kind, cudaStream_t on),
             return note(real(to, from, bytes, offset, kind, redirected(on))))
-CUBIND_WRAP(cudaMallocAsync, (void** memory, size_t bytes, cudaStream_t on), return real(memory, bytes, redirected(on)))
+// XLA nests what it records, and a nested graph may not allocate.
+CUBIND_WRAP(cudaMallocAsync, (void** memory, size_t bytes, cudaStream_t on),
+            refuse_in_graph("cudaMallocAsync"); return real(memory, bytes, redirected(on)))
 CUBIND_WRAP(cudaFreeAsync, (void* memory, cudaStream_t on), return real(memory, redirected(on)))
 CUBIND_WRAP(cudaEventRecord, (cudaEvent_t event, cudaStream_t on), return real(event, redirected(on)))
 CUBIND_WRAP(cudaStreamWaitEvent, (cudaStream_t on, cudaEvent_t event, unsigned flags),
