@@ -31,9 +31,11 @@ class Needs:
     modules: tuple[str, ...] = ()
     hopper: bool = False  # On a GPU.
     gpu: bool = False
+    nvcc: bool = False  # On a GPU.
 
 
 NEEDS = {
+    "cub_sort.py": Needs(nvcc=True),
     "cudnn_attention.py": Needs(("cudnn",), hopper=True, gpu=True),
     "cute_gemm.py": Needs(("cutlass_library",), hopper=True),
     "export.py": Needs(("flatbuffers",)),
@@ -97,6 +99,8 @@ def python_example(program: Path, arch: str | None, scratch: Path) -> Verdict:
     lacks = [module for module in needs.modules if importlib.util.find_spec(module) is None]
     if (needs.gpu or (needs.hopper and arch)) and arch != HOPPER:
         lacks.append("a Hopper GPU")
+    if needs.nvcc and arch and not shutil.which("nvcc"):
+        lacks.append("nvcc")
     if lacks:
         return Verdict("skipped", f"needs {' and '.join(lacks)}")
     # Without --seeded, this one downloads a model.

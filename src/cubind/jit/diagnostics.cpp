@@ -94,7 +94,8 @@ std::string explain_failure(std::string_view log, const Source& source, std::str
   std::string message = failure_text(log, source, kernel);
   if (!is_about_the_name(log)) return message;
   if (log.find(kProbeName) != log.npos && log.find("overloaded function") != log.npos) {
-    message += concat("\nIf a function shares the name, add the kernel's parameters, as in \"", kernel, "(float*, int)\"");
+    message +=
+        concat("\nIf a function shares the name, add the kernel's parameters, as in \"", kernel, "(float*, int)\"");
   }
   const std::vector<std::string> known = declared_kernels(source.text);
   return concat(message, "\n\"", kernel, "\" must name one __global__ function of ", source.file,

@@ -89,7 +89,9 @@ NvccJob::NvccJob(const Source& source, const Includes& includes, std::string_vie
 bool NvccJob::run(std::vector<std::string> arguments) {
   if (std::ranges::find(arguments, kSource) == arguments.end()) return run_once(std::move(arguments));
   arguments.insert(arguments.end(), {"-MD", "-MF=rule"});
-  const auto is_dialect = [](std::string_view option) { return option.starts_with("-std") || option.starts_with("--std"); };
+  const auto is_dialect = [](std::string_view option) {
+    return option.starts_with("-std") || option.starts_with("--std");
+  };
   if (std::ranges::any_of(options_, is_dialect)) return run_once(std::move(arguments));
   // Files are written for nvcc's own default, and some clash with C++20's library, as by a `lerp` of their own.
   arguments.emplace_back("--std=c++17");

@@ -132,3 +132,17 @@ def test_other_threads_and_later_launches_keep_tritons_driver(monkeypatch):
         other.start()
         other.join()
     assert seen == [7] and driver.active is real
+
+
+def test_random_sizes_and_offsets_are_right_whatever_triton_specializes_on():
+    @cb.op(outputs=lambda x, *, offset: cb.Spec(x.size - offset, x.dtype))
+    def doubled_tail(plan, x, out, *, offset):
+        args = cb.Pointer(x, offset), None, out, out.size, 2.0, False
+        cb.triton.launch(plan, axpy, grid=cb.ceil_div(out.size, 512), args=args)
+
+    rng = np.random.default_rng(0)
+    for _ in range(12):
+        offset, n = int(rng.integers(0, 9)), int(rng.integers(1, 80) * rng.choice([1, 16]))
+        x = rng.standard_normal(offset + n, np.float32)
+        with cb.emulate("sm_90a"):
+            np.testing.assert_array_equal(doubled_tail(x, offset=offset), 2 * x[offset:])
