@@ -14,7 +14,7 @@ from cubind._calls import watching
 from cubind._op.user_invocation import UserInvocation
 from tests.manual.pages import blocks
 
-OPTIONAL = ("cupy", "cutlass", "flax", "safetensors", "torch", "torchao", "transformers")
+OPTIONAL = ("cupy", "cutlass", "flax", "safetensors", "torch", "torchao", "transformers", "triton")
 NEEDS_GPU = "needs a GPU"
 
 

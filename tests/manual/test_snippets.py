@@ -194,6 +194,18 @@ def _(x, scale, with_cutlass, with_cubind, **_):
         assert_array_equal(with_cutlass(x), with_cubind(x))
 
 
+@at_the_end_of("other-kernels.md", "Files with host code")
+def _(doubled, **_):
+    assert "run_scale<float>(stream, x, out, 1000, 2)" in str(doubled.plan(cb.Spec(1000, "float32")))
+
+
+@at_the_end_of("other-kernels.md", "Triton")
+def _(add, **_):
+    x = np.arange(3000, dtype=np.float32)
+    with cb.emulate("sm_90a"):
+        assert_array_equal(add(x, x), 2 * x)
+
+
 @at_the_end_of("migrating.md", "From CuPy")
 def _(plan, **names):
     assert "scale(x, out, 1000, 2)" in str(plan)
