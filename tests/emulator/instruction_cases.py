@@ -237,7 +237,8 @@ SHAPES = {
 }
 MMA = [
     *each(
-        "rem.u32 %x, <u32>, 512; mad.lo.u32 %x, %x, 16, %tile; ldmatrix.sync.aligned.m8n8.x$N$T.shared.b16 <=b32*$N>, [%x]",
+        "rem.u32 %x, <u32>, 512; mad.lo.u32 %x, %x, 16, %tile;"
+        "ldmatrix.sync.aligned.m8n8.x$N$T.shared.b16 <=b32*$N>, [%x]",
         "st.shared.v2.b64 [%own], <b64*2>; bar.sync 0; stmatrix.sync.aligned.m8n8.x$N$T.shared.b16 [%own], <b32*$N>;"
         "bar.sync 0; ld.shared.v4.b32 <=b32*4>, [%own]",
         N="1 2 4",

@@ -29,7 +29,10 @@ __device__ void multiply(float4& sums, unsigned a, const float* tile) {
 __device__ void await(float4& sums) {
   asm volatile("wgmma.wait_group.sync.aligned 0;" : "+f"(sums.x), "+f"(sums.y), "+f"(sums.z), "+f"(sums.w)::"memory");
 }
-__device__ __noinline__ int descend(volatile int* depth) { volatile int own = *depth - 1; return own == 0 ? 0 : descend(&own) + own; }
+__device__ __noinline__ int descend(volatile int* depth) {
+  volatile int own = *depth - 1;
+  return own == 0 ? 0 : descend(&own) + own;
+}
 
 __global__ void kernel(const float* x, float* out, bool faulty) {
   alignas(128) __shared__ float tile[128];
@@ -43,7 +46,8 @@ READY = "if (at == 0) init(done, 1);\n__syncthreads();\n"
 FAULTS = {
     "past-a-buffer": (
         "out[at] = x[at + faulty];  // here",
-        r"out of bounds in kernel: thread \(127, 0, 0\) of block \(0, 0, 0\) reads 4 bytes at byte 512 of x \(512 bytes\)",
+        r"out of bounds in kernel: thread \(127, 0, 0\) of block \(0, 0, 0\) "
+        r"reads 4 bytes at byte 512 of x \(512 bytes\)",
     ),
     "far-before-a-buffer": ("out[at - faulty * 100000000] = 1;  // here", r"writes 4 bytes at byte -3999\d+ of out"),
     "null": (
@@ -65,7 +69,7 @@ FAULTS = {
     ),
     "endless-recursion": ("int depth = faulty ? -1 : 9; out[at] = descend(&depth);", "nests more than 1024 calls"),
     "misaligned": (
-        "out[at] = reinterpret_cast<const float2*>(x + faulty)[at / 4].x * reinterpret_cast<const float2*>(x + faulty)[at / 4].y;  // here",
+        "const float2 pair = reinterpret_cast<const float2*>(x + faulty)[at / 4];  // here\nout[at] = pair.x * pair.y;",
         r"misaligned address .* reads 8 bytes at byte \d+ of x, but the address must be a multiple of 8",
     ),
     "writes-an-input": ("(faulty ? const_cast<float*>(x) : out)[at] = 1;  // here", "write to an input .* of x"),
@@ -82,8 +86,8 @@ FAULTS = {
         "data race",
     ),
     "half-a-warp": (
-        FILLED
-        + "tile[at] = at;  // there\n__syncwarp(faulty ? 0xFFFF << (at & 16) : ~0u);\nout[at] = tile[at ^ 16];  // here",
+        FILLED + "tile[at] = at;  // there\n"
+        "__syncwarp(faulty ? 0xFFFF << (at & 16) : ~0u);\nout[at] = tile[at ^ 16];  // here",
         "data race",
     ),
     "one-warp-of-many-readers": (
@@ -106,7 +110,8 @@ FAULTS = {
         {"grid": 2},
     ),
     "copy-not-awaited": (
-        'asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared(tile + at)), "l"(x + at) : "memory");  // there\n'
+        'asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared(tile + at)), '
+        '"l"(x + at) : "memory");  // there\n'
         'asm volatile("cp.async.commit_group; cp.async.wait_group 1;" ::: "memory");\n'
         'if (!faulty) asm volatile("cp.async.wait_group 0;" ::: "memory");\n'
         "__syncthreads();\nout[at] = tile[127 - at];  // here",
@@ -145,8 +150,8 @@ FAULTS = {
         "missing proxy fence",
     ),
     "wgmma-sums-read-early": (
-        FILLED
-        + "multiply(sums, 1, tile);  // there\nif (faulty) out[at] = sums.x * 3;  // here\nawait(sums); out[at] += sums.y;",
+        FILLED + "multiply(sums, 1, tile);  // there\n"
+        "if (faulty) out[at] = sums.x * 3;  // here\nawait(sums); out[at] += sums.y;",
         "wgmma in flight .* reads an accumulator",
     ),
     "wgmma-register-written-early": (
@@ -161,7 +166,8 @@ FAULTS = {
         "wgmma in flight .* writes byte",
     ),
     "barriers-that-cross": (
-        'if (faulty && at >= 96) asm volatile("bar.sync 2, 128;");  // there\nasm volatile("bar.sync 1, 128;");  // here',
+        'if (faulty && at >= 96) asm volatile("bar.sync 2, 128;");  // there\n'
+        'asm volatile("bar.sync 1, 128;");  // here',
         r"deadlock in kernel(?=(.|\n)*threads 0-95 of block \(0, 0, 0\) wait)(?=(.|\n)*threads 96-127 )",
     ),
     "a-lane-that-never-comes": (
@@ -170,7 +176,8 @@ FAULTS = {
     ),
     "too-many-bytes-expected": (
         READY + "if (at == 0) expect(done, 512 + 16 * faulty), load(tile, x, 512, done);\nwait(done, 0);  // here",
-        "threads 0-127 .* wait for the mbarrier at byte 0 of the shared variable done.* lacks 0 of 1 arrivals and 16 bytes",
+        "threads 0-127 .* wait for the mbarrier at byte 0 of the shared variable done"
+        ".* lacks 0 of 1 arrivals and 16 bytes",
     ),
     "mbarrier-used-before-it-is-ready": (
         "if (at == 0) init(done, 1);\nif (!faulty) __syncthreads();\nwait(done, 1);  // here",

@@ -40,9 +40,9 @@ def run(device):
 LIBM = {
     **{
         f"{name}(x)": getattr(math, name)
-        for name in "exp expm1 log log2 log1p sin cos tan atan sinh tanh asinh".split()
+        for name in ["exp", "expm1", "log", "log2", "log1p", "sin", "cos", "tan", "atan", "sinh", "tanh", "asinh"]
     },
-    **{f"{name}(x)": getattr(math, name) for name in "sqrt cbrt erf erfc floor".split()},
+    **{f"{name}(x)": getattr(math, name) for name in ["sqrt", "cbrt", "erf", "erfc", "floor"]},
     "tgamma(x)": math.gamma,
     "pow(x, -x)": lambda x: x**-x,
     "sin(x * 1099511627776)": lambda x: math.sin(x * 2**40),

@@ -12,7 +12,8 @@ PRELUDE = r"""
 struct alignas(64) TensorMap { char opaque[128]; };
 __device__ unsigned shared(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 __device__ void init(unsigned long long& barrier, int arrivals) {
-  asm volatile("mbarrier.init.shared.b64 [%0], %1; fence.proxy.async;" ::"r"(shared(&barrier)), "r"(arrivals) : "memory");
+  asm volatile("mbarrier.init.shared.b64 [%0], %1; fence.proxy.async;"
+               ::"r"(shared(&barrier)), "r"(arrivals) : "memory");
 }
 __device__ void expect(unsigned long long& barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared(&barrier)), "r"(bytes) : "memory");
@@ -104,8 +105,10 @@ __global__ void exchange(const unsigned* x, unsigned* out) {
                  ::"r"(in_block(rows[4], next)), "r"(shared(own)), "r"(in_block(&done, next)) : "memory");
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
                  " [%0], [%1], 64, [%2], %3;"
-                 ::"r"(shared(&rows[5][16 * rank])), "l"(x + block * 64), "r"(shared(&done)), "h"(short{15}) : "memory");
-    asm volatile("mbarrier.arrive.release.cluster.shared::cluster.b64 _, [%0];" ::"r"(in_block(&done, next)) : "memory");
+                 ::"r"(shared(&rows[5][16 * rank])), "l"(x + block * 64), "r"(shared(&done)), "h"(short{15})
+                 : "memory");
+    asm volatile("mbarrier.arrive.release.cluster.shared::cluster.b64 _, [%0];" ::"r"(in_block(&done, next))
+                 : "memory");
   }
   wait(done, 0);
   cluster.sync();
@@ -116,7 +119,7 @@ __global__ void exchange(const unsigned* x, unsigned* out) {
 def cluster_case():
     module = cb.Module(PRELUDE + CLUSTER)
 
-    @cb.op(outputs=lambda x: (cb.Spec((8, 6, 64), x.dtype),))
+    @cb.op(outputs=lambda x: cb.Spec((8, 6, 64), x.dtype))
     def exchanged(plan, x, out):
         plan.launch(module["exchange"], grid=(4, 2), cluster=(2, 2), block=64, args=(x, out))
 
@@ -128,7 +131,7 @@ def _box(*args, **options):
 
 
 TRANSFERS = {
-    "1d": _box("uint8", (300,), (64,), (256,)),
+    "1d": _box("uint8", (304,), (64,), (256,)),
     "2d": _box("float32", (40, 24), (16, 8), (30, 20)),
     "2d-before-the-start": _box("float16", (40, 64), (8, 32), (-3, -8)),
     "2d-nan": _box("float32", (10, 24), (16, 8), (0, 20), fill_nan=True),

@@ -53,7 +53,8 @@ class Scalar:
 class TensorMap:
     """A tiled TMA descriptor, for a `const __grid_constant__ CUtensorMap`, or 128 bytes aligned to 64 or 128.
 
-    Dimensions are listed outermost first, as in a shape. The kernel gives coordinates in the reverse order.
+    Dimensions are listed outermost first, as in a shape. The kernel gives coordinates in the reverse order. A store
+    writes whole pieces of 16 bytes, also past the end of a row whose length is no multiple of that.
 
     Attributes:
         base: a buffer or a Pointer, at a multiple of 16 bytes. Its dtype is that of the elements.

@@ -29,7 +29,7 @@ def test_the_sort_is_one_call_that_xla_may_record(for_hopper):
 @pytest.mark.gpu
 @pytest.mark.parametrize("n", [1, 1000, 100_000, 20_000_001])
 def test_the_sort_in_a_graph(n):
-    sort = jax.jit(lambda keys: cub_sort()(keys))
+    sort = jax.jit(cub_sort())
     for seed in range(2):
         keys = np.random.default_rng(seed).standard_normal(n, np.float32)
         np.testing.assert_array_equal(sort(keys), np.sort(keys))

@@ -13,9 +13,8 @@ Reduction::Reduction(Decoder& decoder) {
   operation_ = static_cast<Operation>(operation);
 }
 
-uint64_t Reduction::combine(Type type, bool is_shared, uint64_t old, uint64_t operand, uint64_t swapped) const {
+uint64_t Reduction::combine(Type type, bool flushes, uint64_t old, uint64_t operand, uint64_t swapped) const {
   if (type.is_float() && operation_ <= kMax) {
-    const bool flushes = type == kF32 && !is_shared;
     const double a = value_of(old, type, flushes);
     const double b = value_of(operand, type, flushes);
     const uint64_t bits = round_to(type, operation_ == kAdd ? a + b : extreme_of(a, b, operation_ == kMax));
@@ -35,7 +34,7 @@ uint64_t Reduction::combine(Type type, bool is_shared, uint64_t old, uint64_t op
   }
 }
 
-void Reduction::apply(Type type, bool is_shared, std::byte* memory, const std::byte* operands, int bytes,
+void Reduction::apply(Type type, bool flushes, std::byte* memory, const std::byte* operands, int bytes,
                       uint64_t swapped) const {
   type.count = 1;
   const int step = type.bytes();
@@ -44,7 +43,7 @@ void Reduction::apply(Type type, bool is_shared, std::byte* memory, const std::b
     uint64_t operand = 0;
     std::memcpy(&old, memory + at, step);
     std::memcpy(&operand, operands + at, step);
-    const uint64_t result = combine(type, is_shared, old, operand, swapped);
+    const uint64_t result = combine(type, flushes, old, operand, swapped);
     std::memcpy(memory + at, &result, step);
   }
 }
@@ -71,10 +70,10 @@ Action reduce_atomically(Decoder& decoder) {
       const VectorBytes bytes = operands.read(warp, lane);
       const uint64_t swap = warp[swapped][lane];
       at = address.in(warp, lane);
-      const bool is_shared = window_of(to_generic(address.space, at)) == kSharedWindow;
+      const bool flushes = type == kF32 && window_of(to_generic(address.space, at)) != kSharedWindow;
       access.update(lane, at, operands.bytes(), [&](std::byte* data) {
         olds.write(warp, lane, data);
-        reduction.apply(type, is_shared, data, bytes.data(), operands.bytes(), swap);
+        reduction.apply(type, flushes, data, bytes.data(), operands.bytes(), swap);
       });
     }
     if (kGivesOld) access.acquire(at, warp[olds.rows[0]][first_lane(warp.active)]);

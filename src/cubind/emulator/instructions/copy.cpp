@@ -27,7 +27,7 @@ class Moves {
         std::memcpy(bytes.data(), move.from.data, move.source_bytes);
       const auto lock = move.to.locked();
       if (reduction) {
-        reduction->apply(type, move.to.block != nullptr, move.to.data, bytes.data(), move.bytes);
+        reduction->apply(type, false, move.to.data, bytes.data(), move.bytes);
       } else {
         std::memcpy(move.to.data, bytes.data(), move.bytes);
       }

@@ -20,11 +20,13 @@ Action arithmetic(Decoder& decoder, Type type, Function function) {
                            return flushes ? flush_subnormal(result_bits, kF32) : result_bits;
                          }));
   }
-  return with_rounding(rounding, lanewise<kSources>(decoder, type, for_each_half(type, [=](auto... bits) {
-                                                      const uint64_t result = round_to(
-                                                          type, clamp(function(value_of(bits, type, flushes)...)));
-                                                      return flushes ? flush_subnormal(result, type) : result;
-                                                    })));
+  const auto compute = [=](auto... bits) {
+    const double result = clamp(function(value_of(bits, type, flushes)...));
+    // A result is flushed if it would be subnormal with one more bit, even though it rounds to a normal number.
+    const bool is_tiny = flushes && (round_to(type, 2 * result) & low_bits(type.bits - 1)) >> type.mantissa_bits < 2;
+    return round_to(type, is_tiny ? 0 * result : result);
+  };
+  return with_rounding(rounding, lanewise<kSources>(decoder, type, for_each_half(type, compute)));
 }
 
 template <class Operation>

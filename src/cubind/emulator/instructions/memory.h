@@ -40,13 +40,13 @@ class Reduction {
   [[nodiscard]] bool compares() const { return operation_ == kCas; }
   [[nodiscard]] bool overwrites() const { return operation_ == kExch; }
   /// On each element of `bytes` bytes. `swapped` is the new value of a compare-and-swap.
-  void apply(Type type, bool is_shared, std::byte* memory, const std::byte* operands, int bytes,
+  void apply(Type type, bool flushes, std::byte* memory, const std::byte* operands, int bytes,
              uint64_t swapped = 0) const;
 
  private:
   enum Operation : uint8_t { kAdd, kMin, kMax, kAnd, kOr, kXor, kInc, kDec, kExch, kCas };
 
-  [[nodiscard]] uint64_t combine(Type type, bool is_shared, uint64_t old, uint64_t operand, uint64_t swapped) const;
+  [[nodiscard]] uint64_t combine(Type type, bool flushes, uint64_t old, uint64_t operand, uint64_t swapped) const;
 
   Operation operation_;
 };

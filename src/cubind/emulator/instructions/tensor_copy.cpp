@@ -28,7 +28,7 @@ bool is_sound(const Descriptor& map, size_t rank) {
   return row_bytes % kPieceBytes == 0 && row_bytes <= pitch_of(map) && bytes <= 1 << 20;
 }
 
-/// A load fills what lies outside the tensor, and a store leaves it out.
+/// A load fills what lies outside the tensor, and a store leaves out the pieces that lie wholly outside.
 std::vector<Piece> pieces_of(const Descriptor& map, const BoxOrigin& origin, uint64_t shared, bool is_load) {
   const int64_t element_bytes = element_of(map).bytes();
   const uint64_t pitch = pitch_of(map);
@@ -50,7 +50,7 @@ std::vector<Piece> pieces_of(const Descriptor& map, const BoxOrigin& origin, uin
       const auto bytes = static_cast<int>(std::clamp<int64_t>(left, 0, kPieceBytes));
       const uint64_t place = swizzled(shared + row * pitch + column, uint64_t{16} << map.swizzle);
       if (is_load) pieces.push_back({place, start + offset, kPieceBytes, bytes});
-      if (!is_load && bytes > 0) pieces.push_back({start + offset, place, bytes, bytes});
+      if (!is_load && bytes > 0) pieces.push_back({start + offset, place});
     }
   }
   return pieces;
