@@ -41,6 +41,13 @@ std::vector<std::string> plan_seeds() {
     seeds.push_back(without_checksum(plan.serialize()));
     plan.guards() = Guards("p");
     seeds.push_back(without_checksum(plan.serialize()));
+    // These two need version 3.
+    plan.add_step(HostCallStep{"f", Image::make(Image::Kind::kHostLibrary, {.sm = 90}, "lib"), {pointer_to(out), 0.5}});
+    plan.call({.name = "l",
+               .image = Image::make(Image::Kind::kLauncher, {.sm = 90}, "lib"),
+               .parameters = {{.size_bytes = 8}, {.size_bytes = 8}}},
+              {pointer_to(out, 4), Struct{{f32(0.5), i32(rows)}}});
+    seeds.push_back(without_checksum(plan.serialize()));
   }
   return seeds;
 }
