@@ -25,6 +25,7 @@ void __cudaRegisterFatBinary() {}
 void __cudaRegisterFatBinaryEnd() {}
 void __cudaUnregisterFatBinary() {}
 void __cudaRegisterFunction() {}
+void __cudaRegisterVar() {}
 void __cudaInitModule() {}
 int __cudaGetKernel() { return 0; }
 int cudaFuncGetAttributes() { return 0; }
@@ -42,6 +43,18 @@ int cudaStreamIsCapturing(intptr_t stream, int* status) {
 
 int cudaMemsetAsync(void* /*to*/, int /*value*/, size_t bytes, intptr_t stream) {
   std::printf("memset of %zu bytes on %ld\n", bytes, stream);
+  return 0;
+}
+
+int cudaPointerGetAttributes(int* type, const void* /*memory*/) {
+  *type = 0;  // Pageable.
+  return 0;
+}
+
+int cudaMemcpyToSymbolAsync(const void* /*to*/, const float* from) {
+  static const float* earlier = from;
+  std::printf("copy of %g, after one that would now give %g\n", *from, *earlier);
+  std::fflush(stdout);
   return 0;
 }
 

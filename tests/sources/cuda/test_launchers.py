@@ -22,11 +22,53 @@ def calling(module, name, args):
     return cb.op(outputs=lambda x: x)(lambda plan, x, out: plan.call(module[name], args=args(x, out)))
 
 
-@pytest.mark.stand_in
-def test_what_reaches_cudas_runtime(tmp_path, capfd, for_hopper):
+@pytest.fixture
+def on_a_mock(tmp_path):
+    """The options that link it in place of CUDA's runtime."""
     mock = Path(__file__).with_name("mock_runtime.cpp")
     subprocess.run(["g++", "-fPIC", "-c", mock, "-o", tmp_path / "mock.o"], check=True)
-    op = by_launcher(options=["--cudart=none", "--cudadevrt=none", f"-Xlinker={tmp_path}/mock.o"])
+    return ["--cudart=none", "--cudadevrt=none", f"-Xlinker={tmp_path}/mock.o"]
+
+
+def uploading(**settings):
+    module = cb.Module(
+        """
+        __constant__ float constant;
+        __global__ void add(const float* x, float* out, int n, double2 unused) {
+          if (threadIdx.x < n) out[threadIdx.x] = x[threadIdx.x] + constant;
+        }
+        void run(const float* x, float* out, int n, float value) {
+          static float variable;
+          variable = value;
+          cudaMemcpyToSymbolAsync(constant, &variable, sizeof(float));
+          variable = -1;
+          add<<<1, n>>>(x, out, n, {});
+        }""",
+        **settings,
+    )
+    return lambda value: calling(module, "run", lambda x, out: (x, out, x.size, value))
+
+
+@pytest.mark.stand_in
+def test_a_graph_keeps_what_is_copied_from_the_host(on_a_mock, capfd, for_hopper):
+    op = uploading(options=on_a_mock)
+    for value in (2.0, 3.0):
+        op(value).plan(X).run(cb.DeviceArray.from_numpy(X), stream=77)
+    assert "copy of 3, after one that would now give 2" in capfd.readouterr().out
+
+
+@pytest.mark.gpu
+def test_a_copy_from_the_host_in_a_graph():
+    op = uploading()
+    first, second = op(2.0), op(3.0)
+    function = jax.jit(lambda x: second(2 * first(x + 1)))
+    for step in range(3):
+        np.testing.assert_array_equal(function(X + step), 2 * (X + step + 3) + 3)
+
+
+@pytest.mark.stand_in
+def test_what_reaches_cudas_runtime(on_a_mock, tmp_path, capfd, for_hopper):
+    op = by_launcher(options=on_a_mock)
     x = cb.DeviceArray.from_numpy(X)
 
     op.plan(X).save(tmp_path / "saved.plan")

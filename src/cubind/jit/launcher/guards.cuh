@@ -7,6 +7,8 @@
 #include <csetjmp>
 #include <cstdarg>
 #include <cstdio>
+#include <cstdlib>
+#include <cstring>
 
 namespace cubind_launcher {
 
@@ -46,11 +48,47 @@ inline cudaLaunchConfig_t redirected(cudaLaunchConfig_t config) {
   return config;
 }
 
-/// The call would ruin the capture, or leave the graph with memory that is freed.
-inline void refuse_in_graph(const char* call) {
+inline bool is_in_graph() {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   if (running.is_active) cudaStreamIsCapturing(running.stream, &status);
-  if (status == cudaStreamCaptureStatusNone) return;
+  return status != cudaStreamCaptureStatusNone;
+}
+
+/// A graph goes to host memory when it is replayed, and by then the launcher's variables are gone.
+inline bool is_gone_at_replay(const void* memory) {
+  cudaPointerAttributes found;
+  return is_in_graph() && cudaPointerGetAttributes(&found, memory) == cudaSuccess &&
+         found.type == cudaMemoryTypeUnregistered;
+}
+
+/// The source of a copy, or the same bytes in memory that is never freed. Graphs with equal bytes share it.
+inline const void* lasting(const void* from, size_t bytes) {
+  if (bytes == 0 || !is_gone_at_replay(from)) return from;
+  struct Kept {
+    const Kept* next;
+    size_t bytes;
+  };
+  static thread_local const Kept* first;
+  for (const Kept* kept = first; kept != nullptr; kept = kept->next) {
+    if (kept->bytes == bytes && std::memcmp(kept + 1, from, bytes) == 0) return kept + 1;
+  }
+  auto* kept = static_cast<Kept*>(std::malloc(sizeof(Kept) + bytes));
+  if (kept == nullptr) return nullptr;
+  *kept = {first, bytes};
+  first = kept;
+  return std::memcpy(kept + 1, from, bytes);
+}
+
+inline void* lasting_target(void* to, size_t bytes) {
+  if (bytes == 0 || !is_gone_at_replay(to)) return to;
+  fail("it copies to pageable host memory while a CUDA graph is recorded; write to an output instead");
+  leave_if_running();
+  return nullptr;
+}
+
+/// The call would ruin the capture, or leave the graph with memory that is freed.
+inline void refuse_in_graph(const char* call) {
+  if (!is_in_graph()) return;
   // The linker keeps this text only if the launcher can get here, and `may_wait` looks for it.
   static const char kWhy[] = "which a CUDA graph cannot hold; take workspaces from plan.scratch, and do not wait";
   fail("it calls %s, %s", call, kWhy);
@@ -94,16 +132,18 @@ CUBIND_WRAP(cudaMemsetAsync, (void* to, int value, size_t bytes, cudaStream_t on
 CUBIND_WRAP(cudaMemset2DAsync, (void* to, size_t pitch, int value, size_t width, size_t height, cudaStream_t on),
             return note(real(to, pitch, value, width, height, redirected(on))))
 CUBIND_WRAP(cudaMemcpyAsync, (void* to, const void* from, size_t bytes, cudaMemcpyKind kind, cudaStream_t on),
-            return note(real(to, from, bytes, kind, redirected(on))))
+            return note(real(lasting_target(to, bytes), lasting(from, bytes), bytes, kind, redirected(on))))
 CUBIND_WRAP(cudaMemcpy2DAsync, (void* to, size_t to_pitch, const void* from, size_t pitch, size_t width, size_t height,
                                 cudaMemcpyKind kind, cudaStream_t on),
-            return note(real(to, to_pitch, from, pitch, width, height, kind, redirected(on))))
+            const size_t bytes = height == 0 ? 0 : (height - 1) * pitch + width;
+            return note(real(lasting_target(to, bytes), to_pitch, lasting(from, bytes), pitch, width, height, kind,
+                             redirected(on))))
 CUBIND_WRAP(cudaMemcpyToSymbolAsync,
             (const void* to, const void* from, size_t bytes, size_t offset, cudaMemcpyKind kind, cudaStream_t on),
-            return note(real(to, from, bytes, offset, kind, redirected(on))))
+            return note(real(to, lasting(from, bytes), bytes, offset, kind, redirected(on))))
 CUBIND_WRAP(cudaMemcpyFromSymbolAsync,
             (void* to, const void* from, size_t bytes, size_t offset, cudaMemcpyKind kind, cudaStream_t on),
-            return note(real(to, from, bytes, offset, kind, redirected(on))))
+            return note(real(lasting_target(to, bytes), from, bytes, offset, kind, redirected(on))))
 // XLA nests what it records, and a nested graph may not allocate.
 CUBIND_WRAP(cudaMallocAsync, (void** memory, size_t bytes, cudaStream_t on),
             refuse_in_graph("cudaMallocAsync"); return real(memory, bytes, redirected(on)))
