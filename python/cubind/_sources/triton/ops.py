@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
@@ -82,4 +81,6 @@ def configs(kernel: Any) -> tuple[str, ...]:
 
 def _compiler() -> ModuleType:
     """Imported late, since it imports Triton. Whoever has a kernel to pass has done so."""
-    return importlib.import_module("cubind._sources.triton.compiler")
+    from cubind._sources.triton import compiler
+
+    return compiler
