@@ -90,6 +90,17 @@ def with_replaced_state(x):
     return scale(_kept["last"])
 
 
+def with_growing_state(x):
+    _kept.setdefault("history", []).append(scale(x))
+    return scale(_kept["history"][0])
+
+
+def transposed(x):
+    """The second result is one that the backward pass needs."""
+    y = x.exp()
+    return (2 * x).permute(1, 2, 0), y.transpose(0, 1), scale(x)
+
+
 def many_ops(x, rows):
     """Views, fills, copies, constants, indexing, reductions and ops in place, between launches."""
     padded = torch.full((x.shape[0] + 2, x.shape[1]), 0.5, device=x.device)

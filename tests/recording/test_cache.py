@@ -1,11 +1,13 @@
 """A recording is served again only while all that went into it is unchanged."""
 
 import importlib
+import os
 import sys
 import textwrap
 
 import jax
 import pytest
+import torch
 
 import cubind as cb
 from cubind._recording import process
@@ -49,6 +51,47 @@ def test_variables_count_as_they_are_at_the_call(monkeypatch):
         return op(x)
 
     assert list(map(factor_in, plans_in(lower(thrice, ARRAY)))) == [4, 6, 15]
+
+
+class Layer:
+    @property
+    def factor(self):
+        return getattr(Settings, "factor")  # noqa: B009
+
+
+LAYER, launch = Layer(), functions.scale
+
+
+def by_callables(x):
+    return launch(x, factor=LAYER.factor)
+
+
+def test_a_function_may_be_replaced(monkeypatch):
+    op, module = cb.from_torch(by_callables), sys.modules[__name__]
+    monkeypatch.setattr(Settings, "factor", 3.0)
+    assert factor_in(op.plan(X)) == 3
+    monkeypatch.setattr(module, "launch", lambda x, *, factor: functions.scale(x, factor=5 * factor))
+    assert factor_in(op.plan(X)) == 15
+    monkeypatch.setattr(LAYER, "rows", (row for row in ()), raising=False)
+    with pytest.raises(cb.InvalidArgument, match=r"test_cache\.LAYER .* has no pickle"):
+        op.plan(X)
+
+
+def test_files_that_pytorch_loads_or_that_are_missing_count(tmp_path, monkeypatch):
+    def layer(x):
+        return functions.scale(x, factor=torch.load("factor.pt") if os.path.exists("factor.pt") else 2.0)
+
+    def factor():
+        return factor_in(cb.from_torch(layer).plan(X))
+
+    monkeypatch.chdir(tmp_path)
+    assert factor() == 2
+    for value in (3.0, 5.0):
+        torch.save(value, "factor.pt")
+        assert factor() == value
+    (tmp_path / "other").mkdir()
+    monkeypatch.chdir("other")
+    assert factor() == 2
 
 
 def test_files_and_the_environment_count(tmp_path, monkeypatch, recordings):
@@ -96,6 +139,12 @@ def test_a_second_process_needs_no_pytorch_and_no_recording():
     print(sorted({"torch", "triton", "cubind._recording.process"} & sys.modules.keys()))
     """
     assert run_python(program) == f"{plan}\n[]\n"
+
+
+def test_another_installation_of_cubind_counts():
+    (op := cb.from_torch(functions.scale)).plan(X)
+    (passes,) = op._passes.values()
+    assert [footprint.origins["cubind"] for footprint in passes._footprints] == [cb.__file__]
 
 
 def test_a_script_with_its_own_kernels(tmp_path, recordings):

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import random
 import subprocess
 import sysconfig
 
@@ -66,12 +67,17 @@ def timing(x):
         (lambda x: np.from_dlpack(torch.from_dlpack(torch.to_dlpack(x))).sum(), r"\.py:\d+, native code crashed"),
         (lambda x: functions.scale_into(x, torch.empty(512), 2.0), "scale_kernel gets a tensor that is not on the GPU"),
         (lambda x: scale(x, factor=x.data_ptr()), "address as a number"),
+        (lambda x: functions.scale_kernel[(1,)](x, x, 1, 1.0, BLOCK=x.data_ptr()), "address as a number"),
+        (lambda x: torch.full((1,), x.data_ptr(), device="cuda"), "aten.full.*address as a number"),
         (lambda x: torch.tensor([x.data_ptr()], device="cuda"), "copies tensors' addresses"),
         (lambda x: torch.zeros(1 << 20).cuda(), "4194304 bytes from the host"),
         (lambda x: torch.empty_like(x), "no recorded step writes its result 0"),
         (functions.with_kept_state, "scale_kernel uses a tensor that is kept between calls"),
         (functions.with_replaced_state, "kept between calls and changes"),
         (lambda x: scale(x, factor=torch.rand(()).item()), "random numbers"),
+        (lambda x: scale(x, factor=random.random()), r"random numbers \(random.random"),
+        (lambda x: scale(x, factor=np.random.randint(9)), r"random numbers \(numpy.random.randint"),
+        (functions.with_growing_state, "kept between calls and changes"),
         (lambda x: x.view(torch.complex64).conj(), "aten._conj"),
         (under_autocast, "under autocast"),
         (timing, "it times kernels"),

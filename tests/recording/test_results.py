@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import cubind as cb
 from tests.recording import functions
 from tests.recording.programs import lower
+from tests.support.transform_ops import plans_in
 
 X = np.random.default_rng(0).standard_normal((4, 40), np.float32)
 scale = cb.from_torch(functions.scale)
@@ -93,6 +94,30 @@ def test_results_that_are_inputs_or_each_other(anywhere):
     op = cb.from_torch(lambda x: (x, (y := functions.scale(x)), y, y[1:3]))
     for got, want in zip(op(jnp.asarray(X)), (X, 2 * X, 2 * X, 2 * X[1:3]), strict=True):
         assert_array_equal(got, want)
+
+
+def test_transposed_results_and_their_gradients(anywhere):
+    op, x = cb.from_torch(functions.transposed), X.reshape(4, 5, 8)
+
+    def loss(results):
+        return (results[0][1] * results[0][2]).sum() + results[1][3].sum()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(functions, "scale", lambda x: 2 * x)
+        expected = functions.transposed(tensor := torch.tensor(x, requires_grad=True))
+    for got, want in zip(jax.jit(op)(x), expected, strict=True):
+        assert_allclose(got, want.detach(), rtol=1e-5)
+    loss(expected).backward()
+    assert_allclose(jax.jit(jax.grad(lambda x: loss(op(x))))(x), tensor.grad, rtol=1e-5)
+
+
+def test_xla_takes_a_transposed_result_as_it_is(for_hopper):
+    op, x = cb.from_torch(functions.transposed), X.reshape(4, 5, 8)
+    text = lower(op, x)
+    assert (
+        "result_layouts = [dense<[1, 0, 2]> : tensor<3xindex>, dense<[2, 0, 1]> : tensor<3xindex>, dense<[2, 1," in text
+    )
+    assert str(plans_in(text)[0]).count(" launch ") == str(op.plan(x)).count(" launch ") - 2
 
 
 def test_tensor_descriptors(anywhere):

@@ -29,7 +29,7 @@ class Definition:
     aliases: Mapping[int, int] = dataclasses.field(default_factory=dict)
     knobs: Knobs = dataclasses.field(default_factory=dict)
     knob_defaults: Config = dataclasses.field(default_factory=dict)
-    placed: Callable[[list[Any], list[Any]], tuple[PlanFunction, Placement]] | None = None
+    placed: Callable[[list[Any], list[Any]], tuple[PlanFunction, Placement] | None] | None = None
     """From the specs of the inputs and outputs: where XLA should put them, and the plan function that relies on it."""
     takes_shards: bool = True
     """False if it plans only for known sizes, so that XLA has to give it whole arrays."""

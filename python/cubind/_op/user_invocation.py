@@ -61,7 +61,9 @@ class UserInvocation(Invocation):
         if self._op.placed is None or len(self._op.plan_functions) > 1:  # A fallback takes row-major buffers.
             return None
         outputs, result = self._declared_outputs(inputs)
-        function, placement = self._op.placed(self.inputs.build_operands(inputs), result.build_operands(outputs))
+        if (found := self._op.placed(self.inputs.build_operands(inputs), result.build_operands(outputs))) is None:
+            return None
+        function, placement = found
         placed = self._like(dataclasses.replace(self._op, plan_functions=(function,)), self.config)
         return placed._with_settings(self.settings), placement  # Those of the call, which may have changed since.
 

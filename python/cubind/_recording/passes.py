@@ -9,11 +9,12 @@ from typing import Any
 
 from cubind._base.errors import Error, Unsupported
 from cubind._base.spec import Array, Spec, spec_of
+from cubind._calls.invocation import Placement
 from cubind._calls.knobs import Config
 from cubind._kernels.builder import PlanBuilder
 from cubind._op.structure import Structure, flatten
 from cubind._op.user import Op
-from cubind._op.user_definition import Definition
+from cubind._op.user_definition import Definition, PlanFunction
 from cubind._recording import cache
 from cubind._recording.footprint import Footprint
 from cubind._recording.program import Gradient, Program, Recording
@@ -124,16 +125,30 @@ class Passes:
 
 
 def _op(name: str, first: Program, program: Callable[[Any, Config | None], Program], in_place: bool = True) -> Op:
-    def recorded(plan: PlanBuilder, *trees: Any, **attributes: Any) -> None:
-        buffers = flatten(trees, "a buffer")[0]
-        chosen = program(trees, {knob: attributes[knob] for knob in first.knobs})
-        if chosen.output_specs != tuple(map(spec_of, buffers[len(chosen.inputs) :])):
-            raise Unsupported(f"with this config its outputs are {chosen.output_specs}")
-        chosen.add_to(plan, buffers)
+    def plan_function(orders: Sequence[Sequence[int]] | None) -> PlanFunction:
+        def recorded(plan: PlanBuilder, *trees: Any, **attributes: Any) -> None:
+            buffers = flatten(trees, "a buffer")[0]
+            chosen = program(trees, {knob: attributes[knob] for knob in first.knobs})
+            if chosen.output_specs != tuple(map(spec_of, buffers[len(chosen.inputs) :])):
+                raise Unsupported(f"with this config its outputs are {chosen.output_specs}")
+            if orders is not None:
+                if chosen.placed is None or chosen.placed.orders != orders:
+                    raise Unsupported("with this config its outputs have other layouts")
+                chosen = chosen.placed.program
+            chosen.add_to(plan, buffers)
 
-    recorded.__name__ = name
-    op = Op(recorded, lambda *_, **__: first.output_specs, None, None, first.aliases if in_place else {}, first.knobs)
-    op._definition = dataclasses.replace(op._definition, takes_shards=False)
+        recorded.__name__ = name
+        return recorded
+
+    def placed(inputs: list[Any], outputs: list[Any]) -> tuple[PlanFunction, Placement] | None:
+        if (found := program(inputs, None).placed) is None:
+            return None
+        row_major = [range(spec.ndim) for spec in flatten(inputs, "an input")[0]]
+        return plan_function(found.orders), Placement([*map(tuple, row_major), *found.orders])
+
+    aliases = first.aliases if in_place else {}
+    op = Op(plan_function(None), lambda *_, **__: first.output_specs, None, None, aliases, first.knobs)
+    op._definition = dataclasses.replace(op._definition, takes_shards=False, placed=placed)
     return op
 
 

@@ -108,6 +108,8 @@ class Program:
     knobs: Knobs
     sm_count: int
     """What the function was told, or 0 if it did not ask."""
+    placed: Placed | None = None
+    """None unless a result is a transposed view."""
 
     @property
     def aliases(self) -> dict[int, int]:
@@ -136,6 +138,15 @@ class Program:
             )
         for step in self.steps:
             step.add_to(plan, lambda place: _pointer(homes, place))
+
+
+@dataclasses.dataclass(frozen=True)
+class Placed:
+    """A pass without the copies that make its results row-major."""
+
+    program: Program
+    orders: tuple[tuple[int, ...], ...]
+    """For each output, the axes as they lie in memory, outermost first."""
 
 
 def _pointer(homes: Mapping[int, Buffer], place: Place) -> Pointer:

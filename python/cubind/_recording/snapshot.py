@@ -56,7 +56,9 @@ def restore(snapshot: bytes) -> tuple[Any, ...]:
     """The function and the values."""
     _, variables, contents = pickle.loads(snapshot)
     for owner, name, value in variables:
-        setattr(owner, name, pickle.loads(value))
+        current = vars(owner).get(name)
+        if not (callable(current) and _dumps_or_none(current) == value):
+            setattr(owner, name, pickle.loads(value))
     return _contents(contents)
 
 
@@ -111,12 +113,14 @@ class _Reached:
             pending = pending or [each for _, _, each in self._members() if self._is_new(each)]
 
     def variables(self) -> list[tuple[Any, str, bytes]]:
-        """Those that are data. One that has no pickle, such as a cache of compiled kernels, stays as it is imported."""
+        """A container that has no pickle, such as a cache of compiled kernels, stays as it is imported."""
         found = []
         for owner, name, value in self._members():
-            if not (callable(value) or inspect.ismodule(value) or hasattr(value, "__get__")) and _is_imported(owner):
-                with contextlib.suppress(Exception):
-                    found.append((owner, name, _dumps(value)))
+            if _may_be_assigned(owner, name, value) and _is_imported(owner):
+                if (pickled := _dumps_or_none(value)) is not None:
+                    found.append((owner, name, pickled))
+                elif _is_tensor(value) or _is_users(sys.modules.get(type(value).__module__)):
+                    raise pickle.PicklingError(f"{owner.__name__}.{name} holds a tensor on a GPU, or has no pickle")
         return found
 
     def _is_new(self, value: Any) -> bool:
@@ -144,6 +148,8 @@ class _Reached:
             return [value.func, value.args, value.keywords]
         if isinstance(value, types.MethodType | types.BuiltinMethodType | staticmethod | classmethod):
             return [getattr(value, name, None) for name in ("__func__", "__self__")]
+        if isinstance(value, property | functools.cached_property):
+            return [value.fget if isinstance(value, property) else value.func]
         fields = getattr(value, "__dict__", {})
         if _is_users(sys.modules.get(type(value).__module__)):
             return [type(value), *fields.values()]
@@ -154,13 +160,33 @@ class _Reached:
             return [vars(function).get("__wrapped__")]
         module = sys.modules.get(function.__globals__.get("__name__", ""))
         names = sorted(names_in(function.__code__))
-        self._names.update(names)
+        self._names.update(names, (each for each in function.__code__.co_consts if isinstance(each, str)))  # getattr
         self.code.append((function.__qualname__, function.__code__.co_code, repr(_constants_in(function.__code__))))
         leads = [module, function.__defaults__, function.__kwdefaults__]
         for cell in function.__closure__ or ():
             with contextlib.suppress(ValueError):  # It is not assigned yet.
                 leads.append(cell.cell_contents)
+        package = function.__globals__.get("__package__")
+        leads += [sys.modules.get(f"{package}.{name}") for name in names] if package else []  # Relative imports.
         return leads + [function.__globals__.get(name, sys.modules.get(name)) for name in names]
+
+
+def _may_be_assigned(owner: Any, name: str, value: Any) -> bool:
+    """False for what `def` or `class` has put there, and for a package's wrapper of a function, such as a kernel."""
+    value = getattr(value, "__func__", value) if isinstance(value, staticmethod | classmethod) else value
+    if isinstance(value, types.FunctionType | type):
+        home = (owner.__name__, name) if inspect.ismodule(owner) else (owner.__module__, f"{owner.__qualname__}.{name}")
+        return (value.__module__, value.__qualname__) != home
+    if not callable(value):
+        return not hasattr(value, "__get__")
+    torch_module = getattr(sys.modules.get("torch.nn"), "Module", ())
+    is_plain = isinstance(value, types.BuiltinFunctionType | types.MethodType | functools.partial)
+    is_data = isinstance(value, torch_module) or type(value).__name__ == "constexpr"
+    return is_plain or is_data or _is_users(sys.modules.get(type(value).__module__))
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def _hooks_of(cls: type) -> list[Any]:
@@ -190,6 +216,12 @@ def _dumps(value: Any) -> bytes:
     return stream.getvalue()
 
 
+def _dumps_or_none(value: Any) -> bytes | None:
+    with contextlib.suppress(Exception):
+        return _dumps(value)
+    return None
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.CodeType):  # With its file, which CuTe DSL reads and messages name.
@@ -198,7 +230,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return importlib.import_module, (value.__name__,)
         if type(value) in _LOCKS:
             return _new_lock, (_LOCKS[type(value)],)
-        if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())) and not getattr(value, "is_cpu", True):
+        if _is_tensor(value) and not value.is_cpu:
             raise pickle.PicklingError("it holds a tensor on a GPU, which must be one of its arguments")
         if isinstance(value, getattr(sys.modules.get("triton.runtime.jit"), "JITCallable", ())):
             return _of_triton(value)

@@ -42,6 +42,7 @@ class Host:
         torch_cuda.install(properties)
         triton_launches.install(properties)
         modes.note_custom_ops()
+        modes.refuse_random_numbers()
         native.install()
         when_imported("cutlass", lambda: _patch_cutedsl(properties))
         when_imported("tvm_ffi", native.guard_tvm_ffi)

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import random
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -21,6 +25,8 @@ _ZEROED = {aten.zeros, aten.zeros_like, aten.new_zeros}
 _TO_HOST = {"cpu", "item", "numpy", "tolist", "__array__", "__repr__", "__format__", "__reduce_ex__"}
 _FROM_HOST = {torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor}
 _READS_DATA = "it reads a tensor's values on the host ({}), which no graph can do; pass them as attributes"
+_DRAWS = "it draws random numbers ({}), and an op is pure; pass them in"
+_MAKE_RANDOM_NAMES = sys.stdlib_module_names | {"cutlass", "filelock", "mpmath", "networkx", "sympy", "torch", "triton"}
 
 _python_kernels: dict[tuple[str, str], Callable[..., Any]] = {}
 """Of custom ops, by name and dispatch key."""
@@ -39,6 +45,25 @@ def note_custom_ops() -> None:
         return register(library, op, function, dispatch_key, **options)
 
     torch.library.Library.impl = impl  # type: ignore[method-assign,assignment]
+
+
+def refuse_random_numbers() -> None:
+    """Of Python's and NumPy's shared generators. A seed that is drawn once would serve every launch."""
+
+    def guarded(name: str, draw: Any) -> Any:
+        @functools.wraps(draw)
+        def guard(*args: Any, **kwargs: Any) -> Any:
+            package = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
+            if not (_Ops.is_importing or package in _MAKE_RANDOM_NAMES):
+                tape.refuse(_DRAWS.format(name))
+            return draw(*args, **kwargs)
+
+        return guard
+
+    for module, generator in ((random, random.Random), (np.random, np.random.RandomState)):
+        for name in set(module.__all__).intersection(dir(generator)):
+            if not name.endswith(("seed", "state")):
+                setattr(module, name, guarded(f"{module.__name__}.{name}", getattr(module, name)))
 
 
 @contextlib.contextmanager
@@ -140,7 +165,7 @@ def _uploaded(host: torch.Tensor) -> torch.Tensor:
 
 
 class _Ops(TorchDispatchMode):
-    is_importing = False
+    is_importing = True
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -160,7 +185,7 @@ class _Ops(TorchDispatchMode):
             if torch.Tag.nondeterministic_seeded in func.tags and not (
                 is_composite or (is_on_host and self.is_importing)
             ):
-                tape.refuse(f"it draws random numbers ({func}), and an op is pure; pass them in")
+                tape.refuse(_DRAWS.format(func))
             if is_on_host:
                 body = None if is_own else _body_of(func)
                 if body is None:
@@ -204,6 +229,7 @@ def _on_device(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         tape.refuse(_READS_DATA.format(op))
     if _Functions.is_autocast:
         tape.refuse(f"it calls {op} under autocast; cast the tensors yourself")
+    tape.refuse_addresses(str(op), (args, kwargs))
     args, kwargs = tree_map(_from_host, (args, kwargs))
     return fusion.add(op, args, kwargs)
 

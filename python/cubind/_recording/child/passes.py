@@ -13,7 +13,7 @@ from cubind._base.errors import InvalidArgument, Unsupported
 from cubind._base.spec import Spec
 from cubind._op.structure import Structure
 from cubind._recording.child import configs, fusion, modes, tape
-from cubind._recording.child.programs import program_of
+from cubind._recording.child.programs import Transposition, program_of
 from cubind._recording.child.results import results_in
 from cubind._recording.program import Gradient, Recording
 from cubind._recording.request import Request
@@ -35,15 +35,16 @@ def record(request: Request, function: Callable[..., Any], inputs: Structure, at
 
 def _refuse_state(kept: set[int], call: Callable[[], Recording]) -> None:
     """A Plan makes anew in each call what the function keeps. That is the same only if no later call changes it."""
-    start = len(tape.entries)
+    start, born_later = len(tape.entries), len(tape.allocations)
     try:
         call()
     except tape.Refusal:
         tape.refusals.clear()  # For using what is kept.
     gc.collect()
     replaced = {index for index in kept if tape.allocations[index].storage.expired()}
+    has_grown = sum(not each.storage.expired() for each in tape.allocations[born_later:]) > len(replaced)
     for entry in tape.entries[start:]:
-        if entry.written & kept or entry.used & replaced:
+        if entry.written & kept or entry.used & (kept if has_grown else replaced):
             raise Unsupported(
                 f"{entry.name} uses a tensor that is kept between calls and changes, and an op is pure; "
                 "allocate it in each call, or make it an argument"
@@ -81,6 +82,7 @@ class _Run:
         self._inputs = [_empty(spec) for spec in request.specs]
         self._specs = {_index(tensor): spec for tensor, spec in zip(self._inputs, request.specs, strict=True)}
         """Of the allocations that are operands of a Plan."""
+        self._copies: dict[int, Transposition] = {}
 
     def record(self, call: Callable[[Sequence[torch.Tensor]], Any]) -> Recording:
         request, start, inputs = self._request, len(tape.entries), list(self._specs)
@@ -137,11 +139,22 @@ class _Run:
             is_own = index in written or (index >= max(first_own, self._first_allocation) and index not in self._specs)
             fits = tape.is_whole(result) and self._specs.get(index, spec) == spec
             if not (is_own and fits) or index in map(_index, outputs):
-                result = result.detach().clone(memory_format=torch.contiguous_format)
+                result = self._copy_of(result.detach())
             outputs.append(result)
             self._specs[_index(result)] = spec
         fusion.flush()
         return list(map(_index, outputs))
+
+    def _copy_of(self, result: torch.Tensor) -> torch.Tensor:
+        """A copy that only transposes has steps of its own, so that it can be left out."""
+        order = tuple(sorted(range(result.ndim), key=lambda axis: -result.stride()[axis]))
+        if result.is_contiguous() or not tape.is_whole(result.permute(order)):
+            return result.clone(memory_format=torch.contiguous_format)
+        fusion.flush()
+        start, copy = len(tape.entries), result.clone(memory_format=torch.contiguous_format)
+        fusion.flush()
+        self._copies[_index(copy)] = Transposition(_index(result), order, range(start, len(tape.entries)))
+        return copy
 
     def _check_writes(self, steps: range) -> None:
         for entry, (at, index) in itertools.product(tape.entries[steps.start :], enumerate(map(_index, self._inputs))):
@@ -155,7 +168,7 @@ class _Run:
         for entry in tape.entries[steps.start : steps.stop]:
             if min(entry.used, default=self._first_allocation) < self._first_allocation:
                 tape.refuse("it uses a tensor that was made before the call; make that an argument", entry.name)
-        return program_of(steps, inputs, {index: self._specs[index] for index in outputs}, knobs)
+        return program_of(steps, inputs, {index: self._specs[index] for index in outputs}, knobs, self._copies)
 
 
 def _written(steps: range) -> set[int]:

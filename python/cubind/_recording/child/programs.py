@@ -2,16 +2,46 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 
 from cubind._base.spec import Spec
 from cubind._calls.knobs import Knobs
 from cubind._recording.child import tape
 from cubind._recording.child.torch_cuda import Properties
-from cubind._recording.program import Program, Scratch
+from cubind._recording.program import Placed, Program, Scratch
 
 
-def program_of(steps: range, inputs: Sequence[int], outputs: Mapping[int, Spec], knobs: Knobs) -> Program:
+@dataclasses.dataclass(frozen=True)
+class Transposition:
+    """The steps that copy an allocation, whose axes lie in another order, to a row-major output."""
+
+    source: int
+    order: tuple[int, ...]
+    steps: range
+
+
+def program_of(
+    steps: range, inputs: Sequence[int], outputs: Mapping[int, Spec], knobs: Knobs, copies: Mapping[int, Transposition]
+) -> Program:
+    """`copies` are by the allocations that they write."""
+    program, operands = _program(steps, inputs, outputs, knobs), {*inputs, *outputs}
+    needless, homes, orders = set[int](), {}, []
+    for index, spec in outputs.items():
+        home, order = index, tuple(range(spec.ndim))
+        if (copy := copies.get(index)) and copy.source not in operands:
+            home, order = copy.source, copy.order
+            operands.add(home)
+            needless.update(copy.steps)
+        homes[home] = spec
+        orders.append(order)
+    others = [at for at in steps if at not in needless]
+    if not (needless and others):
+        return program
+    return dataclasses.replace(program, placed=Placed(_program(others, inputs, homes, knobs), tuple(orders)))
+
+
+def _program(steps: Sequence[int], inputs: Sequence[int], outputs: Mapping[int, Spec], knobs: Knobs) -> Program:
     entries = [tape.entries[at] for at in steps]
     return Program(
         inputs=tuple(inputs),
@@ -25,7 +55,7 @@ def program_of(steps: range, inputs: Sequence[int], outputs: Mapping[int, Spec],
     )
 
 
-def _scratch(steps: range, operands: set[int]) -> tuple[Scratch, ...]:
+def _scratch(steps: Sequence[int], operands: set[int]) -> tuple[Scratch, ...]:
     """Memory is used again once its tensors are gone, as under PyTorch's allocator."""
     groups: list[list[tape.Allocation]] = []
     placed = set(operands)

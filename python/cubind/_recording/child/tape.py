@@ -11,12 +11,14 @@ import contextlib
 import ctypes
 import dataclasses
 import mmap
+import numbers
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._pytree import tree_leaves
 
 from cubind._base.errors import InvalidArgument, Unsupported
 from cubind._base.spec import Spec, to_dtype
@@ -104,6 +106,13 @@ def view(storage: Any, offset: int, shape: Sequence[int], strides: Sequence[int]
 def at_address(address: int) -> Allocation | None:
     at = bisect.bisect_right(_by_address, address, key=lambda each: each.address) - 1
     return _by_address[at] if at >= 0 and address <= _by_address[at].address + _by_address[at].size_bytes else None
+
+
+def refuse_addresses(taker: str, arguments: Any) -> None:
+    for leaf in tree_leaves(arguments):
+        number = leaf.value if type(leaf).__name__ == "constexpr" else leaf
+        if isinstance(number, numbers.Integral) and at_address(int(number)):
+            refuse(f"{taker} gets a tensor's address as a number, and that changes with each call; pass the tensor")
 
 
 def allocation_of(value: Any) -> Allocation | None:

@@ -13,7 +13,7 @@ from triton.runtime import driver
 from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.jit import JITFunction
 
-from cubind._kernels.arguments import Scalar, TensorMap
+from cubind._kernels.arguments import TensorMap
 from cubind._recording.child import configs, fusion, tape
 from cubind._recording.child.ptx_writes import written_parameters
 from cubind._recording.child.torch_cuda import DEVICE, Properties
@@ -57,6 +57,7 @@ def _recording(real: Any, card: Card) -> Any:
 
     def record(kernel: Any, grid: Any, args: Any, keywords: dict[str, Any]) -> None:
         name = compiler.layers_of(kernel)[-1].__name__
+        tape.refuse_addresses(name, (args, keywords))
         config = configs.choose(name, compiler.config_names(kernel))
         step = compiler.prepare(
             kernel, grid, args, keywords, arch=card.arch, max_smem_bytes=card.smem_bytes, config=config
@@ -78,8 +79,6 @@ def _placed(kernel: str, parameter: Any) -> tuple[Any, Place | None]:
     if isinstance(parameter, TensorMap):
         place = tape.place_of(_unwrapped(parameter.base), kernel)
         return dataclasses.replace(parameter, base=place), place  # type: ignore[arg-type]
-    if isinstance(parameter, Scalar) and isinstance(parameter.value, int) and tape.at_address(parameter.value):
-        tape.refuse(f"{kernel} gets a tensor's address as a number, and that changes with each call; pass the tensor")
     return parameter, None
 
 

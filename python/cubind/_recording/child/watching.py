@@ -10,7 +10,8 @@ from cubind._recording.footprint import OVERRIDES, Footprint, digest_of, is_inst
 
 footprint = Footprint()
 _given: dict[str, str] = {}
-_imports: set[str] = set()
+_imports = {"cubind"}
+"""Two installations may share a cache."""
 _written: set[str] = set()
 _is_looking = False
 
@@ -34,7 +35,12 @@ def take_variables(variables: dict[str, str]) -> None:
 
 
 def start() -> None:
-    read = type(os.environ).__getitem__
+    read, stat = type(os.environ).__getitem__, os.stat
+
+    def look_for_file(path: Any, **options: Any) -> os.stat_result:
+        """As `os.path.exists` does, for which Python has no audit event."""
+        _on_use(path, is_opened=False)
+        return stat(path, **options)
 
     def read_variable(environ: Any, name: str) -> Any:
         if environ is os.environ and name not in OVERRIDES and _depends_on(name):
@@ -42,6 +48,7 @@ def start() -> None:
         return read(environ, name)
 
     type(os.environ).__getitem__ = read_variable  # type: ignore[method-assign]
+    os.stat = look_for_file
     sys.meta_path.insert(0, _Imports())
     sys.addaudithook(_on_event)
 
@@ -81,26 +88,35 @@ class _Imports:
 
 
 def _on_event(event: str, args: tuple[Any, ...]) -> None:
+    if event == "open":
+        _on_use(args[0], is_written=bool(args[2] & (os.O_WRONLY | os.O_RDWR)))
+
+
+def _on_use(path: Any, is_written: bool = False, is_opened: bool = True) -> None:
+    """A relative path stays so, since it names another file in another working directory."""
     global _is_looking
-    if event != "open" or _is_looking or isinstance(args[0], int):
+    if _is_looking or not isinstance(path, str | bytes | os.PathLike):
         return
-    file = os.path.abspath(os.fsdecode(args[0]))
+    file = os.path.abspath(given := os.fsdecode(path))
     _is_looking = True
     try:
-        if args[2] & (os.O_WRONLY | os.O_RDWR):
+        if is_written:
             _written.add(file)
-        elif file not in _written and not file.endswith(".pyc") and _is_read_for_the_function(file):
-            _note(file)
+        elif file not in _written and not file.endswith(".pyc") and _is_read_for_the_function(file, is_opened):
+            _note(file if os.path.isabs(given) else given)
     finally:
         _is_looking = False
 
 
-def _is_read_for_the_function(file: str) -> bool:
-    frame: Any = sys._getframe(2)
+def _is_read_for_the_function(file: str, is_opened: bool) -> bool:
+    """Installed packages look for many files, such as their caches, that they never read."""
+    frame: Any = sys._getframe(3)
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in sys.stdlib_module_names:
         frame = frame.f_back
-    reader = frame.f_globals.get("__name__", "").partition(".")[0]
-    return reader not in _COMPILERS and not file.startswith(("/proc/", "/sys/", "/dev/"))
+    reader = frame.f_globals.get("__name__", "")
+    if file.startswith(("/proc/", "/sys/", "/dev/")) or (not is_opened and is_installed(frame.f_code.co_filename)):
+        return False
+    return reader.partition(".")[0] not in _COMPILERS or reader == "torch.serialization"
 
 
 def _note(file: str) -> None:
