@@ -44,7 +44,7 @@ std::vector<std::string> plan_seeds() {
     // These two need version 3.
     plan.add_step(HostCallStep{"f", Image::make(Image::Kind::kHostLibrary, {.sm = 90}, "lib"), {pointer_to(out), 0.5}});
     plan.call({.name = "l",
-               .image = Image::make(Image::Kind::kLauncher, {.sm = 90}, "lib"),
+               .image = Image::make(Image::Kind::kLauncher, {.sm = 90}, "so"),
                .parameters = {{.size_bytes = 8}, {.size_bytes = 8}}},
               {pointer_to(out, 4), Struct{{f32(0.5), i32(rows)}}});
     seeds.push_back(without_checksum(plan.serialize()));
