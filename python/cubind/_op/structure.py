@@ -101,6 +101,10 @@ class Structure:
             return kind(children) if kind in (tuple, list) else kind(*children)
         return kind.unflatten(children)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without `count`, since the pickle is part of keys, which must not depend on what was asked before."""
+        return Structure, (self.kind, self.static, self.children)
+
     def __str__(self) -> str:
         children = list(map(str, self.children))
         if self.kind is dict:
