@@ -12,6 +12,7 @@ import cubind as cb
 from tests.emulator.transfer_cases import PRELUDE
 
 HELPERS = r"""
+#define TIMES_8(text) text text text text text text text text
 __device__ void load(float* to, const float* from, int bytes, unsigned long long& done) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                ::"r"(shared(to)), "l"(from), "r"(bytes), "r"(shared(&done)) : "memory");
@@ -200,6 +201,21 @@ FAULTS = {
         "endless loop .* raise max_instructions",
         {"grid": 300},
     ),
+    "never-waits-for-its-copies": (
+        'for (unsigned n = 0; n != 8 + faulty; n += 2) asm volatile(TIMES_8("cp.async.commit_group;"));  // here',
+        "endless loop .* has not waited for 131072 copies",
+        {"block": 32},
+    ),
+    "asynchronous-store-to-local-memory": (
+        READY + "float own = 0; if (at == 0) { expect(done, 4);\n"
+        'asm volatile("st.async.mbarrier::complete_tx::bytes.b32 [%0], 7, [%1];"'
+        ' ::"l"(faulty ? &own : tile), "l"(&done));  // here\nwait(done, 0); }',
+        "names local memory",
+    ),
+    "the-highest-shared-address": (
+        'if (faulty) asm volatile("st.shared.b32 [%0], 0;" ::"r"(0x7FFFFFFC));  // here',
+        "out of bounds .* block of rank 128",
+    ),
     "assertion": (
         "assert(!faulty || at != 77);  // here",
         r"thread \(77, 0, 0\) .* fails the assertion `!faulty \|\| at != 77`",
@@ -229,15 +245,29 @@ def test_a_fault_is_named_and_the_mended_kernel_passes(name, tmp_path):
         assert set(marked) <= set(map(int, re.findall(r"faults\.cu:(\d+)", str(caught.value)))), caught.value
 
 
+def test_a_deep_recursion_with_many_registers_is_stopped_before_it_fills_the_hosts_memory():
+    module = cb.Module(r"""
+    __device__ __noinline__ float sink(float x, bool is_long) {
+      float sum = x;
+      #pragma unroll
+      for (int at = 0; at < 512; ++at) sum = is_long ? sum * sum + x : sum;
+      return x < 0 ? 0 : sink(x + 1, is_long) * sum;
+    }
+    __global__ void deep(const float* x, float* out) { if (threadIdx.x == 0) *out = sink(*x, *x > 1); }""")
+
+    @cb.op(outputs=lambda x: x)
+    def op(plan, x, out):
+        plan.launch(module["deep"], grid=1, block=1024, args=(x, out))
+
+    with cb.emulate("sm_90a"), pytest.raises(cb.KernelFault, match=r"nests more than \d{2,3} calls of one function"):
+        op(np.float32([0]))
+
+
 @pytest.mark.parametrize(
     ("statement", "name"),
     [
         ("vadd.u32.u32.u32 %0, %0, %0;", "the instruction vadd.u32.u32.u32"),
         ("mov.u32 %0, %%pm0;", "%pm0"),
-        (
-            "{.reg .b128 wide; .reg .b64 a; mov.b128 wide, {a, a}; mov.b128 {a, _}, wide; cvt.u32.u64 %0, a;}",
-            "mov.b128",
-        ),
     ],
 )
 def test_what_is_unknown_is_refused_by_name(statement, name):

@@ -193,6 +193,75 @@ def test_blocks_that_wait_for_later_ones(run):
     assert_array_equal(run(source, x, cb.Spec((40, 2), x.dtype), grid=40, block=1)[:, 0], x[::-1].cumsum()[::-1])
 
 
+def test_a_whole_block_that_waits_for_later_ones_in_a_long_loop(run):
+    source = r"""
+    __global__ void kernel(const int* x, volatile int* out) {
+      int seen = 0;
+      while (blockIdx.x + 1 < gridDim.x) {
+        #pragma unroll
+        for (int at = 0; at < 32; ++at) asm volatile("nanosleep.u32 0;");
+        if (threadIdx.x == 0) seen = out[blockIdx.x + 1];
+        if (__syncthreads_or(seen)) break;
+      }
+      if (threadIdx.x == 0) out[blockIdx.x] = seen + x[blockIdx.x];
+    }"""
+    x = rng.integers(1, 99, 20, np.int32)
+    assert_array_equal(run(source, x, grid=20, block=1024), x[::-1].cumsum()[::-1])
+
+
+def test_moves_loads_stores_and_atomics_of_128_bits(run):
+    source = r"""
+    __global__ void kernel(const int* x, int* out) {
+      asm volatile(R"({
+        .reg .b128 first, second, turned, old; .reg .b64 low, high;
+        ld.relaxed.gpu.b128 first, [%0]; ld.relaxed.gpu.b128 second, [%0+16];
+        mov.b128 {low, high}, first; mov.b128 turned, {high, low};
+        atom.exch.b128 old, [%1], first;
+        atom.cas.b128 old, [%1], second, second;
+        st.relaxed.gpu.b128 [%1+16], old;
+        atom.cas.b128 old, [%1], first, turned;
+      })" ::"l"(x + 8 * threadIdx.x), "l"(out + 8 * threadIdx.x) : "memory");
+    }"""
+    x = rng.integers(-(2**31), 2**31, (40, 2, 4), np.int32)
+    x[::2, 1, :2], x[1::2, 1, 2:] = x[::2, 0, :2], x[1::2, 0, 2:]  # One half alone must not match.
+    assert_array_equal(run(source, x), np.stack([np.roll(x[:, 0], 2, 1), x[:, 0]], 1))
+
+
+def test_distances_of_bytes(run):
+    source = r"""
+    __global__ void kernel(const unsigned* x, unsigned* out) {
+      const unsigned a = x[threadIdx.x], b = x[63 - threadIdx.x];
+      out[threadIdx.x] = __vabsdiffu4(a, b);
+      out[64 + threadIdx.x] = __vsadu4(a, b);
+      out[128 + threadIdx.x] = __vabsdiffs4(a, b);
+      out[192 + threadIdx.x] = __vsads4(a, b);
+    }"""
+    x, expected = rng.integers(0, 2**32, 64, np.uint32), []
+    for dtype in (np.uint8, np.int8):
+        parts = x.view(dtype).reshape(64, 4).astype(int)
+        distances = abs(parts - parts[::-1])
+        expected += [distances.astype(np.uint8).view(np.uint32)[:, 0], distances.sum(1)]
+    assert_array_equal(run(source, x, cb.Spec((4, 64), x.dtype)), expected)
+
+
+def test_alloca(run):
+    source = r"""
+    __device__ __forceinline__ int* allocate(size_t count) {
+      int* start;
+      asm volatile("alloca.u64 %0, %1, 16; cvta.local.u64 %0, %0;" : "=l"(start) : "l"(4 * count));
+      return start;
+    }
+    __global__ void kernel(const int* x, int* out) {
+      const int n = x[threadIdx.x];
+      int* rising = allocate(n);
+      int* falling = allocate(n);
+      for (int at = 0; at < n; ++at) rising[at] = at, falling[at] = -3 * at;
+      out[threadIdx.x] = rising[n - 1] + falling[n / 2];
+    }"""
+    x = rng.integers(1, 20, 40, np.int32)
+    assert_array_equal(run(source, x), x - 1 - 3 * (x // 2))
+
+
 def test_the_last_block_sums_the_others(run):
     source = r"""
     __global__ void kernel(const int* x, int* out) {

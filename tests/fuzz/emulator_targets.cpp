@@ -26,7 +26,9 @@ std::vector<std::string> program_seeds() {
           R"(cvt.rn.f32.s32 %r3, %r0; fma.rz.ftz.f32 %r3, %r3, 1.5e-1, %r3; cvt.rn.satfinite.e4m3x2.f32 h, %r3, %r3;
         cvt.rzi.s64.f32 %d1, %r3; div.s64 %d1, %d1, -1; bfe.s32 %r4, %r3, %r0, 9; mul.hi.u64 %d1, %d1, %d0;
         shfl.sync.bfly.b32 %r4|q, %r4, 1, 31, -1; vote.sync.any.pred q, !p, -1; bar.red.popc.u32 %r5, 1, 128, q;
-        atom.global.cas.b32 %r5, [%d0+4], 0, %r4; mov.b64 {%r6, _}, %d1; red.global.add.noftz.f16x2 [%d0], %r6;)"),
+        atom.global.cas.b32 %r5, [%d0+4], 0, %r4; mov.b64 {%r6, _}, %d1; red.global.add.noftz.f16x2 [%d0], %r6;
+        { .reg .b128 w; mov.b128 w, {%d1, %d0}; atom.cas.b128 w, [%d0], w, w; alloca.u64 %d2, 32, 16;
+          st.local.b128 [%d2], w; })"),
       kernel_with(
           R"({ .param .b32 a, b; st.param.b32 [a], 3; ld.global.u64 %d1, [table+8]; call (b), %d1, (a), type; }
         and.b32 %r3, %r0, 1; targets: .branchtargets one, two; brx.idx %r3, targets; one: exit; two: bar.sync 0;)",

@@ -65,7 +65,7 @@ Agent Cluster::new_agent() {
 }
 
 Cluster::State Cluster::run() {
-  const Time slice_end = now + kSliceInstructions;
+  Time slice_end = now + kSliceInstructions;
   int64_t spins = 0;
   while (living_warps_ > 0) {
     if (now > grid.options.max_instructions) report_endless();
@@ -73,6 +73,8 @@ Cluster::State Cluster::run() {
     while (!in_flight_.empty() && in_flight_.begin()->first <= now) land_first();
     if (Warp* warp = choose_warp()) {
       if (warp->run(now + 1 + static_cast<Time>(random_() % kLongestTurn))) continue;
+      // However long a turn of the loop takes, its spins must add up.
+      slice_end = now + kSliceInstructions;
       if (++spins < 4 * std::ssize(warps)) continue;
       time_out_waits();
       return State::kSpinning;

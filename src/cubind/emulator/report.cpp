@@ -35,9 +35,9 @@ std::string variable_name(std::string_view symbol) {
 
 std::string describe_shared(const Warp& warp, uint64_t address) {
   const Grid& grid = warp.cluster.grid;
-  const auto whole = static_cast<int32_t>(address);
-  const int rank = (whole + (1 << (kRankShift - 1))) >> kRankShift;
-  const int64_t offset = whole - (int64_t{rank} << kRankShift);
+  const int64_t whole = static_cast<int32_t>(address);
+  const int64_t rank = (whole + (1 << (kRankShift - 1))) >> kRankShift;
+  const int64_t offset = whole - (rank << kRankShift);
   std::string name = "dynamic shared memory";
   Extent nearest{grid.program.dynamic_shared_offset, grid.sizes.smem_bytes};
   const auto distance = [&](Extent extent) {

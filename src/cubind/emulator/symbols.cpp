@@ -10,6 +10,9 @@ namespace {
 
 constexpr uint32_t kMaxRows = 1 << 18;
 
+/// Each scope has two tables of registers. The second has the upper halves of b128, which a shifted term names.
+int table_for(const Variable& variable, const Term& term) { return 2 * variable.scope + (term.shift != 0 ? 1 : 0); }
+
 }  // namespace
 
 Row Layout::new_row() {
@@ -29,7 +32,7 @@ Symbols::Symbols(Layout& layout, size_t function, const Body& body)
       routine_(layout.program.routines[function]),
       body_(body),
       scopes_(body.outer_scopes.size()),
-      registers_(body.outer_scopes.size()) {
+      registers_(2 * body.outer_scopes.size()) {
   Program& program = layout.program;
   const Definition& definition = program.module->syntax.functions[function];
   routine_.entry = program.code.size();
@@ -113,7 +116,7 @@ Row Symbols::value(const Term& term, Type type, int scope) {
   if (const Variable* variable = find(term.name, scope)) {
     if (variable->space != Space::kRegister) return address_row(*variable, term);
     if (term.bits != 0) throw Unsupported("the emulator does not add offsets to registers");
-    return register_row(variable->scope, term.name);
+    return register_row(table_for(*variable, term), term.name);
   }
   if (const auto function = layout_.program.module->address_of(term.name)) return layout_.preset(*function);
   if (const Special special = special_register(term.name)) return layout_.preset(0, special);
@@ -124,7 +127,7 @@ Row Symbols::target(const Term& term, int scope) {
   if (term.name == "_") return register_row(0, term.name);
   const Variable* variable = term.kind == Term::Kind::kName ? find(term.name, scope) : nullptr;
   if (variable == nullptr || variable->space != Space::kRegister) throw InvalidArgument("expected a register to write");
-  return register_row(variable->scope, term.name);
+  return register_row(table_for(*variable, term), term.name);
 }
 
 const Label& Symbols::label(const Term& term, int scope) const {

@@ -13,7 +13,7 @@ Reduction::Reduction(Decoder& decoder) {
   operation_ = static_cast<Operation>(operation);
 }
 
-uint64_t Reduction::combine(Type type, bool flushes, uint64_t old, uint64_t operand, uint64_t swapped) const {
+uint64_t Reduction::combine(Type type, bool flushes, uint64_t old, uint64_t operand) const {
   if (type.is_float() && operation_ <= kMax) {
     const double a = value_of(old, type, flushes);
     const double b = value_of(operand, type, flushes);
@@ -30,12 +30,11 @@ uint64_t Reduction::combine(Type type, bool flushes, uint64_t old, uint64_t oper
     case kInc: return old >= operand ? 0 : old + 1;
     case kDec: return old == 0 || old > operand ? operand : old - 1;
     case kExch: return operand;
-    default: return old == operand ? swapped : old;
+    default: return old;
   }
 }
 
-void Reduction::apply(Type type, bool flushes, std::byte* memory, const std::byte* operands, int bytes,
-                      uint64_t swapped) const {
+void Reduction::apply(Type type, bool flushes, std::byte* memory, const std::byte* operands, int bytes) const {
   type.count = 1;
   const int step = type.bytes();
   for (int at = 0; at + step <= bytes; at += step) {
@@ -43,7 +42,7 @@ void Reduction::apply(Type type, bool flushes, std::byte* memory, const std::byt
     uint64_t operand = 0;
     std::memcpy(&old, memory + at, step);
     std::memcpy(&operand, operands + at, step);
-    const uint64_t result = combine(type, flushes, old, operand, swapped);
+    const uint64_t result = combine(type, flushes, old, operand);
     std::memcpy(memory + at, &result, step);
   }
 }
@@ -55,25 +54,30 @@ template <bool kGivesOld>
 Action reduce_atomically(Decoder& decoder) {
   const MemoryOrder order(decoder);
   const Reduction reduction(decoder);
-  const Type type = decoder.type();
+  const Type type = access_type(decoder);
+  decoder.require(type.bits <= 64 || reduction.compares() || reduction.overwrites());
   const int length = decoder.vector();
   constexpr size_t kFirst = kGivesOld ? 1 : 0;
   const VectorRows olds = kGivesOld ? vector_target(decoder, 0, type, length) : VectorRows{};
   const Address address = decoder.address(kFirst, decoder.space());
   const VectorRows operands = vector_source(decoder, kFirst + 1, type, length);
-  const Row swapped = reduction.compares() ? decoder.source(kFirst + 2, type) : address.base;
+  const VectorRows swapped = reduction.compares() ? vector_source(decoder, kFirst + 2, type, length) : VectorRows{};
   return [=](Warp& warp) {
     if (order.releases) release_by_fence(warp, order.spans_grid);
     const Access access(warp, address.space, kWrites | kStrong | (reduction.overwrites() ? 0 : kReads));
     uint64_t at = 0;
     for (const int lane : Lanes(warp.active)) {
       const VectorBytes bytes = operands.read(warp, lane);
-      const uint64_t swap = warp[swapped][lane];
+      const VectorBytes swap = swapped.read(warp, lane);
       at = address.in(warp, lane);
       const bool flushes = type == kF32 && window_of(to_generic(address.space, at)) != kSharedWindow;
       access.update(lane, at, operands.bytes(), [&](std::byte* data) {
         olds.write(warp, lane, data);
-        reduction.apply(type, flushes, data, bytes.data(), operands.bytes(), swap);
+        if (!reduction.compares()) {
+          reduction.apply(operands.type, flushes, data, bytes.data(), operands.bytes());
+        } else if (std::memcmp(data, bytes.data(), operands.bytes()) == 0) {
+          std::memcpy(data, swap.data(), operands.bytes());
+        }
       });
     }
     if (kGivesOld) access.acquire(at, warp[olds.rows[0]][first_lane(warp.active)]);

@@ -8,6 +8,13 @@ namespace cubind::emulator {
 namespace {
 
 constexpr size_t kMaxCallDepth = 1024;
+/// For the registers that the recursive calls of one function save, if all threads of a cluster go as deep.
+constexpr size_t kMaxSavedBytes = size_t{1} << 30;
+
+size_t deepest_recursion(const Warp& warp, const Routine& routine) {
+  const size_t rows = std::max<size_t>(routine.end_row - routine.first_row, 1);
+  return kMaxSavedBytes / (warp.cluster.warps.size() * kWarpLanes * rows * sizeof(uint64_t));
+}
 
 Action branch(Decoder& decoder) {
   decoder.take("uni");
@@ -50,7 +57,11 @@ struct CallSite {
       for (const Row result : results) frame.result_addresses.push_back(warp[result][lane]);
       std::vector<uint64_t> argument_addresses;
       for (const Row argument : arguments) argument_addresses.push_back(warp[argument][lane]);
-      if (std::ranges::find(stack.calls, &routine, &CallFrame::routine) != stack.calls.end()) {
+      if (const size_t depth = std::ranges::count(stack.calls, &routine, &CallFrame::routine); depth > 0) {
+        if (depth > deepest_recursion(warp, routine)) {
+          fail(warp, lane, Fault::kOutOfBounds, concat("nests more than ", depth, " calls of one function"));
+        }
+        frame.saved_rows.reserve(routine.end_row - routine.first_row);
         for (uint32_t row = routine.first_row; row < routine.end_row; ++row)
           frame.saved_rows.push_back(warp[Row{row}][lane]);
       }
@@ -124,6 +135,19 @@ Action return_from_function(Decoder& decoder) {
   };
 }
 
+Action allocate_on_stack(Decoder& decoder) {
+  const Type type = decoder.type();
+  const int64_t alignment = decoder.count() > 2 ? decoder.constant(2) : 8;
+  decoder.require(alignment > 0 && alignment <= kMaxLocalBytes);
+  return [=, target = decoder.target(0), size = decoder.source(1)](Warp& warp) {
+    for (const int lane : Lanes(warp.active)) {
+      const auto bytes = static_cast<int64_t>(std::min<uint64_t>(type.extend(warp[size][lane]), kMaxLocalBytes));
+      warp.enter(only_lane(lane), {.frame_bytes = bytes, .frame_alignment = alignment});
+      warp[target][lane] = std::ssize(warp.stacks[lane].memory) - bytes;
+    }
+  };
+}
+
 Action exit_thread(Decoder& /*decoder*/) {
   return [](Warp& warp) { warp.exit(warp.active); };
 }
@@ -136,6 +160,7 @@ Action trap_thread(Decoder& /*decoder*/) {
 
 Opcodes control_opcodes() {
   return {
+      {"alloca", allocate_on_stack},
       {"bra", branch},
       {"brkpt", trap_thread},
       {"brx.idx", branch_by_index},

@@ -10,14 +10,28 @@ namespace {
 
 using Helper = Cluster::Helper;
 
+/// A loop that never ends and never waits would otherwise fill the host's memory.
+void enqueue(Warp& warp, std::vector<CopyQueue::Entry>& entries, Mask lanes, std::shared_ptr<Transfer> transfer) {
+  constexpr size_t kMaxEntries = 1 << 17;
+  if (entries.size() == kMaxEntries) {
+    fail(warp, first_lane(lanes), Fault::kNeverEnds,
+         concat("is in a warp that has not waited for ", kMaxEntries, " copies or groups of copies"));
+  }
+  entries.push_back({lanes, warp.now(), std::move(transfer)});
+}
+
 /// Pieces that have been checked, and wait to land.
 class Moves {
  public:
-  void add(int lane, const Piece& piece, int alignment, const Access& writes, const Access* reads) {
+  void add(Warp& warp, int lane, const Piece& piece, int alignment, const Access& writes, const Access* reads) {
     const bool has_source = reads != nullptr && piece.source_bytes > 0;
     const Place from = has_source ? reads->claim(lane, piece.from, piece.source_bytes, alignment) : Place{};
-    moves_.push_back(
-        {writes.claim(lane, piece.to, piece.bytes, alignment), from, piece.bytes, has_source ? piece.source_bytes : 0});
+    const Place to = writes.claim(lane, piece.to, piece.bytes, alignment);
+    // A stack may move on the host before the copy lands.
+    if (window_of(to.address) == kLocalWindow || window_of(from.address) == kLocalWindow) {
+      fail(warp, lane, Fault::kMisuse, "names local memory in an asynchronous operation");
+    }
+    moves_.push_back({to, from, piece.bytes, has_source ? piece.source_bytes : 0});
   }
 
   void land(const VectorBytes& filler = {}, const std::optional<Reduction>& reduction = {}, Type type = {}) const {
@@ -80,10 +94,10 @@ Action copy_async(Decoder& decoder) {
       const uint32_t given = is_predicate ? (has_lane(skipping, lane) ? 0 : bytes) : warp[size.row][lane];
       if (std::cmp_greater(given, bytes))
         fail(warp, lane, Fault::kMisuse, concat("copies ", given, " bytes into ", bytes));
-      moves.add(lane, {to.in(warp, lane), from.in(warp, lane), bytes, static_cast<int>(given)}, bytes, writes, &reads);
+      moves.add(warp, lane, {to.in(warp, lane), from.in(warp, lane), bytes, static_cast<int>(given)}, bytes, writes,
+                &reads);
     }
-    warp.copies.copies.push_back(
-        {warp.active, warp.now(), warp.cluster.start([moves = std::move(moves)] { moves.land(); })});
+    enqueue(warp, warp.copies.copies, warp.active, warp.cluster.start([moves = std::move(moves)] { moves.land(); }));
   };
 }
 
@@ -119,7 +133,7 @@ Action store_async(Decoder& decoder) {
       const Access writes(warp, to.space, kReduces ? kReads | kWrites | kStrong : kWrites, barrier.agent,
                           barrier.epoch);
       Moves moves;
-      moves.add(lane, {.to = to.in(warp, lane), .bytes = values.bytes()}, values.bytes(), writes, nullptr);
+      moves.add(warp, lane, {.to = to.in(warp, lane), .bytes = values.bytes()}, values.bytes(), writes, nullptr);
       start_counted(warp, lane, barrier, values.bytes(),
                     [=, type = values.type, bytes = values.read(warp, lane)] { moves.land(bytes, reduction, type); });
     }
@@ -128,7 +142,7 @@ Action store_async(Decoder& decoder) {
 
 template <CopyQueue Warp::* kQueue>
 Action commit_copies(Decoder& /*decoder*/) {
-  return [](Warp& warp) { (warp.*kQueue).commits.push_back({warp.active, warp.now()}); };
+  return [](Warp& warp) { enqueue(warp, (warp.*kQueue).commits, warp.active, nullptr); };
 }
 
 void forget_before(std::vector<CopyQueue::Entry>& entries, Mask lanes, Time end) {
@@ -200,7 +214,7 @@ void BulkCopy::start(Warp& warp, int lane, std::span<const Piece> pieces, Type t
     Moves moves;
     for (Piece piece : pieces) {
       piece.to += shift;
-      moves.add(lane, piece, kPieceBytes, writes, &reads);
+      moves.add(warp, lane, piece, kPieceBytes, writes, &reads);
     }
     return [moves = std::move(moves), reduction = reduction_, type, filler] {
       moves.land(std::bit_cast<VectorBytes>(std::array{filler, filler, filler, filler}), reduction, type);
@@ -210,7 +224,7 @@ void BulkCopy::start(Warp& warp, int lane, std::span<const Piece> pieces, Type t
   if (!mbarrier_) {
     const Access writes(warp, to, use, cluster.helper(Helper::kBulkWrites, warp.index), warp.now());
     const Access reads(warp, from, kReads | kAsyncProxy, cluster.helper(Helper::kBulkReads, warp.index), warp.now());
-    warp.bulk_stores.copies.push_back({only_lane(lane), warp.now(), cluster.start(effect_of(writes, reads, 0))});
+    enqueue(warp, warp.bulk_stores.copies, only_lane(lane), cluster.start(effect_of(writes, reads, 0)));
     return;
   }
   const uint64_t done = mbarrier_->in(warp, lane);

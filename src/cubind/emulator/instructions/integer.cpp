@@ -115,6 +115,22 @@ Action add_distance(Decoder& decoder) {
                      [=](uint64_t a, uint64_t b, uint64_t c) { return c + (type.less(a, b) ? b - a : a - b); });
 }
 
+/// The one video instruction that CUDA's intrinsics still use.
+Action find_byte_distances(Decoder& decoder) {
+  const bool adds = decoder.take("add");
+  decoder.type();
+  const Type left{decoder.type().kind, 8};
+  const Type right{decoder.type().kind, 8};
+  return lanewise<3>(decoder, kB32, [=](uint64_t a, uint64_t b, uint64_t c) {
+    uint64_t result = adds ? c : 0;
+    for (int shift = 0; shift < 32; shift += 8) {
+      const uint64_t distance = std::abs(static_cast<int64_t>(left.extend(a >> shift) - right.extend(b >> shift)));
+      result += adds ? distance : (distance & 0xFF) << shift;
+    }
+    return result;
+  });
+}
+
 /// dp4a and dp2a.
 template <int kTerms>
 Action add_dot_product(Decoder& decoder) {
@@ -141,6 +157,7 @@ Opcodes integer_opcodes() {
       {"mul24", multiply_integers<24>},     {"neg", negate_integer},
       {"rem", divide_integers<true>},       {"sad", add_distance},
       {"sub", add_integers<-1, false>},     {"subc", add_integers<-1, true>},
+      {"vabsdiff4", find_byte_distances},
   };
 }
 

@@ -4,6 +4,19 @@
 #include <cstring>
 
 namespace cubind::emulator {
+namespace {
+
+constexpr Type kB128{.bits = 128};
+
+std::array<Term, 2> halves_of(Decoder& decoder, size_t operand, int length) {
+  const Term& whole = decoder.term(operand);
+  decoder.require(length == 1 && whole.kind == Term::Kind::kName);
+  Term upper = whole;
+  upper.shift = kB64.bits;
+  return {whole, upper};
+}
+
+}  // namespace
 
 VectorBytes VectorRows::read(Warp& warp, int lane) const {
   std::array<std::byte, kMaxVectorBytes + sizeof(uint64_t)> padded{};
@@ -27,12 +40,22 @@ void VectorRows::write(Warp& warp, int lane, const std::byte* bytes) const {
   }
 }
 
+Type access_type(Decoder& decoder) { return decoder.take("b128") ? kB128 : decoder.type(); }
+
 VectorRows vector_source(Decoder& decoder, size_t operand, Type type, int length) {
+  if (type == kB128) {
+    const auto halves = halves_of(decoder, operand, length);
+    return {kB64, {decoder.source(halves[0]), decoder.source(halves[1])}};
+  }
   decoder.require(type.bytes() * length <= kMaxVectorBytes);
   return {type, decoder.sources(operand, length, type)};
 }
 
 VectorRows vector_target(Decoder& decoder, size_t operand, Type type, int length) {
+  if (type == kB128) {
+    const auto halves = halves_of(decoder, operand, length);
+    return {kB64, {decoder.target(halves[0]), decoder.target(halves[1])}};
+  }
   decoder.require(type.bytes() * length <= kMaxVectorBytes);
   return {type, decoder.targets(operand, length)};
 }
@@ -52,7 +75,7 @@ namespace {
 Action load_vector(Decoder& decoder) {
   const MemoryOrder order(decoder);
   const Address address = decoder.address(1, decoder.space());
-  const VectorRows targets = vector_target(decoder, 0, decoder.type(), decoder.vector());
+  const VectorRows targets = vector_target(decoder, 0, access_type(decoder), decoder.vector());
   return [=, bytes = targets.bytes()](Warp& warp) {
     const Access access(warp, address.space, kReads | (order.is_strong ? kStrong : 0));
     if (address.space == Space::kParam && warp.active == kAllLanes &&
@@ -75,13 +98,24 @@ Action load_vector(Decoder& decoder) {
 Action store_vector(Decoder& decoder) {
   const MemoryOrder order(decoder);
   const Address address = decoder.address(0, decoder.space());
-  const VectorRows sources = vector_source(decoder, 1, decoder.type(), decoder.vector());
+  const VectorRows sources = vector_source(decoder, 1, access_type(decoder), decoder.vector());
   return [=](Warp& warp) {
     if (order.releases) release_by_fence(warp, order.spans_grid);
     const Access access(warp, address.space, kWrites | (order.is_strong ? kStrong : 0));
     for (const int lane : Lanes(warp.active)) {
       access.store(lane, address.in(warp, lane), sources.read(warp, lane).data(), sources.bytes());
     }
+  };
+}
+
+Action move_b128(Decoder& decoder) {
+  const auto rows_of = [&](size_t operand, const auto& find_rows) {
+    const auto parts = static_cast<int>(decoder.parts(operand).size());
+    decoder.require(parts == 1 || parts == 2 || parts == 4);
+    return find_rows(decoder, operand, Type{.bits = kB128.bits / parts}, parts);
+  };
+  return [targets = rows_of(0, vector_target), sources = rows_of(1, vector_source)](Warp& warp) {
+    for (const int lane : Lanes(warp.active)) targets.write(warp, lane, sources.read(warp, lane).data());
   };
 }
 
@@ -115,6 +149,7 @@ Opcodes memory_opcodes() {
       {"ld", load_vector},
       {"ldu", load_vector},
       {"membar", fence_memory},
+      {"mov.b128", move_b128},
       {"prefetch", no_effect},
       {"prefetchu", no_effect},
       {"st", store_vector},

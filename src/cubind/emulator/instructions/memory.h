@@ -20,6 +20,8 @@ struct VectorRows {
   void write(Warp& warp, int lane, const std::byte* bytes) const;
 };
 
+/// Unlike Decoder::type it takes b128, which the next two give as a pair of b64.
+Type access_type(Decoder& decoder);
 VectorRows vector_source(Decoder& decoder, size_t operand, Type type, int length);
 VectorRows vector_target(Decoder& decoder, size_t operand, Type type, int length);
 
@@ -39,14 +41,13 @@ class Reduction {
 
   [[nodiscard]] bool compares() const { return operation_ == kCas; }
   [[nodiscard]] bool overwrites() const { return operation_ == kExch; }
-  /// On each element of `bytes` bytes. `swapped` is the new value of a compare-and-swap.
-  void apply(Type type, bool flushes, std::byte* memory, const std::byte* operands, int bytes,
-             uint64_t swapped = 0) const;
+  /// On each element of `bytes` bytes. A compare-and-swap is left to the caller.
+  void apply(Type type, bool flushes, std::byte* memory, const std::byte* operands, int bytes) const;
 
  private:
   enum Operation : uint8_t { kAdd, kMin, kMax, kAnd, kOr, kXor, kInc, kDec, kExch, kCas };
 
-  [[nodiscard]] uint64_t combine(Type type, bool flushes, uint64_t old, uint64_t operand, uint64_t swapped) const;
+  [[nodiscard]] uint64_t combine(Type type, bool flushes, uint64_t old, uint64_t operand) const;
 
   Operation operation_;
 };
