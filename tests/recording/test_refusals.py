@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import inspect
 import os
 import random
 import subprocess
@@ -93,7 +94,7 @@ def test_an_extension_that_gets_a_tensor(tmp_path, monkeypatch):
     (tmp_path / "launcher.c").write_text("""
     #include <Python.h>
     static PyObject* launch(PyObject* self, PyObject* args) { Py_RETURN_NONE; }
-    static PyMethodDef methods[] = {{"launch", launch, METH_VARARGS}, {NULL}};
+    static PyMethodDef methods[] = {{"launch", launch, METH_VARARGS, "launch(out)\\n--\\n\\n"}, {NULL}};
     static PyModuleDef module = {PyModuleDef_HEAD_INIT, "launcher", NULL, -1, methods};
     PyObject* PyInit_launcher(void) { return PyModule_Create(&module); }""")
     command = ["cc", "-shared", "-fPIC", f"-I{sysconfig.get_path('include')}", "launcher.c", "-o", "launcher.so"]
@@ -103,6 +104,8 @@ def test_an_extension_that_gets_a_tensor(tmp_path, monkeypatch):
         __import__("sys").path.append(folder)
         import launcher
 
+        assert str(inspect.signature(launcher.launch)) == "(out)"
+        assert type("Holder", (), {"launch": launcher.launch})().launch.__name__ == "launch"
         launcher.launch(3)
         launcher.launch({"out": (y := scale(x))})
         return y

@@ -79,7 +79,7 @@ def test_a_function_with_no_gradient_says_so_and_may_be_given_one(anywhere):
     with pytest.raises(cb.Unsupported, match=r"no gradient in PyTorch.*defvjp"):
         gradient(X)
     op.defvjp(lambda x: (op(x), None), lambda _, dy: (op(dy),))
-    assert_array_equal(gradient(X), 2)
+    assert_array_equal(gradient(jnp.asarray(X)), 2)
 
 
 def test_an_op_that_mutates_stays_pure(anywhere):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import importlib.machinery
 import re
 import sys
@@ -16,6 +17,8 @@ from cubind._recording.child import tape
 
 _KNOWN_PACKAGES = sys.stdlib_module_names | {"cubind", "cutlass", "jaxlib", "numpy", "torch", "triton", "tvm_ffi"}
 """What their extensions launch is recorded or refused where it is asked for."""
+_HOST_PACKAGES = {"PIL", "pandas", "pyarrow", "scipy", "sklearn", "tokenizers"}
+"""They launch nothing, and `transformers` imports their thousands of functions."""
 _QUEUES_WORK = re.compile(r"(cu|cuda)(Launch|GraphLaunch|Memcpy|Memset|MemAlloc|Malloc)")
 _MAX_DEPTH = 4
 
@@ -26,7 +29,7 @@ def install() -> None:
 
     def exec_module(loader: Any, module: ModuleType) -> None:
         execute(loader, module)
-        if module.__name__.partition(".")[0] not in _KNOWN_PACKAGES:
+        if module.__name__.partition(".")[0] not in _KNOWN_PACKAGES | _HOST_PACKAGES:
             _guard_members(module)
 
     def function_of(library: Any, name: str) -> Any:
@@ -60,9 +63,7 @@ def _guard_members(owner: Any) -> None:
             if member.__name__.startswith(f"{home}.") and not hasattr(member, "__file__"):
                 _guard_members(member)
         elif _is_native_function(member) and (not name.startswith("__") or name in ("__call__", "__init__")):
-            guarded = _guarded(f"{owner.__name__}.{name}", member)
-            is_static = isinstance(owner, type) and not hasattr(member, "__get__")
-            setattr(owner, name, staticmethod(guarded) if is_static else guarded)
+            setattr(owner, name, _guarded(f"{owner.__name__}.{name}", member))
 
 
 def _is_native_function(member: Any) -> bool:
@@ -72,11 +73,14 @@ def _is_native_function(member: Any) -> bool:
 
 
 def _guarded(name: str, function: Callable[..., Any]) -> Any:
+    """Packages read the signatures and names of their own functions while they are imported."""
+
+    @functools.wraps(function)
     def guarded(*args: Any, **kwargs: Any) -> Any:
         return _checked(name, function, *args, **kwargs)
 
-    guarded.__name__, guarded.__doc__ = name.rpartition(".")[2], function.__doc__
-    return guarded
+    # In a class, it must become a method only if the function would.
+    return guarded if hasattr(function, "__get__") else staticmethod(guarded)
 
 
 def _checked(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
