@@ -37,9 +37,9 @@ class ClusterQueue {
       for (auto cluster = next(nullptr, storage); cluster;) {
         const Time before = cluster->now;
         const Cluster::State state = cluster->run();
-        if (state != Cluster::State::kSpinning) {
-          spent_spinning_ = 0;
-        } else if ((spent_spinning_ += cluster->now - before) > grid_.options.max_instructions) {
+        spent_spinning_ += cluster->now - before;
+        if (state != Cluster::State::kSpinning) spent_spinning_ = 0;
+        if (state == Cluster::State::kSpinning && spent_spinning_ > grid_.options.max_instructions) {
           cluster->report_endless();
         }
         if (has_failed_) return;

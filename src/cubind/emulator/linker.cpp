@@ -1,5 +1,6 @@
 // Finds what a kernel can reach, lays out its shared memory, and decodes its instructions.
 #include <deque>
+#include <ranges>
 #include <set>
 
 #include "cubind/base/error.h"
@@ -109,9 +110,7 @@ Program link(const LoadedModule& module, std::string_view symbol, std::string na
   Layout layout{program};
   lay_out_shared(reached.shared, layout);
   // Lanes at lower addresses run first, so those in a call catch up with those that did not make it.
-  for (auto each = reached.functions.rbegin(); each != reached.functions.rend(); ++each) {
-    decode_function(layout, each->first, each->second);
-  }
+  for (const auto& [function, body] : std::views::reverse(reached.functions)) decode_function(layout, function, body);
   return program;
 }
 

@@ -58,7 +58,8 @@ Variable read_variable(TermReader& reader, Variable variable) {
   }
   while (reader.take("[")) {
     const int64_t count = reader.peek() == "]" ? 0 : reader.size();
-    if (count > kMaxVariableBytes || (variable.bytes *= count) > kMaxVariableBytes) {
+    variable.bytes *= std::min(count, kMaxVariableBytes + 1);
+    if (variable.bytes > kMaxVariableBytes) {
       throw Unsupported("the emulator takes variables of up to ", kMaxVariableBytes, " bytes, but not ", variable.name);
     }
     reader.expect("]");

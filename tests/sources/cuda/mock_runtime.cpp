@@ -19,6 +19,7 @@ intptr_t pushed_stream;
 
 }  // namespace
 
+// NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming)
 extern "C" {
 
 void __cudaRegisterFatBinary() {}
@@ -76,3 +77,4 @@ int __cudaLaunchKernel(void* /*kernel*/, Sizes grid, Sizes block, void** args, s
   return block.x > 1024 ? 1 : 0;
 }
 }
+// NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming)

@@ -2,6 +2,7 @@
 #include "cubind/emulator/instructions/copy.h"
 
 #include <cstring>
+#include <ranges>
 
 #include "cubind/emulator/report.h"
 
@@ -156,8 +157,8 @@ Action wait_for_groups(CopyQueue Warp::* member, int64_t pending, const std::vec
     CopyQueue& queue = warp.*member;
     const auto end_of = [&](int lane) {
       int64_t left = pending;
-      for (auto commit = queue.commits.rbegin(); commit != queue.commits.rend(); ++commit) {
-        if (has_lane(commit->lanes, lane) && left-- == 0) return commit->time;
+      for (const CopyQueue::Entry& commit : std::views::reverse(queue.commits)) {
+        if (has_lane(commit.lanes, lane) && left-- == 0) return commit.time;
       }
       return Time{0};
     };

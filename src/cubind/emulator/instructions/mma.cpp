@@ -83,6 +83,7 @@ Action multiply_fragments(Decoder& decoder) {
     Matrix sums = start.read(warp);
     add_product(sums, left.read(warp), right.read(warp), result_type == kF64);
     result.write(warp, sums, saturates);
+    warp.cluster.now += shape.m * shape.n / 2;  // As for wgmma.
   });
 }
 

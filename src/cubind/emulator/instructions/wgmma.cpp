@@ -92,6 +92,8 @@ class GroupProduct {
       multiply(*each, right);
       each->resume(kAllLanes);
     }
+    // It counts as many instructions, so that an endless loop of them is stopped as soon as any other.
+    warp.cluster.now += 16 * shape_.n;
   }
 
  private:
