@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cubind/device/fragment.cuh"
-#include "cubind/ops/attention/sparse/params.cuh"
+#include "cubind/ops/attention/sparse/statistics.cuh"
 
 namespace cubind::attention {
 
@@ -43,13 +43,6 @@ __device__ __forceinline__ void make_statistics(const Params& params, const RowS
     const Element* row = input.data + params.out_strides.offset(params.entry_of(input, rows.batch), rows.head, token);
     return __ldg(reinterpret_cast<const uint4*>(row) + threadIdx.x % kLanes);
   };
-  const auto of_row = [&](const Input<float>& input, int token) {
-    const int64_t per_head = params.q_len;
-    return __ldg(params.data_of(input, rows.batch, params.heads * per_head) + rows.head * per_head + token);
-  };
-  const auto dot = [](uint32_t left, uint32_t right) {
-    return Element::unpack(left).x * Element::unpack(right).x + Element::unpack(left).y * Element::unpack(right).y;
-  };
   uint4 out[kRounds];
   uint4 d_out[kRounds];
 #pragma unroll
@@ -65,20 +58,16 @@ __device__ __forceinline__ void make_statistics(const Params& params, const RowS
   __shared__ float deltas[kFragmentRows];
 #pragma unroll
   for (int round = 0; round < kRounds; ++round) {
-    const uint4 a = out[round];
-    const uint4 b = d_out[round];
-    const float delta = sum_of_lanes<kLanes>(dot(a.x, b.x) + dot(a.y, b.y) + dot(a.z, b.z) + dot(a.w, b.w));
+    const float delta = sum_of_lanes<kLanes>(dot_of_eight(out[round], d_out[round]));
     if (threadIdx.x % kLanes == 0) deltas[token_of(round) - rows.first] = delta;
   }
   __syncthreads();
   if (threadIdx.x >= kFragmentRows) return;
   const int token = rows.first + threadIdx.x;
-  const float lse = token < params.q_len ? of_row(params.lse, token) : -infinity();
-  const bool is_empty = lse == -infinity();
-  const float d_lse = !is_empty && params.d_lse.data != nullptr ? of_row(params.d_lse, token) : 0;
+  const SavedRow saved(params, rows.batch, rows.head, token);
   const int64_t at = statistics.offset(params, rows.batch, rows.head, token);
-  statistics.lse[at] = is_empty ? infinity() : lse * kLog2E;
-  statistics.minus_delta[at] = is_empty ? 0 : d_lse - deltas[threadIdx.x];
+  statistics.lse[at] = saved.lse();
+  statistics.minus_delta[at] = saved.minus_delta(deltas[threadIdx.x]);
 }
 
 /// One block for each head of each batch entry.

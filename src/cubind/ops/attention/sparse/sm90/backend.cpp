@@ -21,13 +21,15 @@ class Sm90Planner final : public Planner {
   }
 
   void add_backward() {
+    if (config_.few_keys) return add_short_backward(*config_.few_keys);
     const bool separate_dq = config_.keys.dq_path == DqPath::kSeparatePass;
     const Argument statistics = add_statistics();
     const Argument dq_sums = separate_dq ? nullptr : add_dq_sums(config_.dim);
+    std::vector<Argument> join_args;
     if (problem().kv_len.known() == 0) {
       prepare_rows(statistics, dq_sums);
     } else {
-      add_key_gradients(statistics, dq_sums);
+      join_args = add_key_gradients(statistics, dq_sums);
     }
     sum_d_sinks(statistics);
     if (separate_dq) {
@@ -35,6 +37,10 @@ class Sm90Planner final : public Planner {
     } else {
       launch("sm90/rowwise", "round_dq", row_tiles(), 2 * config_.dim,
              {params(), statistics, dq_sums, plan().buffer("dq")});
+    }
+    if (!join_args.empty()) {
+      launch("sm90/join", "join_pieces", 2 * Expr::sm_count(), 256, std::move(join_args));
+      pending_.back().launch.programmatic = !separate_dq;
     }
     finish();
   }
@@ -49,24 +55,47 @@ class Sm90Planner final : public Planner {
     launch("sm90/rowwise", "prepare_rows", row_tiles(), 256, {params(), statistics, dq_sums});
   }
 
-  void add_key_gradients(const Argument& statistics, const Argument& dq_sums) {
+  void add_short_backward(const ShortConfig& config) {
+    const Problem& p = problem();
+    Fields<ShortGradients> gradients;
+    gradients.set(gradients->dq, plan().buffer("dq"))
+        .set(gradients->dk, plan().buffer("dk"))
+        .set(gradients->dv, plan().buffer("dv"));
+    launch("sm90/short", "backward_short", min(ceil_div(batch() * p.kv_heads, config.pipelines()), Expr::sm_count()),
+           config.threads(), {tensor_maps(64, 64), tensor_map("out", p.heads, p.q_len, 64, false), params(), gradients});
+    configure_last(config, Constants("Config").set("key_tiles", config.key_tiles).set("key_slots", config.key_slots).set("narrow", p.call.knob("x_narrow", 1)));
+    if (plan().find("d_sinks") != nullptr) {
+      const Argument statistics = add_statistics();
+      prepare_rows(statistics, nullptr);
+      sum_d_sinks(statistics);
+    }
+    finish();
+  }
+
+  /// Gives the arguments of join_pieces, or none if no column can be cut.
+  std::vector<Argument> add_key_gradients(const Argument& statistics, const Argument& dq_sums) {
     const Problem& p = problem();
     const ColumnConfig& keys = config_.keys;
     const size_t first = pending_.size();
     const Argument columns = transpose_mask();
 
-    // Four slots for each pipeline let a piece be half of a pipeline's fair share. The other bound keeps the
-    // scratch of a small problem in proportion to it.
-    const Expr column_count = batch() * p.kv_heads * kv_blocks();
-    const Expr slots = keys.split_columns ? 4 * min(Expr::sm_count() * keys.pipelines(), column_count) : 0;
-    const Buffer& partial_sums = add_vector_scratch("partial_sums", {slots, 2, block(), config_.dim}, DType::kFloat32);
-    const Buffer& arrivals = plan().add_scratch("arrivals", {{slots, 4 * keys.warpgroups}, DType::kInt32});
+    // Four slots for each pipeline let a piece be half of a pipeline's fair share. The other bound keeps the scratch
+    // of a small problem in proportion to it, and gives none to columns that are too short to cut.
+    const Expr pipelines = Expr::sm_count() * keys.pipelines();
+    const Expr longest_list = p.heads / p.kv_heads * ceil_div(p.q_len, block());
+    const Expr slots =
+        keys.split_columns ? 4 * min(pipelines, batch() * p.kv_heads * kv_blocks() * (longest_list / 8)) : 0;
+    Fields<Pieces> pieces;
+    pieces.set(pieces->slots, slots)
+        .set(pieces->pipelines, pipelines)
+        .set(pieces->join_count, plan().add_scratch("join_count", {{1}, DType::kInt32}))
+        .set(pieces->joins, add_vector_scratch("joins", {slots / 2, 4}, DType::kInt32))
+        .set(pieces->sums, add_vector_scratch("partial_sums", {slots, 2, block(), config_.dim}, DType::kFloat32));
     // A KV head streams q and d_out of all its group, and perhaps the fp32 sums of dq.
     const Expr head_bytes =
         p.heads / p.kv_heads * p.q_len * config_.dim * (keys.dq_path == DqPath::kSeparatePass ? 4 : 8);
     const auto queue = add_queue("columns", p.kv_heads, kv_blocks(), 1, head_bytes, slots);
-    launch("sm90/schedule", "schedule_columns", 1, 1024,
-           {params(), queue.argument, columns, i32(slots), arrivals, i32(Expr::sm_count() * keys.pipelines())});
+    launch("sm90/schedule", "schedule_columns", 1, 1024, {params(), queue.argument, columns, pieces});
     prepare_rows(statistics, dq_sums);
     // Each of these may start before its predecessor ends, and waits for it itself.
     for (TunedLaunch& step : std::span(pending_).subspan(first + 1)) step.launch.programmatic = true;
@@ -74,11 +103,12 @@ class Sm90Planner final : public Planner {
     gradients.set(gradients->dk, plan().buffer("dk"))
         .set(gradients->dv, plan().buffer("dv"))
         .set(gradients->dq_sums, plan().find("dq_sums"))
-        .set(gradients->partial_sums, partial_sums)
-        .set(gradients->arrivals, arrivals);
+        .set(gradients->pieces, pieces);
     launch_persistent("sm90/dkv", "backward_keys", keys,
-                      Constants("Config").set("tile_q", keys.tile_q).set("dq_path", keys.dq_path), keys.tile_q, queue,
+                      Constants("Config").set("tile_q", keys.tile_q).set("dq_path", keys.dq_path).set("order", p.call.knob("x_order", 0)).set("prefetch", p.call.knob("x_prefetch", 1)), keys.tile_q, queue,
                       {columns, statistics, gradients});
+    if (slots.known() == 0) return {};
+    return {params(), queue.argument, gradients};
   }
 
   /// A main kernel that holds queries, after its schedule.
@@ -103,9 +133,13 @@ class Sm90Planner final : public Planner {
   void launch_persistent(std::string_view file, const std::string& kernel, const BlockConfig& config,
                          Constants constants, int tile_q, const PlannedQueue& queue,
                          const std::vector<Argument>& args) {
-    std::vector<Argument> all = {tensor_maps(tile_q), params(), queue.argument};
+    std::vector<Argument> all = {tensor_maps(tile_q, block()), params(), queue.argument};
     all.insert(all.end(), args.begin(), args.end());
     launch(file, kernel, min(queue.most_tasks, Expr::sm_count()), config.threads(), std::move(all));
+    configure_last(config, std::move(constants));
+  }
+
+  void configure_last(const BlockConfig& config, Constants constants) {
     pending_.back().launch.smem_bytes = config.smem_bytes;
     pending_.back().constants.push_back(constants.set("warpgroups", config.warpgroups)
                                             .set("stages", config.stages)
@@ -146,7 +180,29 @@ class Sm90Planner final : public Planner {
     return {queue, items + slots.value_or(0)};
   }
 
-  [[nodiscard]] Argument tensor_maps(int tile_q) const {
+  [[nodiscard]] TensorMap tensor_map(std::string_view name, const Expr& heads, const Expr& length, int box_tokens,
+                                     bool by_block) const {
+    const Problem& p = problem();
+    const Expr dim = p.call.input(name).shape.back();
+    const Expr row_bytes = 2 * dim;
+    const Expr token_bytes = p.heads_first ? row_bytes : heads * row_bytes;
+    TensorMap map{
+        .base = pointer_to(plan().buffer(name)),
+        .shape = {product(batch_shape_of(p.call, name)), heads, length, dim},
+        .strides_bytes = {heads * length * row_bytes, p.heads_first ? length * row_bytes : row_bytes, token_bytes},
+        .box = {1, 1, box_tokens, 64},
+        .swizzle_bytes = 128,
+        .overhangs = by_block};
+    if (by_block) {
+      map.shape[2] = box_tokens;
+      map.shape.insert(map.shape.begin() + 2, ceil_div(length, box_tokens));
+      map.strides_bytes.insert(map.strides_bytes.begin() + 2, token_bytes * box_tokens);
+      map.box.insert(map.box.begin() + 2, 1);
+    }
+    return map;
+  }
+
+  [[nodiscard]] Argument tensor_maps(int tile_q, int tile_kv) const {
     const Problem& p = problem();
     Fields<TensorMaps> maps;
     const auto set_map = [&](const device::TensorMap& field, std::string_view name, const Expr& heads,
@@ -154,26 +210,9 @@ class Sm90Planner final : public Planner {
       // That of an empty tensor cannot be encoded, and no kernel uses it.
       if (!p.call.has_input(name) || length.known() == 0) {
         maps.clear(field);
-        return;
+      } else {
+        maps.set(field, tensor_map(name, heads, length, by_block ? tile_kv : tile_q, by_block));
       }
-      const int box_tokens = by_block ? block() : tile_q;
-      const Expr dim = p.call.input(name).shape.back();
-      const Expr row_bytes = 2 * dim;
-      const Expr token_bytes = p.heads_first ? row_bytes : heads * row_bytes;
-      TensorMap map{
-          .base = pointer_to(plan().buffer(name)),
-          .shape = {product(batch_shape_of(p.call, name)), heads, length, dim},
-          .strides_bytes = {heads * length * row_bytes, p.heads_first ? length * row_bytes : row_bytes, token_bytes},
-          .box = {1, 1, box_tokens, 64},
-          .swizzle_bytes = 128,
-          .overhangs = by_block};
-      if (by_block) {
-        map.shape[2] = box_tokens;
-        map.shape.insert(map.shape.begin() + 2, kv_blocks());
-        map.strides_bytes.insert(map.strides_bytes.begin() + 2, token_bytes * box_tokens);
-        map.box.insert(map.box.begin() + 2, 1);
-      }
-      maps.set(field, map);
     };
     set_map(maps->q, "q", p.heads, p.q_len, false);
     set_map(maps->k, "k", p.kv_heads, p.kv_len, true);

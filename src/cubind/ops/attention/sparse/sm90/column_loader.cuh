@@ -27,7 +27,7 @@ inline constexpr int kScoreBuffers = kDqLags ? 2 : 1;
 struct ColumnTask {
   Status status;
   int batch, kv_head, block, pad, shift;
-  int piece, pieces, first_slot;
+  int slot;  ///< As in Task.
 };
 
 struct alignas(16) ColumnStep {
@@ -90,13 +90,13 @@ class ColumnLoader {
     const ColumnList list = column_list(params_, columns, batch, kv_head, block, real, shift);
     const uint32_t length = list.entries.end - list.entries.begin;
     const uint32_t q_tiles = ceil_div(params_.q_len, kBlock) * kStepsPerBlock;
-    const int steps = length * columns.repeats * kStepsPerBlock;
-    const int share = ceil_div(steps, task.pieces);
-    Walk walk(task.piece * share, min((task.piece + 1) * share, steps));
+    Walk walk(task.begin * kStepsPerBlock, task.end * kStepsPerBlock);
     // A code is a tile of queries, counted through the heads of the group, and its coverage.
     const auto classify = [&, batch = batch](uint32_t step) {
-      const uint32_t repeat = step / kStepsPerBlock / length;
-      const int entry = list.entries.begin + step / kStepsPerBlock - repeat * length;
+      if (Config::order == 2) step = length * columns.repeats * kStepsPerBlock - 1 - step;
+      const uint32_t visit = step / kStepsPerBlock;
+      const uint32_t repeat = Config::order == 0 ? visit / length : visit % columns.repeats;
+      const int entry = list.entries.begin + (Config::order == 0 ? visit - repeat * length : visit / columns.repeats);
       const uint32_t tile = (kHasMask ? __ldg(list.rows + entry) : entry) * kStepsPerBlock + step % kStepsPerBlock;
       const int first = tile % q_tiles * kTileQ;
       const Coverage covered =
@@ -105,10 +105,12 @@ class ColumnLoader {
     };
 
     int code = walk.next(classify);
-    send_task({code < 0 ? Status::kEmpty : Status::kBusy, batch, kv_head, block, kBlock - (real.end - real.begin),
-               shift, task.piece, task.pieces, task.first_slot});
+    const ColumnTask column = {code < 0 ? Status::kEmpty : Status::kBusy, batch, kv_head, block,
+                               kBlock - (real.end - real.begin), shift, task.slot};
+    if (code < 0 || !Config::prefetch) send_task(column);
+    if (code >= 0 && Config::prefetch) prefetch(column);
 #pragma unroll 1
-    while (code >= 0) {
+    for (bool is_first = true; code >= 0; is_first = false) {
       const int current = code;
       code = walk.next(classify);
       const uint32_t tile = current >> 1;
@@ -116,6 +118,17 @@ class ColumnLoader {
       const int first = tile % q_tiles * kTileQ;
       const auto row_tile = static_cast<int>(statistics_.offset(params_, batch, head, first) / kFragmentRows);
       send_queries(batch, head, {row_tile, first, current & 1, code < 0});
+      // The keys wait for the column before to end, and these queries need not.
+      if (is_first && Config::prefetch) send_task(column);
+    }
+  }
+
+  __device__ __forceinline__ void prefetch(const ColumnTask& task) const {
+    if (!elect_one()) return;
+#pragma unroll
+    for (int column = 0; column < kDim; column += kPanelColumns) {
+      prefetch_box(maps_.k, column, -task.pad, task.block, task.kv_head, params_.entry_of(params_.k, task.batch));
+      prefetch_box(maps_.v, column, -task.pad, task.block, task.kv_head, params_.entry_of(params_.v, task.batch));
     }
   }
 

@@ -23,7 +23,7 @@ class Chooser {
 
   [[nodiscard]] Sm90Config choose() const {
     if (dim_ > kWidestBackward) return {.dim = dim_, .forward = forward()};
-    return {.dim = dim_, .forward = forward(), .keys = keys(), .dq = dq()};
+    return {.dim = dim_, .forward = forward(), .keys = keys(), .dq = dq(), .few_keys = few_keys()};
   }
 
  private:
@@ -130,6 +130,28 @@ class Chooser {
     return config;
   }
 
+  [[nodiscard]] std::optional<ShortConfig> few_keys() const {
+    const Problem& p = problem_;
+    const auto has_at_most = [&](int keys) { return ((p.kv_len > 0) & (p.kv_len <= keys)).surely(); };
+    const bool fits = !p.has_mask() && has_at_most(dim_ == 64 ? 256 : 128);
+    // A KV head has one pipeline, so it must not have many steps while most of the card is idle.
+    const Expr steps = p.heads / p.kv_heads * ceil_div(p.q_len, 64);
+    const bool pays = ((steps <= 8) | (product(p.batch) * p.kv_heads >= 64)).surely();
+    if (knob("backward_short", fits && pays ? 1 : 0) == 0) return std::nullopt;
+    require(fits, "backward_short", "that needs no block mask, and 1 to 128 keys, or to 256 up to dim 64");
+    ShortConfig config;
+    config.warpgroups = dim_ == 64 && has_at_most(64) ? 1 : 2;
+    config.key_tiles = has_at_most(128) ? 1 : 2;
+    config.key_slots = dim_ == 64 ? config.warpgroups * (3 - config.key_tiles) + config.key_tiles - 1 : 2;
+    config.loader_registers = 40;
+    const int64_t own_keys = int64_t{64} * config.key_tiles;
+    const int64_t d_scores_bytes = config.warpgroups * own_keys * 128;
+    const int64_t handover_bytes = (config.warpgroups - 1) * 2 * tile_bytes(64);
+    fit_stages(config, "backward_stages", 2, 4,
+               config.key_slots * 2 * tile_bytes(own_keys) + d_scores_bytes + handover_bytes, 3 * tile_bytes(64) + 512);
+    return config;
+  }
+
   const Call& call_;
   const Problem& problem_;
   int dim_;
@@ -148,6 +170,10 @@ std::vector<Knob> sm90_knobs() {
           {"backward_dq", {0, 1, 2}},
           {"backward_stages", {2, 3, 4, 5}},
           {"backward_split_columns", {0, 1}},
+          {"x_narrow", {0, 1}},
+          {"x_order", {0, 1, 2}},
+          {"x_prefetch", {0, 1}},
+          {"backward_short", {0, 1}},
           {"dq_stages", {2, 3, 4, 5, 6, 7, 8}},
           {"dq_q_in_registers", {0, 1}},
           {"l2_mib", {0, 4, 8, 16, 32, 64}}};

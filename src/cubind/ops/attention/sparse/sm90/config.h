@@ -35,11 +35,18 @@ struct ColumnConfig : BlockConfig {
   bool split_columns = true;
 };
 
+/// Of the backward kernel that holds all the keys of a head.
+struct ShortConfig : BlockConfig {
+  int key_tiles = 0;
+  int key_slots = 0;
+};
+
 struct Sm90Config {
   int dim = 0;  ///< Of a tile.
   RowConfig forward;
   ColumnConfig keys;  ///< This and `dq` are left empty for dims that only the forward pass takes.
   RowConfig dq;
+  std::optional<ShortConfig> few_keys;  ///< If set, it takes the place of those two.
 };
 
 /// Throws InvalidArgument, with the reason, for knobs that do not suit the problem.

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "cubind/ops/attention/sparse/sm90/column_loader.cuh"
-#include "cubind/ops/attention/sparse/sm90/dq_sums.cuh"
+#include "cubind/ops/attention/sparse/sm90/pieces.cuh"
 
 namespace cubind::attention {
 
@@ -41,9 +41,14 @@ class ColumnMath {
       clear(dv_);
       if (status == Status::kBusy) sum_column();
       ColumnTask task = smem_.task;
-      task.pieces = uniform(task.pieces);
+      task.slot = uniform(task.slot);
       smem_.resident_ring.release(0);
-      if (task.pieces == 1 || join_pieces(task)) store(task);
+      if (task.slot < 0) {
+        store(task);
+      } else {
+        save_piece(piece_sums(gradients_.pieces, task.slot, math_warp(), false), dk_);
+        save_piece(piece_sums(gradients_.pieces, task.slot, math_warp(), true), dv_);
+      }
       __syncwarp();
     }
     if constexpr (kDqPath == DqPath::kThroughSmem) send_staged(ProxyFence());
@@ -282,43 +287,10 @@ class ColumnMath {
     }
   }
 
-  /// Leaves this warp's sums in its piece's slot. The warp that comes last adds all the pieces, in their own order
-  /// whichever it is, and gets true.
-  __device__ __forceinline__ bool join_pieces(const ColumnTask& task) {
-    constexpr int kGroups = kDim / 8;
-    const int warp = math_warp();
-    const auto slot_of = [&](int piece) {
-      return gradients_.partial_sums + ((task.first_slot + piece) * kMathWarps + warp) * 2 * kGroups * 32 +
-             lane_index();
-    };
-#pragma unroll
-    for (int i = 0; i < kGroups; ++i) {
-      if (i < kKeyWidth / 8) __stcg(slot_of(task.piece) + 32 * i, four_of(dk_, i));
-      if (i < kValueWidth / 8) __stcg(slot_of(task.piece) + 32 * (kGroups + i), four_of(dv_, i));
-    }
-    __threadfence();
-    __syncwarp();
-    const int earlier = lane_index() == 0 ? atomicAdd(gradients_.arrivals + task.first_slot * kMathWarps + warp, 1) : 0;
-    if (uniform(earlier - task.pieces) != -1) return false;
-    __threadfence();
-    clear(dk_);
-    clear(dv_);
-#pragma unroll 1
-    for (int piece = 0; piece < task.pieces; ++piece) {
-#pragma unroll
-      for (int i = 0; i < kGroups; ++i) {
-        if (i < kKeyWidth / 8) add_four(dk_, i, __ldcg(slot_of(piece) + 32 * i));
-        if (i < kValueWidth / 8) add_four(dv_, i, __ldcg(slot_of(piece) + 32 * (kGroups + i)));
-      }
-    }
-    return true;
-  }
-
-  /// The rows of zeros that start a padded tile go to the padding at the block's end.
   __device__ __forceinline__ void store(const ColumnTask& task) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int token = task.block * kBlock + (first_row() + fragment_row() + 8 * half + kBlock - task.pad) % kBlock;
+      const int token = token_of_row<kBlock>(task.block, task.pad, first_row() + fragment_row() + 8 * half);
       const auto row_in = [&](Element* tensor, const RowStrides& strides) {
         return token < params_.kv_len ? tensor + strides.offset(task.batch, task.kv_head, token) : nullptr;
       };

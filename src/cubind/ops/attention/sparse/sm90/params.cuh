@@ -12,12 +12,24 @@ struct TensorMaps {
   device::TensorMap q, k, v, d_out;
 };
 
-/// An item is a tile of queries or a column of keys. A long column is cut into pieces, whose sums meet in slots.
+/// An item is a tile of queries or a column of keys. A column may be cut into pieces, each with a slot for its sums.
 struct alignas(16) Task {
-  int item;  ///< -1 when there is no more.
-  int piece;
-  int pieces;
-  int first_slot;
+  int item;        ///< -1 when there is no more.
+  int begin, end;  ///< Its part of the item's list.
+  int slot;        ///< -1 for a whole item.
+};
+
+/// A column that was cut. Its pieces' slots follow each other.
+struct alignas(16) Join {
+  int item, first_slot, pieces;
+};
+
+struct Pieces {
+  int slots;
+  int pipelines;  ///< Of the main kernel.
+  int* join_count;
+  Join* joins;
+  float4* sums;  ///< [slots, block / 16 warps, dk and dv, kDim / 8, 32 lanes].
 };
 
 struct Queue {
@@ -32,8 +44,13 @@ struct Gradients {
   Element* dk;
   Element* dv;
   float* dq_sums;
-  float4* partial_sums;  ///< [slots, math warps, dk and dv, kDim / 8, 32 lanes].
-  int* arrivals;         ///< [slots, math warps].
+  Pieces pieces;
+};
+
+struct ShortGradients {
+  Element* dq;
+  Element* dk;
+  Element* dv;
 };
 
 }  // namespace cubind::attention

@@ -14,7 +14,7 @@ __device__ __forceinline__ int next_ticket(const Queue& queue, int pipelines) {
 
 template <bool kScheduled>
 __device__ __forceinline__ Task task_of(const Queue& queue, int ticket) {
-  if constexpr (!kScheduled) return {ticket < queue.items ? ticket : -1, 0, 1, 0};
+  if constexpr (!kScheduled) return {ticket < queue.items ? ticket : -1, 0, 0, -1};
   if (ticket >= __ldg(queue.length)) return {-1};
   const int4 task = __ldg(reinterpret_cast<const int4*>(queue.tasks + ticket));
   return {uniform(task.x), uniform(task.y), uniform(task.z), uniform(task.w)};

@@ -43,8 +43,9 @@ __device__ __forceinline__ int pipeline_count() { return kPipelines * gridDim.x;
 template <int kRows>
 using HeadTile = OperandTile<Element, kRows, kDim>;
 
-template <class Smem, class Loader, class Math>
-__device__ __forceinline__ void run_roles(Loader loader, Math math) {
+/// The loaders' warpgroup has warps to spare. Each calls `spare(smem, warp)`, for pipeline warp % kPipelines.
+template <class Smem, class Loader, class Math, class... Spare>
+__device__ __forceinline__ void run_roles(Loader loader, Math math, Spare... spare) {
   static_assert(kPipelines * sizeof(Smem) <= Config::smem_bytes, "the Plan reserves too little shared memory");
   Smem(&pipelines)[kPipelines] = dynamic_smem<Smem[kPipelines]>();
   if (threadIdx.x < kPipelines) pipelines[threadIdx.x].init_barriers();
@@ -53,6 +54,7 @@ __device__ __forceinline__ void run_roles(Loader loader, Math math) {
   if (warp < 4) {
     shrink_registers<kLoaderRegisters>();
     if (warp < kPipelines) loader(pipelines[kPipelines == 1 ? 0 : warp]);
+    if (warp >= kPipelines) (spare(pipelines[warp % kPipelines], warp), ...);
   } else {
     grow_registers<kMathRegisters>();
     math(pipelines[kPipelines == 1 ? 0 : warp / 4 - 1], kPipelines == 1 ? warp / 4 - 1 : 0);

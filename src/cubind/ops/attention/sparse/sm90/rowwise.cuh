@@ -17,6 +17,7 @@ __global__ void __launch_bounds__(256)
 /// Scales the sums of dq and rounds them. One warpgroup for each square.
 __global__ void __launch_bounds__(2 * kDim)
     round_dq(const __grid_constant__ Params params, const RowStatistics statistics, float* dq_sums, Element* dq) {
+  let_next_kernel_start();
   const Rows rows(params, statistics);
   const int panel = threadIdx.x / 128;
   const float4* from = warp_part_of_square(dq_sums, int64_t{blockIdx.x} * kFragmentRows, panel);

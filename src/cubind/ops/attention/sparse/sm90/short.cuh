@@ -1,0 +1,192 @@
+// The whole backward pass in one kernel, for so few keys that a pipeline holds all those of a KV head. A tile's dq is
+// then complete after one step, so each array is read or written once, and there is no scratch and no atomic sum.
+#pragma once
+
+#include "cubind/ops/attention/sparse/sm90/pieces.cuh"
+#include "cubind/ops/attention/sparse/sm90/short_loader.cuh"
+
+namespace cubind::attention {
+
+/// A last tile of at most this many queries is multiplied as a narrow one.
+inline constexpr int kFewQueries = 16;
+
+/// A template, so that `if constexpr` may drop the member that ShortSmem lacks with one warpgroup.
+template <class Smem>
+class ShortMath {
+ public:
+  __device__ __forceinline__ ShortMath(const Params& params, const ShortGradients& gradients, Smem& smem, int warpgroup)
+      : params_(params), gradients_(gradients), smem_(smem), warpgroup_(warpgroup) {}
+
+  __device__ __forceinline__ void run() {
+    RingPosition<kKeySlots> keys_at;
+    if (warpgroup_ == 1) keys_at.advance();
+    for_each_kv_head(params_, uniform(math_pipeline()), [&](int batch, int kv_head) {
+      batch_ = batch;
+      keys_ = Params::has_lengths ? uniform(keys_of(params_, batch)) : params_.kv_len;
+#pragma unroll
+      for (int own = 0; own < kKeyTiles; ++own) {
+        clear(dk_[own]);
+        clear(dv_[own]);
+      }
+      key_slot_ = smem_.key_ring.take(keys_at);
+      if constexpr (kWarpgroups == 2) keys_at.advance();
+      for_each_tile(params_, kv_head, [&](int head, int first) { take_step(head, first); });
+      smem_.key_ring.release(key_slot_);
+      store_keys(kv_head);
+      __syncwarp();
+    });
+  }
+
+ private:
+  __device__ __forceinline__ int tile_of(int own) const { return warpgroup_ * kKeyTiles + own; }
+  __device__ __forceinline__ int barrier() const { return threadIdx.x / kWarpgroupThreads; }
+
+  __device__ __forceinline__ void take_step(int head, int first) {
+    const uint32_t parity = at_.parity;
+    const uint32_t slot = smem_.ring.take(at_);
+    smem_.has_statistics[slot].wait(parity);
+    // The rest of d_scores is then from the tile before, and gives rows of dq that are dropped.
+    if (Config::narrow && first > 0 && params_.q_len - first <= kFewQueries) {
+      add_dk_and_dv<kFewQueries>(slot, first);
+    } else {
+      add_dk_and_dv<kTileQ>(slot, first);
+    }
+    const ProxyFence fence;
+    smem_.ring.release(slot, fence);
+    sync_named(barrier(), kWarpgroupThreads, fence);
+    float dq[kKeyWidth / 2];
+    start_product<Element, kOwnKeys, false>(dq, columns_of(smem_.d_scores[warpgroup_]), columns_of(smem_.k[key_slot_]));
+    await_products<0>(dq);
+    if (join_dq(dq)) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int token = first + fragment_row() + 8 * half;
+        Element* row = gradients_.dq + params_.q_strides.offset(batch_, head, token);
+        store_row(token < params_.q_len ? row : nullptr, dq, half, params_.rule.scale, params_.dim);
+      }
+    }
+    __syncwarp();
+  }
+
+  /// Also leaves the scores' gradients in shared memory.
+  template <int kQueries>
+  __device__ __forceinline__ void add_dk_and_dv(uint32_t slot, int first) {
+#pragma unroll
+    for (int own = 0; own < kKeyTiles; ++own) {
+      float scores[kQueries / 2];
+      float d_weights[kQueries / 2];
+      start_product<Element, kKeyWidth, false>(scores, rows_of(smem_.k[key_slot_], own * kFragmentRows),
+                                               rows_of(smem_.q[slot]));
+      // That frees the registers which the tile before multiplies.
+      if (own > 0) await_products<1>(dk_[0], dv_[0]);
+      start_product<Element, kValueWidth, false>(d_weights, rows_of(smem_.v[key_slot_], own * kFragmentRows),
+                                                 rows_of(smem_.d_out[slot]));
+      await_products<1>(scores);
+      params_.rule.score(scores);
+      hide<kQueries>(own, first, scores);
+      const auto pair_in = [&](const float (&row)[kTileQ], int i) {
+        return *reinterpret_cast<const float2*>(&row[i / 2 * 8 + fragment_column()]);
+      };
+      // `scores` goes on as the slope of each weight by its score.
+      uint32_t weights[kQueries / 4];
+      const auto weigh = [&](int i) {
+        const float2 lse = pair_in(smem_.lse[slot], i);
+        const float left = fast_exp2(fmaf(scores[2 * i], params_.rule.exp2_scale, -lse.x));
+        const float right = fast_exp2(fmaf(scores[2 * i + 1], params_.rule.exp2_scale, -lse.y));
+        weights[i] = Element::pack(left, right);
+        scores[2 * i] = left * params_.rule.slope(scores[2 * i]);
+        scores[2 * i + 1] = right * params_.rule.slope(scores[2 * i + 1]);
+      };
+#pragma unroll
+      for (int i = 0; i < kQueries / 4; ++i) weigh(i);
+      start_product<Element, kQueries, true>(dv_[own], weights, columns_of(smem_.d_out[slot]));
+      await_products<1>(d_weights);
+      uint32_t d_scores[kQueries / 4];
+#pragma unroll
+      for (int i = 0; i < kQueries / 4; ++i) {
+        const float2 start = pair_in(smem_.minus_delta[slot], i);
+        d_scores[i] = Element::pack(scores[2 * i] * (d_weights[2 * i] + start.x),
+                                    scores[2 * i + 1] * (d_weights[2 * i + 1] + start.y));
+      }
+      // Until then another warp may be multiplying those of the step before.
+      if (own == 0) wait_for_turn(barrier(), kWarpgroupThreads);
+      store_fragment(smem_.d_scores[warpgroup_], own * kFragmentRows, 0, d_scores);
+      start_product<Element, kQueries, true>(dk_[own], d_scores, columns_of(smem_.q[slot]));
+    }
+    await_products<0>(dk_[kKeyTiles - 1], dv_[kKeyTiles - 1]);
+  }
+
+  template <int kQueries>
+  __device__ __forceinline__ void hide(int own, int first, float (&scores)[kQueries / 2]) const {
+    const int pad = pad_of(keys_, tile_of(own));
+    if (pad == 0 && !Rule::has_left && !Rule::has_right && !Params::has_segments) return;
+    const auto tile = TileOrigin::by_keys(first, tile_of(own) * kFragmentRows - pad, diagonal_shift(params_, keys_));
+    const ScoreBits across = across_segments<kQueries>(params_, fragment_row(), key_side(params_, batch_, tile.key),
+                                                       query_side(params_, batch_, tile.query));
+    hide_scores<kQueries, Rule{}.ends_queries()>(scores, fragment_row(), across, [&](int row) {
+      const Span visible = params_.rule.visible_queries<kQueries>(tile, row);
+      return Span{row < pad ? kQueries : visible.begin, visible.end};
+    });
+  }
+
+  /// True in the warpgroup that then has the whole sum.
+  __device__ __forceinline__ bool join_dq(float (&dq)[kKeyWidth / 2]) {
+    if constexpr (kWarpgroups == 2) {
+      const int thread = threadIdx.x % kWarpgroupThreads;
+      if (warpgroup_ == 0) {
+        smem_.dq_ring.wait_until_free(dq_at_);
+#pragma unroll
+        for (int i = 0; i < kKeyWidth / 8; ++i) smem_.dq[i][thread] = four_of(dq, i);
+        smem_.dq_ring.filled(0).arrive();
+        dq_at_.advance();
+        return false;
+      }
+      smem_.dq_ring.take(dq_at_);
+#pragma unroll
+      for (int i = 0; i < kKeyWidth / 8; ++i) add_four(dq, i, smem_.dq[i][thread]);
+      smem_.dq_ring.release(0);
+    }
+    return true;
+  }
+
+  __device__ __forceinline__ void store_keys(int kv_head) const {
+#pragma unroll
+    for (int own = 0; own < kKeyTiles; ++own) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int tile = tile_of(own);
+        const int token = token_of_row<kFragmentRows>(tile, pad_of(keys_, tile), fragment_row() + 8 * half);
+        const auto row_in = [&](Element* tensor, const RowStrides& strides) {
+          return token < params_.kv_len ? tensor + strides.offset(batch_, kv_head, token) : nullptr;
+        };
+        store_row(row_in(gradients_.dk, params_.kv_strides), dk_[own], half, params_.rule.scale, params_.dim);
+        store_row(row_in(gradients_.dv, params_.v_strides), dv_[own], half, 1, params_.v_dim);
+      }
+    }
+  }
+
+  const Params& params_;
+  const ShortGradients& gradients_;
+  Smem& smem_;
+  int warpgroup_;
+  int batch_;
+  int keys_;
+  uint32_t key_slot_;
+  RingPosition<kStages> at_;
+  RingPosition<1> dq_at_;
+  float dk_[kKeyTiles][kKeyWidth / 2];
+  float dv_[kKeyTiles][kValueWidth / 2];
+};
+
+__global__ void __launch_bounds__(kThreads, 1)
+    backward_short(const __grid_constant__ TensorMaps maps, const __grid_constant__ TensorMap out_map,
+                   const __grid_constant__ Params params, const __grid_constant__ ShortGradients gradients) {
+  run_roles<ShortSmem>(
+      [&](ShortSmem& smem) { load_heads(params, maps, out_map, smem, uniform(threadIdx.x / 32)); },
+      [&](ShortSmem& smem, int warpgroup) { ShortMath<ShortSmem>(params, gradients, smem, warpgroup).run(); },
+      [&](ShortSmem& smem, int warp) {
+        if (warp >= 2) find_statistics(params, smem, warp % kPipelines, (warp - 2) / kPipelines);
+      });
+}
+
+}  // namespace cubind::attention
