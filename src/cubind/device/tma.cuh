@@ -21,6 +21,11 @@ struct Destination {
       : address(to.address), barrier(shared_address(&done)) {}
 };
 
+/// Spares the first load through a map the wait for the map itself.
+__device__ __forceinline__ void prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
 // Loads name .shared::cta. For .shared::cluster, sm_120 calls into the driver, which then reserves a large stack.
 
 /// Coordinates go innermost first. What lies outside the tensor, before it too, arrives as zeros.

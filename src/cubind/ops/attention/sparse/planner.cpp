@@ -2,7 +2,8 @@
 
 namespace cubind::attention {
 
-Planner::Planner(const Call& call, Plan& plan) : plan_(plan), problem_(make_problem(call)) {
+Planner::Planner(const Call& call, Plan& plan, int dense_block)
+    : plan_(plan), problem_(make_problem(call)), dense_block_(dense_block) {
   // The kernels count tiles, and the steps of one column, in 30 bits.
   const Expr tiles = batch() * problem_.heads * ceil_div(max(problem_.q_len, problem_.kv_len), 64);
   plan.require(tiles < 1 << 29, "batch x heads x length must stay below 2^35; split the batch",

@@ -13,13 +13,14 @@ class Planner {
   virtual ~Planner() = default;
 
  protected:
-  Planner(const Call& call, Plan& plan);
+  /// `dense_block` is the tokens in a block of keys, if there is no mask.
+  Planner(const Call& call, Plan& plan, int dense_block = 128);
 
   [[nodiscard]] const Problem& problem() const { return problem_; }
   [[nodiscard]] Plan& plan() const { return plan_; }
   [[nodiscard]] Argument params() const { return params_; }
   [[nodiscard]] Expr batch() const { return product(problem_.batch); }
-  [[nodiscard]] int block() const { return problem_.has_mask() ? problem_.block_size : 128; }
+  [[nodiscard]] int block() const { return problem_.has_mask() ? problem_.block_size : dense_block_; }
   [[nodiscard]] Expr kv_blocks() const { return ceil_div(problem_.kv_len, block()); }
   /// The rows of each head in the row statistics and the sums of dq.
   [[nodiscard]] Expr padded_len() const { return round_up(problem_.q_len, block()); }
@@ -51,6 +52,7 @@ class Planner {
 
   Plan& plan_;
   Problem problem_;
+  int dense_block_;
   Fields<Params> params_;
 };
 

@@ -10,13 +10,32 @@ namespace {
 
 class Sm90Planner final : public Planner {
  public:
-  Sm90Planner(const Call& call, Arch arch, Plan& plan)
-      : Planner(call, plan), arch_(arch), config_(make_config(problem())) {
+  /// The backward pass has blocks of its own, but checks the forward pass's knobs too.
+  Sm90Planner(const Call& call, Arch arch, Plan& plan, const ForwardTiling& tiling, int dense_block)
+      : Planner(call, plan, dense_block), arch_(arch), config_(make_config(problem(), tiling)) {
     find_segment_ranges();
   }
 
   void add_forward() {
-    launch_on_rows("sm90/forward", "forward", config_.forward, {plan().buffer("out"), plan().buffer("lse")});
+    const Problem& p = problem();
+    const Expr& splits = config_.forward.splits;
+    const bool may_split = splits.known() != 1;
+    const Expr split_rows = batch() * p.heads * p.q_len * (splits > 1).value();
+    Fields<SplitResults> results;
+    results.set(results->splits, splits);
+    if (may_split) {
+      results.set(results->sums, add_vector_scratch("split_sums", {split_rows, splits, p.v_dim}, DType::kFloat32))
+          .set(results->weights, add_vector_scratch("split_weights", {split_rows, splits, 2}, DType::kFloat32));
+    } else {
+      results.clear(results->sums).clear(results->weights);
+    }
+    const size_t first = pending_.size();
+    launch_on_rows("sm90/forward", "forward", config_.forward, {plan().buffer("out"), plan().buffer("lse"), results});
+    if (may_split) {
+      launch("sm90/merge_splits", "merge_splits<>", ceil_div(split_rows * (p.v_dim / 4) * kMergeLanes, kMergeThreads),
+             kMergeThreads, {params(), results, plan().buffer("out"), plan().buffer("lse")});
+    }
+    for (TunedLaunch& step : std::span(pending_).subspan(first)) step.launch.programmatic = true;
     finish();
   }
 
@@ -40,6 +59,9 @@ class Sm90Planner final : public Planner {
   }
 
  private:
+  /// What sets a queue going.
+  enum class Start : uint8_t { kSchedule, kCounter, kDealt };
+
   struct PlannedQueue {
     Argument argument;
     Expr most_tasks;
@@ -85,30 +107,45 @@ class Sm90Planner final : public Planner {
   void launch_on_rows(std::string_view file, const std::string& kernel, const RowConfig& config,
                       const std::vector<Argument>& args) {
     const Problem& p = problem();
-    const int tile_q = 64 * config.warpgroups;
-    const PlannedQueue queue =
-        add_queue("rows", p.heads, ceil_div(p.q_len, tile_q), p.heads / p.kv_heads, 2 * p.kv_len * (p.dim + p.v_dim),
-                  p.has_mask() ? std::optional<Expr>(0) : std::nullopt);
-    if (p.has_mask()) launch("sm90/schedule", "schedule_rows", 1, 1024, {params(), queue.argument});
+    const int tile_q = 64 * config.warpgroups / config.tile_heads;
+    const Expr in_group = ceil_div(p.heads / p.kv_heads, config.tile_heads);
+    const bool is_scheduled = p.has_mask() && !config.deals_tasks;
+    const Start start = is_scheduled ? Start::kSchedule : (config.deals_tasks ? Start::kDealt : Start::kCounter);
+    const PlannedQueue queue = add_queue("rows", p.kv_heads * in_group, ceil_div(p.q_len, tile_q) * config.splits,
+                                         in_group, 2 * p.kv_len * (p.dim + p.v_dim), 0, start);
+    if (is_scheduled) {
+      Fields<RowTiling> tiling;
+      tiling.set(tiling->heads, config.tile_heads).set(tiling->tokens, tile_q).set(tiling->splits, config.splits);
+      launch("sm90/schedule", "schedule_rows", 1, 1024, {params(), queue.argument, tiling});
+    } else if (!config.deals_tasks) {
+      launch("sm90/start_queue", "start_queue", 1, 1, {queue.argument});
+    }
     Constants constants("Config");
     constants.set("blocks_per_step", config.blocks_per_step)
         .set("queries_in_registers", config.queries_in_registers)
         .set("ping_pong", config.ping_pong)
-        .set("overlap_softmax", config.overlap_softmax);
-    launch_persistent(file, kernel, config, constants, tile_q, queue, args);
+        .set("overlap_softmax", config.overlap_softmax)
+        .set("values_lag", config.values_lag)
+        .set("query_stages", config.query_stages)
+        .set("tile_heads", config.tile_heads)
+        .set("may_split", config.splits.known() != 1)
+        .set("is_scheduled", is_scheduled)
+        .set("skips_idle_rows", config.warpgroups > 2 && config.tile_heads == 1 && !config.ping_pong);
+    launch_persistent(file, kernel, config, constants, tile_q, queue, args, config.tile_heads);
   }
 
   /// A main kernel, on as many blocks as the card holds at once. Its first three arguments are added here, and `config`
   /// to the `constants` of its own.
   void launch_persistent(std::string_view file, const std::string& kernel, const BlockConfig& config,
                          Constants constants, int tile_q, const PlannedQueue& queue,
-                         const std::vector<Argument>& args) {
-    std::vector<Argument> all = {tensor_maps(tile_q), params(), queue.argument};
+                         const std::vector<Argument>& args, int tile_heads = 1) {
+    std::vector<Argument> all = {tensor_maps(tile_q, tile_heads), params(), queue.argument};
     all.insert(all.end(), args.begin(), args.end());
     launch(file, kernel, min(queue.most_tasks, Expr::sm_count()), config.threads(), std::move(all));
     pending_.back().launch.smem_bytes = config.smem_bytes;
     pending_.back().constants.push_back(constants.set("warpgroups", config.warpgroups)
-                                            .set("stages", config.stages)
+                                            .set("pipelines", config.pipelines())
+.set("stages", config.stages)
                                             .set("loader_registers", config.loader_registers)
                                             .set("smem_bytes", config.smem_bytes));
   }
@@ -118,7 +155,7 @@ class Sm90Planner final : public Planner {
     std::vector constants = {geometry().constants()};
     constants.front().set("is_bf16", problem().dtype == DType::kBfloat16).set("tile_dim", config_.dim);
     // These files read no other option, so one compilation of them serves all.
-    if (!file.ends_with("rowwise") && file != "transpose") {
+    if (!file.ends_with("rowwise") && file != "transpose" && file != "sm90/start_queue") {
       constants.insert(constants.end(), {features().constants(), plan_rule(problem()).constants});
     }
     pending_.push_back({.header = concat("cubind/ops/attention/sparse/", file, ".cuh"),
@@ -131,22 +168,25 @@ class Sm90Planner final : public Planner {
   void finish() { compile_and_launch(std::move(pending_), arch_, plan()); }
 
   /// For `tiles` in each of `heads` heads, of which `sharing` read the same `head_bytes`. `slots` is how many pieces
-  /// a schedule may cut items into, or nothing if there is no schedule.
+  /// a schedule may cut items into.
   PlannedQueue add_queue(const std::string& name, const Expr& heads, const Expr& tiles, const Expr& sharing,
-                         const Expr& head_bytes, const std::optional<Expr>& slots) {
+                         const Expr& head_bytes, const Expr& slots, Start start = Start::kSchedule) {
     const Expr items = batch() * heads * tiles;
-    const Buffer& counters = plan().add_scratch(name + "_counters", {{2}, DType::kInt32});
-    if (!slots) plan().fill(counters, Expr(0));
     Fields<Queue> queue;
-    queue.set(queue->taken, counters)
-        .set(queue->length, pointer_to(counters, 1))
-        .set(queue->tasks, slots ? &add_vector_scratch(name + "_tasks", {items + *slots, 4}, DType::kInt32) : nullptr)
+    if (start == Start::kDealt) {
+      queue.clear(queue->taken).clear(queue->length);
+    } else {
+      const Buffer& counters = plan().add_scratch(name + "_counters", {{2}, DType::kInt32});
+      queue.set(queue->taken, counters).set(queue->length, pointer_to(counters, 1));
+    }
+    const bool has_tasks = start == Start::kSchedule;
+    queue.set(queue->tasks, has_tasks ? &add_vector_scratch(name + "_tasks", {items + slots, 4}, DType::kInt32) : nullptr)
         .set(queue->items, items)
         .set(queue->heads_together, heads_together(heads, sharing, head_bytes));
-    return {queue, items + slots.value_or(0)};
+    return {queue, items + slots};
   }
 
-  [[nodiscard]] Argument tensor_maps(int tile_q) const {
+  [[nodiscard]] Argument tensor_maps(int tile_q, int tile_heads) const {
     const Problem& p = problem();
     Fields<TensorMaps> maps;
     const auto set_map = [&](const device::TensorMap& field, std::string_view name, const Expr& heads,
@@ -164,7 +204,7 @@ class Sm90Planner final : public Planner {
           .base = pointer_to(plan().buffer(name)),
           .shape = {product(batch_shape_of(p.call, name)), heads, length, dim},
           .strides_bytes = {heads * length * row_bytes, p.heads_first ? length * row_bytes : row_bytes, token_bytes},
-          .box = {1, 1, box_tokens, 64},
+          .box = {1, by_block ? 1 : tile_heads, box_tokens, 64},
           .swizzle_bytes = 128,
           .overhangs = by_block};
       if (by_block) {
@@ -202,11 +242,13 @@ std::optional<std::string> why_not_sm90_backward(const Call& call, const DeviceI
 }
 
 void plan_sm90_forward(const Call& call, const DeviceInfo& gpu, Plan& plan) {
-  Sm90Planner(call, gpu.arch, plan).add_forward();
+  const ForwardTiling tiling = tile_forward(make_problem(call), gpu);
+  Sm90Planner(call, gpu.arch, plan, tiling, tiling.block).add_forward();
 }
 
 void plan_sm90_backward(const Call& call, const DeviceInfo& gpu, Plan& plan) {
-  if (!clear_gradients_of_nothing(call, plan)) Sm90Planner(call, gpu.arch, plan).add_backward();
+  if (clear_gradients_of_nothing(call, plan)) return;
+  Sm90Planner(call, gpu.arch, plan, tile_forward(make_problem(call), gpu), 128).add_backward();
 }
 
 }  // namespace

@@ -1,7 +1,6 @@
 #include "cubind/ops/attention/sparse/sm90/config.h"
 
 #include <algorithm>
-#include <array>
 
 #include "cubind/base/error.h"
 #include "cubind/ops/attention/sparse/backends.h"
@@ -15,9 +14,10 @@ constexpr int64_t kBookkeepingBytes = 512;
 
 class Chooser {
  public:
-  explicit Chooser(const Problem& problem)
+  Chooser(const Problem& problem, const ForwardTiling& tiling)
       : call_(problem.call),
         problem_(problem),
+        tiling_(tiling),
         dim_(static_cast<int>(round_up(max(problem.dim, problem.v_dim), 64).evaluate({}))),
         block_(problem.block_size == 0 ? 128 : problem.block_size) {}
 
@@ -36,16 +36,9 @@ class Chooser {
     throw InvalidArgument(call_.op, ": config sets ", name, " to ", call_.knob(name, 0), ", but ", reason);
   }
 
-  /// With many rules to apply, the kernels that hold queries give the registers of q to the loader.
-  [[nodiscard]] bool has_many_rules() const {
-    const std::array rules = {problem_.left.has_value(), problem_.right.has_value(), call_.has_input("kv_lengths"),
-                              call_.has_input("kv_block_sizes")};
-    return call_.has_input("q_segment_ids") || std::ranges::count(rules, true) > 1;
-  }
-
   void share_registers(RowConfig& config, std::string_view name, bool queries_fit, int roomy_loader) const {
-    config.queries_in_registers = knob(name, queries_fit && !has_many_rules() ? 1 : 0) != 0;
-    config.loader_registers = config.warpgroups == 3 ? 32 : (config.queries_in_registers ? 40 : roomy_loader);
+    config.queries_in_registers = knob(name, queries_fit && !has_many_rules(problem_) ? 1 : 0) != 0;
+    config.loader_registers = config.warpgroups * config.pipelines() > 2 ? 32 : (config.queries_in_registers ? 40 : roomy_loader);
   }
 
   [[nodiscard]] int64_t tile_bytes(int64_t rows) const { return rows * dim_ * 2; }
@@ -64,27 +57,25 @@ class Chooser {
 
   [[nodiscard]] RowConfig forward() const {
     RowConfig config;
-    // At dim 64 the softmax outweighs the products, and a third warpgroup hides more of it.
-    const bool three_suit = !problem_.has_mask() && dim_ == 64 && !has_many_rules();
-    config.warpgroups = knob("forward_warpgroups", three_suit ? 3 : block_ / 64);
-    require(!problem_.has_mask() || config.warpgroups == block_ / 64, "forward_warpgroups",
-            concat("a mask with blocks of ", block_, " needs ", block_ / 64));
-    require(config.warpgroups < 3 || dim_ == 64, "forward_warpgroups", "three have registers enough only for dim 64");
-    config.blocks_per_step = knob("forward_step_keys", dim_ == 64 ? 128 : block_) / block_;
-    require(config.blocks_per_step > 0, "forward_step_keys", concat("a step takes whole blocks of ", block_));
-    if (dim_ > 128) {
-      require(config.warpgroups == block_ / 64, "forward_warpgroups", "past dim 128 shared memory allows only 2");
-      require(config.blocks_per_step == 1, "forward_step_keys", "past dim 128 shared memory allows only one block");
-    }
+    config.warpgroups = tiling_.warpgroups;
+    config.chosen_pipelines = tiling_.pipelines;
+    config.blocks_per_step = tiling_.step_keys / tiling_.block;
+    config.tile_heads = tiling_.heads;
+    config.splits = tiling_.splits;
+    config.deals_tasks = tiling_.deals_tasks;
+    const int math_warpgroups = tiling_.warpgroups * tiling_.pipelines;
+    // The widest sums leave no registers for the weights of the step before.
+    config.values_lag = knob("forward_lag", dim_ < 256 ? 1 : 0) != 0;
     // The loader gets what the sums of v leave.
     const int64_t v_dim = problem_.v_dim.evaluate({});
     const int roomy_loader = v_dim <= 128 ? 72 : 40;
-    share_registers(config, "forward_q_in_registers", config.warpgroups < 3 && dim_ <= 128, roomy_loader);
+    share_registers(config, "forward_q_in_registers", math_warpgroups < 3 && dim_ <= 128 && config.values_lag, roomy_loader);
     require(!config.queries_in_registers || dim_ <= 128, "forward_q_in_registers", "q fits them only up to dim 128");
-    config.ping_pong = knob("forward_take_turns", config.warpgroups == 2 ? 1 : 0) != 0;
-    config.overlap_softmax = knob("forward_overlap_softmax", config.warpgroups == 3 ? 1 : 0) != 0;
-    fit_stages(config, "forward_stages", 2, 6, tile_bytes(int64_t{64} * config.warpgroups),
-               tile_bytes(int64_t{config.blocks_per_step} * block_));
+    config.ping_pong = knob("forward_take_turns", config.warpgroups == 2 ? 1 : 0) != 0 && tiling_.pipelines == 1;
+    config.overlap_softmax = knob("forward_overlap_softmax", math_warpgroups > 2 ? 1 : 0) != 0;
+    config.query_stages = knob("forward_q_stages", dim_ == 64 && !config.queries_in_registers ? 2 : 1);
+    fit_stages(config, "forward_stages", 2, dim_ == 64 ? 8 : 6,
+               config.query_stages * tile_bytes(int64_t{64} * config.warpgroups), tile_bytes(tiling_.step_keys));
     return config;
   }
 
@@ -132,6 +123,7 @@ class Chooser {
 
   const Call& call_;
   const Problem& problem_;
+  const ForwardTiling& tiling_;
   int dim_;
   int block_;
 };
@@ -139,8 +131,14 @@ class Chooser {
 }  // namespace
 
 std::vector<Knob> sm90_knobs() {
-  return {{"forward_warpgroups", {1, 2, 3}},
-          {"forward_step_keys", {64, 128}},
+  return {{"forward_warpgroups", {1, 2, 3, 4}},
+          {"forward_pipelines", {1, 2, 3, 4}},
+          {"forward_step_keys", {64, 80, 96, 112, 128}},
+          {"forward_tile_heads", {1, 2, 4, 8, 16, 32, 64}},
+          {"forward_splits", {1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128}},
+          {"forward_deal", {0, 1}},
+          {"forward_lag", {0, 1}},
+          {"forward_q_stages", {1, 2, 3}},
           {"forward_stages", {2, 3, 4, 5, 6, 7, 8}},
           {"forward_q_in_registers", {0, 1}},
           {"forward_take_turns", {0, 1}},
@@ -153,6 +151,6 @@ std::vector<Knob> sm90_knobs() {
           {"l2_mib", {0, 4, 8, 16, 32, 64}}};
 }
 
-Sm90Config make_config(const Problem& problem) { return Chooser(problem).choose(); }
+Sm90Config make_config(const Problem& problem, const ForwardTiling& tiling) { return Chooser(problem, tiling).choose(); }
 
 }  // namespace cubind::attention

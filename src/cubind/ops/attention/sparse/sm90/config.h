@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cubind/ops/attention/shared/problem.h"
+#include "cubind/ops/attention/sparse/sm90/forward_tiling.h"
 #include "cubind/ops/attention/sparse/sm90/params.cuh"
 
 namespace cubind::attention {
@@ -15,8 +16,9 @@ struct BlockConfig {
   int stages = 0;
   int loader_registers = 0;
   int64_t smem_bytes = 0;
+  std::optional<int> chosen_pipelines;
 
-  [[nodiscard]] int pipelines() const { return warpgroups == 1 ? 2 : 1; }
+  [[nodiscard]] int pipelines() const { return chosen_pipelines.value_or(warpgroups == 1 ? 2 : 1); }
   [[nodiscard]] int threads() const { return 128 * (pipelines() * warpgroups + 1); }
 };
 
@@ -26,6 +28,11 @@ struct RowConfig : BlockConfig {
   bool queries_in_registers = false;
   bool ping_pong = false;
   bool overlap_softmax = false;
+  bool values_lag = false;
+  int query_stages = 1;
+  int tile_heads = 1;
+  Expr splits = 1;
+  bool deals_tasks = false;  ///< In advance, with no counter.
 };
 
 /// Of the kernel that holds keys and streams queries.
@@ -43,6 +50,6 @@ struct Sm90Config {
 };
 
 /// Throws InvalidArgument, with the reason, for knobs that do not suit the problem.
-Sm90Config make_config(const Problem& problem);
+Sm90Config make_config(const Problem& problem, const ForwardTiling& tiling);
 
 }  // namespace cubind::attention

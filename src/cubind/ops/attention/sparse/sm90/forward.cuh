@@ -1,7 +1,8 @@
 // The forward pass.
 #pragma once
 
-#include "cubind/ops/attention/sparse/sm90/row_loader.cuh"
+#include "cubind/device/latency.cuh"
+#include "cubind/ops/attention/sparse/sm90/forward_epilogue.cuh"
 
 namespace cubind::attention {
 
@@ -12,7 +13,7 @@ inline constexpr bool kOverlapSoftmax = Config::overlap_softmax;
 
 using ForwardSmem = RowSmem<1>;
 /// The widest sums leave no registers for the weights of the step before.
-inline constexpr bool kValuesLag = kDim < 256;
+inline constexpr bool kValuesLag = Config::values_lag;
 
 class PingPong {
  public:
@@ -39,8 +40,8 @@ class PingPong {
 __device__ __forceinline__ void attend_pipelined(const Params& params, ForwardSmem& smem, const RowTask& task,
                                                  int warpgroup, const PingPong& ping_pong, RingPosition<kStages>& at,
                                                  Softmax& softmax, float (&out)[kValueWidth / 2]) {
-  const QueryOperand<kKeyWidth> q(smem.queries[0], warpgroup);
-  if constexpr (kQueriesInRegisters) smem.resident_ring.release(0);
+  const QueryOperand<kKeyWidth> q(smem.queries[task.slot], warpgroup);
+  if constexpr (kQueriesInRegisters) smem.resident_ring.release(task.slot);
   uint32_t weights[kTileKv / 4];
   RowStep step;
   {
@@ -79,7 +80,7 @@ __device__ __forceinline__ void attend_pipelined(const Params& params, ForwardSm
     if constexpr (!kOverlapSoftmax) softmax.weigh(scores, params.rule.exp2_scale);
     pack_fragment<Element>(weights, scores);
   }
-  if constexpr (!kQueriesInRegisters) smem.resident_ring.release(0);
+  if constexpr (!kQueriesInRegisters) smem.resident_ring.release(task.slot);
   const uint32_t v_slot = smem.ring.take(at);
   start_product<Element, kTileKv, true>(out, weights, columns_of(smem.stages[v_slot]));
   await_products<0>(out);
@@ -92,7 +93,7 @@ __device__ __forceinline__ void attend_in_order(const Params& params, ForwardSme
                                                 int warpgroup, const PingPong& ping_pong, RingPosition<kStages>& at,
                                                 Softmax& softmax, float (&out)[kValueWidth / 2]) {
   static_assert(kValuesLag || !kQueriesInRegisters, "ptxas would put the weights in the registers of q");
-  const QueryOperand<kKeyWidth> q(smem.queries[0], warpgroup);
+  const QueryOperand<kKeyWidth> q(smem.queries[task.slot], warpgroup);
   RowStep step;
 #pragma unroll 1
   do {
@@ -104,7 +105,7 @@ __device__ __forceinline__ void attend_in_order(const Params& params, ForwardSme
     step = smem.steps[k_slot];
     await_products<0>(scores);
     smem.ring.release(k_slot);
-    if (step.is_last) smem.resident_ring.release(0);
+    if (step.is_last) smem.resident_ring.release(task.slot);
     score_and_hide(params, task, step, scores);
     if (softmax.follow(scores, params.rule.exp2_scale)) softmax.rescale(out);
     softmax.weigh(scores, params.rule.exp2_scale);
@@ -119,37 +120,53 @@ __device__ __forceinline__ void attend_in_order(const Params& params, ForwardSme
   } while (!uniform(step.is_last));
 }
 
-__device__ __forceinline__ void attend_and_store(const Params& params, ForwardSmem& smem, int warpgroup, Element* out,
-                                                 float* lse) {
+/// For a warpgroup that has none of a task's queries.
+__device__ __forceinline__ void sit_out(ForwardSmem& smem, const RowTask& task, RingPosition<kStages>& at) {
+  smem.resident_ring.release(task.slot);
+  // The last step comes with its k, and again with its v.
+  for (int ends = 0; ends < 2;) {
+    const uint32_t slot = smem.ring.take(at);
+    ends += uniform(smem.steps[slot].is_last);
+    smem.ring.release(slot);
+  }
+}
+
+__device__ __forceinline__ void attend_and_store(const Params& params, ForwardSmem& smem, int warpgroup,
+                                                 const ForwardResults& results) {
   const PingPong ping_pong(warpgroup);
   RingPosition<kStages> at;
   take_tasks(smem, warpgroup, [&](const RowTask& task, bool is_busy) {
+    if (Config::skips_idle_rows && uniform(task.first_query < 0)) {
+      if (is_busy) sit_out(smem, task, at);
+      return;
+    }
     Softmax softmax;
     float sums[kValueWidth / 2];
     clear(sums);
     constexpr auto attend = kValuesLag ? attend_pipelined : attend_in_order;
     if (is_busy) attend(params, smem, task, warpgroup, ping_pong, at, softmax, sums);
-    const float sink =
-        params.has_sinks ? __ldg(params.data_of(params.sinks, task.batch, params.heads) + task.head) : -infinity();
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int token = task.first_query + fragment_row() + 8 * half;
-      const Normalizer row = normalizer(softmax.weight(half), params.has_sinks, sink);
-      store_row(query_row(params, out, params.out_strides, task, token), sums, half, row.out_scale, params.v_dim);
-      if (token < params.q_len && fragment_column() == 0) {
-        lse[int64_t{task.batch * params.heads + task.head} * params.q_len + token] = row.lse;
-      }
-    }
+    store_results(params, results, task, warpgroup, softmax, sums);
   });
   ping_pong.finish();
 }
 
 __global__ void __launch_bounds__(kThreads, 1)
     forward(const __grid_constant__ TensorMaps maps, const __grid_constant__ Params params,
-            const __grid_constant__ Queue queue, Element* out, float* lse) {
+            const __grid_constant__ Queue queue, Element* out, float* lse,
+            const __grid_constant__ SplitResults split_results) {
+  let_next_kernel_start();
   run_roles<ForwardSmem>(
-      [&](ForwardSmem& smem) { RowLoader<1, kValuesLag>(params, maps, smem).run(queue); },
-      [&](ForwardSmem& smem, int warpgroup) { attend_and_store(params, smem, warpgroup, out, lse); });
+      [&](ForwardSmem& smem) {
+        prefetch_map(maps.k);
+        prefetch_map(maps.q);
+        prefetch_map(maps.v);
+        wait_for_previous_kernel();
+        RowLoader<1, kValuesLag>(params, maps, smem).run(queue, Config::may_split ? split_results.splits : 1);
+      },
+      [&](ForwardSmem& smem, int warpgroup) {
+        wait_for_previous_kernel();
+        attend_and_store(params, smem, warpgroup, {out, lse, split_results});
+      });
 }
 
 }  // namespace cubind::attention

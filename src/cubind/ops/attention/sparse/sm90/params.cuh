@@ -21,12 +21,29 @@ struct alignas(16) Task {
 };
 
 struct Queue {
-  int* taken;   ///< Starts at 0.
+  int* taken;   ///< Starts at 0. Null if the items are dealt out in advance.
   int* length;  ///< Of `tasks`.
   Task* tasks;  ///< Null if the items are taken whole and in their own order.
   int items;
   int heads_together;
 };
+
+/// The items of a kernel that holds queries. A tile has `tokens` queries of each of `heads` heads that share a KV head
+/// (packed GQA), and its keys are cut into `splits` items (split-KV).
+struct RowTiling {
+  int heads, tokens, splits;
+};
+
+/// What the items of a split tile leave for merge_splits. Rows are counted as in lse.
+struct SplitResults {
+  float4* sums;     ///< [rows, splits, v_dim / 4]
+  float2* weights;  ///< [rows, splits]
+  int splits;
+};
+
+/// In merge_splits, so many lanes share the splits of four columns of a row.
+inline constexpr int kMergeLanes = 4;
+inline constexpr int kMergeThreads = 128;
 
 struct Gradients {
   Element* dk;

@@ -24,7 +24,7 @@ inline constexpr int kMathThreads = kWarpgroups * kWarpgroupThreads;
 inline constexpr int kMathWarps = kMathThreads / 32;
 /// A single warpgroup leaves the tensor cores idle during its softmax, so two such pipelines share a block. As two
 /// blocks they would have fewer registers, since each needs a whole warpgroup for its loader.
-inline constexpr int kPipelines = kWarpgroups == 1 ? 2 : 1;
+inline constexpr int kPipelines = Config::pipelines;
 inline constexpr int kThreads = kPipelines * kMathThreads + kWarpgroupThreads;
 inline constexpr int kLoaderRegisters = Config::loader_registers;
 inline constexpr int kMathRegisters =
@@ -34,7 +34,7 @@ inline constexpr int kMathRegisters =
 __device__ __forceinline__ int math_warp() { return (threadIdx.x / 32 - 4) % kMathWarps; }
 
 /// The calling math warp's pipeline.
-__device__ __forceinline__ int math_pipeline() { return kPipelines == 1 ? 0 : threadIdx.x / kWarpgroupThreads - 1; }
+__device__ __forceinline__ int math_pipeline() { return kPipelines == 1 ? 0 : (threadIdx.x - kWarpgroupThreads) / kMathThreads; }
 
 /// The first ticket of the calling loader's pipeline, and the number of pipelines in the grid.
 __device__ __forceinline__ int first_ticket() { return uniform(threadIdx.x / 32) * gridDim.x + blockIdx.x; }
@@ -55,7 +55,8 @@ __device__ __forceinline__ void run_roles(Loader loader, Math math) {
     if (warp < kPipelines) loader(pipelines[kPipelines == 1 ? 0 : warp]);
   } else {
     grow_registers<kMathRegisters>();
-    math(pipelines[kPipelines == 1 ? 0 : warp / 4 - 1], kPipelines == 1 ? warp / 4 - 1 : 0);
+    const uint32_t warpgroup = warp / 4 - 1;
+    math(pipelines[kPipelines == 1 ? 0 : warpgroup / kWarpgroups], kPipelines == 1 ? warpgroup : warpgroup % kWarpgroups);
   }
 }
 

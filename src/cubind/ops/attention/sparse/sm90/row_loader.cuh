@@ -11,11 +11,21 @@ inline constexpr int kBlocksPerStep = Config::blocks_per_step;
 inline constexpr int kTileKv = kBlocksPerStep * kBlock;
 /// wgmma then reads less shared memory, and the next tile's queries can load early.
 inline constexpr bool kQueriesInRegisters = Config::queries_in_registers;
-static_assert(!kHasMask || kTileQ == kBlock);
+/// With more than one, the next task's queries load while this one's are in use.
+inline constexpr int kQueryStages = Config::query_stages;
+/// A tile's rows are kTileTokens queries of one head, then those of the next.
+inline constexpr int kTileHeads = Config::tile_heads;
+inline constexpr int kTileTokens = kTileQ / kTileHeads;
+/// How far a thread's second row is from its first.
+inline constexpr int kTokensToSecondRow = 8 % kTileTokens;
+inline constexpr int kHeadsToSecondRow = 8 / kTileTokens;
+static_assert(!kHasMask || kBlock % kTileTokens == 0);
+static_assert(kTileTokens % 16 == 0 || (8 % kTileTokens == 0 && !Params::has_segments));
 
 struct RowTask {
   Status status;
-  int batch, head, first_query, shift;
+  int batch, head, first_query, shift, split;
+  int slot;  ///< Of its queries.
 };
 
 /// A block of keys in one word, so that it takes one shuffle.
@@ -41,11 +51,13 @@ using QueryTile = Tile<Element, kTileQ, kDim>;
 /// Tiles of k and v share one ring. `queries` is q, and then d_out if there are two.
 template <int kQueryTiles>
 struct RowSmem {
-  QueryTile queries[kQueryTiles];
+  static_assert(kQueryTiles == 1 || kQueryStages == 1);
+
+  QueryTile queries[kQueryStages * kQueryTiles];
   HeadTile<kTileKv> stages[kStages];
   RowStep steps[kStages];
-  RowTask task;
-  Ring<1> resident_ring;
+  RowTask tasks[kQueryStages];
+  Ring<kQueryStages> resident_ring;
   OperandRing<kStages> ring;
 
   __device__ __forceinline__ void init_barriers() {
@@ -55,20 +67,38 @@ struct RowSmem {
 };
 
 /// A math warpgroup's side. It calls `take(task, is_busy)` with its own rows of each task, until there is no more.
-/// A busy task's queries are for `take` to release.
+/// A busy task's queries are for `take` to release. A thread's first row is query `first_query + fragment_row()`.
 template <class Smem, class Take>
 __device__ __forceinline__ void take_tasks(Smem& smem, int warpgroup, const Take& take) {
-  RingPosition<1> at;
+  RingPosition<kQueryStages> at;
   while (true) {
-    smem.resident_ring.take(at);
-    RowTask task = smem.task;
+    const uint32_t slot = smem.resident_ring.take(at);
+    RowTask task = smem.tasks[kQueryStages == 1 ? 0 : slot];
+    task.slot = kQueryStages == 1 ? 0 : slot;
     const auto status = static_cast<Status>(uniform(static_cast<int>(task.status)));
     if (status == Status::kFinished) return;
-    task.first_query += warpgroup * kFragmentRows;
-    if (status != Status::kBusy) smem.resident_ring.release(0);
+    const uint32_t row = warpgroup * kFragmentRows + fragment_row();
+    task.first_query += kTileHeads == 1 ? warpgroup * kFragmentRows : row % kTileTokens - fragment_row();
+    if (status != Status::kBusy) smem.resident_ring.release(task.slot);
     take(task, status == Status::kBusy);
     __syncwarp();
   }
+}
+
+/// A head's short tile is its first, which a causal mask gives the fewest keys, if whole warpgroups can sit it out.
+__device__ __forceinline__ int rows_before_start(const Params& params) {
+  if constexpr (!Config::skips_idle_rows) return 0;
+  return (ceil_div(params.q_len, kTileQ) * kWarpgroups - ceil_div(params.q_len, kFragmentRows)) * kFragmentRows;
+}
+
+/// The entries of one of `splits` items. Shares are whole steps, and differ by one at most.
+__device__ __forceinline__ Span share_of(Span entries, uint32_t split, uint32_t splits) {
+  if (splits == 1) return entries;
+  const uint32_t steps = ceil_div(max(entries.end - entries.begin, 0), kBlocksPerStep);
+  const auto start_of = [&](uint32_t share) -> int {
+    return entries.begin + (steps / splits * share + min(steps % splits, share)) * kBlocksPerStep;
+  };
+  return {start_of(split), min(start_of(split + 1), entries.end)};
 }
 
 /// With kValuesLag, each v is used a step after its k. The ring keeps the order of use.
@@ -78,26 +108,28 @@ class RowLoader {
   __device__ __forceinline__ RowLoader(const Params& params, const TensorMaps& maps, RowSmem<kQueryTiles>& smem)
       : params_(params), maps_(maps), smem_(smem) {}
 
-  __device__ __forceinline__ void run(const Queue& queue) {
-    const int tiles = ceil_div(params_.q_len, kTileQ);
-    for (int ticket = first_ticket();; ticket = next_ticket(queue, pipeline_count())) {
-      const int item = task_of<kHasMask>(queue, ticket).item;
+  __device__ __forceinline__ void run(const Queue& queue, int splits = 1) {
+    for (int ticket = first_ticket();; ticket = ticket_after(queue, ticket, pipeline_count())) {
+      const int item = task_of<Config::is_scheduled>(queue, ticket).item;
       if (item < 0) break;
-      // Under a causal mask the last tiles are the longest.
-      const auto [batch, head, from_end] = place_of(queue, item, params_.heads, tiles);
-      load_tile(batch, head, tiles - 1 - from_end);
+      load_tile(place_of(params_, queue, {kTileHeads, kTileTokens, splits}, item), splits);
     }
     send_task({Status::kFinished});
   }
 
  private:
-  __device__ __forceinline__ void load_tile(int batch, int head, int tile) {
+  __device__ __forceinline__ void load_tile(const RowPlace& place, uint32_t splits) {
+    const int batch = place.batch;
+    const int head = place.head;
     const int keys = keys_of(params_, batch);
     const int shift = diagonal_shift(params_, keys);
-    const Span queries = {tile * kTileQ, min((tile + 1) * kTileQ, params_.q_len)};
+    const int first_query = place.tile * kTileTokens - rows_before_start(params_);
+    const Span queries = {max(first_query, 0), min(first_query + kTileTokens, params_.q_len)};
     const Span reach = params_.rule.keys_in_reach(queries, shift, keys);
-    const RowList list = kHasMask ? row_list(params_, batch, head, tile) : RowList{};
-    Walk walk = kHasMask ? Walk(0, list.count) : Walk(reach.begin / kBlock, ceil_div(reach.end, kBlock));
+    const RowList list = kHasMask ? row_list(params_, batch, head, first_query / kBlock) : RowList{};
+    const Span entries = kHasMask ? Span{0, list.count} : Span{reach.begin / kBlock, ceil_div(reach.end, kBlock)};
+    const Span share = share_of(entries, place.split, splits);
+    Walk walk(share.begin, share.end);
     const auto classify = [&](int entry) {
       const int block = kHasMask ? __ldg(list.blocks + entry) : entry;
       if (!is_block(params_, block)) return -1;
@@ -107,7 +139,7 @@ class RowLoader {
     };
 
     int code = walk.next(classify);
-    if (code < 0) return send_task({Status::kEmpty, batch, head, queries.begin, shift});
+    if (code < 0) return send_task({Status::kEmpty, batch, head, first_query, shift, place.split});
     const int kv_head = head / params_.group;
     RowStep previous;
 #pragma unroll 1
@@ -120,7 +152,7 @@ class RowLoader {
       }
       step.is_last = code < 0;
       send_keys<kKeyWidth>(maps_.k, params_.k, batch, kv_head, step);
-      if (first) send_task({Status::kBusy, batch, head, queries.begin, shift});
+      if (first) send_task({Status::kBusy, batch, head, first_query, shift, place.split});
       if (!kValuesLag || !first)
         send_keys<kValueWidth>(maps_.v, params_.v, batch, kv_head, kValuesLag ? previous : step);
       previous = step;
@@ -131,11 +163,12 @@ class RowLoader {
   __device__ __forceinline__ void send_task(const RowTask& task) {
     if (elect_one()) {
       smem_.resident_ring.wait_until_free(resident_at_);
-      smem_.task = task;
-      Barrier& done = smem_.resident_ring.filled(0);
-      done.arrive_expecting(task.status == Status::kBusy ? sizeof(smem_.queries) : 0);
+      const uint32_t slot = kQueryStages == 1 ? 0 : resident_at_.slot;
+      smem_.tasks[slot] = task;
+      Barrier& done = smem_.resident_ring.filled(slot);
+      done.arrive_expecting(task.status == Status::kBusy ? kQueryTiles * sizeof(QueryTile) : 0);
       if (task.status == Status::kBusy) {
-        load_queries(smem_.queries[0], maps_.q, done, params_.entry_of(params_.q, task.batch), task.head,
+        load_queries(smem_.queries[slot], maps_.q, done, params_.entry_of(params_.q, task.batch), task.head,
                      task.first_query);
         if constexpr (kQueryTiles == 2) {
           const int entry = params_.entry_of(params_.d_out, task.batch);
@@ -167,7 +200,7 @@ class RowLoader {
   const Params& params_;
   const TensorMaps& maps_;
   RowSmem<kQueryTiles>& smem_;
-  RingPosition<1> resident_at_;
+  RingPosition<kQueryStages> resident_at_;
   RingPosition<kStages> at_;
 };
 
@@ -204,7 +237,7 @@ __device__ __forceinline__ void score_and_hide(const Params& params, const RowTa
     const ScoreBits across = across_segments<kBlock>(params, fragment_row(), query_side(params, task.batch, tile.query),
                                                      key_side(params, task.batch, tile.key));
     hide_scores<kBlock, Rule{}.ends_keys()>(scores + part * kBlock / 2, fragment_row(), across, [&](int row) {
-      const Span visible = params.rule.visible_keys<kBlock>(tile, row);
+      const Span visible = params.rule.visible_keys<kBlock>(tile, kTokensToSecondRow == 0 ? fragment_row() : row);
       return Span{max(block.pad(), visible.begin), visible.end};
     });
   }

@@ -1,0 +1,48 @@
+// How the forward pass writes a task's rows: as results, or for merge_splits if the task saw only some of their keys.
+#pragma once
+
+#include "cubind/ops/attention/sparse/sm90/merge_splits.cuh"
+#include "cubind/ops/attention/sparse/sm90/row_loader.cuh"
+
+namespace cubind::attention {
+
+struct ForwardResults {
+  Element* out;
+  float* lse;
+  const SplitResults& of_splits;
+};
+
+__device__ __forceinline__ void store_partial_row(const SplitResults& results, int64_t slot, float2 weight,
+                                                  const float (&sums)[kValueWidth / 2], int half) {
+  float2* pairs = reinterpret_cast<float2*>(results.sums + slot * (Params::v_dim / 4)) + fragment_column() / 2;
+#pragma unroll
+  for (int j = 0; j < Params::v_dim / 8; ++j) pairs[4 * j] = {sums[4 * j + 2 * half], sums[4 * j + 2 * half + 1]};
+  if (fragment_column() == 0) results.weights[slot] = weight;
+}
+
+__device__ __forceinline__ void store_results(const Params& params, const ForwardResults& results, const RowTask& task,
+                                              int warpgroup, const Softmax& softmax,
+                                              const float (&sums)[kValueWidth / 2]) {
+  const uint32_t first_row = warpgroup * kFragmentRows + fragment_row();
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int token = task.first_query + fragment_row() + kTokensToSecondRow * half;
+    const int further = kTileHeads == 1 ? 0 : first_row / kTileTokens + kHeadsToSecondRow * half;
+    const bool in_group = kTileHeads == 1 || task.head % params.group + further < params.group;
+    const bool exists = in_group && token < params.q_len;
+    const int head = in_group ? task.head + further : task.head;
+    const int64_t row = int64_t{task.batch * params.heads + head} * params.q_len + token;
+    const float2 weight = softmax.weight(half);
+    if (Config::may_split && results.of_splits.splits > 1) {
+      if (exists) store_partial_row(results.of_splits, row * results.of_splits.splits + task.split, weight, sums, half);
+      __syncwarp();
+      continue;
+    }
+    const Normalizer whole = normalizer_of(params, task.batch, head, weight);
+    Element* out = results.out + params.out_strides.offset(task.batch, head, token);
+    store_row(exists ? out : nullptr, sums, half, whole.out_scale, params.v_dim);
+    if (exists && fragment_column() == 0) results.lse[row] = whole.lse;
+  }
+}
+
+}  // namespace cubind::attention

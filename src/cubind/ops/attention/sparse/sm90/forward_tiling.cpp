@@ -1,0 +1,155 @@
+#include "cubind/ops/attention/sparse/sm90/forward_tiling.h"
+
+#include <algorithm>
+#include <array>
+
+#include "cubind/base/error.h"
+
+namespace cubind::attention {
+namespace {
+
+/// The most splits of a tile, and the most times that their tasks fill the card. That bounds their scratch.
+constexpr int kMostSplits = 256;
+constexpr int kMostWaves = 4;
+
+class Tiler {
+ public:
+  Tiler(const Problem& problem, const DeviceInfo& gpu)
+      : p_(problem), gpu_(gpu), dim_(static_cast<int>(round_up(max(p_.dim, p_.v_dim), 64).evaluate({}))) {}
+
+  ForwardTiling choose() {
+    choose_rows();
+    choose_keys();
+    t_.splits = p_.call.knob("forward_splits", 0) > 0 ? Expr(knob("forward_splits", 0)) : best_splits();
+    const Condition one_wave = tiles(t_.warpgroups, t_.heads) * t_.splits <= pipelines();
+    const bool is_even = !p_.has_mask() && !p_.right && !p_.left && !p_.call.has_input("kv_lengths") &&
+                         !p_.call.has_input("q_segment_ids");
+    const bool is_brief = (tiles(t_.warpgroups, t_.heads) * longest_steps() <= 128 * pipelines()).surely();
+    t_.deals_tasks = knob("forward_deal", one_wave.surely() || (is_even && is_brief) ? 1 : 0) != 0;
+    return t_;
+  }
+
+ private:
+  [[nodiscard]] int knob(std::string_view name, int otherwise) const {
+    return static_cast<int>(p_.call.knob(name, otherwise));
+  }
+
+  void require(bool legal, std::string_view name, std::string_view reason) const {
+    if (!legal) throw InvalidArgument(p_.call.op, ": config sets ", name, " to ", knob(name, 0), ", but ", reason);
+  }
+
+  [[nodiscard]] int64_t pipelines() const { return gpu_.sm_count * t_.pipelines; }
+
+  [[nodiscard]] Expr tiles(int warpgroups, int heads) const {
+    return product(p_.batch) * p_.kv_heads * ceil_div(p_.heads / p_.kv_heads, heads) *
+           ceil_div(p_.q_len, 64 * warpgroups / heads);
+  }
+
+  /// Why a tile cannot hold so many heads, or nothing.
+  [[nodiscard]] std::string_view why_not_packed(int warpgroups, int heads) const {
+    const int tokens = 64 * warpgroups / heads;
+    if (p_.has_mask() && p_.block_size % tokens != 0) return "a tile must lie within one block of the mask";
+    if (heads == 1) return {};
+    const bool share_lists = (p_.mask_heads == 1).surely() || p_.mask_heads.same_as(p_.kv_heads);
+    if (p_.has_mask() && !share_lists) return "each head has a mask of its own";
+    if (tokens % 16 == 0) return {};
+    if (warpgroups == 3) return "three warpgroups take at most 4";
+    return p_.call.has_input("q_segment_ids") ? "segment_ids need 16 queries of each head in a tile" : "";
+  }
+
+  /// Of a KV head. The heads of a shard are not known, but few models have more than 8 to a KV head.
+  [[nodiscard]] int64_t tiles_of_group(int warpgroups, int heads) const {
+    const int64_t group = (p_.heads / p_.kv_heads).known().value_or(8);
+    return ceil_div(group, heads).evaluate({}) *
+           ceil_div(p_.q_len.known().value_or(kMaxLength), 64 * warpgroups / heads).evaluate({});
+  }
+
+  /// Heads are packed while that saves an eighth of the tiles.
+  [[nodiscard]] int best_heads(int warpgroups) const {
+    int best = 1;
+    for (int heads = 2; heads <= 64; heads *= 2) {
+      if (!why_not_packed(warpgroups, heads).empty()) continue;
+      if (8 * tiles_of_group(warpgroups, heads) <= 7 * tiles_of_group(warpgroups, best)) best = heads;
+    }
+    return best;
+  }
+
+  [[nodiscard]] int usual_warpgroups() const {
+    const auto fit_one_tile = [&](int warpgroups) { return tiles_of_group(warpgroups, best_heads(warpgroups)) <= 1; };
+    if (p_.has_mask()) return p_.block_size / 64;
+    if (fit_one_tile(1)) return 1;
+    // At dim 64 the softmax outweighs the products, and a third warpgroup hides more of it.
+    return dim_ == 64 && !has_many_rules(p_) && !fit_one_tile(2) ? 3 : 2;
+  }
+
+  void choose_rows() {
+    t_.warpgroups = knob("forward_warpgroups", usual_warpgroups());
+    require(!p_.has_mask() || t_.warpgroups == p_.block_size / 64, "forward_warpgroups",
+            concat("a mask with blocks of ", p_.block_size, " needs ", p_.block_size / 64));
+    require(t_.warpgroups < 3 || dim_ == 64, "forward_warpgroups", "three have registers enough only for dim 64");
+    t_.pipelines = knob("forward_pipelines", t_.warpgroups == 1 ? 2 : 1);
+    t_.heads = knob("forward_tile_heads", best_heads(t_.warpgroups));
+    const std::string_view reason = why_not_packed(t_.warpgroups, t_.heads);
+    require(reason.empty(), "forward_tile_heads", reason);
+  }
+
+  void choose_keys() {
+    const bool only_64 = dim_ > 128 && t_.warpgroups == 1;
+    const bool few_keys = (p_.kv_len <= 64).surely();
+    const int usual = p_.has_mask() ? (dim_ == 64 ? 128 : p_.block_size) : (only_64 || few_keys ? 64 : 128);
+    t_.step_keys = knob("forward_step_keys", usual);
+    t_.block = p_.has_mask() ? p_.block_size : t_.step_keys;
+    require(t_.step_keys % t_.block == 0, "forward_step_keys", concat("a step takes whole blocks of ", t_.block));
+    require(!only_64 || t_.step_keys == 64, "forward_step_keys", "past dim 128 shared memory allows only 64");
+  }
+
+  [[nodiscard]] Expr longest_steps() const {
+    Expr keys = p_.has_mask() ? p_.max_count * t_.block : p_.kv_len;
+    const int tokens = 64 * t_.warpgroups / t_.heads;
+    if (p_.right && !p_.bottom_right) keys = min(keys, p_.q_len + *p_.right);
+    if (p_.left && p_.right) keys = min(keys, tokens + t_.block + *p_.left + *p_.right);
+    return ceil_div(keys, t_.step_keys);
+  }
+
+  /// Of the counts that fill the card a whole number of times, the one that ends first. Time is counted in steps.
+  [[nodiscard]] Expr best_splits() const {
+    // What a task costs besides its steps, and the merge.
+    constexpr int kTaskSteps = 1;
+    constexpr int kMergeSteps = 2;
+    const Expr count = max(tiles(t_.warpgroups, t_.heads), 1);
+    const Expr longest = longest_steps();
+    const bool is_triangle = p_.right && !p_.left && !p_.has_mask();
+    const Expr mean = is_triangle ? max(longest - p_.q_len / (2 * t_.step_keys), longest / 2) : longest;
+    const auto time_and_count = [&](const Expr& splits, int task_steps, int last_steps) {
+      const Expr in_waves = ceil_div(count * splits, pipelines()) * (ceil_div(mean, splits) + task_steps);
+      return (max(in_waves, ceil_div(longest, splits) + task_steps) + last_steps) * (kMostSplits + 1) + splits;
+    };
+    const Expr most = min(max(longest / 2, 1), kMostSplits);
+    // Sizes that come at launch get the one wave, to keep the expression small.
+    if (!count.known() || !longest.known()) return min(max(pipelines() / count, 1), max(most / 2, 1));
+    Expr best = time_and_count(1, kTaskSteps, 0);
+    for (int waves = 1; waves <= kMostWaves; ++waves) {
+      const Expr splits = min(max(waves * pipelines() / count, 1), most);
+      best = min(best, time_and_count(splits, 2 * kTaskSteps, kMergeSteps));
+    }
+    return best % (kMostSplits + 1);
+  }
+
+  const Problem& p_;
+  const DeviceInfo& gpu_;
+  int dim_;
+  ForwardTiling t_;
+};
+
+}  // namespace
+
+bool has_many_rules(const Problem& problem) {
+  const Call& call = problem.call;
+  const std::array rules = {problem.left.has_value(), problem.right.has_value(), call.has_input("kv_lengths"),
+                            call.has_input("kv_block_sizes")};
+  return call.has_input("q_segment_ids") || std::ranges::count(rules, true) > 1;
+}
+
+ForwardTiling tile_forward(const Problem& problem, const DeviceInfo& gpu) { return Tiler(problem, gpu).choose(); }
+
+}  // namespace cubind::attention
