@@ -137,15 +137,15 @@ class Sm90Planner final : public Planner {
   /// A main kernel, on as many blocks as the card holds at once. Its first three arguments are added here, and `config`
   /// to the `constants` of its own.
   void launch_persistent(std::string_view file, const std::string& kernel, const BlockConfig& config,
-                         Constants constants, int tile_q, const PlannedQueue& queue,
-                         const std::vector<Argument>& args, int tile_heads = 1) {
+                         Constants constants, int tile_q, const PlannedQueue& queue, const std::vector<Argument>& args,
+                         int tile_heads = 1) {
     std::vector<Argument> all = {tensor_maps(tile_q, tile_heads), params(), queue.argument};
     all.insert(all.end(), args.begin(), args.end());
     launch(file, kernel, min(queue.most_tasks, Expr::sm_count()), config.threads(), std::move(all));
     pending_.back().launch.smem_bytes = config.smem_bytes;
     pending_.back().constants.push_back(constants.set("warpgroups", config.warpgroups)
                                             .set("pipelines", config.pipelines())
-.set("stages", config.stages)
+                                            .set("stages", config.stages)
                                             .set("loader_registers", config.loader_registers)
                                             .set("smem_bytes", config.smem_bytes));
   }
@@ -180,7 +180,9 @@ class Sm90Planner final : public Planner {
       queue.set(queue->taken, counters).set(queue->length, pointer_to(counters, 1));
     }
     const bool has_tasks = start == Start::kSchedule;
-    queue.set(queue->tasks, has_tasks ? &add_vector_scratch(name + "_tasks", {items + slots, 4}, DType::kInt32) : nullptr)
+    queue
+        .set(queue->tasks,
+             has_tasks ? &add_vector_scratch(name + "_tasks", {items + slots, 4}, DType::kInt32) : nullptr)
         .set(queue->items, items)
         .set(queue->heads_together, heads_together(heads, sharing, head_bytes));
     return {queue, items + slots};

@@ -38,7 +38,8 @@ class Chooser {
 
   void share_registers(RowConfig& config, std::string_view name, bool queries_fit, int roomy_loader) const {
     config.queries_in_registers = knob(name, queries_fit && !has_many_rules(problem_) ? 1 : 0) != 0;
-    config.loader_registers = config.warpgroups * config.pipelines() > 2 ? 32 : (config.queries_in_registers ? 40 : roomy_loader);
+    config.loader_registers =
+        config.warpgroups * config.pipelines() > 2 ? 32 : (config.queries_in_registers ? 40 : roomy_loader);
   }
 
   [[nodiscard]] int64_t tile_bytes(int64_t rows) const { return rows * dim_ * 2; }
@@ -69,7 +70,8 @@ class Chooser {
     // The loader gets what the sums of v leave.
     const int64_t v_dim = problem_.v_dim.evaluate({});
     const int roomy_loader = v_dim <= 128 ? 72 : 40;
-    share_registers(config, "forward_q_in_registers", math_warpgroups < 3 && dim_ <= 128 && config.values_lag, roomy_loader);
+    share_registers(config, "forward_q_in_registers", math_warpgroups < 3 && dim_ <= 128 && config.values_lag,
+                    roomy_loader);
     require(!config.queries_in_registers || dim_ <= 128, "forward_q_in_registers", "q fits them only up to dim 128");
     config.ping_pong = knob("forward_take_turns", config.warpgroups == 2 ? 1 : 0) != 0 && tiling_.pipelines == 1;
     config.overlap_softmax = knob("forward_overlap_softmax", math_warpgroups > 2 ? 1 : 0) != 0;
@@ -151,6 +153,8 @@ std::vector<Knob> sm90_knobs() {
           {"l2_mib", {0, 4, 8, 16, 32, 64}}};
 }
 
-Sm90Config make_config(const Problem& problem, const ForwardTiling& tiling) { return Chooser(problem, tiling).choose(); }
+Sm90Config make_config(const Problem& problem, const ForwardTiling& tiling) {
+  return Chooser(problem, tiling).choose();
+}
 
 }  // namespace cubind::attention

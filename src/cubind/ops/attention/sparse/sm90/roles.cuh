@@ -34,7 +34,9 @@ inline constexpr int kMathRegisters =
 __device__ __forceinline__ int math_warp() { return (threadIdx.x / 32 - 4) % kMathWarps; }
 
 /// The calling math warp's pipeline.
-__device__ __forceinline__ int math_pipeline() { return kPipelines == 1 ? 0 : (threadIdx.x - kWarpgroupThreads) / kMathThreads; }
+__device__ __forceinline__ int math_pipeline() {
+  return kPipelines == 1 ? 0 : (threadIdx.x - kWarpgroupThreads) / kMathThreads;
+}
 
 /// The first ticket of the calling loader's pipeline, and the number of pipelines in the grid.
 __device__ __forceinline__ int first_ticket() { return uniform(threadIdx.x / 32) * gridDim.x + blockIdx.x; }
@@ -56,7 +58,8 @@ __device__ __forceinline__ void run_roles(Loader loader, Math math) {
   } else {
     grow_registers<kMathRegisters>();
     const uint32_t warpgroup = warp / 4 - 1;
-    math(pipelines[kPipelines == 1 ? 0 : warpgroup / kWarpgroups], kPipelines == 1 ? warpgroup : warpgroup % kWarpgroups);
+    math(pipelines[kPipelines == 1 ? 0 : warpgroup / kWarpgroups],
+         kPipelines == 1 ? warpgroup : warpgroup % kWarpgroups);
   }
 }
 
