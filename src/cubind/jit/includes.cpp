@@ -13,6 +13,7 @@
 #include "cubind/driver/toolkit.h"
 #include "cubind/jit/directives.h"
 #include "cubind/jit/embedded.h"
+#include "cubind/jit/standard_headers.h"
 
 namespace cubind {
 namespace {
@@ -79,10 +80,7 @@ class Scanner {
     record_ += name + '\n';
     const auto headers = embedded_headers();
     if (const auto found = std::ranges::find(headers, name, &EmbeddedFile::name); found != headers.end()) {
-      if (visit({.path = name, .embedded = &*found}, name)) {
-        result_.embedded.push_back({.name = found->name.data(), .text = found->bytes.data()});
-      }
-      return;
+      return serve(*found);
     }
     if (!std::exchange(toolkit_added_, true)) {
       for (const fs::path& dir : toolkit_include_dirs()) result_.search_dirs.push_back(fs::absolute(dir));
@@ -99,6 +97,25 @@ class Scanner {
     }
     for (size_t dir = 0; dir < result_.search_dirs.size(); ++dir) {
       try_file(result_.search_dirs[dir], name, dir >= own_dirs_);
+    }
+    // CUDA's own headers name standard ones only for the host, and following them all would slow every scan.
+    if (!parent.in_toolkit) follow_standard(name, parent);
+  }
+
+  void follow_standard(const std::string& name, const File& parent) {
+    if (name == "cuda.h") {
+      result_.has_driver_header = true;
+      for (const char* needed : {"stdint.h", "stdlib.h"}) follow(needed, false, parent);
+    }
+    const EmbeddedFile* standard = files_by_name_.contains(name) ? nullptr : standard_header(name);
+    if (standard == nullptr) return;
+    result_.has_standard_headers = true;
+    serve(*standard);
+  }
+
+  void serve(const EmbeddedFile& file) {
+    if (visit({.path = file.name, .embedded = &file}, std::string(file.name))) {
+      result_.embedded.push_back({.name = file.name.data(), .text = file.bytes.data()});
     }
   }
 
