@@ -86,7 +86,7 @@ if(CUBIND_PYTHON)
   cubind_sources(frontend_sources frontends)
   nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN cubind ${frontend_sources})
   # nanobind builds for size, but these are on the path of every eager call.
-  set(eager_sources call_key dlpack eager framework launcher)
+  set(eager_sources call_key dlpack eager framework launcher launcher_family)
   list(TRANSFORM eager_sources REPLACE "(.+)" "src/cubind/frontends/python/\\1.cpp")
   set_source_files_properties(${eager_sources} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>
                               SKIP_PRECOMPILE_HEADERS ON)

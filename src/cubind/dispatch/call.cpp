@@ -31,6 +31,13 @@ const Spec& Call::input(std::string_view name) const {
   throw InvalidArgument(op, ": the operand ", name, " is missing");
 }
 
+Shape Call::strides_of(std::string_view name, const Shape& shape) const {
+  if (const auto found = strides.find(name); found != strides.end()) return found->second;
+  Shape dense(shape.size());
+  for (size_t axis = 0; axis < shape.size(); ++axis) dense[axis] = product(std::span(shape).subspan(axis + 1));
+  return dense;
+}
+
 bool Call::flag(std::string_view name) const { return get(*this, name, false); }
 
 int64_t Call::integer(std::string_view name, int64_t otherwise) const { return get(*this, name, otherwise); }

@@ -31,11 +31,15 @@ struct Call {
   std::string backend = "auto";
   /// How many leading dimensions vmap has added to every operand.
   int mapped_rank = 0;
+  /// In elements, for the inputs and outputs that are not dense, by name. Only a PlanFamily sets any.
+  std::map<std::string, Shape, std::less<>> strides;
 
   [[nodiscard]] const Spec& input(std::string_view name) const;
   /// Null if there is none of that name.
   [[nodiscard]] const Spec* find(std::string_view name) const;
   [[nodiscard]] bool has_input(std::string_view name) const { return find(name) != nullptr; }
+  /// Of the input or output of that name, which has that shape.
+  [[nodiscard]] Shape strides_of(std::string_view name, const Shape& shape) const;
 
   void set(const char* name, std::optional<Attribute> value) {
     if (value) attributes[name] = std::move(*value);

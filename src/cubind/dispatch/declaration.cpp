@@ -121,8 +121,8 @@ Sizes::Sizes(const Call& call, const std::vector<OperandRule>& inputs, bool broa
       throw InvalidArgument(call.op, ": ", message());
     for (int axis = 0; axis < std::ssize(dims); ++axis) {
       Expr& common = leading_[axis < mapped_rank_ ? axis : axis + leading_.size() - dims.size()];
-      if (broadcasts && common.known() == 1) common = dims[axis];
-      if ((broadcasts && dims[axis].known() == 1) || dims[axis].same_as(common)) continue;
+      if (broadcasts && common.is(1)) common = dims[axis];
+      if ((broadcasts && dims[axis].is(1)) || dims[axis].same_as(common)) continue;
       guards.require(dims[axis] == common, message(), {{"its size", dims[axis]}, {"theirs", common}});
     }
     bind(call, *rule, spec, guards);
@@ -148,7 +148,7 @@ void Sizes::bind(const Call& call, const OperandRule& rule, const Spec& spec, Gu
                                                       axis - 1 - mapped_rank_, " must be ", name, way_out(rule)));
     } else if (const auto [first, is_new] = sizes_.emplace(name, size); is_new) {
       sources_[name] = rule.name;
-    } else if (size.known() && first->second.known()) {
+    } else if (size.is_known() && first->second.is_known()) {
       if ((size == first->second).surely()) continue;
       throw InvalidArgument(call.op, ": ", sources_[name], " has ", name, "=", first->second, " but ", rule.name,
                             " has ", name, "=", size, way_out(rule));

@@ -42,7 +42,13 @@ struct OperandRule {
   bool optional = false;
   std::string hint;  ///< The way out of a wrong size.
 
+  /// For an input that the GPU backends read by Call::strides_of. Those of an eager framework's view are taken if its
+  /// last axis is dense, and its rows start and end on multiples of 16 bytes. A planner that cannot follow them throws
+  /// InvalidArgument, and then gets a copy.
+  bool takes_strides = false;
+
   // The rest is for outputs.
+  std::string order_of;     ///< An input with strides, in whose order this has its axes in memory.
   std::string gradient_of;  ///< An input of the forward op. The gradient is summed over the axes that this input lacks.
   std::string scales;       ///< For fp8 data, the output that holds the scales of its blocks.
   bool is_exact = false;    ///< Every config gives the same bytes.

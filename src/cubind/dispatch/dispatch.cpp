@@ -57,17 +57,28 @@ std::vector<Operand> validate(const Call& call, Guards& guards) {
   return outputs;
 }
 
+/// An input with strides is a flat buffer, from its first element to its last.
+Spec buffer_for(const Call& call, const Operand& input) {
+  const auto strides = call.strides.find(input.name);
+  if (strides == call.strides.end()) return input.spec;
+  Expr extent = 1;
+  for (int axis = 0; axis < input.spec.rank(); ++axis) {
+    extent = extent + (input.spec.dim(axis) - 1) * strides->second.at(axis);
+  }
+  return {{extent}, input.spec.dtype};
+}
+
 /// The buffers and guards that every backend starts from.
 Plan empty_plan(const Call& call) {
   Plan plan(call.op);
-  for (const Operand& input : call.inputs) plan.add_input(input.name, input.spec);
+  for (const Operand& input : call.inputs) plan.add_input(input.name, buffer_for(call, input));
   for (const Operand& output : validate(call, plan.guards())) plan.add_output(output.name, output.spec);
   return plan;
 }
 
 bool all_outputs_empty(const Plan& plan) {
   return std::ranges::all_of(plan.buffers(), [](const Buffer& buffer) {
-    return buffer.role != Buffer::Role::kOutput || buffer.size().known() == 0;
+    return buffer.role != Buffer::Role::kOutput || buffer.size().is(0);
   });
 }
 

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <charconv>
 #include <mutex>
 
 #include "cubind/base/error.h"
@@ -15,6 +16,7 @@
 #include "cubind/dispatch/op.h"
 #include "cubind/dispatch/warn_once.h"
 #include "cubind/jit/embedded.h"
+#include "cubind/plan/trace.h"
 
 namespace cubind {
 namespace {
@@ -102,6 +104,32 @@ std::vector<Loaded> tables_for(const PlanSettings& settings, const DeviceInfo& g
   return tables;
 }
 
+/// Takes a number from the start of the text.
+std::optional<int64_t> take_number(std::string_view& text) {
+  int64_t number = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  text.remove_prefix(end - text.data());
+  return error == std::errc() ? std::optional(number) : std::nullopt;
+}
+
+/// Whether `marked` would read as `text` with the values of its traced sizes in it.
+Condition reads_as(std::string_view marked, std::string_view text, Trace& trace) {
+  std::vector<std::pair<int64_t, int64_t>> terms_and_values;
+  for (size_t at = marked.find(Trace::kMark); at != std::string_view::npos; at = marked.find(Trace::kMark)) {
+    if (!text.starts_with(marked.substr(0, at))) return Condition(0);
+    text.remove_prefix(at);
+    marked.remove_prefix(at + Trace::kMark.size());
+    const auto value = take_number(text);
+    if (!value) return Condition(0);
+    terms_and_values.emplace_back(take_number(marked).value(), *value);
+    marked.remove_prefix(1);
+  }
+  if (marked != text) return Condition(0);
+  Condition same(1);
+  for (const auto& [term, value] : terms_and_values) same = same & (trace.term(static_cast<int>(term)) == value);
+  return same;
+}
+
 /// Where the file system has no locks, a writer can still damage nothing, though it may lose another's entries.
 class FolderLock {
  public:
@@ -138,7 +166,7 @@ std::vector<std::string> attribute_key(const Attributes& attributes) {
 
 std::optional<std::string> problem_key(std::string_view op, const std::vector<Operand>& inputs,
                                        const std::vector<std::string>& attributes) {
-  const auto is_known = [](const Expr& size) { return size.known().has_value(); };
+  const auto is_known = [](const Expr& size) { return size.is_known(); };
   for (const Operand& input : inputs) {
     if (!std::ranges::all_of(input.spec.shape, is_known)) return std::nullopt;
   }
@@ -184,6 +212,18 @@ ConfigChoice choose_config(const ConfigRequest& request, const PlanSettings& set
     warn_once(fault, concat(fault, "\nIt is passed over; ", way_out), warn);
   }
   return choice;
+}
+
+bool has_tuned_config(const Call& call, Trace& trace, const PlanSettings& settings, const DeviceInfo& gpu) {
+  if (!settings.use_tunings) return false;
+  const std::string problem = problem_key(call).value();
+  for (const Loaded& each : tables_for(settings, gpu)) {
+    if (!each.table) continue;
+    for (const auto& [key, tuning] : each.table->entries) {
+      if (!tuning.config.empty() && reads_as(problem, key.first, trace).surely()) return true;
+    }
+  }
+  return false;
 }
 
 fs::path user_table_path(const PlanSettings& settings, std::string_view card) {

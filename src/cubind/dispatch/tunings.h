@@ -38,6 +38,9 @@ struct ConfigRequest {
 ConfigChoice choose_config(const ConfigRequest& request, const PlanSettings& settings, const DeviceInfo& gpu,
                            const WarningSink& warn = warn_on_stderr);
 
+/// Whether a table sets any knob for a call whose sizes are those of `trace`. It pins the answer.
+bool has_tuned_config(const Call& call, Trace& trace, const PlanSettings& settings, const DeviceInfo& gpu);
+
 /// The file that holds the user's table for a card. Throws Error if there is no folder for it.
 std::filesystem::path user_table_path(const PlanSettings& settings, std::string_view card);
 

@@ -19,7 +19,10 @@ inline constexpr int kMaxExprNodes = 4096;
 struct Bindings {
   std::span<const std::span<const int64_t>> shapes;  ///< By buffer.
   int64_t sm_count = 0;
+  std::span<const int64_t> traced;  ///< From Trace::replay.
 };
+
+class Trace;
 
 /// A 64-bit integer expression. Constants fold. Division and remainder round down, as in Python. Overflow and
 /// division by zero throw InvalidArgument.
@@ -40,6 +43,7 @@ class Expr {
     kMax,
     kEqual,
     kLess,
+    kTraced,  ///< See plan/trace.h. It is never stored.
   };
 
   Expr() = default;
@@ -54,6 +58,10 @@ class Expr {
   [[nodiscard]] Kind kind() const;
   /// The value, if it is known already.
   [[nodiscard]] std::optional<int64_t> known() const;
+  /// These three tell less than `known`, and so let a traced Plan serve more sizes.
+  [[nodiscard]] bool is_known() const;
+  [[nodiscard]] bool is(int64_t value) const;
+  [[nodiscard]] Expr known_or(const Expr& otherwise) const { return is_known() ? *this : otherwise; }
   [[nodiscard]] int64_t evaluate(const Bindings& bindings) const;
   /// True if both are written alike, and so are equal whatever the sizes.
   [[nodiscard]] bool same_as(const Expr& other) const;
@@ -65,10 +73,20 @@ class Expr {
   static Expr read(ArchiveReader& archive, int depth = 0);
 
  private:
+  friend class Condition;
+  friend class Trace;
   struct Node;
   static Expr make(Kind kind, const Expr& left, const Expr& right);
+  static Expr traced(std::shared_ptr<Trace> trace, int term, int64_t value);
+  static int64_t apply(Kind kind, int64_t left, int64_t right);
+  /// Null unless it is a size of a Trace that is open.
+  [[nodiscard]] Trace* open_trace() const;
+  [[nodiscard]] int term() const { return static_cast<int>(left().value_); }
+  /// A constant in place of a traced size that is pinned already.
+  [[nodiscard]] Expr settled() const;
+  [[nodiscard]] bool is_truth_value() const;
 
-  int64_t value_ = 0;
+  int64_t value_ = 0;  ///< Of a constant, or of a traced size while it was traced.
   std::shared_ptr<const Node> node_;  ///< Null for a constant.
 };
 

@@ -72,7 +72,7 @@ void require_launch_shape(Guards& guards, const Kernel& kernel, const LaunchShap
 
 void require_scalar(Guards& guards, const Scalar& scalar, const std::string& where) {
   const auto* integer = std::get_if<Expr>(&scalar.value);
-  const bool unknown = integer != nullptr && !integer->known();
+  const bool unknown = integer != nullptr && integer->kind() != Expr::Kind::kConstant;
   if (unknown && is_integer(scalar.dtype) && scalar.dtype != DType::kInt64) {
     const auto [lowest, highest] = integer_range(scalar.dtype);
     require_between(guards, where, concat("the ", scalar.dtype), *integer, lowest, highest, "; declare a wider type");

@@ -164,7 +164,7 @@ void Plan::check(const CopyStep& step) {
 void Plan::check(const Pointer& pointer, const std::string& where, int64_t alignment_bytes) {
   const Buffer& target = buffer(pointer.buffer);
   require_aligned(target, alignment_bytes);
-  if (pointer.offset_bytes.known() == 0) return;
+  if (pointer.offset_bytes.is(0)) return;
   const Expr& offset = pointer.offset_bytes;
   require((offset >= 0) & (offset <= target.bytes()) & (offset % alignment_bytes == 0),
           concat(where, " must point inside ", target.name, ", at a multiple of ", alignment_bytes, " bytes"),
@@ -231,7 +231,7 @@ void Plan::check_fits(const DeviceInfo& gpu, const Bindings* bindings) const {
     const Kernel& kernel = launch->kernel;
     check_arch(kernel.name, *kernel.image);
     const LaunchShape& shape = launch->shape;
-    if (gpu.arch.sm < 90 && (shape.programmatic || product(shape.cluster.all()).known() != 1)) {
+    if (gpu.arch.sm < 90 && (shape.programmatic || !product(shape.cluster.all()).is(1))) {
       throw Unsupported(kernel.name, ": clusters and programmatic launch need sm_90, found sm_", gpu.arch.sm);
     }
     const int64_t dynamic = bindings ? shape.smem_bytes.evaluate(*bindings) : shape.smem_bytes.known().value_or(0);

@@ -66,9 +66,16 @@ std::optional<std::vector<std::vector<int64_t>>> known_shapes(const Plan& plan) 
 
 }  // namespace
 
-Executable::Executable(Plan plan, int sm_limit) : plan_(std::move(plan)), sm_limit_(sm_limit) {
-  for (const Plan& alternative : plan_.alternatives()) {
-    alternatives_.push_back(std::make_unique<const Executable>(alternative, sm_limit));
+Executable::Executable(Plan plan, int sm_limit) : plan_(std::make_shared<const Plan>(std::move(plan))), sm_limit_(sm_limit) {
+  for (const Plan& alternative : plan_->alternatives()) {
+    alternatives_.push_back(std::make_shared<const Executable>(alternative, sm_limit));
+  }
+}
+
+Executable::Executable(std::shared_ptr<const Executable> pattern, std::shared_ptr<const std::vector<int64_t>> traced)
+    : plan_(pattern->plan_), pattern_(std::move(pattern)), traced_(std::move(traced)), sm_limit_(pattern_->sm_limit_) {
+  for (const auto& alternative : pattern_->alternatives_) {
+    alternatives_.push_back(std::make_shared<const Executable>(alternative, traced_));
   }
 }
 
@@ -83,23 +90,29 @@ const Executable::Loaded& Executable::loaded(int device) const {
     if (const Loaded* ready = by_device_[device].load(std::memory_order_acquire)) return *ready;
   }
   const DeviceInfo& gpu = device_info(device);
-  plan_.check_fits(gpu);
+  const Loaded* shared = pattern_ ? &pattern_->loaded(device) : nullptr;
+  if (shared == nullptr) plan_->check_fits(gpu);
   const DeviceScope scope(device);  // Before any lock, since it is what refuses a forked child.
   const std::scoped_lock lock(loading_);
   if (const Loaded* ready = by_device_[device]) return *ready;
 
   auto fresh = std::make_unique<Loaded>();
   fresh->gpu = &gpu;
-  for (const Step& step : plan_.steps()) {
+  if (shared != nullptr) {
+    fresh->fixed.emplace(*plan_, gpu, Bindings{.sm_count = sm_count(device), .traced = traced()}, shared->functions);
+    by_device_[device].store(fresh.get(), std::memory_order_release);
+    return *fresh.release();
+  }
+  for (const Step& step : plan_->steps()) {
     StepCode& code = fresh->functions.emplace_back();
     if (const auto* launch = std::get_if<LaunchStep>(&step)) {
       code = KernelCode{load_function(launch->kernel, gpu, needs_of(*launch)), grid_sync_of(launch->kernel)};
     }
     if (const auto* call = std::get_if<HostCallStep>(&step)) code = &HostFunction::load(*call->library, call->name);
   }
-  if (const auto shapes = known_shapes(plan_)) {
+  if (const auto shapes = known_shapes(*plan_)) {
     const std::vector<std::span<const int64_t>> views(shapes->begin(), shapes->end());
-    fresh->fixed.emplace(plan_, gpu, Bindings{.shapes = views, .sm_count = sm_count(device)}, fresh->functions);
+    fresh->fixed.emplace(*plan_, gpu, Bindings{.shapes = views, .sm_count = sm_count(device)}, fresh->functions);
   }
   // A first launch that had to load them could wait on a collective that waits for it.
   for (const auto& alternative : alternatives_) alternative->prepare(device);
@@ -108,12 +121,12 @@ const Executable::Loaded& Executable::loaded(int device) const {
 }
 
 std::vector<Spec> Executable::output_specs(int device, std::span<const Tensor> inputs) const {
-  return specs_for(plan_, Buffer::Role::kOutput, sm_count(device), inputs);
+  return specs_for(*plan_, Buffer::Role::kOutput, sm_count(device), inputs, traced());
 }
 
 std::vector<int64_t> Executable::scratch_bytes(int device, std::span<const Tensor> inputs) const {
   std::vector<int64_t> bytes;
-  for (const Spec& spec : specs_for(plan_, Buffer::Role::kScratch, sm_count(device), inputs)) {
+  for (const Spec& spec : specs_for(*plan_, Buffer::Role::kScratch, sm_count(device), inputs, traced())) {
     bytes.push_back(spec.bytes().evaluate({}));
   }
   return bytes;
@@ -121,8 +134,8 @@ std::vector<int64_t> Executable::scratch_bytes(int device, std::span<const Tenso
 
 bool Executable::launch_with_own_scratch(int device, Stream stream, std::span<const Tensor> operands,
                                          bool may_overlap) const {
-  const size_t input_count = count_of(plan_, Buffer::Role::kInput);
-  check_operand_count(plan_, operands.size());
+  const size_t input_count = count_of(*plan_, Buffer::Role::kInput);
+  check_operand_count(*plan_, operands.size());
   const std::vector<int64_t> bytes = scratch_bytes(device, operands.first(input_count));
   const auto padded = [](int64_t size) { return round_up(size, 256); };
   Expr total = 1;  // The driver refuses to allocate nothing.
@@ -151,7 +164,7 @@ bool Executable::with_schedule(int device, std::span<const Tensor> tensors, cons
     std::vector<std::span<const int64_t>> shapes(tensors.size());
     std::ranges::transform(tensors, shapes.begin(), &Tensor::shape);
     const Bindings bindings{.shapes = shapes, .sm_count = sm_count(device)};
-    return std::make_shared<const Schedule>(plan_, *ready.gpu, bindings, ready.functions);
+    return std::make_shared<const Schedule>(*plan_, *ready.gpu, bindings, ready.functions);
   }));
 }
 
@@ -167,12 +180,12 @@ bool Executable::launch_alternative(int device, Stream stream, std::span<const T
 }
 
 bool Executable::launch(int device, Stream stream, std::span<const Tensor> tensors, bool may_overlap) const {
-  if (tensors.size() != plan_.buffers().size()) return launch_with_own_scratch(device, stream, tensors, may_overlap);
+  if (tensors.size() != plan_->buffers().size()) return launch_with_own_scratch(device, stream, tensors, may_overlap);
   return with_schedule(device, tensors, [&](const DeviceScope& scope, const Schedule& schedule) {
     schedule.check(tensors);
     if (may_overlap) schedule.check_disjoint(tensors);
     if (alternatives_.empty() || schedule.fits(device, stream)) return schedule.queue(scope, stream, tensors);
-    return launch_alternative(device, stream, tensors.first(tensors.size() - count_of(plan_, Buffer::Role::kScratch)));
+    return launch_alternative(device, stream, tensors.first(tensors.size() - count_of(*plan_, Buffer::Role::kScratch)));
   });
 }
 

@@ -18,11 +18,13 @@ class Executable {
  public:
   /// The Plan's sizes see no more SMs than `sm_limit`.
   explicit Executable(Plan plan, int sm_limit = std::numeric_limits<int>::max());
+  /// The kernels of a traced Plan, for one set of its sizes. It costs no more than their Schedule.
+  Executable(std::shared_ptr<const Executable> pattern, std::shared_ptr<const std::vector<int64_t>> traced);
   Executable(const Executable&) = delete;
   Executable& operator=(const Executable&) = delete;
   ~Executable();
 
-  [[nodiscard]] const Plan& plan() const { return plan_; }
+  [[nodiscard]] const Plan& plan() const { return *plan_; }
 
   /// Loads the kernels on a device. The first launch there does this if nobody has.
   void prepare(int device) const { static_cast<void>(loaded(device)); }
@@ -56,9 +58,13 @@ class Executable {
   bool launch_alternative(int device, Stream stream, std::span<const Tensor> operands) const;
   [[nodiscard]] int sm_count(int device) const;
 
-  Plan plan_;
+  [[nodiscard]] std::span<const int64_t> traced() const { return traced_ ? *traced_ : std::span<const int64_t>(); }
+
+  std::shared_ptr<const Plan> plan_;
+  std::shared_ptr<const Executable> pattern_;
+  std::shared_ptr<const std::vector<int64_t>> traced_;
   int sm_limit_;
-  std::vector<std::unique_ptr<const Executable>> alternatives_;
+  std::vector<std::shared_ptr<const Executable>> alternatives_;
   mutable std::mutex loading_;
   mutable std::array<std::atomic<const Loaded*>, kMaxDevices> by_device_{};
 };

@@ -17,7 +17,7 @@ void check_operand_count(const Plan& plan, size_t count) {
   }
 }
 
-std::vector<Spec> specs_for(const Plan& plan, Buffer::Role role, int sm_count, std::span<const Tensor> inputs) {
+std::vector<Spec> specs_for(const Plan& plan, Buffer::Role role, int sm_count, std::span<const Tensor> inputs, std::span<const int64_t> traced) {
   if (const size_t count = count_of(plan, Buffer::Role::kInput); inputs.size() != count) {
     throw InvalidArgument(plan.name(), " takes ", count, " inputs, but got ", inputs.size());
   }
@@ -29,7 +29,7 @@ std::vector<Spec> specs_for(const Plan& plan, Buffer::Role role, int sm_count, s
     }
     shapes.push_back(input.shape);
   }
-  const Bindings bindings{.shapes = shapes, .sm_count = sm_count};
+  const Bindings bindings{.shapes = shapes, .sm_count = sm_count, .traced = traced};
   plan.guards().check(bindings);
   std::vector<Spec> specs;
   for (const Buffer& buffer : plan.buffers()) {

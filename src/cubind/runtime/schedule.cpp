@@ -73,9 +73,15 @@ Schedule::Schedule(const Plan& plan, const DeviceInfo& gpu, const Bindings& bind
     : plan_(&plan) {
   plan.guards().check(bindings);
   plan.check_fits(gpu, &bindings);
+  buffers_.reserve(plan.buffers().size());
+  homes_.reserve(plan.buffers().size());
+  steps_.reserve(plan.steps().size());
   for (const Buffer& buffer : plan.buffers()) {
-    Sizes& sizes = buffers_.emplace_back(Sizes{.buffer = &buffer, .bytes = buffer.bytes().evaluate(bindings)});
-    for (const Expr& dim : buffer.shape) sizes.shape.push_back(dim.evaluate(bindings));
+    Sizes& sizes = buffers_.emplace_back(Sizes{.buffer = &buffer});
+    sizes.shape.reserve(buffer.shape.size());
+    Expr elements = 1;
+    for (const Expr& dim : buffer.shape) elements = elements * sizes.shape.emplace_back(dim.evaluate(bindings));
+    sizes.bytes = (elements * item_bytes(buffer.dtype)).evaluate({});
     if (std::ranges::any_of(sizes.shape, [](int64_t size) { return size < 0; })) {
       throw InvalidArgument(plan.name(), ": ", buffer.name, " has a negative size: [", join(sizes.shape), "]");
     }

@@ -26,12 +26,15 @@ bool CallKey::read(const nb::tuple& arguments, const nb::dict& keywords) {
   if (!std::ranges::all_of(items_of(arguments), add_argument) || !add_fields(keywords.ptr(), 0)) return false;
   if (tensors_->empty()) return false;
   views_->resize(tensors_->size());
-  if (!framework_.read_unwatched(*tensors_, *views_)) return false;
+  interest_ = framework_.read(*tensors_, *views_);
+  if (interest_ == Interest::kAll) return false;
+  add_raw(interest_);
   for (const DLTensor& view : *views_) {
     add_raw(std::array<int32_t, 4>{view.device.device_type, view.device.device_id, view.ndim,
                                    std::bit_cast<int32_t>(view.dtype)});
-    for (const int64_t size : dlpack::shape_of(view)) add_raw(size);
   }
+  sizes_at_ = size_;
+  for (const DLTensor& view : *views_) add_bytes(view.shape, view.ndim * sizeof(int64_t));
   return size_ <= bytes_.size();
 }
 

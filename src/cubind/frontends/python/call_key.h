@@ -13,10 +13,13 @@ class CallKey {
   explicit CallKey(const Framework& framework, std::vector<nb::object>* pinned = nullptr)
       : framework_(framework), pinned_(pinned) {}  // NOLINT(cppcoreguidelines-pro-type-member-init)
 
-  /// False if the framework has to see the call, or its arguments cannot be told from others.
+  /// False if the framework has to see more than the call's gradient, or its arguments cannot be told from others.
   bool read(const nb::tuple& arguments, const nb::dict& keywords);
 
   [[nodiscard]] std::string_view bytes() const { return {bytes_.data(), size_}; }
+  /// The start of those, which leaves out the tensors' sizes.
+  [[nodiscard]] std::string_view bytes_for_any_size() const { return {bytes_.data(), sizes_at_}; }
+  [[nodiscard]] bool needs_gradient() const { return interest_ == Interest::kGradient; }
   /// Each tensor among the arguments, once, and its view.
   std::span<PyObject* const> tensors() { return *tensors_; }
   std::span<const DLTensor> views() { return *views_; }
@@ -35,6 +38,8 @@ class CallKey {
   std::vector<nb::object>* pinned_;
   std::array<char, 4096> bytes_;
   size_t size_ = 0;  ///< Past the end of `bytes_`, if the arguments are too long.
+  size_t sizes_at_ = 0;
+  Interest interest_ = Interest::kAll;
   StackVector<PyObject*> tensors_;
   StackVector<DLTensor> views_;
 };

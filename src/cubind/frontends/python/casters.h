@@ -36,6 +36,9 @@ struct Size {
   Expr expr;
 };
 
+/// Any thread may call it.
+void warn_in_python(const std::string& message);
+
 /// Nothing if the object is neither an integer nor a Size. Throws InvalidArgument for an integer past 64 bits.
 std::optional<Expr> try_expr(nb::handle object);
 /// `what` starts the message if the object is no such thing.

@@ -46,10 +46,6 @@ Call to_call(std::string op, const Iterable<Operand>& inputs, const Namespace& a
   return call;
 }
 
-void warn_in_python(const std::string& message) {
-  with_gil([&] { nb::module_::import_("cubind._base.errors").attr("warn_of_fallback")(to_text(message)); });
-}
-
 using KnobDict = nb::typed<nb::dict, nb::str, KnobValues::mapped_type>;
 using PlanFunction = nb::typed<nb::callable, std::optional<Plan>()>;
 
@@ -101,6 +97,10 @@ void bind_settings(nb::module_& module) {
 }
 
 }  // namespace
+
+void warn_in_python(const std::string& message) {
+  with_gil([&] { nb::module_::import_("cubind._base.errors").attr("warn_of_fallback")(to_text(message)); });
+}
 
 std::vector<Operand> to_operands(nb::handle pairs) {
   std::vector<Operand> operands;

@@ -1,12 +1,11 @@
 // Recognizes an eager call that repeats an earlier one, and runs it with no Python in between.
 #include <algorithm>
 #include <memory>
-#include <unordered_map>
 
 #include "cubind/base/settings.h"
 #include "cubind/dispatch/tunings.h"
 #include "cubind/frontends/python/call_key.h"
-#include "cubind/frontends/python/launcher.h"
+#include "cubind/frontends/python/launcher_family.h"
 
 namespace cubind::python {
 namespace {
@@ -16,6 +15,8 @@ constexpr size_t kMaxRemembered = 1024;
 using Objects = TupleOf<nb::any>;
 using Function = nb::typed<nb::callable, nb::any(...)>;
 
+using AnyLauncher = nb::typed<nb::object, std::variant<Launcher, LauncherFamily>>;
+
 /// The calls of one function that came down to one launch. The GIL guards it.
 class Repeats {
  public:
@@ -24,23 +25,28 @@ class Repeats {
     if (entries_.empty() || !is_current()) return nb::object(nb::none());
     CallKey key(*framework_);
     if (!key.read(arguments, keywords)) return nb::object(nb::none());
-    const auto found = entries_.find(key.bytes());
+    auto found = has_any_size_ ? entries_.find(key.bytes_for_any_size()) : entries_.end();
+    if (found == entries_.end()) found = entries_.find(key.bytes());
     if (found == entries_.end()) return nb::object(nb::none());
     // Another thread may drop the entry during the launch.
     const std::shared_ptr<const Entry> entry = found->second;
     const bool packs = !entry->pack.is_none();
-    nb::object result = nb::inst_ptr<Launcher>(entry->launcher)->run(key.tensors(), key.views(), entry->order, packs);
-    return packs ? entry->pack(result) : std::move(result);
+    nb::object result = launch(*entry, key, packs);
+    return packs && !result.is_none() ? entry->pack(result) : std::move(result);
   }
 
   /// Does nothing unless the launcher's inputs are all among the arguments. `pack` makes the result of the outputs;
-  /// without one, the result is the first output.
-  void remember(const Objects& arguments, const Namespace& keywords, const nb::typed<nb::object, Launcher>& launcher,
-                const Objects& inputs, const nb::typed<nb::object, Function>& pack) {
-    const Framework& framework = nb::cast<const Launcher&>(launcher).framework();
-    auto entry = std::make_shared<Entry>(Entry{.launcher = launcher, .pack = pack});
+  /// without one, the result is the first output. A call that needs a gradient is repeated by `differentiate`, which
+  /// takes the inputs and gives a tuple of outputs. With `any_size`, a family serves tensors of other sizes too.
+  void remember(const Objects& arguments, const Namespace& keywords, const AnyLauncher& launcher, const Objects& inputs,
+                const nb::typed<nb::object, Function>& pack, const nb::typed<nb::object, Function>& differentiate,
+                bool any_size) {
+    auto entry = std::make_shared<Entry>(Entry{.launcher = launcher, .pack = pack, .differentiate = differentiate});
+    nb::try_cast(launcher, entry->family);
+    const Framework& framework =
+        entry->family != nullptr ? entry->family->framework() : nb::cast<const Launcher&>(launcher).framework();
     CallKey key(framework, &entry->pinned);
-    if (!key.read(arguments, keywords)) return;
+    if (!key.read(arguments, keywords) || (key.needs_gradient() && differentiate.is_none())) return;
     for (PyObject* input : items_of(inputs)) {
       entry->order.push_back(std::ranges::find(key.tensors(), input) - key.tensors().begin());
       if (entry->order.back() == key.tensors().size()) return;
@@ -51,27 +57,60 @@ class Repeats {
     settings_ = raw_settings();
     epoch_ = tuning_epoch();
     framework_ = &framework;
-    entries_.try_emplace(std::string(key.bytes()), std::move(entry));
+    any_size = any_size && entry->family != nullptr;
+    has_any_size_ = has_any_size_ || any_size;
+    entries_.try_emplace(std::string(any_size ? key.bytes_for_any_size() : key.bytes()), std::move(entry));
   }
 
  private:
   struct Entry {
     nb::object launcher;
+    LauncherFamily* family = nullptr;  ///< The launcher, if it is one.
     nb::object pack;
+    nb::object differentiate;
     std::vector<size_t> order;  ///< Where each of the launcher's inputs is among the call's tensors.
     std::vector<nb::object> pinned;
   };
-  struct Hash : std::hash<std::string_view> {
-    using is_transparent = void;  // NOLINT(readability-identifier-naming)
-  };
-  using Entries = std::unordered_map<std::string, std::shared_ptr<const Entry>, Hash, std::equal_to<>>;
+  using Entries = BytesMap<std::shared_ptr<const Entry>>;
+
+  /// None if a family has no launcher for these tensors.
+  static nb::object launch(const Entry& entry, CallKey& key, bool as_tuple) {
+    std::shared_ptr<const Launcher> member;
+    if (entry.family != nullptr) {
+      member = entry.family->find(key.views(), entry.order);
+      if (!member) return nb::none();
+    }
+    if (!key.needs_gradient()) {
+      const Launcher& launcher = member ? *member : *nb::inst_ptr<Launcher>(entry.launcher);
+      return launcher.run(key.tensors(), key.views(), entry.order, as_tuple);
+    }
+    StackVector<PyObject*> inputs;
+    for (const size_t at : entry.order) inputs->push_back(key.tensors()[at]);
+    nb::object outputs = nb::steal(PyObject_Vectorcall(entry.differentiate.ptr(), inputs->data(), inputs->size(), nullptr));
+    if (!outputs.is_valid()) throw nb::python_error();
+    return as_tuple ? outputs : nb::borrow(items_of(outputs).front());
+  }
 
   [[nodiscard]] bool is_current() const { return epoch_ == tuning_epoch() && raw_settings_are(settings_); }
 
   const Framework* framework_ = nullptr;  ///< The launchers keep it alive.
   std::string settings_;                  ///< Those under which the entries were made.
   int64_t epoch_ = 0;
+  bool has_any_size_ = false;
   Entries entries_;
+};
+
+/// The views of a tuple of tensors, which are a launcher's inputs in their order.
+struct InOrder {
+  StackVector<DLTensor> views;
+  StackVector<size_t> order;
+
+  InOrder(const Framework& framework, const Objects& inputs) {
+    for (const nb::handle input : inputs) {
+      order->push_back(views->size());
+      views->push_back(framework.view_of(input));
+    }
+  }
 };
 
 Framework make_framework(nb::handle exchange_api, std::vector<nb::object> plain_types,
@@ -100,24 +139,30 @@ void bind_eager(nb::module_& module) {
       .def_static("make", make_framework)
       .def("is_unwatched", [](const Framework& self, const Objects& tensors) {
         std::vector<DLTensor> views(tensors.size());
-        return self.read_unwatched(items_of(tensors), views);
+        return self.read(items_of(tensors), views) == Interest::kNone;
       });
+  nb::class_<Allocator>(module, "Allocator").def(nb::init<Function, Function, Function>());
   nb::class_<Launcher>(module, "Launcher")
       .def(nb::init<nb::typed<nb::object, Framework>, Unconverted<std::variant<Plan, Call, EmulatedPlan>>, int,
-                    nb::typed<nb::list, Spec>, nb::typed<nb::list, std::tuple<Function, Objects, Function>>, size_t>())
+                    Iterable<Spec>, Iterable<Spec>, std::vector<int64_t>, Allocator>())
       .def("run", [](const Launcher& self, const Objects& inputs) {
-        std::vector<DLTensor> views;
-        std::vector<size_t> order;
-        for (const nb::handle input : inputs) {
-          order.push_back(views.size());
-          views.push_back(self.framework().view_of(input));
-        }
-        return nb::borrow<Objects>(self.run(items_of(inputs), views, order, true));
+        InOrder given(self.framework(), inputs);
+        return nb::borrow<Objects>(self.run(items_of(inputs), *given.views, *given.order, true));
+      });
+  nb::class_<LauncherFamily>(module, "LauncherFamily")
+      .def(nb::init<nb::typed<nb::object, Framework>, Call, PlanSettings, int, std::optional<Emulation>, Allocator>(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
+      .def("run", [](LauncherFamily& self, const Objects& inputs) -> std::optional<Objects> {
+        InOrder given(self.framework(), inputs);
+        const auto launcher = self.find(*given.views, *given.order);
+        if (!launcher) return std::nullopt;
+        return nb::borrow<Objects>(launcher->run(items_of(inputs), *given.views, *given.order, true));
       });
   nb::class_<Repeats>(module, "Repeats")
       .def(nb::init<>())
       .def("run", &Repeats::run)
-      .def("remember", &Repeats::remember, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+      .def("remember", &Repeats::remember, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
+           nb::arg().none(), nb::arg());
 }
 
 }  // namespace cubind::python

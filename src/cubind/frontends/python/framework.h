@@ -19,6 +19,8 @@ inline std::span<PyObject* const> items_of(nb::handle sequence) {
   return {PySequence_Fast_ITEMS(sequence.ptr()), static_cast<size_t>(Py_SIZE(sequence.ptr()))};
 }
 
+enum class Interest : uint8_t { kNone, kGradient, kAll };
+
 struct Framework {
   /// From the capsule `__dlpack_c_exchange_api__`. Its functions give 0, or set a Python error.
   const DLPackExchangeAPI* api;
@@ -39,8 +41,8 @@ struct Framework {
   [[nodiscard]] bool has_plain_type(nb::handle object) const {
     return std::ranges::any_of(plain_types, [&](const nb::object& type) { return type.is(object.type()); });
   }
-  /// Writes the tensors' views, unless the framework has to see a call on them: then it gives false.
-  bool read_unwatched(std::span<PyObject* const> tensors, std::span<DLTensor> views) const;
+  /// How much of a call on these tensors the framework has to see. Unless that is all, it writes their views.
+  Interest read(std::span<PyObject* const> tensors, std::span<DLTensor> views) const;
 };
 
 }  // namespace cubind::python

@@ -5,49 +5,52 @@
 #include <span>
 #include <variant>
 
-#include "cubind/dispatch/call.h"
+#include "cubind/dispatch/plan_family.h"
 #include "cubind/frontends/python/framework.h"
-#include "cubind/runtime/emulated_plan.h"
-#include "cubind/runtime/executable.h"
 
 namespace cubind::python {
 
+/// The framework's functions that make a tensor, of a shape, strides and the framework's dtype.
+struct Allocator {
+  nb::object quick;     ///< On the current device.
+  nb::object general;   ///< On the launcher's.
+  nb::object dtype_of;  ///< Gives that dtype for the name of ours.
+};
+
 class Launcher {
  public:
-  /// `work` is a Plan, or for the CPU a Call or an EmulatedPlan. `operands` has the spec of each input, output and
-  /// scratch buffer, and `allocators` a triple for each but the inputs: a quick function that allocates on the current
-  /// device, its arguments, and a function of no arguments that allocates on `device`.
-  Launcher(nb::object framework, nb::handle work, int device, const nb::list& operands, const nb::list& allocators,
-           size_t output_count);
+  /// `work` is a Plan, or for the CPU a Call or an EmulatedPlan. The operands are dense.
+  Launcher(nb::object framework, nb::handle work, int device, const Iterable<Spec>& inputs,
+           const Iterable<Spec>& outputs, std::vector<int64_t> scratch_bytes, Allocator allocator);
+  Launcher(nb::object framework, PlanFamily::Member work, int device, Allocator allocator);
 
   /// Gives a tuple of the outputs, or else only the first. `order` picks the inputs, which must have the specs and the
-  /// device that it was made for.
+  /// device that it was made for, and any strides that it was made for.
   [[nodiscard]] nb::object run(std::span<PyObject* const> given, std::span<const DLTensor> views,
                                std::span<const size_t> order, bool as_tuple) const;
 
   [[nodiscard]] const Framework& framework() const { return *framework_; }
 
  private:
-  struct Slot {
-    DType dtype;
-    std::vector<int64_t> shape;
+  struct Input {
     uintptr_t alignment_mask;
     bool may_be_lazy;
-    nb::object quick, quick_arguments, general;
+    int64_t extent;  ///< In elements, if it has strides. Otherwise 0.
   };
 
-  [[nodiscard]] bool can_read(const Slot& slot, nb::handle tensor, const DLTensor& view) const;
-  [[nodiscard]] std::pair<nb::object, void*> allocate(const Slot& slot, bool on_current_device) const;
+  [[nodiscard]] bool can_read(const Input& input, nb::handle tensor, const DLTensor& view) const;
+  [[nodiscard]] nb::object arguments_for(const Arrangement& tensor) const;
+  [[nodiscard]] std::pair<nb::object, void*> allocate(nb::handle arguments, bool on_current_device) const;
 
   nb::object framework_object_;
   const Framework* framework_;
-  std::unique_ptr<const Executable> executable_;  ///< Null on the CPU.
-  std::optional<EmulatedPlan> emulated_;
-  Call call_;
+  PlanFamily::Member work_;
+  Call call_;  ///< What runs if `work_` has no code.
   int device_;
-  std::vector<Slot> slots_;
-  size_t input_count_;
-  size_t output_count_;
+  Allocator allocator_;
+  std::vector<Input> inputs_;
+  std::vector<nb::object> output_arguments_;
+  nb::object scratch_arguments_;  ///< All the scratch is one tensor, if there is any.
 };
 
 }  // namespace cubind::python

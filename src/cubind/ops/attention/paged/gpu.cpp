@@ -31,7 +31,12 @@ void set_tensors(const Problem& problem, const Plan& plan, Fields<Params>& param
   const auto set_input = [&](const auto& input, std::string_view name) {
     const Buffer* buffer = plan.find(name);
     params.set(input.data, buffer);
-    Shape strides = buffer == nullptr ? Shape() : batch_strides(batch_shape_of(problem.call, name), buffer->shape);
+    Shape strides;
+    if (buffer != nullptr) {
+      const Shape batch = batch_shape_of(problem.call, name);
+      const Shape all = problem.call.strides_of(name, problem.call.input(name).shape);
+      for (size_t axis = 0; axis < batch.size(); ++axis) strides.push_back(select(batch[axis] == 1, 0, all[axis]));
+    }
     std::ranges::reverse(strides);
     strides.resize(kMaxBatchRank);
     for (int at = 0; at < kMaxBatchRank; ++at) params.set(input.batch_strides[at], strides[at]);
@@ -45,6 +50,30 @@ void set_tensors(const Problem& problem, const Plan& plan, Fields<Params>& param
   set_input(params->counts, "counts");
   set_input(params->kv_block_sizes, "kv_block_sizes");
   set_input(params->sinks, "sinks");
+}
+
+/// The loader counts tiles of keys from the start of either pool. Dense pools pass, and so do halves of one pool and
+/// pools with their heads first.
+void set_strides(const Problem& p, Plan& plan, Fields<Params>& params) {
+  const auto strides_of = [&](std::string_view name) {
+    const Shape all = p.call.strides_of(name, p.call.input(name).shape);
+    return std::array{all.rbegin()[3], all.rbegin()[2], all.rbegin()[1]};
+  };
+  const auto [page, token, head] = strides_of("k_pages");
+  const bool is_dense = !p.call.strides.contains("k_pages") && !p.call.strides.contains("v_pages");
+  const Expr page_stride = is_dense ? p.page_size / kTileKeys : page / max(token * kTileKeys, 1);
+  if (!is_dense) {
+    const auto [v_page, v_token, v_head] = strides_of("v_pages");
+    plan.require((page == v_page) & (token == v_token) & (head == v_head) & (page == page_stride * token * kTileKeys) &
+                     (token < 1 << 26) & (p.pages * page_stride + p.page_size < int64_t{1} << 31),
+                 "the kernels cannot follow the strides of the pages");
+  }
+  const auto [q_batch, q_token, q_head] = strides_of("q");
+  params.set(params->token_bytes, 2 * token)
+      .set(params->page_stride, page_stride)
+      .set(params->kv_head_bytes, 2 * head)
+      .set(params->q_token_stride, q_token)
+      .set(params->q_head_stride, q_head);
 }
 
 Argument params_of(const Problem& p, int rows, Plan& plan) {
@@ -61,6 +90,7 @@ Argument params_of(const Problem& p, int rows, Plan& plan) {
   Fields<Params> params;
   features_of(p).set_base_of(params);
   set_tensors(p, plan, params);
+  set_strides(p, plan, params);
   return params.set(params->groups, divisor_fields(p.groups()))
       .set(params->group_heads, divisor_fields(p.group_heads()))
       .set(params->groups_per_kv_head, divisor_fields(p.groups() / p.kv_heads))
@@ -72,7 +102,6 @@ Argument params_of(const Problem& p, int rows, Plan& plan) {
       .set(params->pages, p.pages)
       .set(params->max_pages, p.max_pages)
       .set(params->kv_len, p.kv_len)
-      .set(params->token_bytes, 2 * p.kv_heads * p.dim)
       .set(params->max_kv_tiles, max_kv_tiles(p))
       .set(params->block_shift, std::countr_zero(static_cast<unsigned>(block_size / kTileKeys)))
       .set(params->kv_blocks, ceil_div(p.kv_len, block_size))
@@ -130,7 +159,7 @@ void plan_tuned(const Call& call, const DeviceInfo& gpu, Plan& plan) {
                              .set("is_bf16", problem.dtype == DType::kBfloat16)
                              .set("smem_bytes", smem_bytes(tiling))
                              .set("overlap", overlap)
-                             .set("wide_fetch", call.knob("wide_fetch", problem.dim.known() == 64 ? 0 : 1) != 0)});
+                             .set("wide_fetch", call.knob("wide_fetch", problem.dim.is(64) ? 0 : 1) != 0)});
   };
   const Argument params = params_of(problem, alone.rows, plan);
 

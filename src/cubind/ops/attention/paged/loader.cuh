@@ -49,8 +49,8 @@ class Loader {
   __device__ __forceinline__ Loader(const QueryTile& q_tile, const Keys& keys, Share share)
       : q_tile_(q_tile), keys_(keys), share_(share) {
     const Params& params = q_tile.params;
-    const uint32_t offset_bytes = lane_index() / kRowLanes * params.token_bytes + lane_index() % kRowLanes * 16 +
-                                  params.groups_per_kv_head.quotient(q_tile.group) * 2 * params.dim;
+    const int64_t offset_bytes = lane_index() / kRowLanes * params.token_bytes + lane_index() % kRowLanes * 16 +
+                                  params.groups_per_kv_head.quotient(q_tile.group) * params.kv_head_bytes;
     k_ = reinterpret_cast<const char*>(q_tile.of(params.k_pages)) + offset_bytes;
     v_ = reinterpret_cast<const char*>(q_tile.of(params.v_pages)) + offset_bytes;
     look_up();
@@ -93,7 +93,7 @@ class Loader {
       const bool padded = exists && params.kv_block_sizes.data != nullptr;
       block_end = block * size + clamp(load_if(padded, q_tile_.of(params.kv_block_sizes) + block, size), 0, size);
     }
-    place_ = (page - slot) * params.page_tiles.value + logical;
+    place_ = page * params.page_stride - slot * params.page_tiles.value + logical;
     const uint32_t position = logical * kTileKeys;
     span_ = {static_cast<int>(position), min(min(end, block_end), static_cast<int>(position + kTileKeys))};
     pending_ = __ballot_sync(

@@ -16,6 +16,7 @@ OperandRules operands(const Call& call) {
                                           {.name = "page_table", .axes = "batch max_pages", .dtypes = {DType::kInt32}},
                                           {.name = "kv_lengths", .axes = "batch", .dtypes = {DType::kInt32}}}),
       .outputs = {{.name = "out", .axes = "batch q_len heads dim", .dtype_of = "q"}}};
+  for (OperandRule& input : std::span(operands.inputs).first(3)) input.takes_strides = true;
   if (call.flag("return_lse")) operands.outputs.push_back({"lse", "batch heads q_len", {DType::kFloat32}});
   return operands;
 }
@@ -38,7 +39,7 @@ void check(const Call& call, Sizes& sizes, Guards& guards) {
 /// An operand that one split cuts and another shares is copied for each shard, which the pages must never be. So the
 /// batch is offered only where there is one KV head.
 std::vector<Independent> independent(const Call& /*call*/, const Sizes& sizes) {
-  return {sizes["kv_heads"].known() == 1 ? batch_axes() : head_axes()};
+  return {sizes["kv_heads"].is(1) ? batch_axes() : head_axes()};
 }
 
 const bool kRegistered = register_op({

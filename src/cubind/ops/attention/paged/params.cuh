@@ -49,6 +49,8 @@ struct Params : Specialized<Features, generated::Features> {
   device::Divisor groups, group_heads, groups_per_kv_head, q_tiles_per_group, page_tiles;
   unsigned q_tiles, heads, q_len, pages, max_pages, kv_len;
   unsigned token_bytes;  ///< From one key of a page to the next.
+  unsigned page_stride;  ///< From one page to the next, in tiles.
+  long long kv_head_bytes, q_token_stride, q_head_stride;
   int max_kv_tiles;
   int block_shift;  ///< A block of the mask has 2^block_shift tiles.
   unsigned kv_blocks;

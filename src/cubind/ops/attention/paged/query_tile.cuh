@@ -40,7 +40,7 @@ struct QueryTile {
     return group * params.group_heads.value + params.group_heads.remainder(first_row + row);
   }
   __device__ __forceinline__ const Half* query(int row) const {
-    return of(params.q) + int64_t{token(row) * params.heads + head(row)} * params.dim;
+    return of(params.q) + token(row) * params.q_token_stride + head(row) * params.q_head_stride;
   }
   __device__ __forceinline__ const int* count() const { return of(params.counts) + group * params.list_stride; }
   __device__ __forceinline__ const int* list() const {

@@ -55,7 +55,7 @@ int blocks_per_sm(const Tiling& tiling, const DeviceInfo& gpu) {
 Tiling tuned_tiling(const Problem& problem, const DeviceInfo& gpu, int splits) {
   const auto dim = static_cast<int>(round_up(problem.dim, 64).evaluate({}));
   // The rows of a shard are not known, but few models have more than 16 heads to a KV head.
-  const bool few_rows = problem.group_rows().known().value_or(problem.q_len.known() == 1 ? 1 : 32) <= 16;
+  const bool few_rows = (problem.group_rows().known_or(problem.q_len.is(1) ? 1 : 32) <= 16).surely();
   Tiling tiling{.dim = dim,
                 .rows = few_rows || dim > 128 ? 16 : 32,
                 .warps = static_cast<int>(problem.call.knob("warps", dim == 256 ? 2 : 4)),

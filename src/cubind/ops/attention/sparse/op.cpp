@@ -43,11 +43,20 @@ OperandRules forward_operands(const Call& call) {
                       {.name = "lse", .axes = "batch heads q_len", .dtypes = {DType::kFloat32}}}};
 }
 
+/// Views are read in place. With heads first, out lies as q does, since such callers mostly transpose both.
+OperandRules strided_operands(const Call& call) {
+  OperandRules rules = forward_operands(call);
+  for (OperandRule& input : std::span(rules.inputs).first(3)) input.takes_strides = true;
+  rules.outputs.front().takes_strides = true;  // As an input of the backward pass.
+  if (call.text("layout") == "bhsd") rules.outputs.front().order_of = "q";
+  return rules;
+}
+
 OperandRules backward_operands(const Call& call) {
-  auto [inputs, results] = forward_operands(call);
+  auto [inputs, results] = strided_operands(call);
   std::vector<OperandRule> gradients;
   for (const OperandRule& input : std::span(inputs).first(3)) {
-    gradients.push_back({.name = "d" + input.name, .axes = input.axes, .dtype_of = "q", .gradient_of = input.name});
+    gradients.push_back({.name = "d" + input.name, .axes = input.axes, .dtype_of = "q", .order_of = input.name, .gradient_of = input.name});
   }
   if (call.has_input("sinks")) {
     gradients.push_back(
@@ -134,7 +143,7 @@ bool register_pass(Op op) {
 }
 
 const bool kRegistered = register_pass({.name = "attention",
-                                        .operands = forward_operands,
+                                        .operands = strided_operands,
                                         .backward = "attention.backward",
                                         .run_cpu = cpu_forward,
                                         .gpu_backends = {sm90_forward(), portable_forward()}}) &&

@@ -41,6 +41,11 @@ struct RowStrides {
   }
 };
 
+/// q, k, v, out or d_out, which may be a view with strides of its own.
+struct RowInput : Input<Element> {
+  RowStrides strides;
+};
+
 struct Geometry {
   int block;  ///< Tokens in a block of keys. Without a mask the kernels still walk blocks, of 128.
   int batch_rank, dim, v_dim;
@@ -55,8 +60,9 @@ struct Params : Specialized<Geometry, generated::Geometry>, Specialized<Features
   int batch, heads, kv_heads, group, q_len, kv_len, kv_blocks;
   int mask_heads, heads_per_mask, max_count;
   Rule rule;
+  /// Of what the kernels write: dq, dk, out and dv. An input that is read by pointer has its own.
   RowStrides q_strides, kv_strides, out_strides, v_strides;
-  Input<Element> q, k, v, out, d_out;
+  RowInput q, k, v, out, d_out;
   Input<float> lse, d_lse, sinks;
   Input<int> indices, counts, kv_block_sizes, kv_lengths, q_segment_ids, kv_segment_ids;
   /// The least and greatest id of every kSegmentTokens tokens, by batch entry.

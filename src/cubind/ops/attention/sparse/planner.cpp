@@ -53,15 +53,28 @@ void Planner::set_sizes() {
       .set(params_->mask_heads, mask_heads)
       .set(params_->heads_per_mask, p.heads / mask_heads)
       .set(params_->max_count, p.max_count);
-  const auto set_strides = [&](const RowStrides& strides, const Expr& heads, const Expr& length, const Expr& dim) {
-    params_.set(strides.batch, heads * length * dim)
-        .set(strides.head, p.heads_first ? length * dim : dim)
-        .set(strides.token, p.heads_first ? dim : heads * dim);
+  const auto set_strides = [&](const RowStrides& strides, std::string_view name) {
+    const auto [batch, head, token] = plan_.find(name) != nullptr ? row_strides(name) : std::array<Expr, 3>();
+    params_.set(strides.batch, batch).set(strides.head, head).set(strides.token, token);
   };
-  set_strides(params_->q_strides, p.heads, p.q_len, p.dim);
-  set_strides(params_->kv_strides, p.kv_heads, p.kv_len, p.dim);
-  set_strides(params_->out_strides, p.heads, p.q_len, p.v_dim);
-  set_strides(params_->v_strides, p.kv_heads, p.kv_len, p.v_dim);
+  set_strides(params_->q_strides, "dq");
+  set_strides(params_->kv_strides, "dk");
+  set_strides(params_->out_strides, "out");
+  set_strides(params_->v_strides, "dv");
+  set_strides(params_->q.strides, "q");
+  set_strides(params_->k.strides, "k");
+  set_strides(params_->v.strides, "v");
+  set_strides(params_->out.strides, "out");
+  set_strides(params_->d_out.strides, "d_out");
+}
+
+std::array<Expr, 3> Planner::row_strides(std::string_view name) const {
+  const Call& call = problem_.call;
+  const Shape& shape = call.has_input(name) ? call.input(name).shape : plan_.buffer(name).shape;
+  const Shape strides = call.strides_of(name, shape);
+  const auto from_end = strides.rbegin();
+  return {strides.size() > 3 ? from_end[3] : product(shape), from_end[problem_.heads_first ? 2 : 1],
+          from_end[problem_.heads_first ? 1 : 2]};
 }
 
 void Planner::set_tensors() {
@@ -162,7 +175,7 @@ Argument Planner::transpose_mask() {
 }
 
 bool clear_gradients_of_nothing(const Call& call, Plan& plan) {
-  if (call.input("q").size().known() != 0) return false;
+  if (!call.input("q").size().is(0)) return false;
   for (const Buffer& buffer : plan.buffers()) {
     if (buffer.role == Buffer::Role::kOutput) plan.fill(buffer, Expr(0));
   }

@@ -41,6 +41,9 @@ class Planner {
   /// Builds the transposed index, and gives the kernels' `Columns`.
   Argument transpose_mask();
 
+  /// Of an input or output that is laid out like q or k, in elements: by batch entry, head and token.
+  [[nodiscard]] std::array<Expr, 3> row_strides(std::string_view name) const;
+
   [[nodiscard]] KernelOptions<Geometry> geometry() const;
   [[nodiscard]] KernelOptions<Features> features() const;
   /// Of `heads` in each batch entry, how many advance together if `sharing` of them read the same `head_bytes`.

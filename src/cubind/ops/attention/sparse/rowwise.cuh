@@ -38,9 +38,9 @@ __device__ __forceinline__ void make_statistics(const Params& params, const RowS
   constexpr int kRounds = kFragmentRows * kLanes / 256;
   const Rows rows(params, statistics);
   const auto token_of = [&](int round) { return rows.first + (round * 256 + threadIdx.x) / kLanes; };
-  const auto load = [&](const Input<Element>& input, int token) {
+  const auto load = [&](const RowInput& input, int token) {
     if (token >= params.q_len || threadIdx.x % kLanes * 8 >= params.v_dim) return uint4{};
-    const Element* row = input.data + params.out_strides.offset(params.entry_of(input, rows.batch), rows.head, token);
+    const Element* row = input.data + input.strides.offset(params.entry_of(input, rows.batch), rows.head, token);
     return __ldg(reinterpret_cast<const uint4*>(row) + threadIdx.x % kLanes);
   };
   uint4 out[kRounds];

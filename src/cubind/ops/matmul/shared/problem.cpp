@@ -62,8 +62,8 @@ BatchedInput batched_input(const Call& call, const Sizes& sizes, const std::stri
   int run = 2;
   bool in_run = false;
   for (size_t axis = dims.size(); axis-- > 0; repeats = repeats * max(batch[axis], 1)) {
-    if (batch[axis].known() == 1) continue;
-    const bool was_in_run = std::exchange(in_run, dims[axis].known() != 1);
+    if (batch[axis].is(1)) continue;
+    const bool was_in_run = std::exchange(in_run, !dims[axis].is(1));
     if (!in_run) continue;
     if (!was_in_run && run-- == 0) {
       throw InvalidArgument(call.op, ": ", name, " is ", call.input(name),

@@ -21,7 +21,7 @@ struct BatchedInput {
     Expr count = 1;
   } outer, inner;
 
-  [[nodiscard]] bool is_shared() const { return matrices.known() == 1; }
+  [[nodiscard]] bool is_shared() const { return matrices.is(1); }
 };
 
 /// One side of a product. Its blocks run along k: the data is [lines, k] if rowwise, and [k, lines] if colwise.

@@ -58,7 +58,7 @@ class PortablePlanner final : public Planner {
     const Argument dq_sums = p.deterministic ? nullptr : add_dq_sums(tiling_.dim());
     launch("dkv", "prepare_rows", row_tiles(), 256, {params(), statistics, dq_sums});
     sum_d_sinks(statistics);
-    if (p.kv_len.known() != 0) add_key_gradients(statistics, dq_sums);
+    if (!p.kv_len.is(0)) add_key_gradients(statistics, dq_sums);
     if (p.deterministic) {
       const int tile_tokens = 2 * tiling_.warp_tokens();
       launch_on_rows("dq", "portable_backward_queries", tile_tokens, 2, tiling_.backward_smem_bytes(tile_tokens),

@@ -16,9 +16,8 @@ inline constexpr int kMostHeld = 128;
 /// A step's code is from 0 up, and its lowest bit is its Coverage.
 __device__ __forceinline__ bool is_partial(int code) { return (code & kPartial) != 0; }
 
-__device__ __forceinline__ Source source_of(const Params& params, const Input<Element>& input,
-                                            const RowStrides& strides, int width, int batch, int head) {
-  return {input.data + strides.offset(params.entry_of(input, batch), head, 0), strides.token, width};
+__device__ __forceinline__ Source source_of(const Params& params, const RowInput& input, int width, int batch, int head) {
+  return {input.data + input.strides.offset(params.entry_of(input, batch), head, 0), input.strides.token, width};
 }
 
 /// q and k meet in the scores, and d_out and v in the weights' gradients.
@@ -26,13 +25,13 @@ enum Product : int { kOfScores, kOfValues };
 
 __device__ __forceinline__ Source query_source(const Params& params, int product, int batch, int head) {
   const bool is_q = product == kOfScores;
-  return source_of(params, is_q ? params.q : params.d_out, is_q ? params.q_strides : params.out_strides,
+  return source_of(params, is_q ? params.q : params.d_out,
                    is_q ? params.dim : params.v_dim, batch, head);
 }
 
 __device__ __forceinline__ Source key_source(const Params& params, int product, int batch, int kv_head) {
   const bool is_k = product == kOfScores;
-  return source_of(params, is_k ? params.k : params.v, is_k ? params.kv_strides : params.v_strides,
+  return source_of(params, is_k ? params.k : params.v,
                    is_k ? params.dim : params.v_dim, batch, kv_head);
 }
 
@@ -133,8 +132,8 @@ struct ColumnTask {
     first_row = statistics.offset(params, batch, head * params.group, 0);
     streamed[kOfScores] = query_source(params, kOfScores, batch, head * params.group);
     streamed[kOfValues] = query_source(params, kOfValues, batch, head * params.group);
-    head_strides[kOfScores] = params.q_strides.head;
-    head_strides[kOfValues] = params.out_strides.head;
+    head_strides[kOfScores] = params.q.strides.head;
+    head_strides[kOfValues] = params.d_out.strides.head;
   }
 
   __device__ __forceinline__ int classify(const Params& params, uint32_t step) const {

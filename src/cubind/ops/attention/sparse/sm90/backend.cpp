@@ -19,7 +19,7 @@ class Sm90Planner final : public Planner {
   void add_forward() {
     const Problem& p = problem();
     const Expr& splits = config_.forward.splits;
-    const bool may_split = splits.known() != 1;
+    const bool may_split = !splits.is(1);
     const Expr split_rows = batch() * p.heads * p.q_len * (splits > 1).value();
     Fields<SplitResults> results;
     results.set(results->splits, splits);
@@ -45,7 +45,7 @@ class Sm90Planner final : public Planner {
     const Argument statistics = add_statistics();
     const Argument dq_sums = separate_dq ? nullptr : add_dq_sums(config_.dim);
     std::vector<Argument> join_args;
-    if (problem().kv_len.known() == 0) {
+    if (problem().kv_len.is(0)) {
       prepare_rows(statistics, dq_sums);
     } else {
       join_args = add_key_gradients(statistics, dq_sums);
@@ -129,7 +129,7 @@ class Sm90Planner final : public Planner {
     launch_persistent("sm90/dkv", "backward_keys", keys,
                       Constants("Config").set("tile_q", keys.tile_q).set("dq_path", keys.dq_path).set("order", p.call.knob("x_order", 0)).set("prefetch", p.call.knob("x_prefetch", 1)), keys.tile_q, queue,
                       {columns, statistics, gradients});
-    if (slots.known() == 0) return {};
+    if (slots.is(0)) return {};
     return {params(), queue.argument, gradients};
   }
 
@@ -158,7 +158,7 @@ class Sm90Planner final : public Planner {
         .set("values_lag", config.values_lag)
         .set("query_stages", config.query_stages)
         .set("tile_heads", config.tile_heads)
-        .set("may_split", config.splits.known() != 1)
+        .set("may_split", !config.splits.is(1))
         .set("is_scheduled", is_scheduled)
         .set("skips_idle_rows", config.warpgroups > 2 && config.tile_heads == 1 && !config.ping_pong);
     launch_persistent(file, kernel, config, constants, tile_q, queue, args, config.tile_heads);
@@ -226,12 +226,12 @@ class Sm90Planner final : public Planner {
                                      bool by_block, int box_heads = 1) const {
     const Problem& p = problem();
     const Expr dim = p.call.input(name).shape.back();
-    const Expr row_bytes = 2 * dim;
-    const Expr token_bytes = p.heads_first ? row_bytes : heads * row_bytes;
+    const auto [batch_stride, head_stride, token_stride] = row_strides(name);
+    const Expr token_bytes = 2 * token_stride;
     TensorMap map{
         .base = pointer_to(plan().buffer(name)),
         .shape = {product(batch_shape_of(p.call, name)), heads, length, dim},
-        .strides_bytes = {heads * length * row_bytes, p.heads_first ? length * row_bytes : row_bytes, token_bytes},
+        .strides_bytes = {2 * batch_stride, 2 * head_stride, token_bytes},
         .box = {1, box_heads, box_tokens, 64},
         .swizzle_bytes = 128,
         .overhangs = by_block};
@@ -250,7 +250,7 @@ class Sm90Planner final : public Planner {
     const auto set_map = [&](const device::TensorMap& field, std::string_view name, const Expr& heads,
                              const Expr& length, bool by_block) {
       // That of an empty tensor cannot be encoded, and no kernel uses it.
-      if (!p.call.has_input(name) || length.known() == 0) {
+      if (!p.call.has_input(name) || length.is(0)) {
         maps.clear(field);
       } else {
         maps.set(field, tensor_map(name, heads, length, by_block ? tile_kv : tile_q, by_block, by_block ? 1 : tile_heads));

@@ -58,10 +58,9 @@ class Tiler {
   }
 
   /// Of a KV head. The heads of a shard are not known, but few models have more than 8 to a KV head.
-  [[nodiscard]] int64_t tiles_of_group(int warpgroups, int heads) const {
-    const int64_t group = (p_.heads / p_.kv_heads).known().value_or(8);
-    return ceil_div(group, heads).evaluate({}) *
-           ceil_div(p_.q_len.known().value_or(kMaxLength), 64 * warpgroups / heads).evaluate({});
+  [[nodiscard]] Expr tiles_of_group(int warpgroups, int heads) const {
+    return ceil_div((p_.heads / p_.kv_heads).known_or(8), heads) *
+           ceil_div(p_.q_len.known_or(kMaxLength), 64 * warpgroups / heads);
   }
 
   /// Heads are packed while that saves an eighth of the tiles.
@@ -69,13 +68,13 @@ class Tiler {
     int best = 1;
     for (int heads = 2; heads <= 64; heads *= 2) {
       if (!why_not_packed(warpgroups, heads).empty()) continue;
-      if (8 * tiles_of_group(warpgroups, heads) <= 7 * tiles_of_group(warpgroups, best)) best = heads;
+      if ((8 * tiles_of_group(warpgroups, heads) <= 7 * tiles_of_group(warpgroups, best)).surely()) best = heads;
     }
     return best;
   }
 
   [[nodiscard]] int usual_warpgroups() const {
-    const auto fit_one_tile = [&](int warpgroups) { return tiles_of_group(warpgroups, best_heads(warpgroups)) <= 1; };
+    const auto fit_one_tile = [&](int warpgroups) { return (tiles_of_group(warpgroups, best_heads(warpgroups)) <= 1).surely(); };
     if (p_.has_mask()) return p_.block_size / 64;
     if (fit_one_tile(1)) return 1;
     // At dim 64 the softmax outweighs the products, and a third warpgroup hides more of it.
@@ -126,7 +125,7 @@ class Tiler {
     };
     const Expr most = min(max(longest / 2, 1), kMostSplits);
     // Sizes that come at launch get the one wave, to keep the expression small.
-    if (!count.known() || !longest.known()) return min(max(pipelines() / count, 1), max(most / 2, 1));
+    if (!count.is_known() || !longest.is_known()) return min(max(pipelines() / count, 1), max(most / 2, 1));
     Expr best = time_and_count(1, kTaskSteps, 0);
     for (int waves = 1; waves <= kMostWaves; ++waves) {
       const Expr splits = min(max(waves * pipelines() / count, 1), most);

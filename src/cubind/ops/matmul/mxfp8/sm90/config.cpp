@@ -1,7 +1,6 @@
 #include "cubind/ops/matmul/mxfp8/sm90/config.h"
 
 #include <algorithm>
-#include <bit>
 #include <limits>
 
 #include "cubind/ops/matmul/mxfp8/backends.h"
@@ -19,9 +18,9 @@ constexpr std::array<int64_t, 8> kSplitChoices = {1, 2, 3, 4, 6, 8, 12, 16};
 int best_columns(const Product& problem, int cluster, const DeviceInfo& gpu) {
   const auto cost = [&](int columns) {
     const Expr tiles = problem.batch * ceil_div(problem.m, kTileRows * cluster) * ceil_div(problem.n, columns);
-    return (ceil_div(tiles * cluster, gpu.sm_count) * (columns + 48)).known().value_or(0);
+    return (ceil_div(tiles * cluster, gpu.sm_count) * (columns + 48)).known_or(0);
   };
-  return std::ranges::min({256, 192, 128}, {}, cost);
+  return std::ranges::min({256, 192, 128}, [](const Expr& one, const Expr& other) { return (one < other).surely(); }, cost);
 }
 
 }  // namespace
@@ -40,24 +39,24 @@ LargeConfig matmul_config(const Call& call, const Product& problem, const Device
 }
 
 SkinnyConfig skinny_config(const Call& call, const Product& problem, const DeviceInfo& gpu) {
-  const int rows =
-      static_cast<int>(std::bit_ceil<uint64_t>(std::clamp<int64_t>(problem.m.known().value_or(128), 8, 128)));
+  int rows = 128;
+  while (rows > 8 && (problem.m <= rows / 2).surely()) rows /= 2;
   const Expr steps = ceil_div(problem.k, kSkinnyDepth);
   // In the time that an SM takes to load one line of b for a step.
-  const auto cost = [&](int64_t warpgroups, int64_t splits) -> int64_t {
+  const auto cost = [&](int64_t warpgroups, int64_t splits) {
     const int64_t lines = 64 * warpgroups;
     const Expr blocks = problem.batch * ceil_div(problem.m, rows) * ceil_div(problem.n, lines) * splits;
     const Expr merging = splits == 1 ? 0 : 400 + splits * problem.batch * problem.m * problem.n / (16 * gpu.sm_count);
     const Expr block_cost = (ceil_div(steps, splits) + 3) * (std::max<int64_t>(lines, 96) + rows / 2);
-    return (ceil_div(blocks, gpu.sm_count) * block_cost + merging).known().value_or(splits - (warpgroups == 3 ? 1 : 0));
+    return (ceil_div(blocks, gpu.sm_count) * block_cost + merging).known_or(splits - (warpgroups == 3 ? 1 : 0));
   };
   std::pair<int64_t, int64_t> best;
-  int64_t least = std::numeric_limits<int64_t>::max();
+  Expr least = std::numeric_limits<int64_t>::max();
   // A fourth warpgroup leaves too few registers for the sums of 64 rows.
   for (int64_t usual = rows < 64 ? 4 : 3; usual > 0; --usual) {
     for (const int64_t usual_splits : kSplitChoices) {
-      const std::pair tried(call.knob("warpgroups", usual), steps.known() ? call.knob("splits", usual_splits) : 1);
-      if (cost(tried.first, tried.second) >= least) continue;
+      const std::pair tried(call.knob("warpgroups", usual), steps.is_known() ? call.knob("splits", usual_splits) : 1);
+      if ((cost(tried.first, tried.second) >= least).surely()) continue;
       least = cost(tried.first, tried.second);
       best = tried;
     }

@@ -28,7 +28,7 @@ int cluster_size(const Call& call, const Product& problem);
 MainloopConfig mainloop_config(const Call& call, const Product& problem, int columns, int epilogue_bytes, int band);
 
 inline bool has_no_terms(const Product& problem) {
-  return (problem.batch * problem.m * problem.n == 0).surely() || problem.k.known() == 0;
+  return (problem.batch * problem.m * problem.n == 0).surely() || problem.k.is(0);
 }
 
 /// TMA reads rows of a multiple of 16 bytes.
