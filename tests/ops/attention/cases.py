@@ -159,7 +159,7 @@ def run(case, backward=True, **keywords):
     """The op's results by name, as NumPy arrays. `keywords`, such as `config`, go to `cb.attention`."""
     static = {**case.options, **keywords}
     sinks = static.pop("sinks", None)
-    traced = {name: static.pop(name, None) for name in ("kv_lengths", "segment_ids")}
+    traced = {name: static.pop(name, None) for name in ("kv_lengths", "segment_ids", "q_offsets", "kv_offsets")}
 
     def results(primals, mask, traced, d_out, d_lse):
         def attend(q, k, v, sinks, return_lse=d_lse is not None):

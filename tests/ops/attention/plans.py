@@ -12,6 +12,7 @@ def operands_of(q, k, v, mask=None, segment_ids=None, sinks=None, kv_lengths=Non
     q_ids, kv_ids = segment_ids if isinstance(segment_ids, tuple) else (segment_ids, segment_ids)
     operands = {"q": q, "k": k, "v": v, "sinks": sinks, "kv_lengths": kv_lengths}
     operands |= {"q_segment_ids": q_ids, "kv_segment_ids": kv_ids}
+    operands |= {name: attributes.pop(name, None) for name in ("q_offsets", "kv_offsets")}
     if mask is not None:
         operands |= {"indices": mask.indices, "counts": mask.counts, "kv_block_sizes": mask.kv_block_sizes}
         attributes["block_size"] = mask.block_size

@@ -1,5 +1,6 @@
 """Attention and its gradients in NumPy, token by token, written from the contract in docs/guides/attention.md."""
 
+import itertools
 import json
 
 import numpy as np
@@ -47,6 +48,18 @@ def allowed(batch, q_len, kv_len, causal=False, window=None, kv_lengths=None, se
     return allow[:, None]
 
 
+def allowed_by_offsets(q_len, kv_len, q_offsets, kv_offsets=None, causal=False, window=None, align=None):
+    """The same for sequences that lie end to end."""
+    if kv_offsets is not None and "top_left" not in (causal, align):
+        align = "bottom_right"
+    of_q = np.maximum.accumulate(np.clip(q_offsets, 0, q_len))
+    of_kv = of_q if kv_offsets is None else np.maximum.accumulate(np.clip(kv_offsets, 0, kv_len))
+    allow = np.zeros((1, 1, q_len, kv_len), bool)
+    for (q0, q1), (k0, k1) in zip(itertools.pairwise(of_q), itertools.pairwise(of_kv), strict=True):
+        allow[..., q0:q1, k0:k1] = allowed(1, q1 - q0, k1 - k0, causal, window, align=align)
+    return allow
+
+
 def reference(
     q, k, v, mask=None, *, d_out, d_lse=None, scale=None, softcap=None, sinks=None, layout="bshd", plain=False, **rules
 ):
@@ -55,6 +68,9 @@ def reference(
     All is in fp64, unless `plain`: then it is attention as a framework composes it in the input type, with each
     operation's result rounded to that type and softmax done in fp32.
     """
+    has_batch = "q_offsets" not in rules
+    if not has_batch:
+        q, k, v, d_out = (x[None] for x in (q, k, v, d_out))
     dtype = q.dtype
     wide = np.float32 if plain else np.float64
 
@@ -68,7 +84,8 @@ def reference(
     (batch, heads, q_len, dim), (_, kv_heads, kv_len, _) = q.shape, k.shape
     k, v = (x.repeat(heads // kv_heads, axis=1) for x in (k, v))
     scale = dim**-0.5 if scale is None else scale
-    seen = times_seen(mask, batch, heads, q_len, kv_len) * allowed(batch, q_len, kv_len, **rules)
+    allow = allowed(batch, q_len, kv_len, **rules) if has_batch else allowed_by_offsets(q_len, kv_len, **rules)
+    seen = times_seen(mask, batch, heads, q_len, kv_len) * allow
 
     logits = rounded(rounded(q @ k.mT) * scale)
     slope = 1
@@ -101,6 +118,8 @@ def reference(
         "dk": swap_layout(over_group(d_scores.mT @ q)),
         "dv": swap_layout(over_group(p.mT @ d_out)),
     }
+    if not has_batch:
+        results = {name: x[0] for name, x in results.items()}
     if sinks is not None:
         results["d_sinks"] = (p_sink * common).sum((0, 2, 3))
         results["d_sinks_noise"] = np.sqrt(((p_sink * d_out * out) ** 2).sum((0, 2, 3)))

@@ -33,6 +33,8 @@ def attention(
     align: str | None = None,
     kv_lengths: Array | None = None,
     segment_ids: Array | tuple[Array, Array] | None = None,
+    q_offsets: Array | None = None,
+    kv_offsets: Array | None = None,
     scale: float | None = None,
     softcap: float | None = None,
     sinks: Array | None = None,
@@ -58,6 +60,10 @@ def attention(
             With equal ones the default is "top_left".
         kv_lengths: Integers [batch], clamped to 0..kv_len. Keys from there on are unseen; "bottom_right" ends there.
         segment_ids: Integers or bools [batch, len], or a pair for q and kv. A query sees only keys with its own id.
+        q_offsets: Integers [sequences + 1], like FlashAttention's `cu_seqlens`: where each sequence starts, and where
+            the last ends. q, k, v and the results then have no batch axis, and `causal` and `window` measure within
+            each sequence. It excludes `mask`, `kv_lengths` and `segment_ids`.
+        kv_offsets: The same for k and v, if theirs differ. The default diagonal is then "bottom_right".
         scale: Multiplies q·k. Any finite number; the default is dim ** -0.5.
         softcap: Turns each scaled logit into softcap * tanh(logit / softcap).
         sinks: Floats of 16 bits or more, [heads]: one more logit in each denominator, neither scaled nor capped.
@@ -79,6 +85,7 @@ def attention(
     call = Part(mask, causal, masking.window_sides("attention", window), align)
     q_ids, kv_ids = masking.segment_id_pair("attention", segment_ids)
     rules = {"kv_lengths": to_int32(kv_lengths), "q_segment_ids": q_ids, "kv_segment_ids": kv_ids}
+    rules |= {"q_offsets": to_int32(q_offsets), "kv_offsets": to_int32(kv_offsets)}
     arrays = {"q": q, "k": k, "v": v}
     passed = arrays | given({"sinks": sinks, **masking.mask_operands(mask), **rules})
     adapter, model = frameworks.adapter_for("attention", passed), leading(list(passed.values()))

@@ -75,7 +75,7 @@ void attend_group(const Problem& problem, const HostProblem& host, const Share& 
 void run_on_cpu(const Call& call, const HostTensors& tensors) {
   const Problem problem = make_problem(call);
   const HostProblem host(problem, tensors);
-  host.for_each_share(value_of(problem.groups()), value_of(problem.group_rows()),
+  host.for_each_share(Held::kQueries, value_of(problem.groups()), value_of(problem.group_rows()),
                       [&](const Share& share) { attend_group(problem, host, share); });
 }
 

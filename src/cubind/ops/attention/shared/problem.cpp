@@ -87,7 +87,7 @@ double Problem::logit_scale() const { return scale.value_or(1 / std::sqrt(static
 
 Shape batch_shape_of(const Call& call, std::string_view operand) {
   const Shape& shape = call.input(operand).shape;
-  const bool lacks_batch = operand == "sinks" || operand.ends_with("_pages") ||
+  const bool lacks_batch = is_varlen(call) || operand == "sinks" || operand.ends_with("_pages") ||
                            (operand == "kv_block_sizes" && std::ssize(shape) == call.mapped_rank + 1);
   Shape batch(shape.begin(), shape.begin() + call.mapped_rank);
   batch.push_back(lacks_batch ? Expr(1) : shape[call.mapped_rank]);
@@ -129,7 +129,7 @@ Problem make_problem(const Call& call, const Sizes& sizes) {
                   .dim = sizes["dim"],
                   .v_dim = sizes["v_dim"],
                   .deterministic = call.flag("deterministic")};
-  problem.batch.push_back(sizes["batch"]);
+  problem.batch.push_back(is_varlen(call) ? Expr(1) : sizes["batch"]);
   if (sizes.has("max_count")) {
     problem.block_size = static_cast<int>(call.integer("block_size", 128));
     problem.mask_heads = sizes["mask_heads"];
@@ -138,8 +138,13 @@ Problem make_problem(const Call& call, const Sizes& sizes) {
   if (call.has("window_left")) problem.left = std::min(call.integer("window_left", 0), 2 * kMaxLength);
   if (call.has("window_right")) problem.right = std::min(call.integer("window_right", 0), 2 * kMaxLength);
   if (call.flag("causal") || !call.text("causal").empty()) problem.right = 0;
-  problem.bottom_right = (problem.left || problem.right) &&
-                         (call.text("causal") == "bottom_right" || call.text("align") == "bottom_right");
+  const auto is_named = [&](std::string_view diagonal) {
+    return call.text("causal") == diagonal || call.text("align") == diagonal;
+  };
+  // As in FlashAttention, whose offsets these are.
+  const bool by_default = call.has_input("kv_offsets") && !is_named("top_left");
+  const bool diagonals_differ = !is_varlen(call) || call.has_input("kv_offsets");
+  problem.bottom_right = (problem.left || problem.right) && diagonals_differ && (is_named("bottom_right") || by_default);
   if (call.has("scale")) problem.scale = call.real("scale", 0);
   if (call.has("softcap")) problem.softcap = call.real("softcap", 0);
   return problem;

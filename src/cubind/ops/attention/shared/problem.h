@@ -12,6 +12,8 @@ namespace cubind::attention {
 /// Lengths stay below this, so that kernels can add two positions in 32 bits.
 inline constexpr int64_t kMaxLength = int64_t{1} << 29;
 
+inline bool is_varlen(const Call& call) { return call.has_input("q_offsets"); }
+
 struct Problem {
   const Call& call;  ///< For knobs, and attributes that need no resolving.
   DType dtype = DType::kBfloat16;
@@ -45,6 +47,10 @@ struct Problem {
   bool deterministic = false;
 
   [[nodiscard]] bool has_mask() const { return block_size != 0; }
+  /// Varlen: the operands have no batch, and `batch` ends in 1. `bottom_right` and the window hold within each sequence.
+  [[nodiscard]] bool has_offsets() const { return is_varlen(call); }
+  /// True if ids or offsets cut the tokens into documents.
+  [[nodiscard]] bool has_segments() const { return has_offsets() || call.has_input("q_segment_ids"); }
   /// It needs `dim` to be known, which validation does not.
   [[nodiscard]] double logit_scale() const;
 };

@@ -17,7 +17,9 @@ struct PlannedRule {
   Constants constants;
 };
 
-inline PlannedRule plan_rule(const Problem& problem) {
+/// The main kernels of a call with segments find the window in each token's span, and get a Rule without it.
+inline PlannedRule plan_rule(const Problem& problem, bool for_spans = false) {
+  const bool has_window = for_spans || !problem.has_segments();
   const auto finite = [](double factor) {
     return std::clamp<double>(factor, std::numeric_limits<float>::lowest(), std::numeric_limits<float>::max());
   };
@@ -29,8 +31,8 @@ inline PlannedRule plan_rule(const Problem& problem) {
   // row's largest score is then that product's rounding error, which grows until the weight overflows.
   const bool scale_first = scale < 1e-30 || scale > 256;
   KernelOptions<RuleOptions> options("RuleOptions");
-  options.set<&RuleOptions::has_left>(problem.left.has_value())
-      .set<&RuleOptions::has_right>(problem.right.has_value())
+  options.set<&RuleOptions::has_left>(has_window && problem.left)
+      .set<&RuleOptions::has_right>(has_window && problem.right)
       .set<&RuleOptions::has_softcap>(has_softcap)
       .set<&RuleOptions::scale_first>(scale_first);
 

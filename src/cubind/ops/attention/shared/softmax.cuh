@@ -12,20 +12,24 @@ struct ScoreBits {
   uint32_t of_row[2];
 };
 
+/// Those of this thread's scores in a row that lie before a column, which may be outside the tile.
+__device__ __forceinline__ uint32_t bits_before(int column) {
+  const uint32_t ahead = max(column - fragment_column(), 0);
+  return __funnelshift_lc(~0u, 0, ahead / 8 * 2 + min(ahead % 8, 2));
+}
+
 /// Sets to -inf the scores outside the columns that `visible(row)` gives, for this thread's rows `row` and `row + 8`.
-/// Without kHasEnd, those columns reach to the end of the tile.
+/// Without kHasEnd, those columns reach to the end of the tile. One instruction turns seven bits into predicates, so
+/// this costs little more than the selection.
 template <int kColumns, bool kHasEnd = true, class Visible>
 __device__ __forceinline__ void hide_scores(float* scores, int row, const ScoreBits& also_hidden, Visible visible) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const Span span = visible(row + 8 * half);
-    const int begin = span.begin - fragment_column();
-    const int end = span.end - fragment_column();
+    const uint32_t hidden = also_hidden.of_row[half] | bits_before(span.begin) | (kHasEnd ? ~bits_before(span.end) : 0);
 #pragma unroll
     for (int bit = 0; bit < kColumns / 4; ++bit) {
-      const int column = bit / 2 * 8 + bit % 2;
-      const bool hidden = column < begin || (kHasEnd && column >= end) || (also_hidden.of_row[half] >> bit & 1) != 0;
-      if (hidden) scores[bit / 2 * 4 + 2 * half + bit % 2] = -infinity();
+      if ((hidden & 1u << bit) != 0) scores[bit / 2 * 4 + 2 * half + bit % 2] = -infinity();
     }
   }
 }

@@ -21,6 +21,8 @@ struct Inputs {
   std::optional<Spec> kv_lengths{};
   std::optional<Spec> q_segment_ids{};
   std::optional<Spec> kv_segment_ids{};
+  std::optional<Spec> q_offsets{};  ///< Varlen. q, k, v and the results then have no batch.
+  std::optional<Spec> kv_offsets{};
 };
 
 struct Options {

@@ -40,7 +40,7 @@ __device__ __forceinline__ ColumnList column_list(const Params& params, const Co
     // From L2: the schedule starts while these are still being written.
     return {columns.rows_of(params, table), {block > 0 ? __ldcg(ends - 1) : 0, __ldcg(ends + kRuns - 1)}};
   }
-  const Span queries = params.rule.queries_in_reach(keys, shift, params.q_len);
+  const Span queries = queries_in_reach<128>(params, batch, keys, shift);
   if (queries.begin >= queries.end) return {};
   return {nullptr, {queries.begin / params.block, ceil_div(queries.end, params.block)}};
 }

@@ -21,9 +21,11 @@ std::vector<AttributeRule> attributes() {
 }
 
 OperandRules forward_operands(const Call& call) {
+  const bool has_offsets = is_varlen(call) || call.has_input("kv_offsets");
+  const std::string batch = has_offsets ? "" : "batch ";
   const auto rows = [&](std::string_view length, std::string_view heads, std::string_view dim) {
-    return call.text("layout") == "bhsd" ? concat("batch ", heads, " ", length, " ", dim)
-                                         : concat("batch ", length, " ", heads, " ", dim);
+    return call.text("layout") == "bhsd" ? concat(batch, heads, " ", length, " ", dim)
+                                         : concat(batch, length, " ", heads, " ", dim);
   };
   const auto ids = [&](const char* name, const char* axes) {
     return OperandRule{.name = name,
@@ -32,7 +34,7 @@ OperandRules forward_operands(const Call& call) {
                        .optional = true,
                        .hint = "if the lengths differ, segment_ids is a pair, for q and for kv"};
   };
-  return {.inputs = with_shared_inputs(
+  OperandRules rules = {.inputs = with_shared_inputs(
               call, {queries(rows("q_len", "heads", "dim")),
                      {.name = "k", .axes = rows("kv_len", "kv_heads", "dim"), .dtype_of = "q"},
                      {.name = "v", .axes = rows("kv_len", "kv_heads", "v_dim"), .dtype_of = "q"},
@@ -40,7 +42,11 @@ OperandRules forward_operands(const Call& call) {
                      ids("q_segment_ids", "batch q_len"),
                      ids("kv_segment_ids", "batch kv_len")}),
           .outputs = {{.name = "out", .axes = rows("q_len", "heads", "v_dim"), .dtype_of = "q"},
-                      {.name = "lse", .axes = "batch heads q_len", .dtypes = {DType::kFloat32}}}};
+                      {.name = "lse", .axes = batch + "heads q_len", .dtypes = {DType::kFloat32}}}};
+  rules.inputs.push_back({.name = "q_offsets", .axes = "offsets", .dtypes = {DType::kInt32}, .optional = !has_offsets});
+  rules.inputs.push_back({.name = "kv_offsets", .axes = "offsets", .dtypes = {DType::kInt32}, .optional = true});
+  if (has_offsets) rules.inputs.front().hint = "with q_offsets, the tokens of all sequences lie on one axis, with no batch";
+  return rules;
 }
 
 OperandRules backward_operands(const Call& call) {
@@ -51,7 +57,7 @@ OperandRules backward_operands(const Call& call) {
   }
   if (call.has_input("sinks")) {
     gradients.push_back(
-        {.name = "d_sinks", .axes = "batch heads", .dtypes = {DType::kFloat32}, .gradient_of = "sinks"});
+        {.name = "d_sinks", .axes = is_varlen(call) ? "heads" : "batch heads", .dtypes = {DType::kFloat32}, .gradient_of = "sinks"});
   }
   for (OperandRule& result : results) {
     inputs.push_back(result);
@@ -79,11 +85,28 @@ void check_diagonal(const Call& call, const Sizes& sizes, Guards& guards) {
                  {{"q_len", sizes["q_len"]}, {"kv_len", sizes["kv_len"]}});
 }
 
+void check_offsets(const Call& call, const Sizes& sizes, Guards& guards) {
+  for (const auto& [operand, name] :
+       {std::pair("indices", "a mask"), {"kv_lengths", "kv_lengths"}, {"q_segment_ids", "segment_ids"}}) {
+    if (!call.has_input(operand)) continue;
+    throw InvalidArgument(call.op, ": q_offsets cannot be combined with ", name,
+                          "; give q, k and v a batch of 1, and pass the sequences as segment_ids");
+  }
+  guards.require((sizes["offsets"] > 0) & (sizes["offsets"] < kMaxLength),
+                 "q_offsets must have one entry more than there are sequences, and fewer than 2^29",
+                 {{"entries", sizes["offsets"]}});
+  if (call.has_input("kv_offsets")) return;
+  guards.require(sizes["q_len"] == sizes["kv_len"], "q and k have different numbers of tokens; pass kv_offsets too",
+                 {{"q_len", sizes["q_len"]}, {"kv_len", sizes["kv_len"]}});
+}
+
 void check(const Call& call, Sizes& sizes, Guards& guards) {
+  if (is_varlen(call)) check_offsets(call, sizes, guards);
+  const std::string_view batch = is_varlen(call) ? "" : "batch, ";
   check_shared(call, sizes, guards,
                call.text("layout") == "bhsd"
-                   ? "q and k are read as [batch, heads, len, dim]"
-                   : "q and k are read as [batch, len, heads, dim], unless you pass layout=\"bhsd\"");
+                   ? concat("q and k are read as [", batch, "heads, len, dim]")
+                   : concat("q and k are read as [", batch, "len, heads, dim], unless you pass layout=\"bhsd\""));
   if (call.has_input("q_segment_ids") != call.has_input("kv_segment_ids")) {
     throw InvalidArgument(call.op, ": segment_ids has only one of its two arrays; pass those of both q and kv");
   }
@@ -117,7 +140,7 @@ std::vector<std::string> tuning_key(const Call& call) {
     others.erase(name);
   }
   std::ranges::move(attribute_key(others), std::back_inserter(key));
-  for (const char* name : {"kv_block_sizes", "kv_lengths", "q_segment_ids", "sinks"}) {
+  for (const char* name : {"kv_block_sizes", "kv_lengths", "q_segment_ids", "sinks", "q_offsets", "kv_offsets"}) {
     if (call.has_input(name)) key.emplace_back(name);
   }
   return key;
@@ -127,7 +150,9 @@ bool register_pass(Op op) {
   op.attributes = attributes();
   op.check = check;
   op.broadcasts = true;
-  op.independent = [](const Call& /*call*/, const Sizes& /*sizes*/) { return std::vector{batch_axes(), head_axes()}; };
+  op.independent = [](const Call& call, const Sizes& /*sizes*/) {
+    return is_varlen(call) ? std::vector{head_axes()} : std::vector{batch_axes(), head_axes()};
+  };
   op.knobs = sm90_knobs();
   op.tuning_key = tuning_key;
   return register_op(std::move(op));
@@ -153,7 +178,9 @@ Call forward_call(const Inputs& inputs, const Options& options) {
                                       {"kv_block_sizes", inputs.kv_block_sizes},
                                       {"kv_lengths", inputs.kv_lengths},
                                       {"q_segment_ids", inputs.q_segment_ids},
-                                      {"kv_segment_ids", inputs.kv_segment_ids}});
+                                      {"kv_segment_ids", inputs.kv_segment_ids},
+{"q_offsets", inputs.q_offsets},
+{"kv_offsets", inputs.kv_offsets}});
   const auto diagonal = [](auto value) {
     return static_cast<int>(value) == 0 ? Attribute(false) : spell(value, {"", "top_left", "bottom_right"});
   };

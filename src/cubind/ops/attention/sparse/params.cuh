@@ -24,6 +24,34 @@ struct Element;
 #endif
 
 inline constexpr int kSegmentTokens = 64;
+inline constexpr int kSpanThreads = 256;
+inline constexpr int kPastEveryToken = 1 << 29;
+
+/// What some tokens see of the other side: none of them anything outside `of_any`, and each has `of_all` in its span.
+struct alignas(16) Reach {
+  Span of_any, of_all;
+
+#ifdef __CUDACC__
+  __device__ __forceinline__ Reach with(const Reach& more) const {
+    return {{min(of_any.begin, more.of_any.begin), max(of_any.end, more.of_any.end)},
+            {max(of_all.begin, more.of_all.begin), min(of_all.end, more.of_all.end)}};
+  }
+#endif
+};
+
+/// How many runs of equal ids there are, and the hull of them all. Zeros say that there is none.
+struct Runs {
+  int count, from_end, end;
+};
+
+/// What spans.cuh finds out about the queries or the keys, by batch entry.
+struct Segments {
+  /// For each token, the begin and end of those that it sees. The begin is complemented if other ids lie between.
+  int2* spans;
+  Reach* reaches;  ///< Of every kSegmentTokens tokens.
+  int2* ranges;    ///< Their least and greatest id.
+  Runs* runs;
+};
 
 // NOLINTBEGIN(modernize-avoid-c-arrays): NVRTC has no <array>.
 template <class Value>
@@ -47,7 +75,9 @@ struct Geometry {
 };
 
 struct Features {
-  int has_mask, has_block_sizes, has_lengths, has_segments, has_sinks, bottom_right;
+  int has_mask, has_block_sizes, has_lengths, has_sinks, bottom_right;
+  int has_segments;  ///< By ids or by offsets.
+  int has_segment_ids;
 };
 
 struct Params : Specialized<Geometry, generated::Geometry>, Specialized<Features, generated::Features> {
@@ -59,9 +89,7 @@ struct Params : Specialized<Geometry, generated::Geometry>, Specialized<Features
   Input<Element> q, k, v, out, d_out;
   Input<float> lse, d_lse, sinks;
   Input<int> indices, counts, kv_block_sizes, kv_lengths, q_segment_ids, kv_segment_ids;
-  /// The least and greatest id of every kSegmentTokens tokens, by batch entry.
-  int2* q_segment_ranges;
-  int2* kv_segment_ranges;
+  Segments q_segments, kv_segments;
 
 #ifdef __CUDACC__
   /// The entry of an input's own batch that serves an entry of the whole batch.
@@ -83,6 +111,13 @@ struct Params : Specialized<Geometry, generated::Geometry>, Specialized<Features
 #endif
 };
 // NOLINTEND(modernize-avoid-c-arrays)
+
+struct Offsets {
+  Input<int> of_queries, of_keys;
+  int* ordered;  ///< [batch, queries and keys, count].
+  int* ends;     ///< [queries and keys, batch]: the last of those.
+  int count;
+};
 
 /// What the backward pass knows of each query, as [batch, heads, padded_len].
 struct RowStatistics {

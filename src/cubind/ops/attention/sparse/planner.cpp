@@ -15,6 +15,7 @@ Planner::Planner(const Call& call, Plan& plan) : plan_(plan), problem_(make_prob
   params_.set(params_->rule, plan_rule(problem_).fields);
   set_sizes();
   set_tensors();
+  set_segments();
 }
 
 KernelOptions<Geometry> Planner::geometry() const {
@@ -30,8 +31,9 @@ KernelOptions<Features> Planner::features() const {
   return KernelOptions<Features>("Features")
       .set<&Features::has_mask>(problem_.has_mask())
       .set<&Features::has_block_sizes>(call.has_input("kv_block_sizes"))
-      .set<&Features::has_lengths>(call.has_input("kv_lengths"))
-      .set<&Features::has_segments>(call.has_input("q_segment_ids"))
+      .set<&Features::has_lengths>(call.has_input("kv_lengths") || problem_.has_offsets())
+      .set<&Features::has_segments>(problem_.has_segments())
+      .set<&Features::has_segment_ids>(call.has_input("q_segment_ids"))
       .set<&Features::has_sinks>(call.has_input("sinks"))
       .set<&Features::bottom_right>(problem_.bottom_right);
 }
@@ -83,18 +85,13 @@ void Planner::set_tensors() {
   set_input(params_->indices, "indices");
   set_input(params_->counts, "counts");
   set_input(params_->kv_block_sizes, "kv_block_sizes");
-  set_input(params_->kv_lengths, "kv_lengths");
+  if (!problem_.has_offsets()) set_input(params_->kv_lengths, "kv_lengths");
   set_input(params_->q_segment_ids, "q_segment_ids");
   set_input(params_->kv_segment_ids, "kv_segment_ids");
-  const auto add_ranges = [&](const char* name, const Expr& length) -> const Buffer* {
-    if (!call.has_input("q_segment_ids")) return nullptr;
-    return &plan_.add_scratch(name, {{batch(), ceil_div(length, kSegmentTokens)}, DType::kInt64});
-  };
-  params_.set(params_->q_segment_ranges, add_ranges("q_segment_ranges", problem_.q_len));
-  params_.set(params_->kv_segment_ranges, add_ranges("kv_segment_ranges", problem_.kv_len));
 }
 
 Expr Planner::heads_together(const Expr& heads, const Expr& sharing, const Expr& head_bytes) const {
+  if (const int64_t x = problem_.call.knob("x_together", 0)) return min(x, batch() * heads);
   const int64_t l2_bytes = problem_.call.knob("l2_mib", 16) << 20;
   return min(max(1, l2_bytes / max(1, head_bytes) * sharing), batch() * heads);
 }
@@ -103,12 +100,6 @@ const Buffer& Planner::add_vector_scratch(std::string name, Shape shape, DType d
   const Buffer& buffer = plan_.add_scratch(std::move(name), {std::move(shape), dtype});
   plan_.require_aligned(buffer, 16);
   return buffer;
-}
-
-void Planner::find_segment_ranges() {
-  if (!problem_.call.has_input("q_segment_ids")) return;
-  launch("rowwise", "find_segment_ranges<false>", batch() * ceil_div(problem_.q_len, kSegmentTokens), 32, {params_});
-  launch("rowwise", "find_segment_ranges<true>", batch() * ceil_div(problem_.kv_len, kSegmentTokens), 32, {params_});
 }
 
 Argument Planner::add_statistics() {

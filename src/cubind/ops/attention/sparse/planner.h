@@ -32,7 +32,7 @@ class Planner {
 
   const Buffer& add_vector_scratch(std::string name, Shape shape, DType dtype);
   /// Comes before every other launch.
-  void find_segment_ranges();
+  void find_spans();
   /// Gives the kernels' `RowStatistics`, still to be filled in.
   Argument add_statistics();
   Argument add_dq_sums(int tile_dim);
@@ -48,6 +48,8 @@ class Planner {
  private:
   void set_sizes();
   void set_tensors();
+  /// In spans.cpp, with find_spans.
+  void set_segments();
 
   Plan& plan_;
   Problem problem_;

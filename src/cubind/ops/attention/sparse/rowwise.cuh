@@ -6,19 +6,6 @@
 
 namespace cubind::attention {
 
-/// One warp for each kSegmentTokens tokens of each batch entry.
-template <bool kOfKeys>
-__global__ void __launch_bounds__(32) find_segment_ranges(const __grid_constant__ Params params) {
-  const int length = kOfKeys ? params.kv_len : params.q_len;
-  const int ranges = ceil_div(length, kSegmentTokens);
-  const int* ids = params.data_of(kOfKeys ? params.kv_segment_ids : params.q_segment_ids, blockIdx.x / ranges, length);
-  const int first = blockIdx.x % ranges * kSegmentTokens + 2 * lane_index();
-  const int one = ids[min(first, length - 1)];
-  const int other = ids[min(first + 1, length - 1)];
-  const int2 range = {__reduce_min_sync(kWholeWarp, min(one, other)), __reduce_max_sync(kWholeWarp, max(one, other))};
-  if (lane_index() == 0) (kOfKeys ? params.kv_segment_ranges : params.q_segment_ranges)[blockIdx.x] = range;
-}
-
 /// The 64 padded rows that a block takes.
 struct Rows {
   int batch, head, first;

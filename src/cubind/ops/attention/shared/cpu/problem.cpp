@@ -74,13 +74,42 @@ Lists HostProblem::lists(int64_t entry, int64_t head) const {
           .kv_blocks = value_of(ceil_div(kv_len, problem.block_size))};
 }
 
-void HostProblem::for_each_share(int64_t head_count, int64_t len, const std::function<void(const Share&)>& task) const {
-  const int64_t tiles = value_of(ceil_div(len, kTile));
-  parallel_for(entries * head_count * tiles, [&](int64_t index) {
-    const int64_t first = index % tiles * kTile;
-    task({.entry = index / tiles / head_count,
-          .head = index / tiles % head_count,
-          .tokens = {first, std::min(first + kTile, len)}});
+std::vector<int64_t> HostProblem::ordered_offsets(std::string_view name, int64_t entry, int64_t len) const {
+  std::vector<int64_t> offsets;
+  for (const int64_t offset : std::span(find<int32_t>(name, entry), value_of(problem.call.input(name).shape.back()))) {
+    offsets.push_back(std::clamp<int64_t>(offset, offsets.empty() ? 0 : offsets.back(), len));
+  }
+  return offsets;
+}
+
+std::vector<Sequence> HostProblem::sequences(int64_t entry) const {
+  if (!problem.has_offsets()) return {{.queries = {0, q_len}, .keys = {0, kv_len}}};
+  const std::vector of_q = ordered_offsets("q_offsets", entry, q_len);
+  const std::vector of_kv = problem.call.has_input("kv_offsets") ? ordered_offsets("kv_offsets", entry, kv_len) : of_q;
+  std::vector<Sequence> all = {{.queries = {0, of_q.front()}},
+                               {.queries = {of_q.back(), q_len}},
+                               {.keys = {0, of_kv.front()}},
+                               {.keys = {of_kv.back(), kv_len}}};
+  for (size_t next = 1; next < of_q.size(); ++next) {
+    all.push_back({.queries = {of_q[next - 1], of_q[next]}, .keys = {of_kv[next - 1], of_kv[next]}});
+  }
+  return all;
+}
+
+void HostProblem::for_each_share(Held held, int64_t head_count, int64_t len, const std::function<void(const Share&)>& task) const {
+  std::vector<Share> tiles;
+  for (int64_t entry = 0; entry < entries; ++entry) {
+    for (const Sequence& sequence : sequences(entry)) {
+      const Range own = held == Held::kKeys ? sequence.keys : sequence.queries;
+      (problem.has_offsets() ? own : Range{0, len}).for_each_tile([&](Range tokens) {
+        tiles.push_back({.entry = entry, .head = 0, .tokens = tokens, .sequence = sequence});
+      });
+    }
+  }
+  parallel_for(head_count * std::ssize(tiles), [&](int64_t index) {
+    Share share = tiles[index % std::ssize(tiles)];
+    share.head = index / std::ssize(tiles);
+    task(share);
   });
 }
 

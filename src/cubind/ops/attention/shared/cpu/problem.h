@@ -54,12 +54,21 @@ struct Lists {
   }
 };
 
-/// One task's share: a tile of the tokens of one head.
+/// The queries and keys that offsets put together. For tokens in no sequence, the other side is empty.
+struct Sequence {
+  Range queries;
+  Range keys;
+};
+
+/// One task's share: a tile of the tokens of one head, within one sequence if there are offsets.
 struct Share {
   int64_t entry;
   int64_t head;
   Range tokens;
+  Sequence sequence;
 };
+
+enum class Held : uint8_t { kQueries, kKeys };
 
 class HostProblem {
  public:
@@ -80,7 +89,7 @@ class HostProblem {
   [[nodiscard]] Lists lists(int64_t entry, int64_t head) const;
 
   /// Runs a task for each tile of each head and batch entry, on all threads.
-  void for_each_share(int64_t head_count, int64_t len, const std::function<void(const Share&)>& task) const;
+  void for_each_share(Held held, int64_t head_count, int64_t len, const std::function<void(const Share&)>& task) const;
 
   const Problem& problem;
   const int64_t entries;
@@ -100,6 +109,10 @@ class HostProblem {
     std::vector<int64_t> batch_strides_bytes;  ///< 0 where it is broadcast.
   };
 
+  /// Each offset is kept within the length, and raised to those before it.
+  [[nodiscard]] std::vector<int64_t> ordered_offsets(std::string_view name, int64_t entry, int64_t len) const;
+  /// They cover all the tokens of both sides.
+  [[nodiscard]] std::vector<Sequence> sequences(int64_t entry) const;
   void place(const HostTensors& tensors, const Operand& operand, const Shape& batch);
   [[nodiscard]] std::byte* address(std::string_view name, int64_t entry) const;
   [[nodiscard]] Tokens tokens(std::string_view name, int64_t entry, int64_t head, int64_t head_count,

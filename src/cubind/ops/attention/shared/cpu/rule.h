@@ -7,22 +7,24 @@ namespace cubind::attention {
 
 class HostRule {
  public:
-  HostRule(const HostProblem& host, int64_t entry)
+  HostRule(const HostProblem& host, int64_t entry) : HostRule(host, entry, {{0, host.q_len}, {0, host.kv_len}}) {}
+  HostRule(const HostProblem& host, int64_t entry, const Sequence& sequence)
       : q_segment_ids(host.find<int32_t>("q_segment_ids", entry)),
         kv_segment_ids(host.find<int32_t>("kv_segment_ids", entry)),
         host_(host),
         entry_(entry),
-        kv_block_sizes_(host.find<int32_t>("kv_block_sizes", entry)) {
+        kv_block_sizes_(host.find<int32_t>("kv_block_sizes", entry)),
+        queries_(sequence.queries), keys_(sequence.keys) {
     const Problem& problem = host.problem;
     const auto* length = host.find<int32_t>("kv_lengths", entry);
-    keys_ = {0, length == nullptr ? host.kv_len : std::clamp<int64_t>(*length, 0, host.kv_len)};
-    const int64_t shift = problem.bottom_right ? keys_.end - host.q_len : 0;
+    if (length != nullptr) keys_.end = std::clamp<int64_t>(*length, 0, host.kv_len);
+    const int64_t shift = problem.bottom_right ? keys_.end - queries_.end : keys_.begin - queries_.begin;
     lowest = shift - problem.left.value_or(2 * kMaxLength);
     highest = shift + problem.right.value_or(2 * kMaxLength);
   }
 
   [[nodiscard]] Range keys_in_reach(Range queries) const { return {queries.begin + lowest, queries.end + highest}; }
-  [[nodiscard]] Range queries_in_reach(Range keys) const { return {keys.begin - highest, keys.end - lowest}; }
+  [[nodiscard]] Range queries_in_reach(Range keys) const { return queries_.within({keys.begin - highest, keys.end - lowest}); }
 
   /// Leaves out padding and what lies past the length. With a mask, `keys` must lie in one block.
   [[nodiscard]] Range real(Range keys) const {
@@ -68,6 +70,7 @@ class HostRule {
   const HostProblem& host_;
   int64_t entry_;
   const int32_t* kv_block_sizes_;
+  Range queries_;
   Range keys_;
 };
 

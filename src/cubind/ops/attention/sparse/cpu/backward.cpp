@@ -41,9 +41,9 @@ class Backward {
   explicit Backward(const HostProblem& host) : host_(host), deltas_(host.entries * host.heads * host.q_len) {}
 
   void run() {
-    host_.for_each_share(host_.heads, host_.q_len, [&](const Share& share) { query_gradients(share); });
+    host_.for_each_share(Held::kQueries, host_.heads, host_.q_len, [&](const Share& share) { query_gradients(share); });
     if (host_.problem.has_mask()) transpose_lists();
-    host_.for_each_share(host_.kv_heads, host_.kv_len, [&](const Share& share) { key_gradients(share); });
+    host_.for_each_share(Held::kKeys, host_.kv_heads, host_.kv_len, [&](const Share& share) { key_gradients(share); });
     if (host_.find<float>("sinks", 0) == nullptr) return;
     parallel_for(host_.entries * host_.heads,
                  [&](int64_t index) { sink_gradient(index / host_.heads, index % host_.heads); });
@@ -62,7 +62,7 @@ class Backward {
   }
 
   Row deltas_of(const Share& share, const LaneTokens& d_out) const {
-    const auto [entry, head, queries] = share;
+    const auto [entry, head, queries, sequence] = share;
     const LaneTokens out(host_, queries, host_.queries("out", entry, head));
     const float* d_lse = host_.per_query("d_lse", entry, head);
     Row delta{};
@@ -78,8 +78,8 @@ class Backward {
   }
 
   void query_gradients(const Share& share) {
-    const auto [entry, head, queries] = share;
-    const HostRule rule(host_, entry);
+    const auto [entry, head, queries, sequence] = share;
+    const HostRule rule(host_, entry, sequence);
     const Tokens k = host_.keys("k", entry, head / host_.group);
     const Tokens v = host_.keys("v", entry, head / host_.group);
     const LaneTokens q(host_, queries, host_.queries("q", entry, head));
@@ -106,7 +106,7 @@ class Backward {
   /// Visits the queries of one head that may see a tile of real keys, a tile at a time.
   void for_each_query_tile(const Share& share, const HostRule& rule, const std::function<void(Range)>& visit) const {
     if (share.tokens.size() == 0) return;
-    const Range near = rule.queries_in_reach(share.tokens).within({0, host_.q_len});
+    const Range near = rule.queries_in_reach(share.tokens);
     const auto visit_tile = [&](Range tile) {
       if (rule.segments_may_meet(tile, share.tokens)) visit(tile);
     };
@@ -122,8 +122,8 @@ class Backward {
   }
 
   void key_gradients(const Share& share) {
-    const auto [entry, kv_head, slots] = share;
-    const HostRule rule(host_, entry);
+    const auto [entry, kv_head, slots, sequence] = share;
+    const HostRule rule(host_, entry, sequence);
     const Range keys = rule.real(slots);
     const LaneTokens k(host_, keys, host_.keys("k", entry, kv_head));
     const LaneTokens v(host_, keys, host_.keys("v", entry, kv_head));
@@ -138,7 +138,7 @@ class Backward {
       const Tokens d_out = host_.queries("d_out", entry, head);
       const float* lse = host_.per_query("lse", entry, head);
       const float* delta = deltas(entry, head);
-      for_each_query_tile({entry, head, keys}, rule, [&](Range queries) {
+      for_each_query_tile({entry, head, keys, sequence}, rule, [&](Range queries) {
         const Matrix q_rows = streamed_q.load(q, queries);
         const Matrix d_out_rows = streamed_d_out.load(d_out, queries);
         const Tile weights = logit_pairs.logits(q_rows, queries, k, PairTile::Lanes::kKeys, rule);

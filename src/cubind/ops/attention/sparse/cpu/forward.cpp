@@ -5,8 +5,8 @@ namespace cubind::attention {
 namespace {
 
 void attend(const HostProblem& host, const Share& share) {
-  const auto [entry, head, queries] = share;
-  const HostRule rule(host, entry);
+  const auto [entry, head, queries, sequence] = share;
+  const HostRule rule(host, entry, sequence);
   const Tokens k = host.keys("k", entry, head / host.group);
   const Tokens v = host.keys("v", entry, head / host.group);
   const LaneTokens q(host, queries, host.queries("q", entry, head));
@@ -31,7 +31,7 @@ void attend(const HostProblem& host, const Share& share) {
 void cpu_forward(const Call& call, const HostTensors& tensors) {
   const Problem problem = make_problem(call);
   const HostProblem host(problem, tensors);
-  host.for_each_share(host.heads, host.q_len, [&](const Share& share) { attend(host, share); });
+  host.for_each_share(Held::kQueries, host.heads, host.q_len, [&](const Share& share) { attend(host, share); });
 }
 
 }  // namespace cubind::attention

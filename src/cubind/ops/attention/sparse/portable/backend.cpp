@@ -38,7 +38,7 @@ class PortablePlanner final : public Planner {
     // The kernels count up to four steps for each entry, in 31 bits.
     plan.require(problem().max_count < 1 << 28, "lists must be shorter than 2^28",
                  {{"max_count", problem().max_count}});
-    find_segment_ranges();
+    find_spans();
   }
 
   void launch(std::string_view file, const std::string& kernel, const Expr& grid, int threads,
@@ -70,7 +70,7 @@ class PortablePlanner final : public Planner {
 
  private:
   [[nodiscard]] Kernel kernel_of(std::string_view file, const std::string& kernel) const {
-    const bool is_generic = file == "rowwise" || file == "transpose";
+    const bool is_generic = file == "rowwise" || file == "spans" || file == "transpose";
     const std::string part =
         is_generic ? "lists" : concat(file, problem().dtype == DType::kBfloat16 ? "_Bf16_" : "_Fp16_", tiling_.dim());
     return portable_binary("attention/" + part, "cubind::attention::" + kernel, gpu_.arch).kernel();

@@ -2,12 +2,11 @@
 #pragma once
 
 #include "cubind/ops/attention/sparse/rowwise.cuh"
+#include "cubind/ops/attention/sparse/spans.cuh"
 #include "cubind/ops/attention/sparse/transpose.cuh"
 
 namespace cubind::attention {
 
-template __global__ void find_segment_ranges<false>(const __grid_constant__ Params);
-template __global__ void find_segment_ranges<true>(const __grid_constant__ Params);
 template __global__ void sort_entries<false>(const __grid_constant__ Params, Columns);
 template __global__ void sort_entries<true>(const __grid_constant__ Params, Columns);
 

@@ -65,7 +65,7 @@ struct RowTask {
       blocks = list.blocks;
       steps = {0, list.count * (params.block / kStep)};
     } else {
-      const Span reach = params.rule.keys_in_reach(held, shift, keys);
+      const Span reach = keys_in_reach<kMostHeld>(params, batch, held, shift, keys);
       steps = {reach.begin / kStep, ceil_div(reach.end, kStep)};
     }
     streamed[kOfScores] = key_source(params, kOfScores, batch, head / params.group);

@@ -3,6 +3,7 @@
 #include "cubind/jit/tuned_launches.h"
 #include "cubind/ops/attention/sparse/backends.h"
 #include "cubind/ops/attention/sparse/planner.h"
+#include "cubind/ops/attention/sparse/sm90/band.h"
 #include "cubind/ops/attention/sparse/sm90/config.h"
 
 namespace cubind::attention {
@@ -12,10 +13,11 @@ class Sm90Planner final : public Planner {
  public:
   Sm90Planner(const Call& call, Arch arch, Plan& plan)
       : Planner(call, plan), arch_(arch), config_(make_config(problem())) {
-    find_segment_ranges();
+    find_spans();
   }
 
   void add_forward() {
+    if (const std::optional<BandConfig> band = band_config(problem())) return add_band(*band);
     launch_on_rows("sm90/forward", "forward", config_.forward, {plan().buffer("out"), plan().buffer("lse")});
     finish();
   }
@@ -44,6 +46,16 @@ class Sm90Planner final : public Planner {
     Argument argument;
     Expr most_tasks;
   };
+
+  void add_band(const BandConfig& band) {
+    const Problem& p = problem();
+    launch("sm90/band", "forward_band", batch() * (p.heads / band.heads) * ceil_div(p.q_len, band.tokens), 128,
+           {tensor_maps(band.step_tokens(), band.step_heads, band.held_keys()), params(), plan().buffer("out"),
+            plan().buffer("lse")});
+    pending_.back().launch.smem_bytes = band.smem_bytes();
+    pending_.back().constants.push_back(band.constants());
+    finish();
+  }
 
   void prepare_rows(const Argument& statistics, const Argument& dq_sums) {
     launch("sm90/rowwise", "prepare_rows", row_tiles(), 256, {params(), statistics, dq_sums});
@@ -118,7 +130,7 @@ class Sm90Planner final : public Planner {
     std::vector constants = {geometry().constants()};
     constants.front().set("is_bf16", problem().dtype == DType::kBfloat16).set("tile_dim", config_.dim);
     // These files read no other option, so one compilation of them serves all.
-    if (!file.ends_with("rowwise") && file != "transpose") {
+    if (!file.ends_with("rowwise") && file != "transpose" && file != "spans") {
       constants.insert(constants.end(), {features().constants(), plan_rule(problem()).constants});
     }
     pending_.push_back({.header = concat("cubind/ops/attention/sparse/", file, ".cuh"),
@@ -146,17 +158,18 @@ class Sm90Planner final : public Planner {
     return {queue, items + slots.value_or(0)};
   }
 
-  [[nodiscard]] Argument tensor_maps(int tile_q) const {
+  [[nodiscard]] Argument tensor_maps(int tile_q, int tile_heads = 1, int band_keys = 0) const {
     const Problem& p = problem();
     Fields<TensorMaps> maps;
     const auto set_map = [&](const device::TensorMap& field, std::string_view name, const Expr& heads,
-                             const Expr& length, bool by_block) {
+                             const Expr& length, bool of_keys) {
       // That of an empty tensor cannot be encoded, and no kernel uses it.
       if (!p.call.has_input(name) || length.known() == 0) {
         maps.clear(field);
         return;
       }
-      const int box_tokens = by_block ? block() : tile_q;
+      const bool by_block = of_keys && band_keys == 0;
+      const int box_tokens = by_block ? block() : (of_keys ? band_keys : tile_q);
       const Expr dim = p.call.input(name).shape.back();
       const Expr row_bytes = 2 * dim;
       const Expr token_bytes = p.heads_first ? row_bytes : heads * row_bytes;
@@ -164,7 +177,7 @@ class Sm90Planner final : public Planner {
           .base = pointer_to(plan().buffer(name)),
           .shape = {product(batch_shape_of(p.call, name)), heads, length, dim},
           .strides_bytes = {heads * length * row_bytes, p.heads_first ? length * row_bytes : row_bytes, token_bytes},
-          .box = {1, 1, box_tokens, 64},
+          .box = {1, of_keys ? 1 : tile_heads, box_tokens, 64},
           .swizzle_bytes = 128,
           .overhangs = by_block};
       if (by_block) {

@@ -88,6 +88,7 @@ class ColumnLoader {
     const int shift = diagonal_shift(params_, keys);
     const Span real = real_keys(params_, batch, keys, block);
     const ColumnList list = column_list(params_, columns, batch, kv_head, block, real, shift);
+    if (params_.has_segments) key_side(params_, batch, real.begin).prefetch_spans(kBlock);
     const uint32_t length = list.entries.end - list.entries.begin;
     const uint32_t q_tiles = ceil_div(params_.q_len, kBlock) * kStepsPerBlock;
     const int steps = length * columns.repeats * kStepsPerBlock;

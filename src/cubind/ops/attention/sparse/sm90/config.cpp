@@ -40,7 +40,7 @@ class Chooser {
   [[nodiscard]] bool has_many_rules() const {
     const std::array rules = {problem_.left.has_value(), problem_.right.has_value(), call_.has_input("kv_lengths"),
                               call_.has_input("kv_block_sizes")};
-    return call_.has_input("q_segment_ids") || std::ranges::count(rules, true) > 1;
+    return problem_.has_segments() || std::ranges::count(rules, true) > 1;
   }
 
   void share_registers(RowConfig& config, std::string_view name, bool queries_fit, int roomy_loader) const {
@@ -145,6 +145,11 @@ std::vector<Knob> sm90_knobs() {
           {"forward_q_in_registers", {0, 1}},
           {"forward_take_turns", {0, 1}},
           {"forward_overlap_softmax", {0, 1}},
+          {"forward_band", {0, 1}},
+          {"x_heads", {1, 2, 4, 8}},
+          {"x_tokens", {16, 32, 48, 64, 128}},
+          {"x_stages", {1, 2, 3, 4}},
+          {"x_together", {1, 2, 4, 8, 16, 64}},
           {"backward_dq", {0, 1, 2}},
           {"backward_stages", {2, 3, 4, 5}},
           {"backward_split_columns", {0, 1}},

@@ -95,7 +95,8 @@ class RowLoader {
     const int keys = keys_of(params_, batch);
     const int shift = diagonal_shift(params_, keys);
     const Span queries = {tile * kTileQ, min((tile + 1) * kTileQ, params_.q_len)};
-    const Span reach = params_.rule.keys_in_reach(queries, shift, keys);
+    const Span reach = keys_in_reach<kTileQ>(params_, batch, queries, shift, keys);
+    if (params_.has_segments) query_side(params_, batch, queries.begin).prefetch_spans(kTileQ);
     const RowList list = kHasMask ? row_list(params_, batch, head, tile) : RowList{};
     Walk walk = kHasMask ? Walk(0, list.count) : Walk(reach.begin / kBlock, ceil_div(reach.end, kBlock));
     const auto classify = [&](int entry) {
