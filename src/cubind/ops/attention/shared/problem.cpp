@@ -144,7 +144,8 @@ Problem make_problem(const Call& call, const Sizes& sizes) {
   // As in FlashAttention, whose offsets these are.
   const bool by_default = call.has_input("kv_offsets") && !is_named("top_left");
   const bool diagonals_differ = !is_varlen(call) || call.has_input("kv_offsets");
-  problem.bottom_right = (problem.left || problem.right) && diagonals_differ && (is_named("bottom_right") || by_default);
+  problem.bottom_right =
+      (problem.left || problem.right) && diagonals_differ && (is_named("bottom_right") || by_default);
   if (call.has("scale")) problem.scale = call.real("scale", 0);
   if (call.has("softcap")) problem.softcap = call.real("softcap", 0);
   return problem;

@@ -47,7 +47,8 @@ struct Problem {
   bool deterministic = false;
 
   [[nodiscard]] bool has_mask() const { return block_size != 0; }
-  /// Varlen: the operands have no batch, and `batch` ends in 1. `bottom_right` and the window hold within each sequence.
+  /// Varlen: the operands have no batch, and `batch` ends in 1. `bottom_right` and the window hold within each
+  /// sequence.
   [[nodiscard]] bool has_offsets() const { return is_varlen(call); }
   /// True if ids or offsets cut the tokens into documents.
   [[nodiscard]] bool has_segments() const { return has_offsets() || call.has_input("q_segment_ids"); }

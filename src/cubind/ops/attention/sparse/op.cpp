@@ -35,17 +35,18 @@ OperandRules forward_operands(const Call& call) {
                        .hint = "if the lengths differ, segment_ids is a pair, for q and for kv"};
   };
   OperandRules rules = {.inputs = with_shared_inputs(
-              call, {queries(rows("q_len", "heads", "dim")),
-                     {.name = "k", .axes = rows("kv_len", "kv_heads", "dim"), .dtype_of = "q"},
-                     {.name = "v", .axes = rows("kv_len", "kv_heads", "v_dim"), .dtype_of = "q"},
-                     {.name = "kv_lengths", .axes = "batch", .dtypes = {DType::kInt32}, .optional = true},
-                     ids("q_segment_ids", "batch q_len"),
-                     ids("kv_segment_ids", "batch kv_len")}),
-          .outputs = {{.name = "out", .axes = rows("q_len", "heads", "v_dim"), .dtype_of = "q"},
-                      {.name = "lse", .axes = batch + "heads q_len", .dtypes = {DType::kFloat32}}}};
+                            call, {queries(rows("q_len", "heads", "dim")),
+                                   {.name = "k", .axes = rows("kv_len", "kv_heads", "dim"), .dtype_of = "q"},
+                                   {.name = "v", .axes = rows("kv_len", "kv_heads", "v_dim"), .dtype_of = "q"},
+                                   {.name = "kv_lengths", .axes = "batch", .dtypes = {DType::kInt32}, .optional = true},
+                                   ids("q_segment_ids", "batch q_len"),
+                                   ids("kv_segment_ids", "batch kv_len")}),
+                        .outputs = {{.name = "out", .axes = rows("q_len", "heads", "v_dim"), .dtype_of = "q"},
+                                    {.name = "lse", .axes = batch + "heads q_len", .dtypes = {DType::kFloat32}}}};
   rules.inputs.push_back({.name = "q_offsets", .axes = "offsets", .dtypes = {DType::kInt32}, .optional = !has_offsets});
   rules.inputs.push_back({.name = "kv_offsets", .axes = "offsets", .dtypes = {DType::kInt32}, .optional = true});
-  if (has_offsets) rules.inputs.front().hint = "with q_offsets, the tokens of all sequences lie on one axis, with no batch";
+  if (has_offsets)
+    rules.inputs.front().hint = "with q_offsets, the tokens of all sequences lie on one axis, with no batch";
   return rules;
 }
 
@@ -56,8 +57,10 @@ OperandRules backward_operands(const Call& call) {
     gradients.push_back({.name = "d" + input.name, .axes = input.axes, .dtype_of = "q", .gradient_of = input.name});
   }
   if (call.has_input("sinks")) {
-    gradients.push_back(
-        {.name = "d_sinks", .axes = is_varlen(call) ? "heads" : "batch heads", .dtypes = {DType::kFloat32}, .gradient_of = "sinks"});
+    gradients.push_back({.name = "d_sinks",
+                         .axes = is_varlen(call) ? "heads" : "batch heads",
+                         .dtypes = {DType::kFloat32},
+                         .gradient_of = "sinks"});
   }
   for (OperandRule& result : results) {
     inputs.push_back(result);
@@ -179,8 +182,8 @@ Call forward_call(const Inputs& inputs, const Options& options) {
                                       {"kv_lengths", inputs.kv_lengths},
                                       {"q_segment_ids", inputs.q_segment_ids},
                                       {"kv_segment_ids", inputs.kv_segment_ids},
-{"q_offsets", inputs.q_offsets},
-{"kv_offsets", inputs.kv_offsets}});
+                                      {"q_offsets", inputs.q_offsets},
+                                      {"kv_offsets", inputs.kv_offsets}});
   const auto diagonal = [](auto value) {
     return static_cast<int>(value) == 0 ? Attribute(false) : spell(value, {"", "top_left", "bottom_right"});
   };

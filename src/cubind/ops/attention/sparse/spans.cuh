@@ -86,7 +86,8 @@ __global__ void __launch_bounds__(1024) order_offsets(const __grid_constant__ Pa
   if (lane_index() == 0) of_warps[threadIdx.x / 32] = highest;
   __syncthreads();
   highest = __reduce_max_sync(kWholeWarp, lane_index() < threadIdx.x / 32 ? of_warps[lane_index()] : 0);
-  for (int before = threadIdx.x - lane_index(); before < threadIdx.x; ++before) highest = max(highest, of_threads[before]);
+  for (int before = threadIdx.x - lane_index(); before < threadIdx.x; ++before)
+    highest = max(highest, of_threads[before]);
   for (int at = begin; at < end; ++at) {
     highest = max(highest, given[at]);
     ordered[at] = min(highest, length);
@@ -107,9 +108,8 @@ __device__ __forceinline__ Partners partners_by_id(const Params& params, const S
   const int id = Ids(params, stretch.batch, stretch.of_keys).ids[token];
   const Runs runs = other.runs_of(id);
   if (runs.count == 0 || (runs.count == 1 && other.ids[runs.end - 1] != id)) return {};
-  return {{other.length - runs.from_end, runs.end},
-          diagonal_shift(params, keys_of(params, stretch.batch)),
-          runs.count > 1};
+  return {
+      {other.length - runs.from_end, runs.end}, diagonal_shift(params, keys_of(params, stretch.batch)), runs.count > 1};
 }
 
 __device__ __forceinline__ Partners partners_by_offset(const Params& params, const Offsets& offsets,
@@ -150,7 +150,8 @@ __global__ void __launch_bounds__(kSpanThreads)
     span.begin = max(span.begin, tokens.begin);
     if (span.begin >= span.end) span = {kPastEveryToken, 0};
     if (token == stretch.first + 32 * half + lane_index()) {
-      segments.spans[int64_t{stretch.batch} * stretch.length + token] = {is_scattered ? ~span.begin : span.begin, span.end};
+      segments.spans[int64_t{stretch.batch} * stretch.length + token] = {is_scattered ? ~span.begin : span.begin,
+                                                                         span.end};
     }
     reach[half] = {span, span};
   }

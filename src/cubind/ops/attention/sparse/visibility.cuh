@@ -25,15 +25,17 @@ __device__ __forceinline__ Span real_keys(const Params& params, int batch, int k
           block * params.block + max(0, min(min(size, params.block), keys - block * params.block))};
 }
 
-/// Joins what `of_stretches` has for each kSegmentTokens of `tokens`, which are not empty.
+/// Joins what `of_stretches` has for each kSegmentTokens of `tokens`, which are not empty, and start a tile of
+/// kMostTokens.
 template <int kMostTokens, class Summary, class Join>
 __device__ __forceinline__ Summary summary_of(const Summary* of_stretches, int batch, int length, Span tokens,
                                               Join join) {
   const uint32_t first = batch * ceil_div(length, kSegmentTokens);
   const auto summary_at = [&](uint32_t token) { return __ldg(of_stretches + (first + token / kSegmentTokens)); };
   Summary summary = summary_at(tokens.begin);
+  constexpr bool kIsAligned = kMostTokens % kSegmentTokens == 0 || kSegmentTokens % kMostTokens == 0;
 #pragma unroll
-  for (int ahead = kSegmentTokens; ahead < kMostTokens; ahead += kSegmentTokens) {
+  for (int ahead = kSegmentTokens; ahead < kMostTokens + (kIsAligned ? 0 : kSegmentTokens); ahead += kSegmentTokens) {
     summary = join(summary, summary_at(min(tokens.begin + ahead, tokens.end - 1)));
   }
   return summary;
@@ -50,7 +52,8 @@ __device__ __forceinline__ Reach reach_of(const Segments& segments, int batch, i
   const auto join = [](int4 one, int4 other) {
     return int4{min(one.x, other.x), max(one.y, other.y), max(one.z, other.z), min(one.w, other.w)};
   };
-  const int4 reach = summary_of<kMostTokens>(reinterpret_cast<const int4*>(segments.reaches), batch, length, tokens, join);
+  const int4 reach =
+      summary_of<kMostTokens>(reinterpret_cast<const int4*>(segments.reaches), batch, length, tokens, join);
   return {{reach.x, reach.y}, {reach.z, reach.w}};
 }
 

@@ -96,7 +96,8 @@ std::vector<Sequence> HostProblem::sequences(int64_t entry) const {
   return all;
 }
 
-void HostProblem::for_each_share(Held held, int64_t head_count, int64_t len, const std::function<void(const Share&)>& task) const {
+void HostProblem::for_each_share(Held held, int64_t head_count, int64_t len,
+                                 const std::function<void(const Share&)>& task) const {
   std::vector<Share> tiles;
   for (int64_t entry = 0; entry < entries; ++entry) {
     for (const Sequence& sequence : sequences(entry)) {

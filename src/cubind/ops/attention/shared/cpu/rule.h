@@ -14,7 +14,8 @@ class HostRule {
         host_(host),
         entry_(entry),
         kv_block_sizes_(host.find<int32_t>("kv_block_sizes", entry)),
-        queries_(sequence.queries), keys_(sequence.keys) {
+        queries_(sequence.queries),
+        keys_(sequence.keys) {
     const Problem& problem = host.problem;
     const auto* length = host.find<int32_t>("kv_lengths", entry);
     if (length != nullptr) keys_.end = std::clamp<int64_t>(*length, 0, host.kv_len);
@@ -24,7 +25,9 @@ class HostRule {
   }
 
   [[nodiscard]] Range keys_in_reach(Range queries) const { return {queries.begin + lowest, queries.end + highest}; }
-  [[nodiscard]] Range queries_in_reach(Range keys) const { return queries_.within({keys.begin - highest, keys.end - lowest}); }
+  [[nodiscard]] Range queries_in_reach(Range keys) const {
+    return queries_.within({keys.begin - highest, keys.end - lowest});
+  }
 
   /// Leaves out padding and what lies past the length. With a mask, `keys` must lie in one block.
   [[nodiscard]] Range real(Range keys) const {

@@ -21,7 +21,8 @@ std::optional<BandConfig> fitting_config(const Problem& problem) {
   if (!problem.left || !problem.right || problem.has_mask() || call.has_input("kv_offsets")) return std::nullopt;
   if (!(max(problem.dim, problem.v_dim) <= 64).surely() || problem.kv_len.known() == 0) return std::nullopt;
   BandConfig config;
-  config.heads = static_cast<int>(std::gcd((problem.heads / problem.kv_heads).known().value_or(1), call.knob("x_heads", 8)));
+  config.heads =
+      static_cast<int>(std::gcd((problem.heads / problem.kv_heads).known().value_or(1), call.knob("x_heads", 8)));
   config.step_heads = std::min(config.heads, 4);
   const auto* keys = std::ranges::lower_bound(kStepKeys, *problem.left + *problem.right + config.step_tokens());
   if (keys == kStepKeys.end()) return std::nullopt;

@@ -73,7 +73,8 @@ class Band {
     smem_.ring.init(kWarpgroupThreads);
     const int kv_head = first_head_ / params_.group;
     smem_.keys_landed.arrive_expecting(sizeof(smem_.k));
-    load_box({smem_.k.at(0, 0), smem_.keys_landed}, maps_.k, 0, first_key_, kv_head, params_.entry_of(params_.k, batch_));
+    load_box({smem_.k.at(0, 0), smem_.keys_landed}, maps_.k, 0, first_key_, kv_head,
+             params_.entry_of(params_.k, batch_));
     load_queries(0, 0);
     smem_.values_landed.arrive_expecting(sizeof(smem_.v));
     load_box({&smem_.v, smem_.values_landed}, maps_.v, 0, first_key_, kv_head, params_.entry_of(params_.v, batch_));

@@ -22,8 +22,8 @@ class Tiler {
     choose_keys();
     t_.splits = p_.call.knob("forward_splits", 0) > 0 ? Expr(knob("forward_splits", 0)) : best_splits();
     const Condition one_wave = tiles(t_.warpgroups, t_.heads) * t_.splits <= pipelines();
-    const bool is_even = !p_.has_mask() && !p_.right && !p_.left && !p_.call.has_input("kv_lengths") &&
-                         !p_.call.has_input("q_segment_ids");
+    const bool is_even =
+        !p_.has_mask() && !p_.right && !p_.left && !p_.call.has_input("kv_lengths") && !p_.has_segments();
     const bool is_brief = (tiles(t_.warpgroups, t_.heads) * longest_steps() <= 128 * pipelines()).surely();
     t_.deals_tasks = knob("forward_deal", one_wave.surely() || (is_even && is_brief) ? 1 : 0) != 0;
     return t_;
@@ -54,7 +54,7 @@ class Tiler {
     if (p_.has_mask() && !share_lists) return "each head has a mask of its own";
     if (tokens % 16 == 0) return {};
     if (warpgroups == 3) return "three warpgroups take at most 4";
-    return p_.call.has_input("q_segment_ids") ? "segment_ids need 16 queries of each head in a tile" : "";
+    return p_.has_segments() ? "segment_ids and q_offsets need 16 queries of each head in a tile" : "";
   }
 
   /// Of a KV head. The heads of a shard are not known, but few models have more than 8 to a KV head.
@@ -147,7 +147,7 @@ bool has_many_rules(const Problem& problem) {
   const Call& call = problem.call;
   const std::array rules = {problem.left.has_value(), problem.right.has_value(), call.has_input("kv_lengths"),
                             call.has_input("kv_block_sizes")};
-  return call.has_input("q_segment_ids") || std::ranges::count(rules, true) > 1;
+  return problem.has_segments() || std::ranges::count(rules, true) > 1;
 }
 
 ForwardTiling tile_forward(const Problem& problem, const DeviceInfo& gpu) { return Tiler(problem, gpu).choose(); }
