@@ -9,6 +9,7 @@ namespace cubind::attention {
 
 /// A last tile of at most this many queries is multiplied as a narrow one.
 inline constexpr int kFewQueries = 16;
+inline constexpr bool kHasSlope = Rule{}.has_slope();
 
 /// A template, so that `if constexpr` may drop the member that ShortSmem lacks with one warpgroup.
 template <class Smem>
@@ -89,25 +90,27 @@ class ShortMath {
       };
       // `scores` goes on as the slope of each weight by its score.
       uint32_t weights[kQueries / 4];
-      const auto weigh = [&](int i) {
+#pragma unroll
+      for (int i = 0; i < kQueries / 4; ++i) {
         const float2 lse = pair_in(smem_.lse[slot], i);
         const float left = fast_exp2(fmaf(scores[2 * i], params_.rule.exp2_scale, -lse.x));
         const float right = fast_exp2(fmaf(scores[2 * i + 1], params_.rule.exp2_scale, -lse.y));
-        weights[i] = Element::pack(left, right);
+        if (kHasSlope) weights[i] = Element::pack(left, right);
         scores[2 * i] = left * params_.rule.slope(scores[2 * i]);
         scores[2 * i + 1] = right * params_.rule.slope(scores[2 * i + 1]);
-      };
-#pragma unroll
-      for (int i = 0; i < kQueries / 4; ++i) weigh(i);
-      start_product<Element, kQueries, true>(dv_[own], weights, columns_of(smem_.d_out[slot]));
-      await_products<1>(d_weights);
+      }
+      pin(scores);
+      keep_before_wait(scores[kQueries / 2 - 1]);
+      await_products<0>(d_weights);
       uint32_t d_scores[kQueries / 4];
 #pragma unroll
       for (int i = 0; i < kQueries / 4; ++i) {
         const float2 start = pair_in(smem_.minus_delta[slot], i);
+        if (!kHasSlope) weights[i] = Element::pack(scores[2 * i], scores[2 * i + 1]);
         d_scores[i] = Element::pack(scores[2 * i] * (d_weights[2 * i] + start.x),
                                     scores[2 * i + 1] * (d_weights[2 * i + 1] + start.y));
       }
+      start_product<Element, kQueries, true>(dv_[own], weights, columns_of(smem_.d_out[slot]));
       // Until then another warp may be multiplying those of the step before.
       if (own == 0) wait_for_turn(barrier(), kWarpgroupThreads);
       store_fragment(smem_.d_scores[warpgroup_], own * kFragmentRows, 0, d_scores);
