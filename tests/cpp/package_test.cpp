@@ -177,6 +177,23 @@ TEST(TypedEntries, AttentionTakesItsOptions) {
   EXPECT_EQ(backward.outputs().size(), 3);
 }
 
+TEST(TypedEntries, AttentionTakesOffsets) {
+  const std::array<int64_t, 3> shape = {4, 1, 1};
+  const std::array<int64_t, 2> lse_shape = {1, 4};
+  const std::array<int64_t, 1> offsets_shape = {3};
+  std::array<float, 4> values = {1, 2, 4, 8};
+  std::array<int32_t, 3> starts = {0, 1, 3};
+  std::array<float, 4> out{};
+  std::array<float, 4> lse{};
+  const Tensor x{values.data(), DType::kFloat32, shape};
+  const Tensor offsets{starts.data(), DType::kInt32, offsets_shape};
+  const attention::Inputs inputs{.q = x.spec(), .k = x.spec(), .v = x.spec(), .q_offsets = offsets.spec()};
+  attention::forward(inputs, {.causal = attention::Causal::kTopLeft, .scale = 0})
+      .run_on_cpu({x, x, x, offsets, {out.data(), x.dtype, shape}, {lse.data(), x.dtype, lse_shape}});
+  EXPECT_EQ(out, (std::array<float, 4>{1, 2, 3, 0}));
+  EXPECT_EQ(attention::backward(inputs).outputs().size(), 3);
+}
+
 TEST(TypedEntries, PagedAttentionTakesItsOptions) {
   const std::array<int64_t, 4> q_shape = {1, 1, 1, 1};
   const std::array<int64_t, 4> pages_shape = {2, 2, 1, 1};

@@ -9,6 +9,7 @@ import numpy as np
 
 import cubind as cb
 from tests.ops.attention import cases as attention_cases
+from tests.ops.attention.range_cases import varlen_case
 from tests.ops.cast.checks import WIDE_TYPES, check_dequantize, check_quantize, random_quantized, random_values
 from tests.ops.cast.fused_checks import check_activation, check_norm, normal
 from tests.ops.matmul.checks import Factor, assert_product, assert_projection, exact_inputs, project
@@ -70,6 +71,10 @@ def attention(backend, seed, backward=True, config=None, **choices):
     attention_cases.check(case, backward, backend=backend, config=config)
 
 
+def sequences(backend, seed, backward=True, **options):
+    attention_cases.check(varlen_case(seed, 64, tokens=400, deterministic=False, **options), backward, backend=backend)
+
+
 def both_gradients(backend, dtype, dim):
     for deterministic in (False, True):
         sizes = {"heads": (1, 1), "q_len": 70, "kv_len": 90}
@@ -92,7 +97,9 @@ def portable(name, kernels, check, **keywords):
 
 EVERY_RULE = {"segments": "pair", "sinks": True, "wild": True, "kv_lengths": True, "padding": (1,), "batch": 2}
 LISTS = "sort_entries scan_counts"
-RULES = "find_segment_ranges sum_d_sinks"
+RULES = "find_runs find_spans sum_d_sinks"
+OFFSETS = "order_offsets find_spans"
+BAND = {"window": (127, 0), "kv_lengths": True}
 FORWARD_AND_KEYS = "forward schedule_columns prepare_rows backward_keys"
 PORTABLE = "portable_forward prepare_rows portable_backward_keys round_dq"
 MANY_GROUPS = np.arange(-1, 39, dtype=np.int32) % 4
@@ -141,6 +148,8 @@ CASES = [
         dtype="float16",
     ),
     tuned("wide_attention", HOPPER, "forward", attention, seed=3, dim=256, backward=False),
+    tuned("band", HOPPER, "forward_band", attention, seed=4, dim=64, heads=(8, 1), backward=False, **BAND),
+    tuned("band_in_sequences", HOPPER, f"{OFFSETS} forward_band", sequences, seed=2, backward=False, window=(64, 64)),
     tuned("paged_in_clusters", HOPPER, "attend_split", paged, config={"splits": 2}),
     tuned("paged_alone", ARCHS, "attend_split", paged, config={"splits": 1}),
     tuned("paged_stream_k", ARCHS, "attend_stream_k merge_stream_k", paged, config={"splits": 0}),
@@ -148,6 +157,7 @@ CASES = [
     portable("matmul", "matmul", matmul, m=131, n=70, k=160),
     portable("colwise_matmul", "matmul", matmul, m=131, n=70, k=75, direction="colwise"),
     portable("projection", "project_bf16 project_mxfp8", projections),
+    portable("sequences", f"{OFFSETS} {PORTABLE}", sequences, seed=5, sinks=None),
     portable("sparse_attention", f"{PORTABLE} {LISTS} {RULES}", attention, seed=1, dim=64, block_size=64, **EVERY_RULE),
 ]
 for dtype in WIDE_TYPES:

@@ -86,11 +86,10 @@ def test_one_exported_program_serves_any_number_of_tokens_and_sequences(device):
 def test_pytorch(device):
     import torch
 
-    place = "cuda" if jax.default_backend() == "gpu" else "cpu"
     for case in small_case(), small_case(1, [0, 5, 140, 200]):
-        q, k, v, d_out = (torch.tensor(x.astype(np.float32), device=place).bfloat16() for x in operands(case)[:4])
+        q, k, v, d_out = (torch.tensor(x.astype(np.float32), device=device).bfloat16() for x in operands(case)[:4])
         inputs = [x.requires_grad_() for x in (q, k, v)]
-        out = cb.attention(*inputs, q_offsets=torch.tensor(case.options["q_offsets"], device=place), causal=True)
+        out = cb.attention(*inputs, q_offsets=torch.tensor(case.options["q_offsets"], device=device), causal=True)
         found = zip(("out", "dq", "dk", "dv"), (out, *torch.autograd.grad(out, inputs, d_out)), strict=True)
         assert_accurate(case, {name: x.detach().float().cpu().numpy().astype("bfloat16") for name, x in found})
 

@@ -62,6 +62,18 @@ def assert_close(actual, expected):
     assert_allclose(d_sinks, wanted_d_sinks, rtol=1e-4, atol=1e-3)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_heads_of_sequences_by_offsets_need_no_communication(kind):
+    def attend_by_offsets(q, k, v, sinks):
+        return cb.attention(q, k, v, q_offsets=np.array([0, 50, 120]), causal=True, sinks=sinks, return_lse=True)
+
+    mesh, (*tokens, sinks) = make_mesh(kind, model=4), make_inputs()[:4]
+    placed = [*(place(mesh, x[0], None, "model") for x in tokens), place(mesh, sinks, "model")]
+    results, communication = run(with_gradients(attend_by_offsets), *placed)
+    assert not communication
+    assert_close(results, with_gradients(attend_by_offsets)(*(x[0] for x in tokens), sinks))
+
+
 @pytest.mark.parametrize(
     ("kind", "layout", "mask_batch", "mask_heads"),
     [("auto", "bshd", None, 8), ("auto", "bhsd", 1, 1), ("explicit", "bhsd", 1, 4), ("explicit", "bshd", None, 1)],
