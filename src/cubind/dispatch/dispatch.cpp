@@ -77,9 +77,8 @@ Plan empty_plan(const Call& call) {
 }
 
 bool all_outputs_empty(const Plan& plan) {
-  return std::ranges::all_of(plan.buffers(), [](const Buffer& buffer) {
-    return buffer.role != Buffer::Role::kOutput || buffer.size().is(0);
-  });
+  return std::ranges::all_of(
+      plan.buffers(), [](const Buffer& buffer) { return buffer.role != Buffer::Role::kOutput || buffer.size().is(0); });
 }
 
 Call with_config(Call call, const KnobValues& config) {

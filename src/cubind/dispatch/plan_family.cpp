@@ -104,8 +104,8 @@ struct PlanFamily::Pattern {
     auto values = trace->replay(numbers);
     if (!values) return std::nullopt;
     Member member = allocations.evaluate(inputs, {.sm_count = sm_count, .traced = *values});
-    member.executable =
-        std::make_shared<const Executable>(executable, std::make_shared<const std::vector<int64_t>>(std::move(*values)));
+    member.executable = std::make_shared<const Executable>(
+        executable, std::make_shared<const std::vector<int64_t>>(std::move(*values)));
     return member;
   }
 };

@@ -15,7 +15,7 @@ struct Expr::Node {
   Expr left;
   Expr right;
   int depth;
-  int nodes;  ///< Counted as a tree, which is how it is evaluated and stored.
+  int nodes;                     ///< Counted as a tree, which is how it is evaluated and stored.
   std::shared_ptr<Trace> trace;  ///< For kTraced, whose operands are its term and whether that is a truth value.
 };
 
@@ -138,7 +138,9 @@ Expr Expr::traced(std::shared_ptr<Trace> trace, int term, int64_t value) {
   return expr;
 }
 
-Trace* Expr::open_trace() const { return node_ && node_->trace && node_->trace->is_open_ ? node_->trace.get() : nullptr; }
+Trace* Expr::open_trace() const {
+  return node_ && node_->trace && node_->trace->is_open_ ? node_->trace.get() : nullptr;
+}
 
 Expr Expr::settled() const {
   Trace* trace = open_trace();

@@ -86,7 +86,7 @@ class Expr {
   [[nodiscard]] Expr settled() const;
   [[nodiscard]] bool is_truth_value() const;
 
-  int64_t value_ = 0;  ///< Of a constant, or of a traced size while it was traced.
+  int64_t value_ = 0;                 ///< Of a constant, or of a traced size while it was traced.
   std::shared_ptr<const Node> node_;  ///< Null for a constant.
 };
 

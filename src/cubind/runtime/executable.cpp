@@ -66,7 +66,8 @@ std::optional<std::vector<std::vector<int64_t>>> known_shapes(const Plan& plan) 
 
 }  // namespace
 
-Executable::Executable(Plan plan, int sm_limit) : plan_(std::make_shared<const Plan>(std::move(plan))), sm_limit_(sm_limit) {
+Executable::Executable(Plan plan, int sm_limit)
+    : plan_(std::make_shared<const Plan>(std::move(plan))), sm_limit_(sm_limit) {
   for (const Plan& alternative : plan_->alternatives()) {
     alternatives_.push_back(std::make_shared<const Executable>(alternative, sm_limit));
   }

@@ -17,7 +17,8 @@ void check_operand_count(const Plan& plan, size_t count) {
   }
 }
 
-std::vector<Spec> specs_for(const Plan& plan, Buffer::Role role, int sm_count, std::span<const Tensor> inputs, std::span<const int64_t> traced) {
+std::vector<Spec> specs_for(const Plan& plan, Buffer::Role role, int sm_count, std::span<const Tensor> inputs,
+                            std::span<const int64_t> traced) {
   if (const size_t count = count_of(plan, Buffer::Role::kInput); inputs.size() != count) {
     throw InvalidArgument(plan.name(), " takes ", count, " inputs, but got ", inputs.size());
   }

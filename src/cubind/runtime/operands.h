@@ -12,6 +12,6 @@ void check_operand_count(const Plan& plan, size_t count);
 
 /// The buffers of one role, with the sizes that they have for these inputs.
 std::vector<Spec> specs_for(const Plan& plan, Buffer::Role role, int sm_count, std::span<const Tensor> inputs,
- std::span<const int64_t> traced = {});
+                            std::span<const int64_t> traced = {});
 
 }  // namespace cubind

@@ -86,7 +86,8 @@ class Repeats {
     }
     StackVector<PyObject*> inputs;
     for (const size_t at : entry.order) inputs->push_back(key.tensors()[at]);
-    nb::object outputs = nb::steal(PyObject_Vectorcall(entry.differentiate.ptr(), inputs->data(), inputs->size(), nullptr));
+    nb::object outputs =
+        nb::steal(PyObject_Vectorcall(entry.differentiate.ptr(), inputs->data(), inputs->size(), nullptr));
     if (!outputs.is_valid()) throw nb::python_error();
     return as_tuple ? outputs : nb::borrow(items_of(outputs).front());
   }

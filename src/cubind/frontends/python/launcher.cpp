@@ -45,11 +45,11 @@ nb::object tuple_of(std::span<const int64_t> values) {
 
 Launcher::Launcher(nb::object framework, nb::handle work, int device, const Iterable<Spec>& inputs,
                    const Iterable<Spec>& outputs, std::vector<int64_t> scratch_bytes, Allocator allocator)
-    : Launcher(std::move(framework),
-               with_code(work, {.inputs = dense(inputs),
-                                .outputs = dense(outputs),
-                                .scratch_bytes = std::move(scratch_bytes)}),
-               device, std::move(allocator)) {
+    : Launcher(
+          std::move(framework),
+          with_code(work,
+                    {.inputs = dense(inputs), .outputs = dense(outputs), .scratch_bytes = std::move(scratch_bytes)}),
+          device, std::move(allocator)) {
   if (nb::isinstance<Call>(work)) call_ = nb::cast<Call>(work);
 }
 
@@ -66,10 +66,10 @@ Launcher::Launcher(nb::object framework, PlanFamily::Member work, int device, Al
                          : item_bytes(dtype);
     // A lazy negation is the imaginary part of a lazy conjugate, and so has gaps unless it is a single element.
     const bool is_complex = dtype == DType::kComplex64 || dtype == DType::kComplex128;
-    Input& input = inputs_.emplace_back(
-        Input{.alignment_mask = static_cast<uintptr_t>(alignment_bytes - 1),
-              .may_be_lazy = is_complex || std::ranges::count(shape, 1) == std::ssize(shape),
-              .extent = strides.empty() ? 0 : 1});
+    Input& input =
+        inputs_.emplace_back(Input{.alignment_mask = static_cast<uintptr_t>(alignment_bytes - 1),
+                                   .may_be_lazy = is_complex || std::ranges::count(shape, 1) == std::ssize(shape),
+                                   .extent = strides.empty() ? 0 : 1});
     for (size_t axis = 0; axis < strides.size(); ++axis) input.extent += (shape[axis] - 1) * strides[axis];
   }
   for (const Arrangement& output : work_.outputs) output_arguments_.push_back(arguments_for(output));

@@ -50,7 +50,7 @@ class Loader {
       : q_tile_(q_tile), keys_(keys), share_(share) {
     const Params& params = q_tile.params;
     const int64_t offset_bytes = lane_index() / kRowLanes * params.token_bytes + lane_index() % kRowLanes * 16 +
-                                  params.groups_per_kv_head.quotient(q_tile.group) * params.kv_head_bytes;
+                                 params.groups_per_kv_head.quotient(q_tile.group) * params.kv_head_bytes;
     k_ = reinterpret_cast<const char*>(q_tile.of(params.k_pages)) + offset_bytes;
     v_ = reinterpret_cast<const char*>(q_tile.of(params.v_pages)) + offset_bytes;
     look_up();

@@ -16,7 +16,8 @@ inline constexpr int kMostHeld = 128;
 /// A step's code is from 0 up, and its lowest bit is its Coverage.
 __device__ __forceinline__ bool is_partial(int code) { return (code & kPartial) != 0; }
 
-__device__ __forceinline__ Source source_of(const Params& params, const RowInput& input, int width, int batch, int head) {
+__device__ __forceinline__ Source source_of(const Params& params, const RowInput& input, int width, int batch,
+                                            int head) {
   return {input.data + input.strides.offset(params.entry_of(input, batch), head, 0), input.strides.token, width};
 }
 
@@ -25,14 +26,12 @@ enum Product : int { kOfScores, kOfValues };
 
 __device__ __forceinline__ Source query_source(const Params& params, int product, int batch, int head) {
   const bool is_q = product == kOfScores;
-  return source_of(params, is_q ? params.q : params.d_out,
-                   is_q ? params.dim : params.v_dim, batch, head);
+  return source_of(params, is_q ? params.q : params.d_out, is_q ? params.dim : params.v_dim, batch, head);
 }
 
 __device__ __forceinline__ Source key_source(const Params& params, int product, int batch, int kv_head) {
   const bool is_k = product == kOfScores;
-  return source_of(params, is_k ? params.k : params.v,
-                   is_k ? params.dim : params.v_dim, batch, kv_head);
+  return source_of(params, is_k ? params.k : params.v, is_k ? params.dim : params.v_dim, batch, kv_head);
 }
 
 /// The real keys among `count` from `first`, which lie in one block.
@@ -64,7 +63,7 @@ struct RowTask {
       blocks = list.blocks;
       steps = {0, list.count * (params.block / kStep)};
     } else {
-      const Span reach = params.rule.keys_in_reach(held, shift, keys);
+      const Span reach = keys_in_reach<kMostHeld>(params, batch, held, shift, keys);
       steps = {reach.begin / kStep, ceil_div(reach.end, kStep)};
     }
     streamed[kOfScores] = key_source(params, kOfScores, batch, head / params.group);

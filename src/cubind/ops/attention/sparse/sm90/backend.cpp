@@ -3,6 +3,7 @@
 #include "cubind/jit/tuned_launches.h"
 #include "cubind/ops/attention/sparse/backends.h"
 #include "cubind/ops/attention/sparse/planner.h"
+#include "cubind/ops/attention/sparse/sm90/band.h"
 #include "cubind/ops/attention/sparse/sm90/config.h"
 
 namespace cubind::attention {
@@ -13,10 +14,11 @@ class Sm90Planner final : public Planner {
   /// The backward pass has blocks of its own, but checks the forward pass's knobs too.
   Sm90Planner(const Call& call, Arch arch, Plan& plan, const ForwardTiling& tiling, int dense_block)
       : Planner(call, plan, dense_block), arch_(arch), config_(make_config(problem(), tiling)) {
-    find_segment_ranges();
+    find_spans();
   }
 
   void add_forward() {
+    if (const std::optional<BandConfig> band = band_config(problem())) return add_band(*band);
     const Problem& p = problem();
     const Expr& splits = config_.forward.splits;
     const bool may_split = !splits.is(1);
@@ -73,6 +75,20 @@ class Sm90Planner final : public Planner {
     Expr most_tasks;
   };
 
+  void add_band(const BandConfig& band) {
+    const Problem& p = problem();
+    Fields<TensorMaps> maps;
+    maps.set(maps->q, tensor_map("q", p.heads, p.q_len, band.step_tokens(), false, band.step_heads))
+        .set(maps->k, tensor_map("k", p.kv_heads, p.kv_len, band.held_keys(), false))
+        .set(maps->v, tensor_map("v", p.kv_heads, p.kv_len, band.held_keys(), false))
+        .clear(maps->d_out);
+    launch("sm90/band", "forward_band", batch() * (p.heads / band.heads) * ceil_div(p.q_len, band.tokens), 128,
+           {maps, params(), plan().buffer("out"), plan().buffer("lse")});
+    pending_.back().launch.smem_bytes = band.smem_bytes();
+    pending_.back().constants.push_back(band.constants());
+    finish();
+  }
+
   void prepare_rows(const Argument& statistics, const Argument& dq_sums) {
     launch("sm90/rowwise", "prepare_rows", row_tiles(), 256, {params(), statistics, dq_sums});
   }
@@ -84,8 +100,12 @@ class Sm90Planner final : public Planner {
         .set(gradients->dk, plan().buffer("dk"))
         .set(gradients->dv, plan().buffer("dv"));
     launch("sm90/short", "backward_short", min(ceil_div(batch() * p.kv_heads, config.pipelines()), Expr::sm_count()),
-           config.threads(), {tensor_maps(64, 64), tensor_map("out", p.heads, p.q_len, 64, false), params(), gradients});
-    configure_last(config, Constants("Config").set("key_tiles", config.key_tiles).set("key_slots", config.key_slots).set("narrow", p.call.knob("x_narrow", 1)));
+           config.threads(),
+           {tensor_maps(64, 64), tensor_map("out", p.heads, p.q_len, 64, false), params(), gradients});
+    configure_last(config, Constants("Config")
+                               .set("key_tiles", config.key_tiles)
+                               .set("key_slots", config.key_slots)
+                               .set("narrow", p.call.knob("x_narrow", 1)));
     if (plan().find("d_sinks") != nullptr) {
       const Argument statistics = add_statistics();
       prepare_rows(statistics, nullptr);
@@ -127,8 +147,12 @@ class Sm90Planner final : public Planner {
         .set(gradients->dq_sums, plan().find("dq_sums"))
         .set(gradients->pieces, pieces);
     launch_persistent("sm90/dkv", "backward_keys", keys,
-                      Constants("Config").set("tile_q", keys.tile_q).set("dq_path", keys.dq_path).set("order", p.call.knob("x_order", 0)).set("prefetch", p.call.knob("x_prefetch", 1)), keys.tile_q, queue,
-                      {columns, statistics, gradients});
+                      Constants("Config")
+                          .set("tile_q", keys.tile_q)
+                          .set("dq_path", keys.dq_path)
+                          .set("order", p.call.knob("x_order", 0))
+                          .set("prefetch", p.call.knob("x_prefetch", 1)),
+                      keys.tile_q, queue, {columns, statistics, gradients});
     if (slots.is(0)) return {};
     return {params(), queue.argument, gradients};
   }
@@ -189,7 +213,7 @@ class Sm90Planner final : public Planner {
     std::vector constants = {geometry().constants()};
     constants.front().set("is_bf16", problem().dtype == DType::kBfloat16).set("tile_dim", config_.dim);
     // These files read no other option, so one compilation of them serves all.
-    if (!file.ends_with("rowwise") && file != "transpose" && file != "sm90/start_queue") {
+    if (!file.ends_with("rowwise") && file != "transpose" && file != "spans" && file != "sm90/start_queue") {
       constants.insert(constants.end(), {features().constants(), plan_rule(problem()).constants});
     }
     pending_.push_back({.header = concat("cubind/ops/attention/sparse/", file, ".cuh"),
@@ -228,13 +252,12 @@ class Sm90Planner final : public Planner {
     const Expr dim = p.call.input(name).shape.back();
     const auto [batch_stride, head_stride, token_stride] = row_strides(name);
     const Expr token_bytes = 2 * token_stride;
-    TensorMap map{
-        .base = pointer_to(plan().buffer(name)),
-        .shape = {product(batch_shape_of(p.call, name)), heads, length, dim},
-        .strides_bytes = {2 * batch_stride, 2 * head_stride, token_bytes},
-        .box = {1, box_heads, box_tokens, 64},
-        .swizzle_bytes = 128,
-        .overhangs = by_block};
+    TensorMap map{.base = pointer_to(plan().buffer(name)),
+                  .shape = {product(batch_shape_of(p.call, name)), heads, length, dim},
+                  .strides_bytes = {2 * batch_stride, 2 * head_stride, token_bytes},
+                  .box = {1, box_heads, box_tokens, 64},
+                  .swizzle_bytes = 128,
+                  .overhangs = by_block};
     if (by_block) {
       map.shape[2] = box_tokens;
       map.shape.insert(map.shape.begin() + 2, ceil_div(length, box_tokens));
@@ -253,7 +276,8 @@ class Sm90Planner final : public Planner {
       if (!p.call.has_input(name) || length.is(0)) {
         maps.clear(field);
       } else {
-        maps.set(field, tensor_map(name, heads, length, by_block ? tile_kv : tile_q, by_block, by_block ? 1 : tile_heads));
+        maps.set(field,
+                 tensor_map(name, heads, length, by_block ? tile_kv : tile_q, by_block, by_block ? 1 : tile_heads));
       }
     };
     set_map(maps->q, "q", p.heads, p.q_len, false);

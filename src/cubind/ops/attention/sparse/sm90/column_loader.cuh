@@ -97,6 +97,7 @@ class ColumnLoader {
     const int shift = diagonal_shift(params_, keys);
     const Span real = real_keys(params_, batch, keys, block);
     const ColumnList list = column_list(params_, columns, batch, kv_head, block, real, shift);
+    if (params_.has_segments) key_side(params_, batch, real.begin).prefetch_spans(kBlock);
     const uint32_t length = list.entries.end - list.entries.begin;
     const uint32_t q_tiles = ceil_div(params_.q_len, kBlock) * kStepsPerBlock;
     Walk walk(task.begin * kStepsPerBlock, task.end * kStepsPerBlock);
@@ -114,8 +115,8 @@ class ColumnLoader {
     };
 
     int code = walk.next(classify);
-    const ColumnTask column = {code < 0 ? Status::kEmpty : Status::kBusy, batch, kv_head, block,
-                               kBlock - (real.end - real.begin), shift, task.slot};
+    const ColumnTask column = {code < 0 ? Status::kEmpty : Status::kBusy, batch, kv_head,  block,
+                               kBlock - (real.end - real.begin),          shift, task.slot};
     if (code < 0 || !Config::prefetch) send_task(column);
     if (code >= 0 && Config::prefetch) prefetch(column);
 #pragma unroll 1

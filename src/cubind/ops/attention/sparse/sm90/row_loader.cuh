@@ -125,7 +125,8 @@ class RowLoader {
     const int shift = diagonal_shift(params_, keys);
     const int first_query = place.tile * kTileTokens - rows_before_start(params_);
     const Span queries = {max(first_query, 0), min(first_query + kTileTokens, params_.q_len)};
-    const Span reach = params_.rule.keys_in_reach(queries, shift, keys);
+    const Span reach = keys_in_reach<kTileTokens>(params_, batch, queries, shift, keys);
+    if (params_.has_segments) query_side(params_, batch, queries.begin).prefetch_spans(kTileTokens);
     const RowList list = kHasMask ? row_list(params_, batch, head, first_query / kBlock) : RowList{};
     const Span entries = kHasMask ? Span{0, list.count} : Span{reach.begin / kBlock, ceil_div(reach.end, kBlock)};
     const Span share = share_of(entries, place.split, splits);

@@ -20,7 +20,8 @@ int best_columns(const Product& problem, int cluster, const DeviceInfo& gpu) {
     const Expr tiles = problem.batch * ceil_div(problem.m, kTileRows * cluster) * ceil_div(problem.n, columns);
     return (ceil_div(tiles * cluster, gpu.sm_count) * (columns + 48)).known_or(0);
   };
-  return std::ranges::min({256, 192, 128}, [](const Expr& one, const Expr& other) { return (one < other).surely(); }, cost);
+  return std::ranges::min(
+      {256, 192, 128}, [](const Expr& one, const Expr& other) { return (one < other).surely(); }, cost);
 }
 
 }  // namespace
