@@ -35,6 +35,16 @@ class Adapter:
         """`function` of arrays, with a gradient in the convention of `jax.custom_vjp`."""
         return function
 
+    def repeater(
+        self, launch: watching.Launch, output_count: int, saved: Sequence[int], backward: Callable[..., Any]
+    ) -> Callable[..., tuple[Array, ...]] | None:
+        """Makes `Launch.differentiate`, of its first outputs. `saved` places the residuals among inputs and outputs."""
+        return None
+
+    def named(self, arrays: list[Array], name: str) -> list[Array]:
+        """The arrays under a name by which a policy of rematerialization can keep them."""
+        return arrays
+
     def may_differentiate(self, leaves: Sequence[Any]) -> bool:
         """False if no gradient of these arrays can be asked for."""
         return False

@@ -51,6 +51,8 @@ class Case:
     rounds: int = 7
     on_host: bool = False
     """It times the CPU, so it waits until every job is done."""
+    group: str = ""
+    """The cases of a suite that share one are summed up at the end of a run."""
 
 
 def ours(

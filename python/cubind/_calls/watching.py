@@ -12,9 +12,25 @@ from cubind._calls.invocation import Invocation
 
 Value = TypeVar("Value")
 Call: TypeAlias = tuple[Invocation, list[Spec]]
-Launch: TypeAlias = tuple[_core.Launcher, tuple[Array, ...], tuple[Array, ...]]
 Runner: TypeAlias = Callable[[Invocation, Any], list[Array]]
 """Runs an op on a tuple of the framework's arrays, as the framework would have."""
+
+
+@dataclasses.dataclass(eq=False)
+class Launch:
+    launcher: _core.Launcher | _core.LauncherFamily
+    inputs: tuple[Array, ...]
+    outputs: tuple[Array, ...]
+    differentiate: Callable[..., tuple[Array, ...]] | None = None
+    """Repeats it on other inputs, with its gradient."""
+
+
+@dataclasses.dataclass(eq=False)
+class Lesson:
+    """What one eager call came down to, so that it can be repeated without Python."""
+
+    launches: list[Launch] = dataclasses.field(default_factory=list)
+    reads_sizes: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -32,8 +48,8 @@ watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
 planned: ContextVar[list[Call] | None] = ContextVar("planned", default=None)
 """While there is a list, calls are only added to it, and Specs may stand for arrays."""
 
-launches: ContextVar[list[Launch] | None] = ContextVar("launches", default=None)
-"""An eager adapter adds its launcher, inputs and outputs here, so that the call can be repeated without Python."""
+lesson: ContextVar[Lesson | None] = ContextVar("lesson", default=None)
+"""An eager adapter adds its launches here."""
 
 by_reference: ContextVar[dict[str, bool] | None] = ContextVar("by_reference", default=None)
 """While there is a dict, a user's op is its reference. One with a gradient rule notes here whether it has one."""
@@ -61,8 +77,14 @@ def offer(run: Runner, invocation: Invocation, inputs: Sequence[Array]) -> list[
     if (current := watcher.get()) is None:
         return run(invocation, inputs)
     # What the watcher runs is its own, and must not be remembered as the way to repeat the caller's call.
-    with setting(watcher, None), setting(launches, None):
+    with setting(watcher, None), setting(lesson, None):
         return current.on_call(run, invocation, inputs)
+
+
+def note_sizes_read() -> None:
+    """Python has acted on the sizes of this call's arrays, so it has to see a call with other sizes too."""
+    if (current := lesson.get()) is not None:
+        current.reads_sizes = True
 
 
 def announce_cpu_call(invocation: Invocation, inputs: Sequence[Spec]) -> None:

@@ -8,7 +8,7 @@ import typer
 from rich.table import Table
 
 from cubind import Error, InvalidArgument
-from cubind._bench import chart, report, runner, suites
+from cubind._bench import chart, report, runner, suites, summary
 from cubind._bench.case import OURS, Options
 from cubind._cli.output import console, table
 
@@ -64,10 +64,15 @@ def bench(
         chart.check(chart_path, (f"{suite}/{case.name}" for suite, case in cases))
     results = report.Report(json, options)
     out.print(results.headline())
-    for result in runner.run(cases, options):
+    groups: dict[str, list[report.CaseResult]] = {}
+    for result, (suite, case) in zip(runner.run(cases, options), cases, strict=True):
         results.add(result)
         _show(result)
+        if case.group:
+            groups.setdefault(f"{suite}/{case.group}", []).append(result)
     results.finish()
+    for line in summary.lines(groups):
+        out.print(f"\n{line}")
     if chart_path:
         chart.save(results.cases, results.device(), chart_path)
     if failed := [result.name for result in results.cases if result.ours_failed()]:

@@ -18,7 +18,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def entry(function: Function) -> Function:
-    """Decorates a public function whose work depends only on its arrays' specs and its other arguments."""
+    """Decorates a public function whose work depends only on its arrays' specs and its other arguments.
+
+    A library op's call is repeated for any sizes, unless the function calls `watching.note_sizes_read`.
+    """
     repeats = _core.Repeats()
     handle = handles.register(function)
 
@@ -50,19 +53,20 @@ def call_and_remember(
     repeats: _core.Repeats, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     """If the call is one eager launch on its own arguments, `repeats` learns to do the same without `function`."""
-    seen: list[watching.Launch] = []
-    token = watching.launches.set(seen)
+    lesson = watching.Lesson()
+    token = watching.lesson.set(lesson)
     try:
         result = function(*args, **kwargs)
     finally:
-        watching.launches.reset(token)
-    if len(seen) == 1:
-        launcher, inputs, outputs = seen[0]
+        watching.lesson.reset(token)
+    if len(lesson.launches) == 1:
+        (launch,) = lesson.launches
+        outputs = launch.outputs
         try:
             pack = None if result is outputs[0] else _packer(result, [id(output) for output in outputs])
         except ValueError:
             return result
-        repeats.remember(args, kwargs, launcher, inputs, pack)
+        repeats.remember(args, kwargs, launch.launcher, launch.inputs, pack, launch.differentiate, not lesson.reads_sizes)
     return result
 
 

@@ -14,9 +14,11 @@ from cubind._adapters import frameworks
 from cubind._adapters.adapter import Adapter
 from cubind._base.errors import InvalidArgument
 from cubind._base.spec import Array, Spec, to_core
+from cubind._calls import watching
 from cubind._calls.attributes import Attributes
 from cubind._calls.invocation import Invocation
 from cubind._calls.knobs import ChosenConfig, Config, Knobs
+from cubind._op.entry import call_and_remember
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +38,7 @@ class LibraryOp:
         """Gives the outputs in the op's order. Operands and attributes that are None are left out."""
         arrays = given(operands)
         adapter = frameworks.adapter_for(self.name, arrays)
-        return adapter.call(self.invocation(tuple(arrays), attributes, backend, config), list(arrays.values()))
+        return _run(adapter, self.invocation(tuple(arrays), attributes, backend, config), list(arrays.values()))
 
     def with_gradient(
         self,
@@ -83,23 +85,47 @@ def _differentiable(adapter: Adapter, call: _LibraryInvocation, output_count: in
     names = call.operand_names
     name, taken, results, summed_axes = call.cpu_call([Spec((), "float32")] * len(names)).gradient(output_count)
     backward_call = dataclasses.replace(call, op=dataclasses.replace(call.op, name=name), operand_names=tuple(taken))
-    saved = taken[:-output_count]
+    saved = [(*names, *results).index(name) for name in taken[:-output_count]]
+    sources = [list(summed_axes).index(name) if name in summed_axes else None for name in names]
+    may_vary = "deterministic" in call.attributes
+    repeats = _core.Repeats()
 
     def forward(*operands: Array) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
-        outputs = adapter.call(call, operands)
-        by_name = dict(zip((*names, *results), (*operands, *outputs), strict=True))
-        return tuple(outputs[:output_count]), tuple(by_name[name] for name in saved)
+        outputs = _run(adapter, call, operands)
+        values = (*operands, *outputs)
+        return tuple(outputs[:output_count]), tuple(values[place] for place in saved)
+
+    def run_backward(deterministic: bool, *operands: Array) -> list[Array]:
+        invocation = backward_call
+        if deterministic:
+            invocation = dataclasses.replace(backward_call, attributes=call.attributes | {"deterministic": True})
+        return adapter.call(invocation, operands)
 
     def backward(residuals: tuple[Array, ...], cotangents: tuple[Array, ...]) -> tuple[Array | None, ...]:
-        invocation = backward_call
         # The framework's setting may have changed since the forward pass.
-        if "deterministic" in call.attributes and adapter.wants_determinism():
-            invocation = dataclasses.replace(backward_call, attributes=call.attributes | {"deterministic": True})
-        parts = zip(summed_axes.items(), adapter.call(invocation, (*residuals, *cotangents)), strict=True)
-        gradients = {name: adapter.xp.sum(part, axis=tuple(axes)) if axes else part for (name, axes), part in parts}
-        return tuple(map(gradients.get, names))
+        arguments = (may_vary and adapter.wants_determinism(), *residuals, *cotangents)
+        parts = repeats.run(arguments, {}) or call_and_remember(repeats, run_backward, arguments, {})
+        if any(summed_axes.values()):
+            pairs = zip(parts, summed_axes.values(), strict=True)
+            parts = [adapter.xp.sum(part, axis=tuple(axes)) if axes else part for part, axes in pairs]
+        return tuple([None if at is None else parts[at] for at in sources])
 
-    return adapter.with_gradient(lambda *operands: forward(*operands)[0], forward, backward)
+    function = adapter.with_gradient(lambda *operands: forward(*operands)[0], forward, backward)
+
+    def differentiable(*operands: Array) -> Any:
+        outputs = function(*operands)
+        if (lesson := watching.lesson.get()) is not None and lesson.launches:
+            launch = lesson.launches[-1]
+            launch.differentiate = adapter.repeater(launch, output_count, saved, backward)
+            launch.outputs = launch.outputs[:output_count] if adapter.may_differentiate(operands) else launch.outputs
+        return outputs
+
+    return differentiable
+
+
+def _run(adapter: Adapter, call: Invocation, operands: Sequence[Array]) -> list[Array]:
+    """A forward pass, whose results a policy of rematerialization can keep by name."""
+    return adapter.named(adapter.call(call, operands), f"cubind.{call.name}")
 
 
 @dataclasses.dataclass(eq=False, repr=False)

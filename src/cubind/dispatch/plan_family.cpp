@@ -39,27 +39,6 @@ std::optional<Shape> strides_in_order_of(const Shape& model, const Shape& shape)
   return strides;
 }
 
-/// `size_of` is called for each number of `numbers_of`, in its order.
-Call call_for(Call call, const std::vector<Arrangement>& inputs, const std::function<Expr(int64_t)>& size_of) {
-  for (size_t at = 0; at < inputs.size(); ++at) {
-    Operand& input = call.inputs[at];
-    input.spec.shape.clear();
-    for (const int64_t size : inputs[at].shape) input.spec.shape.push_back(size_of(size));
-    for (const int64_t stride : inputs[at].strides) call.strides[input.name].push_back(size_of(stride));
-  }
-  if (call.strides.empty()) return call;
-  const std::vector<Operand> outputs = infer_outputs(call);
-  const std::vector<OperandRule> rules = operands_of(call).outputs;
-  for (size_t at = 0; at < outputs.size(); ++at) {
-    const auto model = call.strides.find(rules[at].order_of);
-    if (model == call.strides.end()) continue;
-    if (auto strides = strides_in_order_of(model->second, outputs[at].spec.shape)) {
-      call.strides[outputs[at].name] = std::move(*strides);
-    }
-  }
-  return call;
-}
-
 /// The sizes of what a Plan's caller allocates.
 struct Allocations {
   std::vector<std::pair<Spec, Shape>> outputs;  ///< With their strides, if they are not dense.
@@ -110,18 +89,37 @@ struct PlanFamily::Pattern {
   }
 };
 
-PlanFamily::PlanFamily(Call call, PlanSettings settings, int device, std::optional<Emulation> emulation,
-                       WarningSink warn)
-    : call_(std::move(call)),
-      settings_(std::move(settings)),
-      device_(device),
-      emulation_(std::move(emulation)),
-      warn_(std::move(warn)) {
-  const std::vector<OperandRule> rules = operands_of(call_).inputs;
-  for (const Operand& input : call_.inputs) {
+std::vector<bool> inputs_taking_strides(const Call& call) {
+  const std::vector<OperandRule> rules = operands_of(call).inputs;
+  std::vector<bool> take;
+  for (const Operand& input : call.inputs) {
     const auto rule = std::ranges::find(rules, input.name, &OperandRule::name);
-    takes_strides_.push_back(call_.mapped_rank == 0 && rule != rules.end() && rule->takes_strides);
+    take.push_back(call.mapped_rank == 0 && rule != rules.end() && rule->takes_strides);
   }
+  return take;
+}
+
+PlanFamily::PlanFamily(Call call, Options options) : call_(std::move(call)), options_(std::move(options)) {}
+
+Call PlanFamily::call_for(const std::vector<Arrangement>& inputs, const std::function<Expr(int64_t)>& size_of) const {
+  Call call = call_;
+  for (size_t at = 0; at < inputs.size(); ++at) {
+    Operand& input = call.inputs[at];
+    input.spec.shape.clear();
+    for (const int64_t size : inputs[at].shape) input.spec.shape.push_back(size_of(size));
+    for (const int64_t stride : inputs[at].strides) call.strides[input.name].push_back(size_of(stride));
+  }
+  if (call.strides.empty() || options_.dense_outputs) return call;
+  const std::vector<Operand> outputs = infer_outputs(call);
+  const std::vector<OperandRule> rules = operands_of(call).outputs;
+  for (size_t at = 0; at < outputs.size(); ++at) {
+    const auto model = call.strides.find(rules[at].order_of);
+    if (model == call.strides.end()) continue;
+    if (auto strides = strides_in_order_of(model->second, outputs[at].spec.shape)) {
+      call.strides[outputs[at].name] = std::move(*strides);
+    }
+  }
+  return call;
 }
 
 PlanFamily::Member PlanFamily::member_for(std::vector<Arrangement> inputs) const {
@@ -150,14 +148,15 @@ std::optional<PlanFamily::Member> PlanFamily::find(const std::vector<Arrangement
 
 PlanFamily::Member PlanFamily::make(const std::vector<Arrangement>& inputs) const {
   // Planning for the plain sizes gives the errors and the warnings, which show values.
-  const Call call = call_for(call_, inputs, [](int64_t size) { return Expr(size); });
+  const Call call = call_for(inputs, [](int64_t size) { return Expr(size); });
   infer_outputs(call);
+  ++plans_made_;
   std::optional<DeviceScope> scope;
-  if (!emulation_) scope.emplace(device_);
-  Plan plan = plan_call(call, settings_, warn_).plan.value();
-  Member member = Allocations(call, plan).evaluate(inputs, {.sm_count = planning_target(settings_).sm_count});
-  if (emulation_) {
-    member.emulated.emplace(std::move(plan), *emulation_);
+  if (!options_.emulation) scope.emplace(options_.device);
+  Plan plan = plan_call(call, options_.settings, options_.warn).plan.value();
+  Member member = Allocations(call, plan).evaluate(inputs, {.sm_count = planning_target(options_.settings).sm_count});
+  if (options_.emulation) {
+    member.emulated.emplace(std::move(plan), *options_.emulation);
     member.scratch_bytes.clear();  // The emulator has its own.
     return member;
   }
@@ -172,14 +171,15 @@ PlanFamily::Member PlanFamily::make(const std::vector<Arrangement>& inputs) cons
 
 std::shared_ptr<const PlanFamily::Pattern> PlanFamily::trace(const std::vector<Arrangement>& inputs) const {
   const auto trace = std::make_shared<Trace>();
-  const Call call = call_for(call_, inputs, [&](int64_t size) { return trace->add_input(size); });
-  const DeviceInfo gpu = planning_target(settings_);
-  if (call.config.empty() && has_tuned_config(call, *trace, settings_, gpu)) return nullptr;
-  Plan plan = explain_call(call, settings_).choice.plan.value();
+  const Call call = call_for(inputs, [&](int64_t size) { return trace->add_input(size); });
+  const DeviceInfo gpu = planning_target(options_.settings);
+  if (call.config.empty() && has_tuned_config(call, *trace, options_.settings, gpu)) return nullptr;
+  Plan plan = explain_call(call, options_.settings).choice.plan.value();
   Allocations allocations(call, plan);
   trace->close();
-  std::vector<bool> has_strides(inputs.size());
-  std::ranges::transform(inputs, has_strides.begin(), [](const Arrangement& input) { return !input.strides.empty(); });
+  std::vector<bool> has_strides;
+  has_strides.reserve(inputs.size());
+  for (const Arrangement& input : inputs) has_strides.push_back(!input.strides.empty());
   return std::make_shared<const Pattern>(Pattern{.has_strides = std::move(has_strides),
                                                  .trace = trace,
                                                  .allocations = std::move(allocations),

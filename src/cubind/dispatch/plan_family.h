@@ -17,6 +17,9 @@ struct Arrangement {
   std::vector<int64_t> strides;  ///< In elements. Empty means dense.
 };
 
+/// For each input of the call, whether the op may read it at other strides than dense ones.
+std::vector<bool> inputs_taking_strides(const Call& call);
+
 /// Sizes get the Plan that `plan_call` would give them. It is made anew only if the planner would decide something
 /// differently than for all earlier sizes; see plan/trace.h. Any thread may use it.
 class PlanFamily {
@@ -30,27 +33,34 @@ class PlanFamily {
     std::vector<int64_t> scratch_bytes;
   };
 
-  /// Only the names, ranks and dtypes of the call's inputs count. `device` is unused with an `emulation`.
-  PlanFamily(Call call, PlanSettings settings, int device, std::optional<Emulation> emulation, WarningSink warn);
+  struct Options {
+    PlanSettings settings;
+    int device = 0;
+    std::optional<Emulation> emulation;  ///< If the tensors are on the host.
+    bool dense_outputs = false;          ///< Overrides OperandRule::order_of.
+    WarningSink warn = warn_on_stderr;
+  };
 
-  /// Whether the op may read that input at other strides than dense ones.
-  [[nodiscard]] bool takes_strides(size_t input) const { return takes_strides_[input]; }
+  /// Only the names, ranks and dtypes of the call's inputs count.
+  PlanFamily(Call call, Options options);
+
   /// The strides must be as OperandRule::takes_strides says.
   [[nodiscard]] Member member_for(std::vector<Arrangement> inputs) const;
+  /// How often the planner has had to run.
+  [[nodiscard]] int64_t plans_made() const { return plans_made_; }
 
  private:
   struct Pattern;
 
+  /// `size_of` is called for each input's sizes and then its strides.
+  [[nodiscard]] Call call_for(const std::vector<Arrangement>& inputs, const std::function<Expr(int64_t)>& size_of) const;
   [[nodiscard]] std::optional<Member> find(const std::vector<Arrangement>& inputs) const;
   [[nodiscard]] Member make(const std::vector<Arrangement>& inputs) const;
   [[nodiscard]] std::shared_ptr<const Pattern> trace(const std::vector<Arrangement>& inputs) const;
 
   Call call_;
-  PlanSettings settings_;
-  int device_;
-  std::optional<Emulation> emulation_;
-  WarningSink warn_;
-  std::vector<bool> takes_strides_;
+  Options options_;
+  mutable std::atomic<int64_t> plans_made_ = 0;
   mutable ForkSafeMutex mutex_;
   mutable std::vector<std::shared_ptr<const Pattern>> patterns_;  ///< The last to be used comes first.
 };

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import find_top_trace
 
 from cubind._adapters.adapter import Adapter
@@ -33,6 +34,9 @@ class JaxAdapter(Adapter):
     calls_of = staticmethod(watching.calls_of)
     reporting_to = staticmethod(watching.reporting_to)
     afresh = staticmethod(watching.afresh)
+
+    def named(self, arrays: list[Array], name: str) -> list[Array]:
+        return [checkpoint_name(array, name) for array in arrays]
 
     def may_differentiate(self, leaves: Sequence[Any]) -> bool:
         """A traced function can be differentiated later. XLA drops the gradients that go unused."""

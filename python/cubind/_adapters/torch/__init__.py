@@ -22,6 +22,7 @@ class TorchAdapter(Adapter):
     xp = torch
     specs_of = staticmethod(tensors.specs_of)
     with_gradient = staticmethod(autograd.with_gradient)
+    repeater = staticmethod(autograd.repeater)
     may_differentiate = staticmethod(autograd.may_differentiate)
     wants_determinism = staticmethod(torch.are_deterministic_algorithms_enabled)
     constant_beside = staticmethod(constants.constant_beside)

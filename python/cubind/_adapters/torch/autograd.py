@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from cubind._adapters.torch.private import is_forward_mode, is_transformed, pytree
+from cubind._adapters.torch.private import is_forward_mode, is_transformed, pytree, quick_apply
 from cubind._base.arrays import snapshot
 from cubind._base.errors import InvalidArgument, Unsupported
 from cubind._base.spec import Array
+from cubind._calls.watching import Launch
 
 
 def may_differentiate(leaves: Sequence[Any]) -> bool:
@@ -34,6 +36,13 @@ def with_gradient(
         return _unflatten(node.apply(tape, *leaves)[: tape.output_count], tape.outputs)
 
     return differentiable
+
+
+def repeater(
+    launch: Launch, output_count: int, saved: Sequence[int], backward: Callable[..., Any]
+) -> Callable[..., tuple[Array, ...]]:
+    repeat = (launch.launcher.run, output_count, saved, backward)
+    return functools.partial(quick_apply(_Repeated), repeat)
 
 
 def _flatten(tree: Any) -> tuple[list[Any], Any]:
@@ -137,3 +146,19 @@ class _Plain(torch.autograd.Function):
         results = tape.run(leaves)
         _save(ctx, (tape, *leaves), results)
         return results
+
+
+class _Repeated(torch.autograd.Function):
+    """One launch of a library op, which an earlier call has shown to be all that there is to do."""
+
+    @staticmethod
+    def forward(ctx: Any, repeat: tuple[Any, ...], *inputs: Array) -> Any:
+        run, output_count, saved, ctx.rule = repeat
+        outputs = run(inputs)
+        values = inputs + outputs
+        ctx.save_for_backward(*[values[place] for place in saved])
+        return outputs[:output_count]
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Array) -> tuple[Array, ...]:
+        return None, *ctx.rule(ctx.saved_tensors, cotangents)

@@ -1,8 +1,10 @@
-"""The one operator of torch.library that all ops share, for tracing, compiling and torch.vmap."""
+"""The operator of torch.library that all ops share, in two forms, for tracing, compiling and torch.vmap."""
 
 from __future__ import annotations
 
+import functools
 import hashlib
+import itertools
 import secrets
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +12,7 @@ from typing import Any
 import torch
 
 from cubind import _core
-from cubind._adapters.torch import eager
+from cubind._adapters.torch import eager, private
 from cubind._adapters.torch.tensors import specs_of, to_torch_dim, to_torch_dtype
 from cubind._base.errors import InvalidArgument, Unsupported
 from cubind._base.fork import fork_safe_lock
@@ -27,7 +29,15 @@ _lock = fork_safe_lock()
 def call(invocation: Invocation, inputs: Sequence[Array]) -> list[Array]:
     # PyTorch's caches on disk know an operator by its arguments alone, so these must tell what it gives.
     outputs = str(_output_specs(invocation, inputs))
-    return list(torch.ops.cubind.call.default(list(inputs), _key_of(invocation), outputs))
+    on_views = private.is_making_a_graph() and _reads_a_view(invocation, inputs)
+    operator = torch.ops.cubind.call_on_views if on_views else torch.ops.cubind.call
+    return list(operator.default(list(inputs), _key_of(invocation), outputs))
+
+
+def _reads_a_view(invocation: Invocation, inputs: Sequence[Array]) -> bool:
+    call = invocation.cpu_call([Spec((1,) * tensor.ndim, tensor.dtype) for tensor in inputs])
+    strided = [] if call is None else itertools.compress(inputs, call.inputs_taking_strides())
+    return any(not tensor.is_contiguous() and tensor.stride(-1) == 1 for tensor in strided)
 
 
 def _key_of(invocation: Invocation) -> str:
@@ -64,7 +74,7 @@ def _run(inputs: list[Array], key: str, outputs: str) -> list[Array]:
     # PyTorch keeps a graph whatever the emulator's setting was when it was traced.
     if inputs[0].is_cpu and str(emulation := _core.Emulation.current()) != str(op.settings.emulation):
         op = op.under(emulation)
-    return watching.offer(eager.run, op, tuple(inputs))
+    return watching.offer(functools.partial(eager.run, dense_outputs=True), op, tuple(inputs))
 
 
 def _fake(inputs: list[Array], key: str, outputs: str) -> list[Array]:
@@ -105,9 +115,11 @@ def _refuse_gradient(ctx: Any, cotangents: Any) -> None:
 
 
 _library = torch.library.Library("cubind", "DEF")
-_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_contiguous_strides)
-torch.library.define("cubind::call", "(Tensor[] inputs, str key, str outputs) -> Tensor[]", lib=_library, tags=_TAGS)
-torch.library.impl("cubind::call", "default", _run, lib=_library)
-torch.library.register_fake("cubind::call", _fake, lib=_library)
-torch.library.register_vmap("cubind::call", _batch, lib=_library)
-torch.library.register_autograd("cubind::call", _refuse_gradient, setup_context=_note_key, lib=_library)
+# For the first, the compiler writes each input densely, at no cost where it computes the input anyway.
+for _name, _tag in (("call", torch.Tag.needs_contiguous_strides), ("call_on_views", torch.Tag.needs_exact_strides)):
+    _full_name, _tags = f"cubind::{_name}", (torch.Tag.pt2_compliant_tag, _tag)
+    torch.library.define(_full_name, "(Tensor[] inputs, str key, str outputs) -> Tensor[]", lib=_library, tags=_tags)
+    torch.library.impl(_full_name, "default", _run, lib=_library)
+    torch.library.register_fake(_full_name, _fake, lib=_library)
+    torch.library.register_vmap(_full_name, _batch, lib=_library)
+    torch.library.register_autograd(_full_name, _refuse_gradient, setup_context=_note_key, lib=_library)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -14,7 +13,7 @@ from cubind._adapters.torch import private
 from cubind._adapters.torch.tensors import dense_copy, to_tensor, to_torch_dim, to_torch_dtype
 from cubind._base.containers import CONTAINERS
 from cubind._base.errors import Unsupported
-from cubind._base.spec import Array, Spec, to_core
+from cubind._base.spec import Array, Spec, to_core, to_dtype
 from cubind._calls import watching
 from cubind._calls.invocation import Invocation
 from cubind._calls.reference import run_reference
@@ -38,15 +37,44 @@ def describe_framework(exchange_api: object) -> _core.Framework:
 FRAMEWORK = describe_framework(torch.Tensor.__dlpack_c_exchange_api__)
 
 
-def run(invocation: Invocation, inputs: tuple[Array, ...]) -> list[Array]:
+def run(invocation: Invocation, inputs: tuple[Array, ...], dense_outputs: bool = False) -> list[Array]:
     device = inputs[0].device
-    runner = _prepare(invocation, device, tuple([(tensor.shape, tensor.dtype) for tensor in inputs]))
-    if not isinstance(runner, _core.Launcher):
-        return runner(inputs)
-    outputs = runner.run(inputs)
-    if (seen := watching.launches.get()) is not None:
-        seen.append((runner, inputs, outputs))
+    runner: Prepared | _core.LauncherFamily | None
+    runner = _family(invocation, device, tuple([(tensor.ndim, tensor.dtype) for tensor in inputs]), dense_outputs)
+    if runner is None or (outputs := runner.run(inputs)) is None:
+        runner = _prepare(invocation, device, tuple([(tensor.shape, tensor.dtype) for tensor in inputs]))
+        if not isinstance(runner, _core.Launcher):
+            return runner(inputs)
+        outputs = runner.run(inputs)
+    if (lesson := watching.lesson.get()) is not None:
+        lesson.launches.append(watching.Launch(runner, inputs, outputs))
     return list(outputs)
+
+
+@functools.lru_cache(maxsize=1024)
+def _family(
+    invocation: Invocation, device: torch.device, kinds: tuple[tuple[int, torch.dtype], ...], dense_outputs: bool
+) -> _core.LauncherFamily | None:
+    """For a library op's kernels, on a card or in the emulator."""
+    if device.type == "cuda":
+        return family_for(invocation, device, kinds, dense_outputs, None)
+    if device.type != "cpu" or invocation.emulation is None or watching.cpu_listeners:
+        return None
+    return family_for(invocation.for_emulator(), device, kinds, dense_outputs, invocation.emulation)
+
+
+def family_for(
+    invocation: Invocation,
+    device: torch.device,
+    kinds: Sequence[tuple[int, torch.dtype]],
+    dense_outputs: bool,
+    emulation: _core.Emulation | None,
+) -> _core.LauncherFamily | None:
+    call = invocation.cpu_call([Spec((1,) * rank, dtype) for rank, dtype in kinds])
+    if call is None:
+        return None
+    settings, index = invocation.settings, device.index or 0
+    return _core.LauncherFamily(FRAMEWORK, call, settings, index, emulation, dense_outputs, _allocator(device))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -56,7 +84,7 @@ def _prepare(
     inputs = [Spec(*layout) for layout in layouts]
     outputs = invocation.output_specs(inputs)
     if device.type == "meta" or (device.type == "cuda" and all(spec.size == 0 for spec in outputs)):
-        return lambda tensors: [_allocator(spec, device)[2]() for spec in outputs]
+        return lambda tensors: [_empty(spec, device) for spec in outputs]
     if device.type == "cuda":
         with torch.cuda.device(device):
             return prepare_for_gpu(invocation, device, inputs, outputs)
@@ -70,6 +98,7 @@ def _prepare(
 
 
 def forget_plans() -> None:
+    _family.cache_clear()
     _prepare.cache_clear()
 
 
@@ -79,8 +108,8 @@ def prepare_for_gpu(invocation: Invocation, device: torch.device, inputs: list[S
     if plan is None:
         return functools.partial(_run_reference, invocation, outputs)
     shapes, sm_count = [spec.shape for spec in inputs], invocation.settings.target().sm_count
-    scratch = [Spec(to_torch_dim(size, shapes, sm_count), "uint8") for size in plan.scratch_bytes()]
-    return _launcher(plan, device, inputs, outputs, scratch)
+    scratch_bytes = [to_torch_dim(size, shapes, sm_count) for size in plan.scratch_bytes()]
+    return _launcher(plan, device, inputs, outputs, scratch_bytes)
 
 
 def _launcher(
@@ -88,20 +117,26 @@ def _launcher(
     device: torch.device,
     inputs: list[Spec],
     outputs: list[Spec],
-    scratch: list[Spec],
+    scratch_bytes: list[int],
 ) -> _core.Launcher:
-    operands = [to_core(spec) for spec in inputs + outputs + scratch]
-    allocators = [_allocator(spec, device) for spec in outputs + scratch]
-    return _core.Launcher(FRAMEWORK, work, device.index or 0, operands, allocators, len(outputs))
+    operands = map(to_core, inputs), map(to_core, outputs)
+    return _core.Launcher(FRAMEWORK, work, device.index or 0, *operands, scratch_bytes, _allocator(device))
 
 
-def _allocator(spec: Spec, device: torch.device) -> tuple[Callable[..., Array], tuple[Any, ...], Callable[[], Array]]:
-    shape, dtype = tuple(map(int, spec.shape)), to_torch_dtype(spec.dtype)
-    general = functools.partial(torch.empty, shape, dtype=dtype, device=device)
-    if (quick := private.empty_strided(device)) is None:
-        return general, (), general
-    strides = tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
-    return quick, (shape, strides, dtype), general
+def _allocator(device: torch.device) -> _core.Allocator:
+    def general(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Array:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    return _core.Allocator(private.empty_strided(device) or general, general, _dtype_named)
+
+
+@functools.cache
+def _dtype_named(name: str) -> torch.dtype:
+    return to_torch_dtype(to_dtype(name))
+
+
+def _empty(spec: Spec, device: torch.device) -> Array:
+    return torch.empty(tuple(map(int, spec.shape)), dtype=to_torch_dtype(spec.dtype), device=device)
 
 
 def _run_reference(invocation: Invocation, outputs: list[Spec], inputs: Sequence[Array]) -> list[Array]:

@@ -27,6 +27,11 @@ def is_forward_mode() -> bool:
     return forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled()
 
 
+def quick_apply(function: Any) -> Callable[..., Any]:
+    """`apply` of an autograd Function, without the Python that serves torch.func."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return, misc]
+
+
 def makes_tracers() -> bool:
     """True if a new tensor may be a tracer's, which must not outlive the trace."""
     return bool(torch._C._len_torch_dispatch_stack()) or torch._C._are_functorch_transforms_active()

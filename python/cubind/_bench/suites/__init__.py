@@ -12,11 +12,13 @@ NAMES = (
     "matmul",
     "fused",
     "attention",
+    "everyday",
     "portable",
     "workloads",
     "scaling",
     "decode",
     "vmap",
+    "models",
     "launch",
     "eager",
     "compile",
@@ -25,7 +27,7 @@ NAMES = (
 )
 """In the order they run. Those that time the host come last, when the compilers are done."""
 NEED_NO_GPU = ("compile", "cpu", "emulator")
-TAKE_CONFIG = ("mxfp8", "matmul", "fused", "attention", "workloads", "scaling", "decode")
+TAKE_CONFIG = ("mxfp8", "matmul", "fused", "attention", "everyday", "workloads", "scaling", "decode")
 
 
 def cases_of(name: str, options: Options) -> Iterable[Case]:

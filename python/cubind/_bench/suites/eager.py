@@ -1,6 +1,7 @@
-"""The host's time for an eager PyTorch call of a tiny kernel, with its output's allocation."""
+"""The host's time for an eager PyTorch call of a tiny kernel, with its outputs' allocation."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ from cubind._tools.timer import Replay
 
 _SHAPE = (32, 32)
 _BURST = 100
+_LENGTHS = range(200, 1400)
 
 _module = cb.Module(r"""
 __global__ void add(const float* x, const float* y, float* out, int n) {
@@ -32,6 +34,10 @@ def cases(options: Options) -> Iterator[Case]:
     yield Case("add", adders, rounds=15, on_host=True)
     quantize = contestant(OURS, lambda: cb.mxfp8.quantize, "rowwise")
     yield Case("quantize-with-two-outputs", [quantize, *adders[1:]], rounds=15, on_host=True)
+    for work in ("repeated", "needing-a-gradient", "and-its-gradient", "at-a-new-length"):
+        rivals = [Contestant(who, functools.partial(_attention, who, work), ours=who == OURS) for who in (OURS, "SDPA")]
+        # At a new length SDPA builds a graph of cuDNN's, which takes a good part of a second.
+        yield Case(f"attention-{work}", rivals[: 1 if work == "at-a-new-length" else 2], rounds=9, on_host=True)
 
 
 def adder_of(who: str) -> Callable[..., Any]:
@@ -55,5 +61,30 @@ def _replay(load: Callable[[], Callable[..., Any]], second: str | None) -> Repla
     def start() -> None:
         for _ in range(_BURST):
             function(x, other)
+
+    return Replay(start, torch.cuda.synchronize if on_gpu else torch.cpu.synchronize, _BURST)
+
+
+def _attention(who: str, work: str) -> Replay:
+    import torch
+
+    on_gpu = torch.cuda.is_available()
+    attend: Callable[..., Any] = torch.nn.functional.scaled_dot_product_attention
+    if who == OURS:
+        attend = functools.partial(cb.attention, layout="bhsd")
+    x = torch.randn(1, 1, 128, 64, device="cuda" if on_gpu else "cpu", dtype=torch.bfloat16)
+    q = x.clone().requires_grad_("gradient" in work)
+    keys = [q]
+    if work == "at-a-new-length":
+        # A length comes round again only after it has been forgotten.
+        cache = torch.randn(1, 1, _LENGTHS.stop, 64, device=x.device, dtype=x.dtype)
+        keys = [cache[:, :, :length] for length in _LENGTHS]
+    endless = itertools.cycle(keys)
+
+    def start() -> None:
+        for k in itertools.islice(endless, _BURST):
+            out = attend(q, k, k)
+            if work == "and-its-gradient":
+                torch.autograd.grad(out, q, x)
 
     return Replay(start, torch.cuda.synchronize if on_gpu else torch.cpu.synchronize, _BURST)

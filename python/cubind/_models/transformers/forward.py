@@ -46,11 +46,10 @@ def attend(
         query, key, value = (x.to(torch.get_autocast_dtype(kind)) for x in (query, key, value))
     sinks = more.get("sinks") if more.get("s_aux") is None else more["s_aux"]
     run: Callable[..., Any] = functools.partial(
-        attention,
+        _heads_first,
         scale=scaling,
         softcap=more.get("softcap"),
         sinks=None if sinks is None else sinks.float(),
-        layout="bhsd",
         **{**settings, "deterministic": settings["deterministic"] or bool(more.get("deterministic"))},
     )
     if block_mask and rules is not None and not rules.is_whole:
@@ -62,6 +61,13 @@ def attend(
             options = {"causal": "top_left"} if _is_causal(module, more) and query.shape[2] > 1 else {}
         out = run(query, key, value, block_mask(module, query, key) if block_mask else None, **options)
     return out.transpose(1, 2).contiguous(), None
+
+
+def _heads_first(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, **options: Any) -> Any:
+    """Its result has the tokens first in memory, as the layer will read it."""
+    if query.stride(1) <= query.stride(2) and not torch.compiler.is_compiling():
+        return attention(query, key, value, mask, layout="bhsd", **options)  # That lies as the query does.
+    return attention(*(x.transpose(1, 2) for x in (query, key, value)), mask, **options).transpose(1, 2)
 
 
 def _rules(

@@ -15,6 +15,7 @@ from cubind._adapters.adapter import Adapter
 from cubind._adapters.frameworks import cast
 from cubind._base.errors import InvalidArgument
 from cubind._base.spec import Array, Spec
+from cubind._calls import watching
 from cubind._ops.attention.block_mask import BlockMask
 from cubind._ops.attention.mask_builders import positions
 from cubind._ops.attention.mask_rule import Rule, named_alignment
@@ -81,6 +82,8 @@ def parts_of(
     mask = call.mask
     if mask is None or lengths is None:
         return [dataclasses.replace(call, align=align)]
+    if mask._kv_blocks is not None or mask._rule is not None:
+        watching.note_sizes_read()
     _check_blocks(op, mask, lengths[1], kv_lengths is not None)
     indices, counts, sizes = (adapter.constant_beside(to_int32(x), model) for x in mask_operands(mask).values())
     lists = BlockMask(indices, counts, mask.block_size, sizes)

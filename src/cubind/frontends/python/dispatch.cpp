@@ -2,6 +2,7 @@
 #include "cubind/dispatch/dispatch.h"
 
 #include "cubind/dispatch/gradient.h"
+#include "cubind/dispatch/plan_family.h"
 #include "cubind/driver/device.h"
 #include "cubind/frontends/python/casters.h"
 
@@ -131,6 +132,7 @@ void bind_dispatch(nb::module_& module) {
       .def("__setstate__",
            [](Call* self, const nb::bytes& bytes) { new (self) Call(Call::deserialize(view_of(bytes))); })
       .def("splits", splits_of)
+      .def("inputs_taking_strides", inputs_taking_strides)
       .def("gradient",
            [](const Call& self, int cotangents) {
              const Gradient gradient = gradient_of(self, cotangents);

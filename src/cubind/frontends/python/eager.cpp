@@ -151,8 +151,9 @@ void bind_eager(nb::module_& module) {
         return nb::borrow<Objects>(self.run(items_of(inputs), *given.views, *given.order, true));
       });
   nb::class_<LauncherFamily>(module, "LauncherFamily")
-      .def(nb::init<nb::typed<nb::object, Framework>, Call, PlanSettings, int, std::optional<Emulation>, Allocator>(),
-           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
+      .def(nb::init<nb::typed<nb::object, Framework>, Call, PlanSettings, int, std::optional<Emulation>, bool, Allocator>(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
+      .def_prop_ro("plans_made", &LauncherFamily::plans_made)
       .def("run", [](LauncherFamily& self, const Objects& inputs) -> std::optional<Objects> {
         InOrder given(self.framework(), inputs);
         const auto launcher = self.find(*given.views, *given.order);

@@ -37,11 +37,12 @@ void add_strides(const DLTensor& view, std::pmr::vector<int64_t>& key) {
 }  // namespace
 
 LauncherFamily::LauncherFamily(nb::object framework, const Call& call, const PlanSettings& settings, int device,
-                               const std::optional<Emulation>& emulation, Allocator allocator)
+                               const std::optional<Emulation>& emulation, bool dense_outputs, Allocator allocator)
     : framework_(std::move(framework)),
       device_(device),
       allocator_(std::move(allocator)),
-      plans_(call, settings, device, emulation, warn_in_python) {
+      plans_(call, {settings, device, emulation, dense_outputs, warn_in_python}),
+ takes_strides_(inputs_taking_strides(call)) {
   for (const Operand& input : call.inputs) dtypes_.push_back(input.spec.dtype);
 }
 
@@ -53,7 +54,7 @@ std::shared_ptr<const Launcher> LauncherFamily::find(std::span<const DLTensor> v
       if (size == 0) return nullptr;
       key->push_back(size);
     }
-    if (plans_.takes_strides(index) && !dlpack::is_dense(view) && has_aligned_rows(view)) {
+    if (takes_strides_[index] && !dlpack::is_dense(view) && has_aligned_rows(view)) {
       add_strides(view, *key);
     } else {
       key->push_back(kDense);
