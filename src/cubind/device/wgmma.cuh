@@ -30,10 +30,11 @@ struct SharedOperand {
   }
 };
 
-/// The tile's rows from `first_row` are the product's rows (as A) or its columns (as B).
+/// The tile's rows from `first_row` are the product's rows (as A) or its columns (as B). The terms start at
+/// `first_panel`.
 template <class SharedTile>
-__device__ __forceinline__ auto rows_of(const SharedTile& tile, int first_row = 0) {
-  return SharedOperand<SharedTile::kPanelBytes, false>(shared_address(tile.at(0, first_row)));
+__device__ __forceinline__ auto rows_of(const SharedTile& tile, int first_row = 0, int first_panel = 0) {
+  return SharedOperand<SharedTile::kPanelBytes, false>(shared_address(tile.at(first_panel, first_row)));
 }
 
 /// The tile's columns from `first_panel` are, and its rows from `first_row` are the terms.

@@ -9,8 +9,6 @@
 namespace cubind::attention {
 namespace {
 
-constexpr int64_t kWidestDim = 256;
-
 void check_mask(const Call& call, const Sizes& sizes, Guards& guards) {
   const int64_t block_size = call.integer("block_size", 128);
   if (block_size != 64 && block_size != 128) {
@@ -102,14 +100,14 @@ Shape batch_strides(const Shape& batch, std::span<const Expr> shape) {
   return strides;
 }
 
-std::optional<std::string> why_no_kernel_takes(const Problem& problem) {
+std::optional<std::string> why_no_kernel_takes(const Problem& problem, int64_t widest_dim) {
   if (problem.dtype != DType::kBfloat16 && problem.dtype != DType::kFloat16) {
     return concat("needs bfloat16 or float16, found ", problem.dtype, "; convert the queries, keys and values");
   }
   for (const auto& [name, dim] : {std::pair("dim", problem.dim), {"the dim of v", problem.v_dim}}) {
     const std::optional<int64_t> size = dim.known();
     if (!size) return concat("needs ", name, " to be a fixed number, found ", dim);
-    if (*size > kWidestDim) return concat("needs ", name, " to be at most ", kWidestDim, ", found ", dim);
+    if (*size > widest_dim) return concat("needs ", name, " to be at most ", widest_dim, ", found ", dim);
     if (*size % 8 != 0) {
       return concat("needs ", name, " to be a multiple of 8, found ", dim, "; pad with zeros, and pass scale");
     }

@@ -66,7 +66,7 @@ Problem make_problem(const Call& call, const Sizes& sizes);
 inline Problem make_problem(const Call& call) { return make_problem(call, sizes_of(call)); }
 
 /// The limits on types and dims that all the GPU backends have.
-std::optional<std::string> why_no_kernel_takes(const Problem& problem);
+std::optional<std::string> why_no_kernel_takes(const Problem& problem, int64_t widest_dim = 256);
 
 /// The batch dimensions of an input, as many as Problem::batch has, with 1 for one that it leaves out.
 Shape batch_shape_of(const Call& call, std::string_view operand);

@@ -34,14 +34,18 @@ struct Rows {
 /// Makes the row statistics, and clears the sums of dq if there are any. A block has 256 threads.
 __device__ __forceinline__ void make_statistics(const Params& params, const RowStatistics& statistics,
                                                 float4* dq_sums) {
-  constexpr int kLanes = kDim / 8;
-  constexpr int kRounds = kFragmentRows * kLanes / 256;
+  // A power of two of lanes share a row, and each takes kPieces of 8 features.
+  constexpr int kLanes = kDim % 256 == 0 ? 32 : (kDim / 8 & -kDim / 8);
+  constexpr int kPieces = kDim / 8 / kLanes;
+  constexpr int kRounds = kFragmentRows * kDim / 8 / 256;
   const Rows rows(params, statistics);
-  const auto token_of = [&](int round) { return rows.first + (round * 256 + threadIdx.x) / kLanes; };
-  const auto load = [&](const Input<Element>& input, int token) {
-    if (token >= params.q_len || threadIdx.x % kLanes * 8 >= params.v_dim) return uint4{};
+  const auto token_of = [&](int round) { return rows.first + (round / kPieces * 256 + threadIdx.x) / kLanes; };
+  const auto load = [&](const Input<Element>& input, int round) {
+    const int token = token_of(round);
+    const uint32_t piece = round % kPieces * kLanes + threadIdx.x % kLanes;
+    if (token >= params.q_len || piece * 8 >= params.v_dim) return uint4{};
     const Element* row = input.data + params.out_strides.offset(params.entry_of(input, rows.batch), rows.head, token);
-    return __ldg(reinterpret_cast<const uint4*>(row) + threadIdx.x % kLanes);
+    return __ldg(reinterpret_cast<const uint4*>(row) + piece);
   };
   const auto of_row = [&](const Input<float>& input, int token) {
     const int64_t per_head = params.q_len;
@@ -54,8 +58,8 @@ __device__ __forceinline__ void make_statistics(const Params& params, const RowS
   uint4 d_out[kRounds];
 #pragma unroll
   for (int round = 0; round < kRounds; ++round) {
-    out[round] = load(params.out, token_of(round));
-    d_out[round] = load(params.d_out, token_of(round));
+    out[round] = load(params.out, round);
+    d_out[round] = load(params.d_out, round);
   }
   if (dq_sums != nullptr) {
     float4* own = dq_sums + int64_t{blockIdx.x} * (kFragmentRows * kDim / 4);
@@ -68,7 +72,8 @@ __device__ __forceinline__ void make_statistics(const Params& params, const RowS
     const uint4 a = out[round];
     const uint4 b = d_out[round];
     const float delta = sum_of_lanes<kLanes>(dot(a.x, b.x) + dot(a.y, b.y) + dot(a.z, b.z) + dot(a.w, b.w));
-    if (threadIdx.x % kLanes == 0) deltas[token_of(round) - rows.first] = delta;
+    float& of_row = deltas[token_of(round) - rows.first];
+    if (threadIdx.x % kLanes == 0) of_row = round % kPieces == 0 ? delta : of_row + delta;
   }
   __syncthreads();
   if (threadIdx.x >= kFragmentRows) return;

@@ -16,7 +16,7 @@ class Sm90Planner final : public Planner {
   }
 
   void add_forward() {
-    launch_on_rows("sm90/forward", "forward", config_.forward, {plan().buffer("out"), plan().buffer("lse")});
+    launch_on_rows("forward", "forward", config_.forward, {plan().buffer("out"), plan().buffer("lse")});
     finish();
   }
 
@@ -31,7 +31,7 @@ class Sm90Planner final : public Planner {
     }
     sum_d_sinks(statistics);
     if (separate_dq) {
-      launch_on_rows("sm90/dq", "backward_queries", config_.dq, {statistics, plan().buffer("dq")});
+      launch_on_rows("dq", "backward_queries", config_.dq, {statistics, plan().buffer("dq")});
     } else {
       launch("sm90/rowwise", "round_dq", row_tiles(), 2 * config_.dim,
              {params(), statistics, dq_sums, plan().buffer("dq")});
@@ -76,7 +76,8 @@ class Sm90Planner final : public Planner {
         .set(gradients->dq_sums, plan().find("dq_sums"))
         .set(gradients->partial_sums, partial_sums)
         .set(gradients->arrivals, arrivals);
-    launch_persistent("sm90/dkv", "backward_keys", keys,
+    const bool is_fused = config_.dim > 128 && keys.chunk == 0;
+    launch_persistent(is_fused ? "wide/fused" : "dkv", is_fused ? "fused_backward_keys" : "backward_keys", keys,
                       Constants("Config").set("tile_q", keys.tile_q).set("dq_path", keys.dq_path), keys.tile_q, queue,
                       {columns, statistics, gradients});
   }
@@ -85,13 +86,14 @@ class Sm90Planner final : public Planner {
   void launch_on_rows(std::string_view file, const std::string& kernel, const RowConfig& config,
                       const std::vector<Argument>& args) {
     const Problem& p = problem();
-    const int tile_q = 64 * config.warpgroups;
+    const int tile_q = config.shares_queries ? 64 : 64 * config.warpgroups;
     const PlannedQueue queue =
         add_queue("rows", p.heads, ceil_div(p.q_len, tile_q), p.heads / p.kv_heads, 2 * p.kv_len * (p.dim + p.v_dim),
                   p.has_mask() ? std::optional<Expr>(0) : std::nullopt);
-    if (p.has_mask()) launch("sm90/schedule", "schedule_rows", 1, 1024, {params(), queue.argument});
+    if (p.has_mask()) launch("sm90/schedule", "schedule_rows", 1, 1024, {params(), queue.argument, i32(tile_q)});
     Constants constants("Config");
-    constants.set("blocks_per_step", config.blocks_per_step)
+    constants.set("tile_q", tile_q)
+        .set("blocks_per_step", config.blocks_per_step)
         .set("queries_in_registers", config.queries_in_registers)
         .set("ping_pong", config.ping_pong)
         .set("overlap_softmax", config.overlap_softmax);
@@ -103,9 +105,12 @@ class Sm90Planner final : public Planner {
   void launch_persistent(std::string_view file, const std::string& kernel, const BlockConfig& config,
                          Constants constants, int tile_q, const PlannedQueue& queue,
                          const std::vector<Argument>& args) {
-    std::vector<Argument> all = {tensor_maps(tile_q), params(), queue.argument};
+    const bool is_wide = config.chunk != 0;
+    if (is_wide) constants.set("chunk", config.chunk);
+    if (config_.dim > 128 && file != "forward") constants.set("variant", problem().call.knob("w_variant", 0));
+    std::vector<Argument> all = {tensor_maps(tile_q, is_wide ? 64 : block()), params(), queue.argument};
     all.insert(all.end(), args.begin(), args.end());
-    launch(file, kernel, min(queue.most_tasks, Expr::sm_count()), config.threads(), std::move(all));
+    launch(concat(is_wide ? "sm90/wide/" : "sm90/", file), (is_wide ? "wide_" : "") + kernel, min(queue.most_tasks, Expr::sm_count()), config.threads(), std::move(all));
     pending_.back().launch.smem_bytes = config.smem_bytes;
     pending_.back().constants.push_back(constants.set("warpgroups", config.warpgroups)
                                             .set("stages", config.stages)
@@ -146,7 +151,7 @@ class Sm90Planner final : public Planner {
     return {queue, items + slots.value_or(0)};
   }
 
-  [[nodiscard]] Argument tensor_maps(int tile_q) const {
+  [[nodiscard]] Argument tensor_maps(int tile_q, int tile_kv) const {
     const Problem& p = problem();
     Fields<TensorMaps> maps;
     const auto set_map = [&](const device::TensorMap& field, std::string_view name, const Expr& heads,
@@ -156,7 +161,7 @@ class Sm90Planner final : public Planner {
         maps.clear(field);
         return;
       }
-      const int box_tokens = by_block ? block() : tile_q;
+      const int box_tokens = by_block ? tile_kv : tile_q;
       const Expr dim = p.call.input(name).shape.back();
       const Expr row_bytes = 2 * dim;
       const Expr token_bytes = p.heads_first ? row_bytes : heads * row_bytes;
@@ -168,9 +173,9 @@ class Sm90Planner final : public Planner {
           .swizzle_bytes = 128,
           .overhangs = by_block};
       if (by_block) {
-        map.shape[2] = box_tokens;
+        map.shape[2] = block();
         map.shape.insert(map.shape.begin() + 2, kv_blocks());
-        map.strides_bytes.insert(map.strides_bytes.begin() + 2, token_bytes * box_tokens);
+        map.strides_bytes.insert(map.strides_bytes.begin() + 2, token_bytes * block());
         map.box.insert(map.box.begin() + 2, 1);
       }
       maps.set(field, map);
@@ -187,18 +192,9 @@ class Sm90Planner final : public Planner {
   std::vector<TunedLaunch> pending_;
 };
 
-std::optional<std::string> why_not_sm90_forward(const Call& call, const DeviceInfo& gpu) {
+std::optional<std::string> why_not_sm90(const Call& call, const DeviceInfo& gpu) {
   if (gpu.arch.sm != 90) return concat("needs a Hopper card (sm_90), found sm_", gpu.arch.sm);
-  return why_no_kernel_takes(make_problem(call));
-}
-
-std::optional<std::string> why_not_sm90_backward(const Call& call, const DeviceInfo& gpu) {
-  if (auto reason = why_not_sm90_forward(call, gpu)) return reason;
-  const Problem problem = make_problem(call);
-  const int64_t widest = max(problem.dim, problem.v_dim).evaluate({});
-  if (widest > kWidestBackward)
-    return concat("needs dims of at most ", kWidestBackward, " for gradients, found ", widest);
-  return std::nullopt;
+  return why_no_kernel_takes(make_problem(call), kWidestDim);
 }
 
 void plan_sm90_forward(const Call& call, const DeviceInfo& gpu, Plan& plan) {
@@ -211,8 +207,8 @@ void plan_sm90_backward(const Call& call, const DeviceInfo& gpu, Plan& plan) {
 
 }  // namespace
 
-GpuBackend sm90_forward() { return {.name = "tuned", .why_not = why_not_sm90_forward, .plan = plan_sm90_forward}; }
+GpuBackend sm90_forward() { return {.name = "tuned", .why_not = why_not_sm90, .plan = plan_sm90_forward}; }
 
-GpuBackend sm90_backward() { return {.name = "tuned", .why_not = why_not_sm90_backward, .plan = plan_sm90_backward}; }
+GpuBackend sm90_backward() { return {.name = "tuned", .why_not = why_not_sm90, .plan = plan_sm90_backward}; }
 
 }  // namespace cubind::attention

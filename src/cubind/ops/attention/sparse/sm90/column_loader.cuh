@@ -7,7 +7,6 @@ namespace cubind::attention {
 
 inline constexpr int kTileQ = Config::tile_q;
 inline constexpr int kStepsPerBlock = kBlock / kTileQ;
-static_assert(kWarpgroups * kFragmentRows == kBlock);
 
 /// A step takes its queries in parts of this many, and finds dq once it has them all.
 inline constexpr int kPartQ = 64;
@@ -28,6 +27,7 @@ struct ColumnTask {
   Status status;
   int batch, kv_head, block, pad, shift;
   int piece, pieces, first_slot;
+  int pass;
 };
 
 struct alignas(16) ColumnStep {
@@ -47,9 +47,15 @@ struct DqBuffers<DqPath::kThroughSmem> : DqBuffers<DqPath::kFromRegisters> {
   float4 dq[kMathWarps][8][32];
 };
 
+/// Past dim 128, a ColumnSmem serves only a v of at most 128.
+template <int kRows>
+using ValueTile = OperandTile<Element, kRows, (kDim < 128 ? kDim : 128)>;
+
 struct ColumnSmem : DqBuffers<kDqPath> {
-  HeadTile<kBlock> k, v;
-  HeadTile<kTileQ> q[kStages], d_out[kStages];
+  HeadTile<kBlock> k;
+  ValueTile<kBlock> v;
+  HeadTile<kTileQ> q[kStages];
+  ValueTile<kTileQ> d_out[kStages];
   alignas(16) float lse[kStages + kLateSlots][kPartQ];
   alignas(16) float minus_delta[kStages + kLateSlots][kPartQ];
   ColumnStep steps[kStages];
@@ -66,82 +72,25 @@ struct ColumnSmem : DqBuffers<kDqPath> {
   }
 };
 
-class ColumnLoader {
+/// Sends whole tiles of q and d_out, and their statistics.
+class QueryStream {
  public:
-  __device__ __forceinline__ ColumnLoader(const Params& params, const TensorMaps& maps, const RowStatistics& statistics,
-                                          ColumnSmem& smem)
+  using Smem = ColumnSmem;
+  /// A column is walked kPassesPerKey times for each kKeys of its block.
+  static constexpr int kKeys = kBlock;
+  static constexpr int kPassesPerKey = 1;
+
+  __device__ __forceinline__ QueryStream(const Params& params, const TensorMaps& maps, const RowStatistics& statistics,
+                                         Smem& smem)
       : params_(params), maps_(maps), statistics_(statistics), smem_(smem) {}
 
-  __device__ __forceinline__ void run(const Queue& queue, const Columns& columns) {
-    for (int ticket = first_ticket();; ticket = next_ticket(queue, pipeline_count())) {
-      const Task task = task_of<true>(queue, ticket);
-      if (task.item < 0) break;
-      load_column(queue, columns, task);
-    }
-    send_task({Status::kFinished});
-  }
-
- private:
-  __device__ __forceinline__ void load_column(const Queue& queue, const Columns& columns, const Task& task) {
-    const auto [batch, kv_head, block] = place_of(queue, task.item, params_.kv_heads, params_.kv_blocks);
-    const int keys = keys_of(params_, batch);
-    const int shift = diagonal_shift(params_, keys);
-    const Span real = real_keys(params_, batch, keys, block);
-    const ColumnList list = column_list(params_, columns, batch, kv_head, block, real, shift);
-    const uint32_t length = list.entries.end - list.entries.begin;
-    const uint32_t q_tiles = ceil_div(params_.q_len, kBlock) * kStepsPerBlock;
-    const int steps = length * columns.repeats * kStepsPerBlock;
-    const int share = ceil_div(steps, task.pieces);
-    Walk walk(task.piece * share, min((task.piece + 1) * share, steps));
-    // A code is a tile of queries, counted through the heads of the group, and its coverage.
-    const auto classify = [&, batch = batch](uint32_t step) {
-      const uint32_t repeat = step / kStepsPerBlock / length;
-      const int entry = list.entries.begin + step / kStepsPerBlock - repeat * length;
-      const uint32_t tile = (kHasMask ? __ldg(list.rows + entry) : entry) * kStepsPerBlock + step % kStepsPerBlock;
-      const int first = tile % q_tiles * kTileQ;
-      const Coverage covered =
-          coverage<kTileQ, kBlock>(params_, batch, {first, min(first + kTileQ, params_.q_len)}, real, shift);
-      return covered == kHidden ? -1 : static_cast<int>((repeat * q_tiles + tile) << 1) | covered;
-    };
-
-    int code = walk.next(classify);
-    send_task({code < 0 ? Status::kEmpty : Status::kBusy, batch, kv_head, block, kBlock - (real.end - real.begin),
-               shift, task.piece, task.pieces, task.first_slot});
-#pragma unroll 1
-    while (code >= 0) {
-      const int current = code;
-      code = walk.next(classify);
-      const uint32_t tile = current >> 1;
-      const int head = kv_head * params_.group + tile / q_tiles;
-      const int first = tile % q_tiles * kTileQ;
-      const auto row_tile = static_cast<int>(statistics_.offset(params_, batch, head, first) / kFragmentRows);
-      send_queries(batch, head, {row_tile, first, current & 1, code < 0});
-    }
-  }
-
-  __device__ __forceinline__ void send_task(const ColumnTask& task) {
-    if (elect_one()) {
-      smem_.resident_ring.wait_until_free(resident_at_);
-      smem_.task = task;
-      OperandBarrier& done = smem_.resident_ring.filled(0);
-      done.arrive_expecting(task.status == Status::kBusy ? sizeof(smem_.k) + sizeof(smem_.v) : 0);
-      if (task.status == Status::kBusy) {
-        load_keys(smem_.k, 0, maps_.k, done, params_.entry_of(params_.k, task.batch), task.kv_head, task.block,
-                  task.pad);
-        load_keys(smem_.v, 0, maps_.v, done, params_.entry_of(params_.v, task.batch), task.kv_head, task.block,
-                  task.pad);
-      }
-    }
-    resident_at_.advance();
-  }
-
-  __device__ __forceinline__ void send_queries(int batch, int head, const ColumnStep& step) {
+  __device__ __forceinline__ void send_queries(int batch, int head, const ColumnStep& step, int /*pass*/) {
     if (elect_one()) {
       const uint32_t slot = at_.slot;
       smem_.ring.wait_until_free(at_);
       smem_.steps[slot] = step;
       Barrier& done = smem_.ring.filled(slot);
-      done.arrive_expecting(2 * sizeof(smem_.q[0]) + 2 * kParts * sizeof(smem_.lse[0]));
+      done.arrive_expecting(sizeof(smem_.q[0]) + sizeof(smem_.d_out[0]) + 2 * kParts * sizeof(smem_.lse[0]));
       load_queries(smem_.q[slot], maps_.q, done, params_.entry_of(params_.q, batch), head, step.first_query);
       load_queries(smem_.d_out[slot], maps_.d_out, done, params_.entry_of(params_.d_out, batch), head,
                    step.first_query);
@@ -157,13 +106,97 @@ class ColumnLoader {
     late_at_.advance();
   }
 
+ private:
   const Params& params_;
   const TensorMaps& maps_;
   const RowStatistics& statistics_;
-  ColumnSmem& smem_;
-  RingPosition<1> resident_at_;
+  Smem& smem_;
   RingPosition<kStages> at_;
   RingPosition<kLateSlots> late_at_;
+};
+
+template <class Stream>
+class ColumnLoader {
+ public:
+  __device__ __forceinline__ ColumnLoader(const Params& params, const TensorMaps& maps, const RowStatistics& statistics,
+                                          typename Stream::Smem& smem)
+      : params_(params), maps_(maps), statistics_(statistics), smem_(smem), stream_(params, maps, statistics, smem) {}
+
+  __device__ __forceinline__ void run(const Queue& queue, const Columns& columns) {
+    for (int ticket = first_ticket();; ticket = next_ticket(queue, pipeline_count())) {
+      const Task task = task_of<true>(queue, ticket);
+      if (task.item < 0) break;
+#pragma unroll 1
+      for (int pass = 0; pass < kBlock / Stream::kKeys * Stream::kPassesPerKey; ++pass) load_column(queue, columns, task, pass);
+    }
+    send_task({Status::kFinished});
+  }
+
+ private:
+  static __device__ __forceinline__ int first_row_of(int pass) { return pass / Stream::kPassesPerKey * Stream::kKeys; }
+
+  __device__ __forceinline__ void load_column(const Queue& queue, const Columns& columns, const Task& task, int pass) {
+    const auto [batch, kv_head, block] = place_of(queue, task.item, params_.kv_heads, params_.kv_blocks);
+    const int keys = keys_of(params_, batch);
+    const int shift = diagonal_shift(params_, keys);
+    const Span real = real_keys(params_, batch, keys, block);
+    const ColumnList list = column_list(params_, columns, batch, kv_head, block, real, shift);
+    const uint32_t length = list.entries.end - list.entries.begin;
+    // Padding starts the block's tile, of which this pass holds some rows.
+    const int first_key = real.end - kBlock + first_row_of(pass);
+    const Span held = Stream::kKeys == kBlock ? real : Span{max(real.begin, first_key), max(real.begin, first_key + Stream::kKeys)};
+    const uint32_t q_tiles = ceil_div(params_.q_len, kBlock) * kStepsPerBlock;
+    const int steps = length * columns.repeats * kStepsPerBlock;
+    const int share = ceil_div(steps, task.pieces);
+    Walk walk(task.piece * share, min((task.piece + 1) * share, steps));
+    // A code is a tile of queries, counted through the heads of the group, and its coverage.
+    const auto classify = [&, batch = batch](uint32_t step) {
+      const uint32_t repeat = step / kStepsPerBlock / length;
+      const int entry = list.entries.begin + step / kStepsPerBlock - repeat * length;
+      const uint32_t tile = (kHasMask ? __ldg(list.rows + entry) : entry) * kStepsPerBlock + step % kStepsPerBlock;
+      const int first = tile % q_tiles * kTileQ;
+      const Coverage covered =
+          coverage<kTileQ, Stream::kKeys>(params_, batch, {first, min(first + kTileQ, params_.q_len)}, held, shift);
+      return covered == kHidden ? -1 : static_cast<int>((repeat * q_tiles + tile) << 1) | covered;
+    };
+
+    int code = walk.next(classify);
+    send_task({code < 0 ? Status::kEmpty : Status::kBusy, batch, kv_head, block, kBlock - (real.end - real.begin),
+               shift, task.piece, task.pieces, task.first_slot, pass});
+#pragma unroll 1
+    while (code >= 0) {
+      const int current = code;
+      code = walk.next(classify);
+      const uint32_t tile = current >> 1;
+      const int head = kv_head * params_.group + tile / q_tiles;
+      const int first = tile % q_tiles * kTileQ;
+      const auto row_tile = static_cast<int>(statistics_.offset(params_, batch, head, first) / kFragmentRows);
+      stream_.send_queries(batch, head, {row_tile, first, current & 1, code < 0}, pass);
+    }
+  }
+
+  __device__ __forceinline__ void send_task(const ColumnTask& task) {
+    if (elect_one()) {
+      smem_.resident_ring.wait_until_free(resident_at_);
+      smem_.task = task;
+      OperandBarrier& done = smem_.resident_ring.filled(0);
+      done.arrive_expecting(task.status == Status::kBusy ? sizeof(smem_.k) + sizeof(smem_.v) : 0);
+      if (task.status == Status::kBusy) {
+        load_keys(smem_.k, 0, maps_.k, done, params_.entry_of(params_.k, task.batch), task.kv_head, task.block,
+                  task.pad - first_row_of(task.pass));
+        load_keys(smem_.v, 0, maps_.v, done, params_.entry_of(params_.v, task.batch), task.kv_head, task.block,
+                  task.pad - first_row_of(task.pass));
+      }
+    }
+    resident_at_.advance();
+  }
+
+  const Params& params_;
+  const TensorMaps& maps_;
+  const RowStatistics& statistics_;
+  typename Stream::Smem& smem_;
+  RingPosition<1> resident_at_;
+  Stream stream_;
 };
 
 }  // namespace cubind::attention

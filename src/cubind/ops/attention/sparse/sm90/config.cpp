@@ -13,16 +13,21 @@ constexpr int64_t kKib = 1024;
 /// Barriers and the loader's messages.
 constexpr int64_t kBookkeepingBytes = 512;
 
+/// Past 256, two warpgroups each take half of the features.
+int64_t tile_width(int64_t dim) { return round_up(Expr(dim), dim > 256 ? 128 : 64).evaluate({}); }
+
 class Chooser {
  public:
   explicit Chooser(const Problem& problem)
       : call_(problem.call),
         problem_(problem),
-        dim_(static_cast<int>(round_up(max(problem.dim, problem.v_dim), 64).evaluate({}))),
+        dim_(static_cast<int>(tile_width(max(problem.dim, problem.v_dim).evaluate({})))),
         block_(problem.block_size == 0 ? 128 : problem.block_size) {}
 
   [[nodiscard]] Sm90Config choose() const {
-    if (dim_ > kWidestBackward) return {.dim = dim_, .forward = forward()};
+    if (dim_ > 128) {
+      return {.dim = dim_, .forward = dim_ > 256 ? wide_forward() : forward(), .keys = wide_keys(), .dq = wide_dq()};
+    }
     return {.dim = dim_, .forward = forward(), .keys = keys(), .dq = dq()};
   }
 
@@ -96,14 +101,19 @@ class Chooser {
     return (is_long & (problem_.max_count * (16 * block_) <= problem_.kv_len)).surely();
   }
 
+  [[nodiscard]] DqPath dq_path(DqPath fastest) const {
+    const auto path = static_cast<DqPath>(knob("backward_dq", problem_.deterministic ? 0 : static_cast<int>(fastest)));
+    require(!problem_.deterministic || path == DqPath::kSeparatePass, "backward_dq",
+            "that adds in no fixed order, and deterministic=True needs 0");
+    return path;
+  }
+
   [[nodiscard]] ColumnConfig keys() const {
     ColumnConfig config;
     config.warpgroups = block_ / 64;
     const DqPath fastest =
         (block_ == 64 && dim_ == 128) || outgrows_l2() ? DqPath::kSeparatePass : DqPath::kThroughSmem;
-    config.dq_path = static_cast<DqPath>(knob("backward_dq", problem_.deterministic ? 0 : static_cast<int>(fastest)));
-    require(!problem_.deterministic || config.dq_path == DqPath::kSeparatePass, "backward_dq",
-            "that adds in no fixed order, and deterministic=True needs 0");
+    config.dq_path = dq_path(fastest);
     require(config.dq_path != DqPath::kThroughSmem || block_ == 128 || dim_ == 64, "backward_dq",
             "blocks of 64 at dim 128 leave no shared memory for that; use 0 or 1");
     config.tile_q = dim_ == 64 ? block_ : 64;
@@ -130,6 +140,58 @@ class Chooser {
     return config;
   }
 
+  /// Of a kernel in wide/ with so many `rings` of chunks. Each mailbox of scores takes 16 KiB.
+  void fit_chunks(BlockConfig& config, std::string_view name, int chunk, int rings, int fewest,
+                  int64_t fixed_bytes) const {
+    config.warpgroups = 2;
+    config.loader_registers = 40;
+    config.chunk = chunk;
+    fit_stages(config, name, fewest, 16, fixed_bytes + rings * kKib, int64_t{128} * chunk);
+  }
+
+  [[nodiscard]] RowConfig wide_forward() const {
+    RowConfig config;
+    config.shares_queries = true;
+    fit_chunks(config, "forward_stages", knob("w_forward_chunk", dim_ / 2), 2, 4, tile_bytes(64) + 32 * kKib);
+    return config;
+  }
+
+  [[nodiscard]] ColumnConfig wide_keys() const {
+    ColumnConfig config;
+    config.tile_q = 64;
+    config.split_columns = false;
+    const int64_t key_columns = round_up(problem_.dim, 64).evaluate({});
+    const int64_t value_columns = round_up(problem_.v_dim, 64).evaluate({});
+    const bool dq_fits = key_columns == 192 && value_columns <= 128 && block_ == 128 && !problem_.softcap;
+    config.dq_path = dq_path(dq_fits ? DqPath::kThroughSmem : DqPath::kSeparatePass);
+    if (config.dq_path == DqPath::kSeparatePass) {
+      const int chunk = knob("w_keys_chunk", dim_ == 192 ? 192 : 128);
+      const int64_t chunks = (key_columns + chunk - 1) / chunk + (value_columns + chunk - 1) / chunk;
+      fit_chunks(config, "backward_stages", chunk, 2, dim_ > 256 ? 4 : 2 * static_cast<int>(chunks),
+                 128 * (key_columns + value_columns) + 16 * kKib);
+      return config;
+    }
+    require(dq_fits, "backward_dq",
+            "past dim 128 that needs a dim of at most 192, a v of at most 128, blocks of 128 and no softcap; use 0");
+    config.warpgroups = 2;
+    config.loader_registers = knob("w_loader", 40);
+    fit_stages(config, "backward_stages", 2, 2, (config.dq_path == DqPath::kThroughSmem ? 144 : 112) * kKib,
+               40 * kKib + 512);
+    return config;
+  }
+
+  [[nodiscard]] RowConfig wide_dq() const {
+    RowConfig config;
+    config.shares_queries = dim_ > 256 || block_ == 64;
+    const int chunk = knob("w_dq_chunk", dim_ == 192 ? 192 : 128);
+    if (config.shares_queries) {
+      fit_chunks(config, "dq_stages", chunk, 2, 4, 2 * tile_bytes(64) + 24 * kKib);
+    } else {
+      fit_chunks(config, "dq_stages", chunk, 1, (dim_ + chunk - 1) / chunk + 1, 2 * tile_bytes(128));
+    }
+    return config;
+  }
+
   const Call& call_;
   const Problem& problem_;
   int dim_;
@@ -150,6 +212,11 @@ std::vector<Knob> sm90_knobs() {
           {"backward_split_columns", {0, 1}},
           {"dq_stages", {2, 3, 4, 5, 6, 7, 8}},
           {"dq_q_in_registers", {0, 1}},
+          {"w_forward_chunk", {64, 128, 192, 256}},
+          {"w_keys_chunk", {64, 128, 192, 256}},
+          {"w_dq_chunk", {64, 128, 192, 256}},
+          {"w_loader", {24, 40}},
+          {"w_variant", {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}},
           {"l2_mib", {0, 4, 8, 16, 32, 64}}};
 }
 

@@ -6,8 +6,7 @@
 
 namespace cubind::attention {
 
-/// A warpgroup has registers for the sums of dk and dv up to this dim.
-inline constexpr int kWidestBackward = 128;
+inline constexpr int kWidestDim = 512;
 
 /// What the three main kernels have in common.
 struct BlockConfig {
@@ -15,6 +14,7 @@ struct BlockConfig {
   int stages = 0;
   int loader_registers = 0;
   int64_t smem_bytes = 0;
+  int chunk = 0;  ///< The features in a stage, if that holds a chunk of 64 tokens. The kernel is then one in wide/.
 
   [[nodiscard]] int pipelines() const { return warpgroups == 1 ? 2 : 1; }
   [[nodiscard]] int threads() const { return 128 * (pipelines() * warpgroups + 1); }
@@ -22,6 +22,7 @@ struct BlockConfig {
 
 /// Of a kernel that holds queries and streams keys.
 struct RowConfig : BlockConfig {
+  bool shares_queries = false;  ///< The warpgroups hold the same 64.
   int blocks_per_step = 1;
   bool queries_in_registers = false;
   bool ping_pong = false;
@@ -38,7 +39,7 @@ struct ColumnConfig : BlockConfig {
 struct Sm90Config {
   int dim = 0;  ///< Of a tile.
   RowConfig forward;
-  ColumnConfig keys;  ///< This and `dq` are left empty for dims that only the forward pass takes.
+  ColumnConfig keys;
   RowConfig dq;
 };
 

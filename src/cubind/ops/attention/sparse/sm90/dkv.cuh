@@ -10,6 +10,7 @@
 
 namespace cubind::attention {
 
+static_assert(kWarpgroups * kFragmentRows == kBlock);
 inline constexpr int kScores = kPartQ / 2;
 /// Of the step's dq, each warpgroup computes this many squares.
 inline constexpr int kSquares = kTileQ / kFragmentRows * (kDim / kPanelColumns) / kWarpgroups;
@@ -346,7 +347,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     backward_keys(const __grid_constant__ TensorMaps maps, const __grid_constant__ Params params,
                   const __grid_constant__ Queue queue, const __grid_constant__ Columns columns,
                   const __grid_constant__ RowStatistics statistics, const __grid_constant__ Gradients gradients) {
-  run_roles<ColumnSmem>([&](ColumnSmem& smem) { ColumnLoader(params, maps, statistics, smem).run(queue, columns); },
+  run_roles<ColumnSmem>([&](ColumnSmem& smem) { ColumnLoader<QueryStream>(params, maps, statistics, smem).run(queue, columns); },
                         [&](ColumnSmem& smem, int warpgroup) {
                           ColumnMath<ColumnSmem>(params, statistics, gradients, smem, warpgroup).run();
                         });

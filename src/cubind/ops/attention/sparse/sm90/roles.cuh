@@ -61,10 +61,10 @@ __device__ __forceinline__ void run_roles(Loader loader, Math math) {
 
 template <class SharedTile, class Done>
 __device__ __forceinline__ void load_queries(SharedTile& tile, const TensorMap& map, Done& done, int entry, int head,
-                                             int first) {
+                                             int first, int panels = SharedTile::kPanels, int first_feature = 0) {
 #pragma unroll
-  for (int panel = 0; panel < SharedTile::kPanels; ++panel) {
-    load_box({tile.at(panel, 0), done}, map, panel * kPanelColumns, first, head, entry);
+  for (int panel = 0; panel < panels; ++panel) {
+    load_box({tile.at(panel, 0), done}, map, first_feature + panel * kPanelColumns, first, head, entry);
   }
 }
 
@@ -74,10 +74,10 @@ __device__ __forceinline__ void load_queries(SharedTile& tile, const TensorMap& 
 /// The map has tokens as [block, place in the block], so that a place before 0 is outside it and reads as zeros.
 template <class SharedTile, class Done>
 __device__ __forceinline__ void load_keys(SharedTile& tile, int first_row, const TensorMap& map, Done& done, int entry,
-                                          int kv_head, int block, int pad, int panels = SharedTile::kPanels) {
+                                          int kv_head, int block, int pad, int panels = SharedTile::kPanels, int first_feature = 0) {
 #pragma unroll
   for (int panel = 0; panel < panels; ++panel) {
-    load_box({tile.at(panel, first_row), done}, map, panel * kPanelColumns, -pad, block, kv_head, entry);
+    load_box({tile.at(panel, first_row), done}, map, first_feature + panel * kPanelColumns, -pad, block, kv_head, entry);
   }
 }
 

@@ -6,12 +6,12 @@
 
 namespace cubind::attention {
 
-inline constexpr int kTileQ = kWarpgroups * kFragmentRows;
+inline constexpr int kTileQ = Config::tile_q;
 inline constexpr int kBlocksPerStep = Config::blocks_per_step;
 inline constexpr int kTileKv = kBlocksPerStep * kBlock;
 /// wgmma then reads less shared memory, and the next tile's queries can load early.
 inline constexpr bool kQueriesInRegisters = Config::queries_in_registers;
-static_assert(!kHasMask || kTileQ == kBlock);
+static_assert(!kHasMask || kBlock % kTileQ == 0);
 
 struct RowTask {
   Status status;
@@ -71,12 +71,21 @@ __device__ __forceinline__ void take_tasks(Smem& smem, int warpgroup, const Take
   }
 }
 
+/// In place of a stream of chunks, which the kernels for wide heads have.
+template <int kQueryTiles>
+struct WholeTiles {
+  using Smem = RowSmem<kQueryTiles>;
+  static constexpr bool kInChunks = false;
+
+  __device__ __forceinline__ explicit WholeTiles(Smem& /*smem*/) {}
+};
+
 /// With kValuesLag, each v is used a step after its k. The ring keeps the order of use.
-template <int kQueryTiles, bool kValuesLag = false>
+template <int kQueryTiles, bool kValuesLag = false, class Stream = WholeTiles<kQueryTiles>>
 class RowLoader {
  public:
-  __device__ __forceinline__ RowLoader(const Params& params, const TensorMaps& maps, RowSmem<kQueryTiles>& smem)
-      : params_(params), maps_(maps), smem_(smem) {}
+  __device__ __forceinline__ RowLoader(const Params& params, const TensorMaps& maps, typename Stream::Smem& smem)
+      : params_(params), maps_(maps), smem_(smem), stream_(smem) {}
 
   __device__ __forceinline__ void run(const Queue& queue) {
     const int tiles = ceil_div(params_.q_len, kTileQ);
@@ -96,7 +105,7 @@ class RowLoader {
     const int shift = diagonal_shift(params_, keys);
     const Span queries = {tile * kTileQ, min((tile + 1) * kTileQ, params_.q_len)};
     const Span reach = params_.rule.keys_in_reach(queries, shift, keys);
-    const RowList list = kHasMask ? row_list(params_, batch, head, tile) : RowList{};
+    const RowList list = kHasMask ? row_list(params_, batch, head, queries.begin / kBlock) : RowList{};
     Walk walk = kHasMask ? Walk(0, list.count) : Walk(reach.begin / kBlock, ceil_div(reach.end, kBlock));
     const auto classify = [&](int entry) {
       const int block = kHasMask ? __ldg(list.blocks + entry) : entry;
@@ -119,13 +128,16 @@ class RowLoader {
         code = walk.next(classify);
       }
       step.is_last = code < 0;
-      send_keys<kKeyWidth>(maps_.k, params_.k, batch, kv_head, step);
+      if constexpr (!Stream::kInChunks) send_keys<kKeyWidth>(maps_.k, params_.k, batch, kv_head, step);
       if (first) send_task({Status::kBusy, batch, head, queries.begin, shift});
-      if (!kValuesLag || !first)
+      if constexpr (Stream::kInChunks) {
+        stream_.send(params_, maps_, batch, kv_head, step);
+      } else if (!kValuesLag || !first) {
         send_keys<kValueWidth>(maps_.v, params_.v, batch, kv_head, kValuesLag ? previous : step);
+      }
       previous = step;
     }
-    if (kValuesLag) send_keys<kValueWidth>(maps_.v, params_.v, batch, kv_head, previous);
+    if constexpr (kValuesLag) send_keys<kValueWidth>(maps_.v, params_.v, batch, kv_head, previous);
   }
 
   __device__ __forceinline__ void send_task(const RowTask& task) {
@@ -166,7 +178,8 @@ class RowLoader {
 
   const Params& params_;
   const TensorMaps& maps_;
-  RowSmem<kQueryTiles>& smem_;
+  typename Stream::Smem& smem_;
+  Stream stream_;
   RingPosition<1> resident_at_;
   RingPosition<kStages> at_;
 };
@@ -192,7 +205,19 @@ struct QueryOperand {
   }
 };
 
-/// `task.first_query` is that of the calling warpgroup.
+/// For a tile whose first `pad` columns are padding. `task.first_query` is that of the calling warpgroup.
+template <int kColumns>
+__device__ __forceinline__ void hide_keys(const Params& params, const RowTask& task, int first_key, int pad,
+                                          float* scores) {
+  const auto tile = TileOrigin::by_queries(task.first_query, first_key, task.shift);
+  const ScoreBits across = across_segments<kColumns>(params, fragment_row(), query_side(params, task.batch, tile.query),
+                                                     key_side(params, task.batch, tile.key));
+  hide_scores<kColumns, Rule{}.ends_keys()>(scores, fragment_row(), across, [&](int row) {
+    const Span visible = params.rule.visible_keys<kColumns>(tile, row);
+    return Span{max(pad, visible.begin), visible.end};
+  });
+}
+
 __device__ __forceinline__ void score_and_hide(const Params& params, const RowTask& task, const RowStep& step,
                                                float (&scores)[kTileKv / 2]) {
   params.rule.score(scores);
@@ -200,13 +225,7 @@ __device__ __forceinline__ void score_and_hide(const Params& params, const RowTa
   for (int part = 0; part < kBlocksPerStep; ++part) {
     const KeyBlock block = step.blocks[part];
     if (!block.partial()) continue;
-    const auto tile = TileOrigin::by_queries(task.first_query, block.block() * kBlock - block.pad(), task.shift);
-    const ScoreBits across = across_segments<kBlock>(params, fragment_row(), query_side(params, task.batch, tile.query),
-                                                     key_side(params, task.batch, tile.key));
-    hide_scores<kBlock, Rule{}.ends_keys()>(scores + part * kBlock / 2, fragment_row(), across, [&](int row) {
-      const Span visible = params.rule.visible_keys<kBlock>(tile, row);
-      return Span{max(block.pad(), visible.begin), visible.end};
-    });
+    hide_keys<kBlock>(params, task, block.block() * kBlock - block.pad(), block.pad(), scores + part * kBlock / 2);
   }
 }
 

@@ -93,11 +93,11 @@ __device__ int schedule(const Queue& queue, int slots, Cost cost_of) {
 }
 
 __global__ void __launch_bounds__(kScheduleThreads, 1)
-    schedule_rows(const __grid_constant__ Params params, const Queue queue) {
-  const int tiles = ceil_div(params.q_len, params.block);
+    schedule_rows(const __grid_constant__ Params params, const Queue queue, int tile_q) {
+  const int tiles = ceil_div(params.q_len, tile_q);
   schedule(queue, 0, [&](int item) {
     const auto [batch, head, tile] = place_of(queue, item, params.heads, tiles);
-    return row_list(params, batch, head, tiles - 1 - tile).count;
+    return row_list(params, batch, head, (tiles - 1 - tile) * tile_q / params.block).count;
   });
 }
 
