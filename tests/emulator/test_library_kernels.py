@@ -16,7 +16,7 @@ from tests.ops.paged_attention.cases import random_case
 from tests.support.stand_in_driver import run_python
 
 OPS = ROOT / "src" / "cubind" / "ops"
-KERNEL = re.compile(r"(?<!template )__global__ void\s+(?:__launch_bounds__\(.*\)\s+)?([\w#]+)\(")
+KERNEL = re.compile(r"(?<!template )__global__ void\s+(?:__launch_bounds__\(.*\)[\s\\]+)?([\w#]+)\(")
 
 
 @pytest.fixture

@@ -58,8 +58,9 @@ __device__ __forceinline__ int fragment_column() { return threadIdx.x % 4 * 2; }
 
 template <int kCount>
 __device__ __forceinline__ void clear(float (&values)[kCount]) {
+  // A loop over a range may stay rolled if a lambda has captured the array, which then goes to the stack.
 #pragma unroll
-  for (float& value : values) value = 0;
+  for (int i = 0; i < kCount; ++i) values[i] = 0;
 }
 
 template <class Element, int kPairs>

@@ -77,6 +77,7 @@ std::vector<std::string> options_for(const Source& source, Arch arch, CompilerPr
     return std::ranges::any_of(source.options, [&](std::string_view option) { return starts_with_any(option, names); });
   };
   if (!sets({"-std", "--std"})) options.emplace_back("--std=c++20");
+  if (arch.is_emulated) options.emplace_back("-DCUBIND_EMULATED=1");
   if (arch.is_emulated && !for_layouts && !sets({"-G", "--device-debug", "-lineinfo", "--generate-line-info"})) {
     options.emplace_back("-lineinfo");
   }

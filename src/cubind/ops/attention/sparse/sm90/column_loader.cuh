@@ -1,6 +1,7 @@
 // The loader of the backward kernel that holds a block of keys and streams the queries that see it.
 #pragma once
 
+#include "cubind/device/garbage.cuh"
 #include "cubind/ops/attention/sparse/sm90/roles.cuh"
 
 namespace cubind::attention {
@@ -37,10 +38,17 @@ struct alignas(16) ColumnStep {
 
 /// What dq needs of shared memory on each path.
 template <DqPath>
-struct DqBuffers {};
+struct DqBuffers {
+  __device__ __forceinline__ void allow_first_read() {}
+};
 template <>
 struct DqBuffers<DqPath::kFromRegisters> {
   Tile<Element, kBlock, kTileQ> d_scores[kScoreBuffers];
+
+  /// When dq lags, the first step multiplies a buffer that no step has written.
+  __device__ __forceinline__ void allow_first_read() {
+    if constexpr (kDqLags) allow_garbage<sizeof(d_scores[0])>(&d_scores[kScoreBuffers - 1]);
+  }
 };
 template <>
 struct DqBuffers<DqPath::kThroughSmem> : DqBuffers<DqPath::kFromRegisters> {
@@ -66,6 +74,7 @@ struct ColumnSmem : DqBuffers<kDqPath> {
   Barrier handover;
 
   __device__ __forceinline__ void init_barriers() {
+    allow_first_read();
     resident_ring.init(kMathThreads);
     ring.init(kMathThreads);
     handover.init(kMathThreads);

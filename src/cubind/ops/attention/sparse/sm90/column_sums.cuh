@@ -50,36 +50,6 @@ __device__ __forceinline__ void start_at_minus_delta(const Params& params, float
   }
 }
 
-/// Leaves this warp's sums in `part` of the kParts of its piece's slot. The warp that comes last adds all the pieces,
-/// in their own order whichever it is, and gets true.
-template <int kParts, int... kCounts>
-__device__ __forceinline__ bool join_pieces(const Gradients& gradients, const ColumnTask& task, int part,
-                                            float (&... sums)[kCounts]) {
-  constexpr int kPartFours = 2 * kBlock * kDim / 4 / kParts;
-  static_assert((kCounts + ...) / 4 * 32 <= kPartFours);
-  const auto for_each_four = [&](int piece, const auto& visit) {
-    float4* place = gradients.partial_sums + int64_t{(task.first_slot + piece) * kParts + part} * kPartFours + lane_index();
-    const auto of_array = [&]<int kCount>(float(&values)[kCount]) {
-#pragma unroll
-      for (int i = 0; i < kCount / 4; ++i) visit(place + 32 * i, values, i);
-      place += kCount / 4 * 32;
-    };
-    (of_array(sums), ...);
-  };
-  for_each_four(task.piece, [](float4* place, auto& values, int i) { __stcg(place, four_of(values, i)); });
-  __threadfence();
-  __syncwarp();
-  const int earlier = lane_index() == 0 ? atomicAdd(gradients.arrivals + task.first_slot * kParts + part, 1) : 0;
-  if (uniform(earlier - task.pieces) != -1) return false;
-  __threadfence();
-  (clear(sums), ...);
-#pragma unroll 1
-  for (int piece = 0; piece < task.pieces; ++piece) {
-    for_each_four(piece, [](float4* place, auto& values, int i) { add_four(values, i, __ldcg(place)); });
-  }
-  return true;
-}
-
 /// The rows of zeros that start a padded tile go to the padding at the block's end.
 template <int kCount>
 __device__ __forceinline__ void store_keys(const Params& params, const ColumnTask& task, int first_row, Element* tensor,

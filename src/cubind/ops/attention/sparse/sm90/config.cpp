@@ -174,7 +174,7 @@ class Chooser {
     require(dq_fits, "backward_dq",
             "past dim 128 that needs a dim of at most 192, a v of at most 128, blocks of 128 and no softcap; use 0");
     config.warpgroups = 2;
-    config.loader_registers = knob("w_loader", 40);
+    config.loader_registers = knob("w_loader", 24);
     fit_stages(config, "backward_stages", 2, 2, (config.dq_path == DqPath::kThroughSmem ? 144 : 112) * kKib,
                40 * kKib + 512);
     return config;

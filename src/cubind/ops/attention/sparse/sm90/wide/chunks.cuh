@@ -120,16 +120,26 @@ class ChunkReader {
   RingPosition<kSlots> oldest_;
 };
 
+/// The last chunk of the sums that are under way, if any are.
+template <class Reader>
+struct PendingChunk {
+  Reader* reader;
+
+  __device__ __forceinline__ void operator()() const {
+    if (reader != nullptr) reader->release();
+  }
+};
+
 /// Sums over the steps of a task. `weigh(weights, after_earlier)` finds a step's weights, passes its second argument to
 /// its first start_scores, and tells whether the step was the last.
 template <bool kKept = false, class Reader, int kCount, class Weigh>
 __device__ __forceinline__ void sum_steps(Reader& terms, float (&sums)[kCount], const Weigh& weigh) {
   PackedScores weights;
-  bool is_last = weigh(weights, [] {});
+  bool is_last = weigh(weights, PendingChunk<Reader>{nullptr});
 #pragma unroll 1
   while (!is_last) {
     terms.template start_sums<kKept>(sums, weights);
-    is_last = weigh(weights, [&] { terms.release(); });
+    is_last = weigh(weights, PendingChunk<Reader>{&terms});
   }
   terms.template start_sums<kKept>(sums, weights);
   await_products<0>(sums);

@@ -93,20 +93,23 @@ class WideColumnMath {
         smem_,
         [&](bool is_busy) {
           clear(sums);
-          if (!is_busy) return;
-          const auto weigh = [&](PackedScores& weights, const auto& after) { return find(weights, after); };
-          if constexpr (kKeepsDv != kSharesRings) sum_steps(first_, sums, weigh);
-          if constexpr (kKeepsDv == kSharesRings) sum_steps(second_, sums, weigh);
+          if (is_busy) sum_column(sums);
         },
         [&](const ColumnTask& task) {
-          constexpr int kParts = kBlock / kStepTokens * kSlices * kMathWarps;
-          const int part = task.pass * kMathWarps + math_warp();
-          if (task.pieces == 1 || join_pieces<kParts>(gradients_, task, part, sums)) store(task, sums);
+          store(task, sums);
         });
   }
 
  private:
   static constexpr int kSlice = kKeepsDv ? kValueSlice : kKeySlice;
+
+  __device__ __forceinline__ void sum_column(float (&sums)[kSlice / 2]) {
+    if constexpr (kKeepsDv == kSharesRings) {
+      sum_steps(second_, sums, [&](PackedScores& packed, PendingChunk<decltype(second_)> after) { return find(packed, after); });
+    } else {
+      sum_steps(first_, sums, [&](PackedScores& packed, PendingChunk<decltype(first_)> after) { return find(packed, after); });
+    }
+  }
 
   /// Gives the weights if this warpgroup keeps dv, and otherwise the scores' gradients.
   template <class After>

@@ -52,7 +52,7 @@ class OwnQueries {
 
   __device__ __forceinline__ void sum(const Params& params, const RowTask& task, const OfRows& lse,
                                       const OfRows& minus_delta, float (&dq)[kWidth / 2]) {
-    sum_steps<true>(ring_, dq, [&](PackedScores& d_scores, const auto& after_earlier) {
+    sum_steps<true>(ring_, dq, [&](PackedScores& d_scores, PendingChunk<decltype(ring_)> after_earlier) {
       const KeyStep step = smem_.steps.receive(step_at_);
       float d_weights[kStepScores];
       float scores[kStepScores];
@@ -109,7 +109,7 @@ class SharedQueries {
   __device__ __forceinline__ void sum(const Params& params, const RowTask& task, const OfRows& lse,
                                       const OfRows& minus_delta, float (&dq)[kWidth / 2]) {
     if (warpgroup_ == 0) {
-      sum_steps(ring_, dq, [&](PackedScores& d_scores, const auto& after_earlier) {
+      sum_steps(ring_, dq, [&](PackedScores& d_scores, PendingChunk<decltype(ring_)> after_earlier) {
         float scores[kStepScores];
         const KeyStep step = multiply<kKeyColumns>(scores, smem_.queries[0], after_earlier);
         find_slopes(params, task, step, lse, scores);
@@ -118,7 +118,7 @@ class SharedQueries {
         return uniform(step.is_last) != 0;
       });
     } else {
-      sum_steps(ring_, dq, [&](PackedScores& d_scores, const auto& after_earlier) {
+      sum_steps(ring_, dq, [&](PackedScores& d_scores, PendingChunk<decltype(ring_)> after_earlier) {
         float values[kStepScores];
         const KeyStep step = multiply<kValueColumns>(values, smem_.queries[1], after_earlier);
         smem_.slopes.receive(slopes_at_,

@@ -42,7 +42,7 @@ __device__ __forceinline__ void attend_in_halves(const Params& params, WideForwa
     float sums[kValueHalf / 2];
     clear(sums);
     if (is_busy) {
-      sum_steps(ring, sums, [&](PackedScores& weights, const auto& after_earlier) {
+      sum_steps(ring, sums, [&](PackedScores& weights, PendingChunk<decltype(ring)> after_earlier) {
         const KeyStep step = smem.steps.receive(step_at);
         float scores[kStepScores];
         ring.start_scores<kKeyHalf>(scores, smem.queries[0], 0, warpgroup * kKeyHalf / kPanelColumns, after_earlier);

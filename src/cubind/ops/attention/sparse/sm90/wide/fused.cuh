@@ -26,7 +26,6 @@ class FusedColumnMath {
           if (is_busy) sum_column();
         },
         [&](const ColumnTask& task) {
-          if (task.pieces > 1 && !join_pieces<kMathWarps>(gradients_, task, math_warp(), dk_, dv_)) return;
           store_dk(params_, gradients_, task, first_row(), dk_);
           store_dv(params_, gradients_, task, first_row(), dv_);
         });
