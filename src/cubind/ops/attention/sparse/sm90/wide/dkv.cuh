@@ -79,6 +79,13 @@ class WideQueryStream {
   StepRing<ColumnStep>::Position step_at_;
 };
 
+/// Two floats of global memory. A plain load would be moved down, past the products that are to hide it.
+__device__ __forceinline__ float2 load_now(const float* pair) {
+  float2 values;
+  asm volatile("ld.global.v2.f32 {%0, %1}, [%2];" : "=f"(values.x), "=f"(values.y) : "l"(pair) : "memory");
+  return values;
+}
+
 template <bool kKeepsDv>
 class WideColumnMath {
  public:
@@ -119,9 +126,7 @@ class WideColumnMath {
     const float* row = (kKeepsDv ? statistics_.lse : statistics_.minus_delta) + int64_t{step.row_tile} * kFragmentRows;
     float2 of_queries[kStepScores / 4];
 #pragma unroll
-    for (int i = 0; i < kStepScores / 4; ++i) {
-      of_queries[i] = __ldg(reinterpret_cast<const float2*>(row + 8 * i + fragment_column()));
-    }
+    for (int i = 0; i < kStepScores / 4; ++i) of_queries[i] = load_now(row + 8 * i + fragment_column());
     const auto of_query = [&](int i) { return i % 2 == 0 ? of_queries[i / 4].x : of_queries[i / 4].y; };
     float scores[kStepScores];
     if constexpr (kKeepsDv) {
