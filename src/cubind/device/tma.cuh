@@ -21,6 +21,11 @@ struct Destination {
       : address(to.address), barrier(shared_address(&done)) {}
 };
 
+/// Spares the first load through a map the wait for the map itself.
+__device__ __forceinline__ void prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
 // Loads name .shared::cta. For .shared::cluster, sm_120 calls into the driver, which then reserves a large stack.
 
 /// Coordinates go innermost first. What lies outside the tensor, before it too, arrives as zeros.
@@ -46,6 +51,12 @@ __device__ __forceinline__ void load_box(Destination to, const TensorMap& map, i
       " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(to.address),
       "l"(&map), "r"(to.barrier), "r"(c0), "r"(c1), "r"(c2), "r"(c3), "r"(c4)
       : "memory");
+}
+
+/// Brings a box into L2.
+__device__ __forceinline__ void prefetch_box(const TensorMap& map, int c0, int c1, int c2, int c3, int c4) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map), "r"(c0), "r"(c1),
+               "r"(c2), "r"(c3), "r"(c4));
 }
 
 /// Loads into the same place of each of the cluster's kBlocks blocks, and counts the bytes on each one's `done`.

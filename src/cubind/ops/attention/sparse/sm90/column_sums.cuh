@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cubind/ops/attention/sparse/sm90/column_loader.cuh"
-#include "cubind/ops/attention/sparse/sm90/dq_sums.cuh"
+#include "cubind/ops/attention/sparse/sm90/pieces.cuh"
 
 namespace cubind::attention {
 
@@ -16,7 +16,7 @@ __device__ __forceinline__ void take_columns(Smem& smem, const Sum& sum, const F
     if (status == Status::kFinished) break;
     sum(status == Status::kBusy);
     ColumnTask task = smem.task;
-    task.pieces = uniform(task.pieces);
+    task.slot = uniform(task.slot);
     smem.resident_ring.release(0);
     finish(task);
     __syncwarp();
@@ -50,31 +50,22 @@ __device__ __forceinline__ void start_at_minus_delta(const Params& params, float
   }
 }
 
-/// The rows of zeros that start a padded tile go to the padding at the block's end.
-template <int kCount>
-__device__ __forceinline__ void store_keys(const Params& params, const ColumnTask& task, int first_row, Element* tensor,
-                                           const RowStrides& strides, const float (&sums)[kCount], float scale,
-                                           int features) {
+/// Writes a warpgroup's sums of dv or dk, which are those of the features from `first`.
+template <bool kOfValues, int kCount>
+__device__ __forceinline__ void store_sums(const Params& params, const Gradients& gradients, const ColumnTask& task,
+                                           int first_row, const float (&sums)[kCount], int first = 0) {
+  if (task.slot >= 0) {
+    const int warp = first_row / 16 + threadIdx.x / 32 % 4;
+    return save_piece(piece_sums(gradients.pieces, task.slot, warp, kOfValues) + first / 8 * 32, sums);
+  }
+  Element* tensor = (kOfValues ? gradients.dv : gradients.dk) + first;
+  const RowStrides& strides = kOfValues ? params.v_strides : params.kv_strides;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int token = task.block * kBlock + (first_row + fragment_row() + 8 * half + kBlock - task.pad) % kBlock;
-    Element* row = token < params.kv_len ? tensor + strides.offset(task.batch, task.kv_head, token) : nullptr;
-    store_row(row, sums, half, scale, features);
+    const int token = token_of_row<kBlock>(task.block, task.pad, first_row + fragment_row() + 8 * half);
+    store_row(token < params.kv_len ? tensor + strides.offset(task.batch, task.kv_head, token) : nullptr, sums, half,
+              kOfValues ? 1 : params.rule.scale, (kOfValues ? params.v_dim : params.dim) - first);
   }
-}
-
-/// The sums are those of the features from `first`.
-template <int kCount>
-__device__ __forceinline__ void store_dk(const Params& params, const Gradients& gradients, const ColumnTask& task,
-                                         int first_row, const float (&sums)[kCount], int first = 0) {
-  store_keys(params, task, first_row, gradients.dk + first, params.kv_strides, sums, params.rule.scale,
-             params.dim - first);
-}
-
-template <int kCount>
-__device__ __forceinline__ void store_dv(const Params& params, const Gradients& gradients, const ColumnTask& task,
-                                         int first_row, const float (&sums)[kCount], int first = 0) {
-  store_keys(params, task, first_row, gradients.dv + first, params.v_strides, sums, 1, params.v_dim - first);
 }
 
 }  // namespace cubind::attention

@@ -1,7 +1,6 @@
 #include "cubind/ops/attention/sparse/sm90/config.h"
 
 #include <algorithm>
-#include <array>
 
 #include "cubind/base/error.h"
 #include "cubind/ops/attention/sparse/backends.h"
@@ -13,22 +12,18 @@ constexpr int64_t kKib = 1024;
 /// Barriers and the loader's messages.
 constexpr int64_t kBookkeepingBytes = 512;
 
-/// Past 256, two warpgroups each take half of the features.
-int64_t tile_width(int64_t dim) { return round_up(Expr(dim), dim > 256 ? 128 : 64).evaluate({}); }
-
 class Chooser {
  public:
-  explicit Chooser(const Problem& problem)
+  Chooser(const Problem& problem, const ForwardTiling& tiling)
       : call_(problem.call),
         problem_(problem),
-        dim_(static_cast<int>(tile_width(max(problem.dim, problem.v_dim).evaluate({})))),
+        tiling_(tiling),
+        dim_(tile_width(problem)),
         block_(problem.block_size == 0 ? 128 : problem.block_size) {}
 
   [[nodiscard]] Sm90Config choose() const {
-    if (dim_ > 128) {
-      return {.dim = dim_, .forward = dim_ > 256 ? wide_forward() : forward(), .keys = wide_keys(), .dq = wide_dq()};
-    }
-    return {.dim = dim_, .forward = forward(), .keys = keys(), .dq = dq()};
+    if (dim_ > 128) return {.dim = dim_, .forward = forward(), .keys = wide_keys(), .dq = wide_dq()};
+    return {.dim = dim_, .forward = forward(), .keys = keys(), .dq = dq(), .few_keys = few_keys()};
   }
 
  private:
@@ -41,16 +36,10 @@ class Chooser {
     throw InvalidArgument(call_.op, ": config sets ", name, " to ", call_.knob(name, 0), ", but ", reason);
   }
 
-  /// With many rules to apply, the kernels that hold queries give the registers of q to the loader.
-  [[nodiscard]] bool has_many_rules() const {
-    const std::array rules = {problem_.left.has_value(), problem_.right.has_value(), call_.has_input("kv_lengths"),
-                              call_.has_input("kv_block_sizes")};
-    return call_.has_input("q_segment_ids") || std::ranges::count(rules, true) > 1;
-  }
-
   void share_registers(RowConfig& config, std::string_view name, bool queries_fit, int roomy_loader) const {
-    config.queries_in_registers = knob(name, queries_fit && !has_many_rules() ? 1 : 0) != 0;
-    config.loader_registers = config.warpgroups == 3 ? 32 : (config.queries_in_registers ? 40 : roomy_loader);
+    config.queries_in_registers = knob(name, queries_fit && !has_many_rules(problem_) ? 1 : 0) != 0;
+    config.loader_registers =
+        config.warpgroups * config.pipelines() > 2 ? 32 : (config.queries_in_registers ? 40 : roomy_loader);
   }
 
   [[nodiscard]] int64_t tile_bytes(int64_t rows) const { return rows * dim_ * 2; }
@@ -69,27 +58,31 @@ class Chooser {
 
   [[nodiscard]] RowConfig forward() const {
     RowConfig config;
-    // At dim 64 the softmax outweighs the products, and a third warpgroup hides more of it.
-    const bool three_suit = !problem_.has_mask() && dim_ == 64 && !has_many_rules();
-    config.warpgroups = knob("forward_warpgroups", three_suit ? 3 : block_ / 64);
-    require(!problem_.has_mask() || config.warpgroups == block_ / 64, "forward_warpgroups",
-            concat("a mask with blocks of ", block_, " needs ", block_ / 64));
-    require(config.warpgroups < 3 || dim_ == 64, "forward_warpgroups", "three have registers enough only for dim 64");
-    config.blocks_per_step = knob("forward_step_keys", dim_ == 64 ? 128 : block_) / block_;
-    require(config.blocks_per_step > 0, "forward_step_keys", concat("a step takes whole blocks of ", block_));
-    if (dim_ > 128) {
-      require(config.warpgroups == block_ / 64, "forward_warpgroups", "past dim 128 shared memory allows only 2");
-      require(config.blocks_per_step == 1, "forward_step_keys", "past dim 128 shared memory allows only one block");
+    config.warpgroups = tiling_.warpgroups;
+    config.chosen_pipelines = tiling_.pipelines;
+    config.blocks_per_step = tiling_.step_keys / tiling_.block;
+    config.tile_heads = tiling_.heads;
+    config.splits = tiling_.splits;
+    config.deals_tasks = tiling_.deals_tasks;
+    if (dim_ > 256) {
+      config.shares_queries = true;
+      fit_chunks(config, "forward_stages", knob("w_forward_chunk", dim_ / 2), 2, 4, tile_bytes(64) + 32 * kKib);
+      return config;
     }
+    const int math_warpgroups = tiling_.warpgroups * tiling_.pipelines;
+    // The widest sums leave no registers for the weights of the step before.
+    config.values_lag = knob("forward_lag", dim_ < 256 ? 1 : 0) != 0;
     // The loader gets what the sums of v leave.
     const int64_t v_dim = problem_.v_dim.evaluate({});
     const int roomy_loader = v_dim <= 128 ? 72 : 40;
-    share_registers(config, "forward_q_in_registers", config.warpgroups < 3 && dim_ <= 128, roomy_loader);
+    share_registers(config, "forward_q_in_registers", math_warpgroups < 3 && dim_ <= 128 && config.values_lag,
+                    roomy_loader);
     require(!config.queries_in_registers || dim_ <= 128, "forward_q_in_registers", "q fits them only up to dim 128");
-    config.ping_pong = knob("forward_take_turns", config.warpgroups == 2 ? 1 : 0) != 0;
-    config.overlap_softmax = knob("forward_overlap_softmax", config.warpgroups == 3 ? 1 : 0) != 0;
-    fit_stages(config, "forward_stages", 2, 6, tile_bytes(int64_t{64} * config.warpgroups),
-               tile_bytes(int64_t{config.blocks_per_step} * block_));
+    config.ping_pong = knob("forward_take_turns", config.warpgroups == 2 ? 1 : 0) != 0 && tiling_.pipelines == 1;
+    config.overlap_softmax = knob("forward_overlap_softmax", math_warpgroups > 2 ? 1 : 0) != 0;
+    config.query_stages = knob("forward_q_stages", dim_ == 64 && !config.queries_in_registers ? 2 : 1);
+    fit_stages(config, "forward_stages", 2, dim_ == 64 ? 8 : 6,
+               config.query_stages * tile_bytes(int64_t{64} * config.warpgroups), tile_bytes(tiling_.step_keys));
     return config;
   }
 
@@ -140,6 +133,28 @@ class Chooser {
     return config;
   }
 
+  [[nodiscard]] std::optional<ShortConfig> few_keys() const {
+    const Problem& p = problem_;
+    const auto has_at_most = [&](int keys) { return ((p.kv_len > 0) & (p.kv_len <= keys)).surely(); };
+    const bool fits = !p.has_mask() && has_at_most(dim_ == 64 ? 256 : 128);
+    // A KV head has one pipeline, so it must not have many steps while most of the card is idle.
+    const Expr steps = p.heads / p.kv_heads * ceil_div(p.q_len, 64);
+    const bool pays = ((steps <= 8) | (product(p.batch) * p.kv_heads >= 64)).surely();
+    if (knob("backward_short", fits && pays ? 1 : 0) == 0) return std::nullopt;
+    require(fits, "backward_short", "that needs no block mask, and 1 to 128 keys, or to 256 up to dim 64");
+    ShortConfig config;
+    config.warpgroups = dim_ == 64 && has_at_most(64) ? 1 : 2;
+    config.key_tiles = has_at_most(128) ? 1 : 2;
+    config.key_slots = dim_ == 64 ? config.warpgroups * (3 - config.key_tiles) + config.key_tiles - 1 : 2;
+    config.loader_registers = 40;
+    const int64_t own_keys = int64_t{64} * config.key_tiles;
+    const int64_t d_scores_bytes = config.warpgroups * own_keys * 128;
+    const int64_t handover_bytes = (config.warpgroups - 1) * 2 * tile_bytes(64);
+    fit_stages(config, "backward_stages", 2, 4,
+               config.key_slots * 2 * tile_bytes(own_keys) + d_scores_bytes + handover_bytes, 3 * tile_bytes(64) + 512);
+    return config;
+  }
+
   /// Of a kernel in wide/ with so many `rings` of chunks. Each mailbox of scores takes 16 KiB.
   void fit_chunks(BlockConfig& config, std::string_view name, int chunk, int rings, int fewest,
                   int64_t fixed_bytes) const {
@@ -149,17 +164,10 @@ class Chooser {
     fit_stages(config, name, fewest, 16, fixed_bytes + rings * kKib, int64_t{128} * chunk);
   }
 
-  [[nodiscard]] RowConfig wide_forward() const {
-    RowConfig config;
-    config.shares_queries = true;
-    fit_chunks(config, "forward_stages", knob("w_forward_chunk", dim_ / 2), 2, 4, tile_bytes(64) + 32 * kKib);
-    return config;
-  }
-
   [[nodiscard]] ColumnConfig wide_keys() const {
     ColumnConfig config;
     config.tile_q = 64;
-    config.split_columns = false;
+    config.split_columns = knob("backward_split_columns", 1) != 0;
     const int64_t key_columns = round_up(problem_.dim, 64).evaluate({});
     const int64_t value_columns = round_up(problem_.v_dim, 64).evaluate({});
     const bool dq_fits = key_columns == 192 && value_columns <= 128 && block_ == 128 && !problem_.softcap;
@@ -194,6 +202,7 @@ class Chooser {
 
   const Call& call_;
   const Problem& problem_;
+  const ForwardTiling& tiling_;
   int dim_;
   int block_;
 };
@@ -201,15 +210,30 @@ class Chooser {
 }  // namespace
 
 std::vector<Knob> sm90_knobs() {
-  return {{"forward_warpgroups", {1, 2, 3}},
-          {"forward_step_keys", {64, 128}},
+  return {{"forward_warpgroups", {1, 2, 3, 4}},
+          {"forward_pipelines", {1, 2, 3, 4}},
+          {"forward_step_keys", {64, 80, 96, 112, 128}},
+          {"forward_tile_heads", {1, 2, 4, 8, 16, 32, 64}},
+          {"forward_splits", {1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128}},
+          {"forward_deal", {0, 1}},
+          {"forward_lag", {0, 1}},
+          {"forward_q_stages", {1, 2, 3}},
           {"forward_stages", {2, 3, 4, 5, 6, 7, 8}},
           {"forward_q_in_registers", {0, 1}},
           {"forward_take_turns", {0, 1}},
           {"forward_overlap_softmax", {0, 1}},
+          {"forward_band", {0, 1}},
+          {"x_heads", {1, 2, 4, 8}},
+          {"x_tokens", {16, 32, 48, 64, 128}},
+          {"x_stages", {1, 2, 3, 4}},
+          {"x_together", {1, 2, 4, 8, 16, 64}},
           {"backward_dq", {0, 1, 2}},
           {"backward_stages", {2, 3, 4, 5}},
           {"backward_split_columns", {0, 1}},
+          {"x_narrow", {0, 1}},
+          {"x_order", {0, 1, 2}},
+          {"x_prefetch", {0, 1}},
+          {"backward_short", {0, 1}},
           {"dq_stages", {2, 3, 4, 5, 6, 7, 8}},
           {"dq_q_in_registers", {0, 1}},
           {"w_forward_chunk", {64, 128, 192, 256}},
@@ -220,6 +244,8 @@ std::vector<Knob> sm90_knobs() {
           {"l2_mib", {0, 4, 8, 16, 32, 64}}};
 }
 
-Sm90Config make_config(const Problem& problem) { return Chooser(problem).choose(); }
+Sm90Config make_config(const Problem& problem, const ForwardTiling& tiling) {
+  return Chooser(problem, tiling).choose();
+}
 
 }  // namespace cubind::attention

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cubind/ops/attention/shared/problem.h"
+#include "cubind/ops/attention/sparse/sm90/forward_tiling.h"
 #include "cubind/ops/attention/sparse/sm90/params.cuh"
 
 namespace cubind::attention {
@@ -15,8 +16,9 @@ struct BlockConfig {
   int loader_registers = 0;
   int64_t smem_bytes = 0;
   int chunk = 0;  ///< The features in a stage, if that holds a chunk of 64 tokens. The kernel is then one in wide/.
+  std::optional<int> chosen_pipelines;
 
-  [[nodiscard]] int pipelines() const { return warpgroups == 1 ? 2 : 1; }
+  [[nodiscard]] int pipelines() const { return chosen_pipelines.value_or(warpgroups == 1 ? 2 : 1); }
   [[nodiscard]] int threads() const { return 128 * (pipelines() * warpgroups + 1); }
 };
 
@@ -27,6 +29,11 @@ struct RowConfig : BlockConfig {
   bool queries_in_registers = false;
   bool ping_pong = false;
   bool overlap_softmax = false;
+  bool values_lag = false;
+  int query_stages = 1;
+  int tile_heads = 1;
+  Expr splits = 1;
+  bool deals_tasks = false;  ///< In advance, with no counter.
 };
 
 /// Of the kernel that holds keys and streams queries.
@@ -36,14 +43,21 @@ struct ColumnConfig : BlockConfig {
   bool split_columns = true;
 };
 
+/// Of the backward kernel that holds all the keys of a head.
+struct ShortConfig : BlockConfig {
+  int key_tiles = 0;
+  int key_slots = 0;
+};
+
 struct Sm90Config {
   int dim = 0;  ///< Of a tile.
   RowConfig forward;
   ColumnConfig keys;
   RowConfig dq;
+  std::optional<ShortConfig> few_keys;  ///< If set, it takes the place of those two.
 };
 
 /// Throws InvalidArgument, with the reason, for knobs that do not suit the problem.
-Sm90Config make_config(const Problem& problem);
+Sm90Config make_config(const Problem& problem, const ForwardTiling& tiling);
 
 }  // namespace cubind::attention

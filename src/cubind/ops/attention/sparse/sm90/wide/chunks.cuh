@@ -40,7 +40,7 @@ class ChunkWriter {
   __device__ __forceinline__ void send_one(int chunk, int first, const Load& load) {
     if (chunk >= chunks_in(kWidth)) return;
     if (elect_one()) {
-      const int panels = width_of_chunk(kWidth, chunk) / kPanelColumns;
+      const int panels = (kWidth % kChunk == 0 ? kChunk : width_of_chunk(kWidth, chunk)) / kPanelColumns;
       ring_.barriers.wait_until_free(at_);
       OperandBarrier& done = ring_.barriers.filled(at_.slot);
       done.arrive_expecting(panels * Chunk::kPanelBytes);
@@ -51,7 +51,7 @@ class ChunkWriter {
 
   template <int kWidth, class Load>
   __device__ __forceinline__ void send(const Load& load) {
-#pragma unroll
+#pragma unroll 1
     for (int chunk = 0; chunk < chunks_in(kWidth); ++chunk) send_one<kWidth>(chunk, 0, load);
   }
 
@@ -64,8 +64,8 @@ class ChunkWriter {
 template <int kWidth, int kOtherWidth, class Writer, class OtherWriter, class Load>
 __device__ __forceinline__ void send_side_by_side(Writer& ring, const Load& load, int first, OtherWriter& other_ring,
                                                   const Load& other_load, int other_first) {
-#pragma unroll
-  for (int chunk = 0; chunk < chunks_in(kDim); ++chunk) {
+#pragma unroll 1
+  for (int chunk = 0; chunk < chunks_in(kWidth > kOtherWidth ? kWidth : kOtherWidth); ++chunk) {
     ring.template send_one<kWidth>(chunk, first, load);
     other_ring.template send_one<kOtherWidth>(chunk, other_first, other_load);
   }

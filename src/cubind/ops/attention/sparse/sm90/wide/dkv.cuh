@@ -103,7 +103,7 @@ class WideColumnMath {
           if (is_busy) sum_column(sums);
         },
         [&](const ColumnTask& task) {
-          store(task, sums);
+          store_sums<kKeepsDv>(params_, gradients_, task, task.pass / kSlices * kStepTokens, sums, task.pass % kSlices * kSlice);
         });
   }
 
@@ -154,13 +154,6 @@ class WideColumnMath {
       pack_fragment<Element>(packed, scores);
     }
     return uniform(step.is_last) != 0;
-  }
-
-  __device__ __forceinline__ void store(const ColumnTask& task, const float (&sums)[kSlice / 2]) const {
-    const int first_row = task.pass / kSlices * kStepTokens;
-    const int first = task.pass % kSlices * kSlice;
-    if constexpr (kKeepsDv) store_dv(params_, gradients_, task, first_row, sums, first);
-    if constexpr (!kKeepsDv) store_dk(params_, gradients_, task, first_row, sums, first);
   }
 
   const Params& params_;

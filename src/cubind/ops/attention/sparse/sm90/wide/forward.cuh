@@ -2,6 +2,7 @@
 // take the softmax of the sum, and each keeps half of the features of the result.
 #pragma once
 
+#include "cubind/ops/attention/sparse/sm90/forward_epilogue.cuh"
 #include "cubind/ops/attention/sparse/sm90/wide/key_stream.cuh"
 
 namespace cubind::attention {
@@ -33,7 +34,7 @@ class ForwardOrder {
 };
 
 __device__ __forceinline__ void attend_in_halves(const Params& params, WideForwardSmem& smem, int warpgroup,
-                                                 Element* out, float* lse) {
+                                                 const ForwardResults& results) {
   ChunkReader ring(smem.rings[warpgroup]);
   StepRing<KeyStep>::Position step_at;
   RingPosition<1> sent_at, received_at;
@@ -58,29 +59,20 @@ __device__ __forceinline__ void attend_in_halves(const Params& params, WideForwa
       });
       smem.resident_ring.release(0);
     }
-    const int first = warpgroup * kValueHalf;
-    const float sink =
-        params.has_sinks ? __ldg(params.data_of(params.sinks, task.batch, params.heads) + task.head) : -infinity();
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int token = task.first_query + fragment_row() + 8 * half;
-      const Normalizer row = normalizer(softmax.weight(half), params.has_sinks, sink);
-      store_row(query_row(params, out + first, params.out_strides, task, token), sums, half, row.out_scale,
-                params.v_dim - first);
-      if (warpgroup == 0 && token < params.q_len && fragment_column() == 0) {
-        lse[int64_t{task.batch * params.heads + task.head} * params.q_len + token] = row.lse;
-      }
-    }
+    store_results(params, results, task, 0, softmax, sums, warpgroup * kValueHalf);
   });
 }
 
 __global__ void __launch_bounds__(kThreads, 1)
     wide_forward(const __grid_constant__ TensorMaps maps, const __grid_constant__ Params params,
-                 const __grid_constant__ Queue queue, Element* out, float* lse) {
+                 const __grid_constant__ Queue queue, Element* out, float* lse,
+                 const __grid_constant__ SplitResults split_results) {
+  let_next_kernel_start();
+  wait_for_previous_kernel();
   using Loader = RowLoader<1, false, WideKeyStream<ForwardOrder>>;
   run_roles<WideForwardSmem>(
-      [&](WideForwardSmem& smem) { Loader(params, maps, smem).run(queue); },
-      [&](WideForwardSmem& smem, int warpgroup) { attend_in_halves(params, smem, warpgroup, out, lse); });
+      [&](WideForwardSmem& smem) { Loader(params, maps, smem).run(queue, Config::may_split ? split_results.splits : 1); },
+      [&](WideForwardSmem& smem, int warpgroup) { attend_in_halves(params, smem, warpgroup, {out, lse, split_results}); });
 }
 
 }  // namespace cubind::attention

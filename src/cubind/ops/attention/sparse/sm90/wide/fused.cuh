@@ -26,8 +26,8 @@ class FusedColumnMath {
           if (is_busy) sum_column();
         },
         [&](const ColumnTask& task) {
-          store_dk(params_, gradients_, task, first_row(), dk_);
-          store_dv(params_, gradients_, task, first_row(), dv_);
+          store_sums<false>(params_, gradients_, task, first_row(), dk_);
+          store_sums<true>(params_, gradients_, task, first_row(), dv_);
         });
     send_staged(smem_, ProxyFence());
     if (elect_one()) wait_for_bulk_reads();

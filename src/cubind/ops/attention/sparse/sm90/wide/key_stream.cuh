@@ -24,7 +24,7 @@ struct WideRowSmem {
   QueryTile queries[kQueryTiles];
   ChunkRing<kSlots> rings[kRings];
   StepRing<KeyStep> steps;
-  RowTask task;
+  RowTask tasks[1];
   Ring<1> resident_ring;
 
   __device__ __forceinline__ void init_barriers() {
