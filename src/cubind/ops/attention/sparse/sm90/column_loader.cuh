@@ -169,7 +169,7 @@ class ColumnLoader {
       const uint32_t tile = (kHasMask ? __ldg(list.rows + entry) : entry) * kStepsPerBlock + step % kStepsPerBlock;
       const int first = tile % q_tiles * kTileQ;
       const Coverage covered =
-          coverage<kTileQ, Stream::kKeys>(params_, batch, {first, min(first + kTileQ, params_.q_len)}, held, shift);
+          coverage<kTileQ, kBlock>(params_, batch, {first, min(first + kTileQ, params_.q_len)}, held, shift, Stream::kKeys);
       return covered == kHidden ? -1 : static_cast<int>((repeat * q_tiles + tile) << 1) | covered;
     };
 
