@@ -25,6 +25,8 @@ CASES = {
     "attention-128-keys": lambda: attention(20000, 128),
     "attention-dim-64": lambda: attention(20000, 77, 64),
     "attention-dim-256": lambda: attention(10000, 77, 256, gradients=False),
+    "attention-dim-512": lambda: attention(5000, 77, 512),
+    "attention.backward-dim-256": lambda: attention(77, 10000, 256),
     "attention.backward": lambda: attention(77, 20000),
     "attention.backward-blocks-of-64": lambda: attention(20480, 1024, block=64),
     "attention.backward-deterministic": lambda: attention(20480, 1024, block=128, deterministic=True),
