@@ -5,8 +5,7 @@
 //   arithmetic  weights     d_scores            dq leaves
 #pragma once
 
-#include "cubind/ops/attention/sparse/sm90/column_loader.cuh"
-#include "cubind/ops/attention/sparse/sm90/pieces.cuh"
+#include "cubind/ops/attention/sparse/sm90/column_sums.cuh"
 
 namespace cubind::attention {
 
@@ -34,24 +33,17 @@ class ColumnMath {
       : params_(params), statistics_(statistics), gradients_(gradients), smem_(smem), warpgroup_(warpgroup) {}
 
   __device__ __forceinline__ void run() {
-    for (RingPosition<1> resident_at;;) {
-      smem_.resident_ring.take(resident_at);
-      const auto status = static_cast<Status>(uniform(static_cast<int>(smem_.task.status)));
-      if (status == Status::kFinished) break;
-      clear(dk_);
-      clear(dv_);
-      if (status == Status::kBusy) sum_column();
-      ColumnTask task = smem_.task;
-      task.slot = uniform(task.slot);
-      smem_.resident_ring.release(0);
-      if (task.slot < 0) {
-        store(task);
-      } else {
-        save_piece(piece_sums(gradients_.pieces, task.slot, math_warp(), false), dk_);
-        save_piece(piece_sums(gradients_.pieces, task.slot, math_warp(), true), dv_);
-      }
-      __syncwarp();
-    }
+    take_columns(
+        smem_,
+        [&](bool is_busy) {
+          clear(dk_);
+          clear(dv_);
+          if (is_busy) sum_column();
+        },
+        [&](const ColumnTask& task) {
+          store_sums<false>(params_, gradients_, task, first_row(), dk_);
+          store_sums<true>(params_, gradients_, task, first_row(), dv_);
+        });
     if constexpr (kDqPath == DqPath::kThroughSmem) send_staged(ProxyFence());
     if (kDqPath == DqPath::kThroughSmem && elect_one()) wait_for_bulk_reads();
   }
@@ -125,23 +117,14 @@ class ColumnMath {
   template <int kPart>
   __device__ __forceinline__ auto add_dk_and_dv(Step& step) {
     const HeadTile<kTileQ>& d_out = smem_.d_out[step.slot];
-    // It starts as -delta, which saves subtracting that afterwards.
     float d_weights[kScores];
-#pragma unroll
-    for (int i = 0; i < kScores; i += 4) {
-      const float2 start = load_afresh(pair_in(smem_.minus_delta, step.slot, kPart, i / 4));
-      d_weights[i] = start.x;
-      d_weights[i + 1] = start.y;
-      // Plain copies would make ptxas serialize the products, and shared memory has no time for a second load.
-      d_weights[i + 2] = fmaf(params_.rule.scale, 0, start.x);
-      d_weights[i + 3] = fmaf(params_.rule.scale, 0, start.y);
-    }
+    start_at_minus_delta(params_, d_weights, [&](int group) { return pair_in(smem_.minus_delta, step.slot, kPart, group); });
     const auto fence = hand_over<kPart>();
     float (&scores)[kScores] = step.scores;
     await_products<0>(scores);
     start_product<Element, kValueWidth, true>(d_weights, rows_of(smem_.v, first_row()), rows_of(d_out, kPart * kPartQ));
     params_.rule.score(scores);
-    if (uniform(step.info.is_partial)) hide(step.info.first_query + kPart * kPartQ, scores);
+    if (uniform(step.info.is_partial)) hide_queries(params_, smem_.task, first_row(), step.info.first_query + kPart * kPartQ, scores);
 
     // `scores` goes on as the slope of each weight by its score, in fp32: rounded twice, dq would be less accurate.
     uint32_t weights[kScores / 2];
@@ -238,18 +221,6 @@ class ColumnMath {
     add_square(lagging_row_tile_, step.square, 0);
   }
 
-  __device__ __forceinline__ void hide(int first_query, float (&scores)[kScores]) const {
-    const ColumnTask& task = smem_.task;
-    const int pad = task.pad - first_row();
-    const auto tile = TileOrigin::by_keys(first_query, task.block * kBlock - pad, task.shift);
-    const ScoreBits across = across_segments<kPartQ>(params_, fragment_row(), key_side(params_, task.batch, tile.key),
-                                                     query_side(params_, task.batch, tile.query));
-    hide_scores<kPartQ, Rule{}.ends_queries()>(scores, fragment_row(), across, [&](int row) {
-      const Span visible = params_.rule.visible_queries<kPartQ>(tile, row);
-      return Span{row < pad ? kPartQ : visible.begin, visible.end};
-    });
-  }
-
   /// The squares of a step lie side by side in the features, or else one under the other in the queries.
   __device__ __forceinline__ int panel_of(int square) const {
     return kDim > kPanelColumns ? warpgroup_ * kSquares + square : 0;
@@ -285,18 +256,6 @@ class ColumnMath {
     if constexpr (kDqPath == DqPath::kThroughSmem) {
       add_floats_if(staged_row_tile_ >= 0, sums_of(staged_row_tile_, 0), smem_.dq[math_warp()], sizeof(smem_.dq[0]),
                     fence);
-    }
-  }
-
-  __device__ __forceinline__ void store(const ColumnTask& task) const {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int token = token_of_row<kBlock>(task.block, task.pad, first_row() + fragment_row() + 8 * half);
-      const auto row_in = [&](Element* tensor, const RowStrides& strides) {
-        return token < params_.kv_len ? tensor + strides.offset(task.batch, task.kv_head, token) : nullptr;
-      };
-      store_row(row_in(gradients_.dk, params_.kv_strides), dk_, half, params_.rule.scale, params_.dim);
-      store_row(row_in(gradients_.dv, params_.v_strides), dv_, half, 1, params_.v_dim);
     }
   }
 
