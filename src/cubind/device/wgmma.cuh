@@ -18,6 +18,14 @@ struct SharedOperand {
   __device__ __forceinline__ explicit SharedOperand(uint32_t address)
       : low_word(address / 16 % 0x4000 | kPanelBytes / 16 << 16) {}
 
+  /// For a transposed operand whose next 64 columns lie `bytes` after its first, and not in the next panel.
+  __device__ __forceinline__ SharedOperand with_next_panel_at(uint32_t bytes) const {
+    static_assert(kTransposed);
+    SharedOperand moved = *this;
+    moved.low_word = low_word % 0x10000 | bytes / 16 << 16;
+    return moved;
+  }
+
   /// For the 16 terms of `step`.
   __device__ __forceinline__ uint64_t descriptor(int step) const {
     const int offset_bytes = kTransposed ? step * 16 * 128 : step % 4 * 32 + step / 4 * kPanelBytes;

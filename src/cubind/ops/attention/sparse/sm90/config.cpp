@@ -173,7 +173,7 @@ class Chooser {
     const bool dq_fits = key_columns == 192 && value_columns <= 128 && block_ == 128 && !problem_.softcap;
     config.dq_path = dq_path(dq_fits ? DqPath::kThroughSmem : DqPath::kSeparatePass);
     if (config.dq_path == DqPath::kSeparatePass) {
-      const int chunk = knob("w_keys_chunk", dim_ == 192 ? 192 : 128);
+      const int chunk = knob("w_keys_chunk", dim_ > 256 ? 64 : (dim_ == 192 ? 192 : 128));
       const int64_t chunks = (key_columns + chunk - 1) / chunk + (value_columns + chunk - 1) / chunk;
       fit_chunks(config, "backward_stages", chunk, 2, dim_ > 256 ? 4 : 2 * static_cast<int>(chunks),
                  128 * (key_columns + value_columns) + 16 * kKib);
@@ -182,7 +182,7 @@ class Chooser {
     require(dq_fits, "backward_dq",
             "past dim 128 that needs a dim of at most 192, a v of at most 128, blocks of 128 and no softcap; use 0");
     config.warpgroups = 2;
-    config.loader_registers = knob("w_loader", 24);
+    config.loader_registers = 24;
     fit_stages(config, "backward_stages", 2, 2, (config.dq_path == DqPath::kThroughSmem ? 144 : 112) * kKib,
                40 * kKib + 512);
     return config;
@@ -191,7 +191,7 @@ class Chooser {
   [[nodiscard]] RowConfig wide_dq() const {
     RowConfig config;
     config.shares_queries = dim_ > 256 || block_ == 64;
-    const int chunk = knob("w_dq_chunk", dim_ == 192 ? 192 : 128);
+    const int chunk = knob("w_dq_chunk", dim_ > 256 ? 64 : (dim_ == 192 ? 192 : 128));
     if (config.shares_queries) {
       fit_chunks(config, "dq_stages", chunk, 2, 4, 2 * tile_bytes(64) + 24 * kKib);
     } else {
@@ -239,7 +239,6 @@ std::vector<Knob> sm90_knobs() {
           {"w_forward_chunk", {64, 128, 192, 256}},
           {"w_keys_chunk", {64, 128, 192, 256}},
           {"w_dq_chunk", {64, 128, 192, 256}},
-          {"w_loader", {24, 40}},
           {"w_variant", {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}},
           {"l2_mib", {0, 4, 8, 16, 32, 64}}};
 }

@@ -40,6 +40,7 @@ class FusedColumnMath {
     // A column's first step multiplies whatever the buffer holds, and drops the result.
     int row_tile = -1;
     bool is_last;
+    hand_over();
 #pragma unroll 1
     do {
       const uint32_t slot = smem_.ring.take(at_);
@@ -51,17 +52,33 @@ class FusedColumnMath {
       is_last = uniform(smem_.steps[slot].is_last) != 0;
       take_over();
       store_fragment(smem_.d_scores[buffer_], first_row(), 0, weights);
-      start_product<Element, kPartQ, true>(dk_, weights, columns_of(smem_.q[slot]));
-      add_dq(row_tile, [&] {
-        pin(dk_);
-        smem_.ring.release(slot);
-      });
+      if constexpr (Config::variant & 2) {
+        const ProxyFence fence;
+        start_product<Element, kPartQ, true>(dk_, weights, columns_of(smem_.q[slot]));
+        await_products<0>(dk_);
+        smem_.ring.release(slot, fence);
+      } else if constexpr (Config::variant & 4) {
+        start_product<Element, kPartQ, true>(dk_, weights, columns_of(smem_.q[slot]));
+        const ProxyFence fence;
+        await_products<0>(dk_);
+        smem_.ring.release(slot, fence);
+      } else {
+        start_product<Element, kPartQ, true>(dk_, weights, columns_of(smem_.q[slot]));
+        await_products<0>(dk_);
+      }
+      add_dq(row_tile, slot);
+      if constexpr (Config::variant & 8) {
+        const ProxyFence fence;
+        smem_.ring.release(slot, fence);
+        hand_over(fence);
+      } else {
+        hand_over();
+      }
       row_tile = next_row_tile;
       __syncwarp();
     } while (!is_last);
-    hand_over();
     take_over();
-    add_dq(row_tile, [] {});
+    add_dq(row_tile, -1);
   }
 
   __device__ __forceinline__ void weigh(uint32_t slot, uint32_t (&weights)[kScores / 2]) {
@@ -70,12 +87,10 @@ class FusedColumnMath {
 #pragma unroll
       for (int i = 0; i < kScores / 4; ++i) lse[i] = load_afresh(&smem_.lse[slot][8 * i + fragment_column()]);
     };
-    if constexpr (Config::variant & 2) hand_over();
     if constexpr (!Params::has_segments) load_lse();
     const bool is_partial = uniform(smem_.steps[slot].is_partial) != 0;
     float scores[kScores];
     start_product<Element, kKeyWidth, false>(scores, rows_of(smem_.k, first_row()), rows_of(smem_.q[slot]));
-    if constexpr (!(Config::variant & 2)) hand_over();
     await_products<0>(scores);
     params_.rule.score(scores);
     if (is_partial) hide_queries(params_, smem_.task, first_row(), smem_.steps[slot].first_query, scores);
@@ -100,46 +115,26 @@ class FusedColumnMath {
     }
   }
 
-  __device__ __forceinline__ void hand_over() {
-    const ProxyFence fence;
+  __device__ __forceinline__ void hand_over(ProxyFence fence = {}) {
     send_staged(smem_, fence);
     smem_.handover.arrive(fence);
   }
 
   __device__ __forceinline__ void take_over() { smem_.handover.wait(buffer_); }
 
-  /// Finds dq from the buffer of the step before. Calls `after_dk` as soon as the earlier products have ended.
-  template <class After>
-  __device__ __forceinline__ void add_dq(int row_tile, const After& after_dk) {
+  /// Finds dq from the buffer of the step before.
+  __device__ __forceinline__ void add_dq(int row_tile, int slot) {
     buffer_ ^= 1;
-    const auto d_scores = columns_of(smem_.d_scores[buffer_]);
-    const auto k_of_square = columns_of(smem_.k, warpgroup_);
-    auto k_of_strip = columns_of(smem_.k, 2);
-    k_of_strip.low_word += warpgroup_ * 4;
-    if constexpr (Config::variant & 1) {
-      await_products<0>();
-      float values[kSquareValues + kStripValues];
-      auto both = k_of_square;
-      both.low_word = (both.low_word & 0xFFFF) | (k_of_strip.low_word - both.low_word) << 16;
-      if constexpr (Config::variant & 4) after_dk();
-      start_product<Element, kBlock, false>(values, d_scores, both);
-      if constexpr (!(Config::variant & 4)) after_dk();
-      await_products<0>(values);
-      add_square(smem_, row_tile, reinterpret_cast<float(&)[kSquareValues]>(values));
-      add_strip(row_tile, reinterpret_cast<float(&)[kStripValues]>(values[kSquareValues]));
-    } else {
-      float square[kSquareValues];
-      float strip[kStripValues];
-      start_product<Element, kBlock, false>(square, d_scores, k_of_square);
-      await_products<1>();
-      if constexpr (Config::variant & 4) after_dk();
-      start_product<Element, kBlock, false>(strip, d_scores, k_of_strip);
-      if constexpr (!(Config::variant & 4)) after_dk();
-      await_products<1>(square);
-      add_square(smem_, row_tile, square);
-      await_products<0>(strip);
-      add_strip(row_tile, strip);
-    }
+    // The product's second panel of k is this warpgroup's half of the third.
+    constexpr int kPanelBytes = decltype(smem_.k)::kPanelBytes;
+    const auto k = columns_of(smem_.k, warpgroup_).with_next_panel_at((2 - warpgroup_) * kPanelBytes + warpgroup_ * 64);
+    float values[kSquareValues + kStripValues];
+    if constexpr (Config::variant & 1) if (slot >= 0) smem_.ring.release(slot);
+    start_product<Element, kBlock, false>(values, columns_of(smem_.d_scores[buffer_]), k);
+    if constexpr (Config::variant == 0) if (slot >= 0) smem_.ring.release(slot);
+    await_products<0>(values);
+    add_square(smem_, row_tile, reinterpret_cast<float(&)[kSquareValues]>(values));
+    add_strip(row_tile, reinterpret_cast<float(&)[kStripValues]>(values[kSquareValues]));
   }
 
   __device__ __forceinline__ float4* sums_of(int row_tile, int panel) const {
