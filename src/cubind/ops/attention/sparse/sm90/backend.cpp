@@ -32,7 +32,7 @@ class Sm90Planner final : public Planner {
       results.clear(results->sums).clear(results->weights);
     }
     const size_t first = pending_.size();
-    launch_on_rows("sm90/forward", "forward", config_.forward, {plan().buffer("out"), plan().buffer("lse"), results});
+    launch_on_rows("forward", "forward", config_.forward, {plan().buffer("out"), plan().buffer("lse"), results});
     if (may_split) {
       launch("sm90/merge_splits", "merge_splits<>", ceil_div(split_rows * (p.v_dim / 4) * kMergeLanes, kMergeThreads),
              kMergeThreads, {params(), results, plan().buffer("out"), plan().buffer("lse")});
@@ -54,7 +54,7 @@ class Sm90Planner final : public Planner {
     }
     sum_d_sinks(statistics);
     if (separate_dq) {
-      launch_on_rows("sm90/dq", "backward_queries", config_.dq, {statistics, plan().buffer("dq")});
+      launch_on_rows("dq", "backward_queries", config_.dq, {statistics, plan().buffer("dq")});
     } else {
       launch("sm90/rowwise", "round_dq", row_tiles(), 2 * config_.dim,
              {params(), statistics, dq_sums, plan().buffer("dq")});
@@ -100,12 +100,8 @@ class Sm90Planner final : public Planner {
         .set(gradients->dk, plan().buffer("dk"))
         .set(gradients->dv, plan().buffer("dv"));
     launch("sm90/short", "backward_short", min(ceil_div(batch() * p.kv_heads, config.pipelines()), Expr::sm_count()),
-           config.threads(),
-           {tensor_maps(64, 64), tensor_map("out", p.heads, p.q_len, 64, false), params(), gradients});
-    configure_last(config, Constants("Config")
-                               .set("key_tiles", config.key_tiles)
-                               .set("key_slots", config.key_slots)
-                               .set("narrow", p.call.knob("x_narrow", 1)));
+           config.threads(), {tensor_maps(64, 64), tensor_map("out", p.heads, p.q_len, 64, false), params(), gradients});
+    configure_last(config, Constants("Config").set("key_tiles", config.key_tiles).set("key_slots", config.key_slots).set("narrow", p.call.knob("x_narrow", 1)));
     if (plan().find("d_sinks") != nullptr) {
       const Argument statistics = add_statistics();
       prepare_rows(statistics, nullptr);
@@ -146,13 +142,10 @@ class Sm90Planner final : public Planner {
         .set(gradients->dv, plan().buffer("dv"))
         .set(gradients->dq_sums, plan().find("dq_sums"))
         .set(gradients->pieces, pieces);
-    launch_persistent("sm90/dkv", "backward_keys", keys,
-                      Constants("Config")
-                          .set("tile_q", keys.tile_q)
-                          .set("dq_path", keys.dq_path)
-                          .set("order", p.call.knob("x_order", 0))
-                          .set("prefetch", p.call.knob("x_prefetch", 1)),
-                      keys.tile_q, queue, {columns, statistics, gradients});
+    const bool is_fused = config_.dim > 128 && keys.chunk == 0;
+    launch_persistent(is_fused ? "wide/fused" : "dkv", is_fused ? "fused_backward_keys" : "backward_keys", keys,
+                      Constants("Config").set("tile_q", keys.tile_q).set("dq_path", keys.dq_path).set("order", p.call.knob("x_order", 0)).set("prefetch", p.call.knob("x_prefetch", 1)), keys.tile_q, queue,
+                      {columns, statistics, gradients});
     if (slots.is(0)) return {};
     return {params(), queue.argument, gradients};
   }
@@ -161,7 +154,8 @@ class Sm90Planner final : public Planner {
   void launch_on_rows(std::string_view file, const std::string& kernel, const RowConfig& config,
                       const std::vector<Argument>& args) {
     const Problem& p = problem();
-    const int tile_q = 64 * config.warpgroups / config.tile_heads;
+    const int tile_rows = config.shares_queries ? 64 : 64 * config.warpgroups;
+    const int tile_q = tile_rows / config.tile_heads;
     const Expr in_group = ceil_div(p.heads / p.kv_heads, config.tile_heads);
     const bool is_scheduled = p.has_mask() && !config.deals_tasks;
     const Start start = is_scheduled ? Start::kSchedule : (config.deals_tasks ? Start::kDealt : Start::kCounter);
@@ -175,7 +169,8 @@ class Sm90Planner final : public Planner {
       launch("sm90/start_queue", "start_queue", 1, 1, {queue.argument});
     }
     Constants constants("Config");
-    constants.set("blocks_per_step", config.blocks_per_step)
+    constants.set("tile_rows", tile_rows)
+        .set("blocks_per_step", config.blocks_per_step)
         .set("queries_in_registers", config.queries_in_registers)
         .set("ping_pong", config.ping_pong)
         .set("overlap_softmax", config.overlap_softmax)
@@ -193,9 +188,12 @@ class Sm90Planner final : public Planner {
   void launch_persistent(std::string_view file, const std::string& kernel, const BlockConfig& config,
                          Constants constants, int tile_q, const PlannedQueue& queue, const std::vector<Argument>& args,
                          int tile_heads = 1) {
-    std::vector<Argument> all = {tensor_maps(tile_q, block(), tile_heads), params(), queue.argument};
+    const bool is_wide = config.chunk != 0;
+    if (is_wide) constants.set("chunk", config.chunk);
+    if (config_.dim > 128 && file != "forward") constants.set("variant", problem().call.knob("w_variant", 0));
+    std::vector<Argument> all = {tensor_maps(tile_q, block(), tile_heads, is_wide ? block() / 64 : 1), params(), queue.argument};
     all.insert(all.end(), args.begin(), args.end());
-    launch(file, kernel, min(queue.most_tasks, Expr::sm_count()), config.threads(), std::move(all));
+    launch(concat(is_wide ? "sm90/wide/" : "sm90/", file), (is_wide ? "wide_" : "") + kernel, min(queue.most_tasks, Expr::sm_count()), config.threads(), std::move(all));
     configure_last(config, std::move(constants));
   }
 
@@ -252,12 +250,13 @@ class Sm90Planner final : public Planner {
     const Expr dim = p.call.input(name).shape.back();
     const auto [batch_stride, head_stride, token_stride] = row_strides(name);
     const Expr token_bytes = 2 * token_stride;
-    TensorMap map{.base = pointer_to(plan().buffer(name)),
-                  .shape = {product(batch_shape_of(p.call, name)), heads, length, dim},
-                  .strides_bytes = {2 * batch_stride, 2 * head_stride, token_bytes},
-                  .box = {1, box_heads, box_tokens, 64},
-                  .swizzle_bytes = 128,
-                  .overhangs = by_block};
+    TensorMap map{
+        .base = pointer_to(plan().buffer(name)),
+        .shape = {product(batch_shape_of(p.call, name)), heads, length, dim},
+        .strides_bytes = {2 * batch_stride, 2 * head_stride, token_bytes},
+        .box = {1, box_heads, box_tokens, 64},
+        .swizzle_bytes = 128,
+        .overhangs = by_block};
     if (by_block) {
       map.shape[2] = box_tokens;
       map.shape.insert(map.shape.begin() + 2, ceil_div(length, box_tokens));
@@ -267,7 +266,8 @@ class Sm90Planner final : public Planner {
     return map;
   }
 
-  [[nodiscard]] Argument tensor_maps(int tile_q, int tile_kv, int tile_heads = 1) const {
+  /// A block of `tile_kv` keys is loaded in `key_parts` boxes.
+  [[nodiscard]] Argument tensor_maps(int tile_q, int tile_kv, int tile_heads = 1, int key_parts = 1) const {
     const Problem& p = problem();
     Fields<TensorMaps> maps;
     const auto set_map = [&](const device::TensorMap& field, std::string_view name, const Expr& heads,
@@ -276,8 +276,9 @@ class Sm90Planner final : public Planner {
       if (!p.call.has_input(name) || length.is(0)) {
         maps.clear(field);
       } else {
-        maps.set(field,
-                 tensor_map(name, heads, length, by_block ? tile_kv : tile_q, by_block, by_block ? 1 : tile_heads));
+        TensorMap map = tensor_map(name, heads, length, by_block ? tile_kv : tile_q, by_block, by_block ? 1 : tile_heads);
+        if (by_block) map.box[3] = tile_kv / key_parts;
+        maps.set(field, map);
       }
     };
     set_map(maps->q, "q", p.heads, p.q_len, false);
@@ -292,18 +293,9 @@ class Sm90Planner final : public Planner {
   std::vector<TunedLaunch> pending_;
 };
 
-std::optional<std::string> why_not_sm90_forward(const Call& call, const DeviceInfo& gpu) {
+std::optional<std::string> why_not_sm90(const Call& call, const DeviceInfo& gpu) {
   if (gpu.arch.sm != 90) return concat("needs a Hopper card (sm_90), found sm_", gpu.arch.sm);
-  return why_no_kernel_takes(make_problem(call));
-}
-
-std::optional<std::string> why_not_sm90_backward(const Call& call, const DeviceInfo& gpu) {
-  if (auto reason = why_not_sm90_forward(call, gpu)) return reason;
-  const Problem problem = make_problem(call);
-  const int64_t widest = max(problem.dim, problem.v_dim).evaluate({});
-  if (widest > kWidestBackward)
-    return concat("needs dims of at most ", kWidestBackward, " for gradients, found ", widest);
-  return std::nullopt;
+  return why_no_kernel_takes(make_problem(call), kWidestDim);
 }
 
 void plan_sm90_forward(const Call& call, const DeviceInfo& gpu, Plan& plan) {
@@ -318,8 +310,8 @@ void plan_sm90_backward(const Call& call, const DeviceInfo& gpu, Plan& plan) {
 
 }  // namespace
 
-GpuBackend sm90_forward() { return {.name = "tuned", .why_not = why_not_sm90_forward, .plan = plan_sm90_forward}; }
+GpuBackend sm90_forward() { return {.name = "tuned", .why_not = why_not_sm90, .plan = plan_sm90_forward}; }
 
-GpuBackend sm90_backward() { return {.name = "tuned", .why_not = why_not_sm90_backward, .plan = plan_sm90_backward}; }
+GpuBackend sm90_backward() { return {.name = "tuned", .why_not = why_not_sm90, .plan = plan_sm90_backward}; }
 
 }  // namespace cubind::attention

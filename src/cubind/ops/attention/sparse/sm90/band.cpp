@@ -19,7 +19,7 @@ std::optional<BandConfig> fitting_config(const Problem& problem) {
   const Call& call = problem.call;
   // Offsets of their own give each sequence's keys another diagonal.
   if (!problem.left || !problem.right || problem.has_mask() || call.has_input("kv_offsets")) return std::nullopt;
-  if (!(max(problem.dim, problem.v_dim) <= 64).surely() || problem.kv_len.known() == 0) return std::nullopt;
+  if (!(max(problem.dim, problem.v_dim) <= 64).surely() || problem.kv_len.is(0)) return std::nullopt;
   BandConfig config;
   config.heads =
       static_cast<int>(std::gcd((problem.heads / problem.kv_heads).known().value_or(1), call.knob("x_heads", 8)));

@@ -15,11 +15,15 @@ constexpr int kMostWaves = 4;
 class Tiler {
  public:
   Tiler(const Problem& problem, const DeviceInfo& gpu)
-      : p_(problem), gpu_(gpu), dim_(static_cast<int>(round_up(max(p_.dim, p_.v_dim), 64).evaluate({}))) {}
+      : p_(problem), gpu_(gpu), dim_(tile_width(problem)) {}
 
   ForwardTiling choose() {
-    choose_rows();
-    choose_keys();
+    if (dim_ > 256) {
+      choose_widest();
+    } else {
+      choose_rows();
+      choose_keys();
+    }
     t_.splits = p_.call.knob("forward_splits", 0) > 0 ? Expr(knob("forward_splits", 0)) : best_splits();
     const Condition one_wave = tiles(t_.warpgroups, t_.heads) * t_.splits <= pipelines();
     const bool is_even =
@@ -83,6 +87,13 @@ class Tiler {
     return dim_ == 64 && !has_many_rules(p_) && !fit_one_tile(2) ? 3 : 2;
   }
 
+  /// One tile of 64 rows fills a block, whatever the knobs say. A block of 128 keys is two of its steps.
+  void choose_widest() {
+    t_.warpgroups = t_.pipelines = 1;
+    t_.heads = best_heads(1);
+    t_.step_keys = t_.block = p_.has_mask() ? p_.block_size : 64;
+  }
+
   void choose_rows() {
     t_.warpgroups = knob("forward_warpgroups", usual_warpgroups());
     require(!p_.has_mask() || t_.warpgroups == p_.block_size / 64, "forward_warpgroups",
@@ -143,6 +154,11 @@ class Tiler {
 };
 
 }  // namespace
+
+int tile_width(const Problem& problem) {
+  const Expr dim = max(problem.dim, problem.v_dim);
+  return static_cast<int>(round_up(dim, (dim > 256).surely() ? 128 : 64).evaluate({}));
+}
 
 bool has_many_rules(const Problem& problem) {
   const Call& call = problem.call;
