@@ -31,16 +31,23 @@ class Needs:
     modules: tuple[str, ...] = ()
     hopper: bool = False  # On a GPU.
     gpu: bool = False
+    nvcc: bool = False  # On a GPU.
 
 
 NEEDS = {
-    "cudnn_attention.py": Needs(("cudnn",), hopper=True, gpu=True),
+    "cub_sort.py": Needs(nvcc=True),
+    "cudnn_attention.py": Needs(("cudnn", "torch"), hopper=True, gpu=True),
+    "cudnn_nsa.py": Needs(("cudnn", "torch"), hopper=True, gpu=True),
     "cute_gemm.py": Needs(("cutlass_library",), hopper=True),
     "export.py": Needs(("flatbuffers",)),
+    "fla_delta_rule.py": Needs(("fla", "torch"), gpu=True),
+    "flash_attention.py": Needs(("flash_attn",), gpu=True),
     "flax_top_k.py": Needs(("flax", "optax")),
+    "liger_swiglu.py": Needs(("liger_kernel",)),
     "mxfp8_perplexity.py": Needs(("torch", "transformers")),
     "mxfp8_training.py": Needs(("flax", "optax")),
     "pytorch.py": Needs(("torch",)),
+    "quack_norm.py": Needs(("quack",), hopper=True, gpu=True),
     "tma.py": Needs(hopper=True),
     "triton_softmax.py": Needs(("triton",)),
 }
@@ -97,6 +104,8 @@ def python_example(program: Path, arch: str | None, scratch: Path) -> Verdict:
     lacks = [module for module in needs.modules if importlib.util.find_spec(module) is None]
     if (needs.gpu or (needs.hopper and arch)) and arch != HOPPER:
         lacks.append("a Hopper GPU")
+    if needs.nvcc and arch and not shutil.which("nvcc"):
+        lacks.append("nvcc")
     if lacks:
         return Verdict("skipped", f"needs {' and '.join(lacks)}")
     # Without --seeded, this one downloads a model.
