@@ -92,7 +92,6 @@ void Planner::set_tensors() {
 }
 
 Expr Planner::heads_together(const Expr& heads, const Expr& sharing, const Expr& head_bytes) const {
-  if (const int64_t x = problem_.call.knob("x_together", 0)) return min(x, batch() * heads);
   const int64_t l2_bytes = problem_.call.knob("l2_mib", 16) << 20;
   return min(max(1, l2_bytes / max(1, head_bytes) * sharing), batch() * heads);
 }

@@ -79,13 +79,13 @@ class Sm90Planner final : public Planner {
     const Problem& p = problem();
     Fields<TensorMaps> maps;
     maps.set(maps->q, tensor_map("q", p.heads, p.q_len, band.step_tokens(), false, band.step_heads))
-        .set(maps->k, tensor_map("k", p.kv_heads, p.kv_len, band.held_keys(), false))
-        .set(maps->v, tensor_map("v", p.kv_heads, p.kv_len, band.held_keys(), false))
+        .set(maps->k, tensor_map("k", p.kv_heads, p.kv_len, band.box_keys(), false))
+        .set(maps->v, tensor_map("v", p.kv_heads, p.kv_len, band.box_keys(), false))
         .clear(maps->d_out);
-    launch("sm90/band", "forward_band", batch() * (p.heads / band.heads) * ceil_div(p.q_len, band.tokens), 128,
-           {maps, params(), plan().buffer("out"), plan().buffer("lse")});
-    pending_.back().launch.smem_bytes = band.smem_bytes();
-    pending_.back().constants.push_back(band.constants());
+    const Expr tasks = batch() * (p.heads / band.heads) * ceil_div(p.q_len, band.tokens);
+    launch("sm90/band", "forward_band", min(tasks, Expr::sm_count()), band.threads(),
+           {maps, tensor_map("out", p.heads, p.q_len, 16, false), params(), plan().buffer("lse")});
+    configure_last(band, band.constants());
     finish();
   }
 
@@ -247,12 +247,13 @@ class Sm90Planner final : public Planner {
   [[nodiscard]] TensorMap tensor_map(std::string_view name, const Expr& heads, const Expr& length, int box_tokens,
                                      bool by_block, int box_heads = 1) const {
     const Problem& p = problem();
-    const Expr dim = p.call.input(name).shape.back();
+    const Expr dim = name == "q" || name == "k" ? p.dim : p.v_dim;
     const Expr row_bytes = 2 * dim;
     const Expr token_bytes = p.heads_first ? row_bytes : heads * row_bytes;
+    const Shape entries = p.call.has_input(name) ? batch_shape_of(p.call, name) : p.batch;
     TensorMap map{
         .base = pointer_to(plan().buffer(name)),
-        .shape = {product(batch_shape_of(p.call, name)), heads, length, dim},
+        .shape = {product(entries), heads, length, dim},
         .strides_bytes = {heads * length * row_bytes, p.heads_first ? length * row_bytes : row_bytes, token_bytes},
         .box = {1, box_heads, box_tokens, 64},
         .swizzle_bytes = 128,

@@ -12,43 +12,51 @@ namespace {
 constexpr int64_t kRowBytes = 128;
 /// The widths of wgmma.cuh's products, in steps that bound the number of kernels.
 constexpr std::array kStepKeys = {64, 96, 144, 192, 256};
-/// The most rows that one TMA load takes.
-constexpr int kMostHeld = 256;
+constexpr int64_t kBookkeepingBytes = 1024;
+
+/// Gives each warpgroup `rounds` steps of a task. False if that leaves no room to load its queries ahead.
+bool fit_task(BandConfig& config, int rounds) {
+  config.tokens = 64 * config.warpgroups * rounds / config.heads;
+  const int64_t fixed_bytes = int64_t{2} * config.stages * config.held_keys() * kRowBytes + kBookkeepingBytes;
+  const int64_t stage_bytes = 64 * kRowBytes * config.warpgroups;
+  config.query_stages = static_cast<int>(std::min<int64_t>((kHopperSmemBytes - fixed_bytes) / stage_bytes, 3));
+  config.smem_bytes = fixed_bytes + config.query_stages * stage_bytes;
+  return config.query_stages >= 2;
+}
 
 std::optional<BandConfig> fitting_config(const Problem& problem) {
   const Call& call = problem.call;
   // Offsets of their own give each sequence's keys another diagonal.
   if (!problem.left || !problem.right || problem.has_mask() || call.has_input("kv_offsets")) return std::nullopt;
   if (!(max(problem.dim, problem.v_dim) <= 64).surely() || problem.kv_len.known() == 0) return std::nullopt;
+  const int64_t group = (problem.heads / problem.kv_heads).known().value_or(1);
+  const int64_t others = *problem.left + *problem.right;
   BandConfig config;
-  config.heads =
-      static_cast<int>(std::gcd((problem.heads / problem.kv_heads).known().value_or(1), call.knob("x_heads", 8)));
-  config.step_heads = std::min(config.heads, 4);
-  const auto* keys = std::ranges::lower_bound(kStepKeys, *problem.left + *problem.right + config.step_tokens());
+  config.step_heads = static_cast<int>(std::gcd(group, 4));
+  const auto* keys = std::ranges::lower_bound(kStepKeys, others + config.step_tokens());
   if (keys == kStepKeys.end()) return std::nullopt;
   config.step_keys = *keys;
-  config.tokens = static_cast<int>(call.knob("x_tokens", 64));
-  while (config.held_keys() > kMostHeld) config.tokens -= config.step_tokens();
-  config.stages = std::min<int>(call.knob("x_stages", 3), config.tokens * config.heads / 64);
+  config.shared_end = static_cast<int>((others + 1) / 16 * 16);
+  // As many as have registers for their scores.
+  config.warpgroups = static_cast<int>(call.knob("x_groups", config.step_keys <= 144 ? 4 : (config.step_keys <= 192 ? 3 : 2)));
+  config.heads = static_cast<int>(std::gcd(group, config.warpgroups % 2 == 0 ? 8 : 4));
+  config.stages = 2;
+  config.loader_registers = 32;
+  if (!fit_task(config, static_cast<int>(call.knob("x_rounds", 2))) && !fit_task(config, 1)) return std::nullopt;
   return config;
 }
 
 }  // namespace
 
-int64_t BandConfig::smem_bytes() const { return (2 * held_keys() + 64 * stages) * kRowBytes + 1024; }
-
 Constants BandConfig::constants() const {
-  // An SM has 228 KiB, of which each block reserves one more. A thread needs its scores, and about 56 registers.
-  const int64_t by_smem = int64_t{228} * 1024 / (smem_bytes() + 1024);
-  const int64_t by_registers = 512 / (step_keys / 2 + 56);
   return Constants("Config")
       .set("tokens", tokens)
       .set("heads", heads)
       .set("step_heads", step_heads)
       .set("step_keys", step_keys)
-      .set("stages", stages)
-      .set("blocks_per_sm", std::min(by_smem, by_registers))
-      .set("smem_bytes", smem_bytes());
+      .set("shared_end", shared_end)
+      .set("box_keys", box_keys())
+      .set("query_stages", query_stages);
 }
 
 std::optional<BandConfig> band_config(const Problem& problem) {

@@ -1,171 +1,144 @@
 // The forward pass under a narrow window. The keys start where the window does and not on a block's edge, and one
 // product takes all that a step's queries see, so few scores are wasted and no sum is ever rescaled.
-//
-// A block is one warpgroup. It holds the keys of a few queries, for several heads of one group. Memory bounds this
-// kernel, and the other blocks on the SM hide each one's latencies.
 #pragma once
 
-#include "cubind/device/tma.cuh"
-#include "cubind/device/wgmma.cuh"
-#include "cubind/ops/attention/sparse/sm90/params.cuh"
-#include "cubind/ops/attention/sparse/visibility.cuh"
+#include "cubind/ops/attention/sparse/sm90/band_loader.cuh"
 
 namespace cubind::attention {
 
-using generated::Config;
+/// The window of each of a step's queries covers the columns from kStepTokens up to this one.
+inline constexpr int kSharedEnd = Config::shared_end;
 
-/// A step's rows are kStepTokens queries of each of kStepHeads heads. The fewer tokens, the fewer keys they see.
-inline constexpr int kStepHeads = Config::step_heads;
-inline constexpr int kStepTokens = kFragmentRows / kStepHeads;
-inline constexpr int kStepKeys = Config::step_keys;
-inline constexpr int kHeadSteps = Config::heads / kStepHeads;
-inline constexpr int kHeldKeys = Config::tokens - kStepTokens + kStepKeys;
-inline constexpr int kStages = Config::stages;
-inline constexpr int kKeyWidth = (Params::dim + 15) / 16 * 16;
-inline constexpr int kValueWidth = (Params::v_dim + 15) / 16 * 16;
-static_assert(kDim == kPanelColumns && kStepTokens >= 16, "a row is one panel, and a warp has one head");
-
-struct BandSmem {
-  OperandTile<Element, kHeldKeys, kDim> k;
-  Tile<Element, kHeldKeys, kDim> v;
-  OperandTile<Element, kFragmentRows, kDim> q[kStages];
-  Barrier keys_landed, values_landed;
-  OperandRing<kStages> ring;
-};
-static_assert(sizeof(BandSmem) <= Config::smem_bytes, "the Plan reserves too little shared memory");
-
-class Band {
+class BandMath {
  public:
-  /// Neighbouring blocks take the heads of the same tokens, which lie side by side in memory.
-  __device__ __forceinline__ Band(const Params& params, const TensorMaps& maps, BandSmem& smem)
-      : params_(params), maps_(maps), smem_(smem) {
-    const uint32_t head_parts = params.heads / Config::heads;
-    const uint32_t tiles = ceil_div(params.q_len, Config::tokens);
-    batch_ = blockIdx.x / head_parts / tiles;
-    first_head_ = blockIdx.x % head_parts * Config::heads;
-    first_query_ = blockIdx.x / head_parts % tiles * Config::tokens;
-    steps_ = ceil_div(min(Config::tokens, params.q_len - first_query_), kStepTokens) * kHeadSteps;
-    keys_ = keys_of(params, batch_);
-    shift_ = diagonal_shift(params, keys_);
-    first_key_ = first_query_ + shift_ - params.rule.left;
-  }
+  __device__ __forceinline__ BandMath(const Params& params, const TensorMap& out, float* lse, BandSmem& smem,
+                                      int warpgroup)
+      : params_(params), out_(out), lse_(lse), smem_(smem), warpgroup_(warpgroup) {}
 
-  __device__ __forceinline__ void run(Element* out, float* lse) {
-    if (threadIdx.x == 0) start_loads();
-    __syncthreads();
-    if (params_.has_lengths) clear_padding();
-    smem_.keys_landed.wait(0);
-    RingPosition<kStages> at;
+  __device__ __forceinline__ void run() {
+    for (RingPosition<kStages> at;;) {
+      const uint32_t slot = smem_.ring.take(at);
+      const int steps = uniform(smem_.tasks[slot].steps);
+      if (steps == 0) break;
+      if (params_.has_lengths) clear_padding(slot);
 #pragma unroll 1
-    for (int step = 0; step < steps_; ++step) {
-      attend(step, at, out, lse);
-      __syncwarp();
+      for (int round = 0; round < steps; round += kWarpgroups) {
+        attend(slot, round + warpgroup_);
+        __syncwarp();
+      }
+      smem_.ring.release(slot);
     }
+    if (lane_index() == 0) wait_for_bulk_reads();
   }
 
  private:
-  static __device__ __forceinline__ int tokens_before(uint32_t step) { return step / kHeadSteps * kStepTokens; }
-  static __device__ __forceinline__ int heads_before(uint32_t step) { return step % kHeadSteps * kStepHeads; }
-
-  __device__ __forceinline__ void start_loads() {
-    smem_.keys_landed.init(1);
-    smem_.values_landed.init(1);
-    smem_.ring.init(kWarpgroupThreads);
-    const int kv_head = first_head_ / params_.group;
-    smem_.keys_landed.arrive_expecting(sizeof(smem_.k));
-    load_box({smem_.k.at(0, 0), smem_.keys_landed}, maps_.k, 0, first_key_, kv_head,
-             params_.entry_of(params_.k, batch_));
-    load_queries(0, 0);
-    smem_.values_landed.arrive_expecting(sizeof(smem_.v));
-    load_box({&smem_.v, smem_.values_landed}, maps_.v, 0, first_key_, kv_head, params_.entry_of(params_.v, batch_));
-    for (int step = 1; step < min(kStages, steps_); ++step) load_queries(step, step);
-  }
-
-  __device__ __forceinline__ void load_queries(int step, int slot) {
-    OperandBarrier& done = smem_.ring.filled(slot);
-    done.arrive_expecting(sizeof(smem_.q[0]));
-    load_box({smem_.q[slot].at(0, 0), done}, maps_.q, 0, first_query_ + tokens_before(step),
-             first_head_ + heads_before(step), params_.entry_of(params_.q, batch_));
-  }
-
   /// Values past the length may be NaN, which a weight of 0 does not cancel.
-  __device__ __forceinline__ void clear_padding() {
+  __device__ __forceinline__ void clear_padding(uint32_t slot) {
     constexpr int kChunks = kDim / 8;
-    const int real = max(keys_ - first_key_, 0);
+    const int real = uniform(max(smem_.tasks[slot].keys - smem_.tasks[slot].first_key, 0));
     if (real >= kHeldKeys) return;
-    smem_.values_landed.wait(0);
-    for (int at = real * kChunks + threadIdx.x; at < kHeldKeys * kChunks; at += kWarpgroupThreads) {
-      reinterpret_cast<uint4*>(&smem_.v)[at] = {};
+    for (int at = real * kChunks + threadIdx.x - kWarpgroupThreads; at < kHeldKeys * kChunks; at += kMathThreads) {
+      reinterpret_cast<uint4*>(&smem_.v[slot])[at] = {};
     }
-    sync_named(1, kWarpgroupThreads);
+    sync_named(1, kMathThreads);
+  }
+
+  /// Among the step's tokens, that of this thread's first row.
+  static __device__ __forceinline__ int own_token() { return fragment_row() % kStepTokens; }
+
+  /// Where only the window hides anything, it hides the same two corners in every step.
+  __device__ __forceinline__ void hide_corners(float* scores) const {
+    const int width = params_.rule.left + params_.rule.right + 1;
+    hide_scores<kStepTokens, false>(scores, own_token(), {}, [](int row) { return Span{row, 0}; });
+    hide_scores<kStepKeys - kSharedEnd>(scores + kSharedEnd / 2, own_token(), {},
+                                        [&](int row) { return Span{0, row + width - kSharedEnd}; });
   }
 
   /// For the columns from kFirst on, which it takes 128 at a time.
   template <int kFirst = 0>
-  __device__ __forceinline__ void hide(float* scores, int first_query, int first_key) const {
+  __device__ __forceinline__ void hide(float* scores, const BandTask& task, int ahead) const {
     constexpr int kColumns = kStepKeys - kFirst < 128 ? kStepKeys - kFirst : 128;
-    const auto tile = TileOrigin::by_queries(first_query, first_key + kFirst, shift_);
-    const int row = fragment_row() % kStepTokens;
-    const ScoreBits across = across_segments<kColumns>(params_, row, query_side(params_, batch_, tile.query),
-                                                       key_side(params_, batch_, tile.key));
-    hide_scores<kColumns>(scores + kFirst / 2, row, across, [&](int at) {
-      const Span visible = params_.rule.visible_keys<kColumns>(tile, at);
-      return Span{max(visible.begin, -tile.key), min(visible.end, keys_ - tile.key)};
+    const TileOrigin tile = {task.first_query + ahead, task.first_key + ahead + kFirst, params_.rule.left - kFirst};
+    const ScoreBits across = across_segments<kColumns>(params_, own_token(), query_side(params_, task.batch, tile.query),
+                                                       key_side(params_, task.batch, tile.key));
+    hide_scores<kColumns>(scores + kFirst / 2, own_token(), across, [&](int row) {
+      const Span visible = params_.rule.visible_keys<kColumns>(tile, row);
+      return Span{max(visible.begin, -tile.key), min(visible.end, task.keys - tile.key)};
     });
-    if constexpr (kFirst + kColumns < kStepKeys) hide<kFirst + kColumns>(scores, first_query, first_key);
+    if constexpr (kFirst + kColumns < kStepKeys) hide<kFirst + kColumns>(scores, task, ahead);
   }
 
-  __device__ __forceinline__ void attend(int step, RingPosition<kStages>& at, Element* out, float* lse) {
+  /// The results of the step before have had a product's time to leave.
+  __device__ __forceinline__ void release_results() {
+    if (lane_index() == 0) wait_for_bulk_reads();
+    __syncwarp();
+    if (leaving_ >= 0) smem_.query_rings[warpgroup_].release(leaving_);
+  }
+
+  __device__ __forceinline__ void attend(uint32_t slot, int step) {
     const int ahead = tokens_before(step);
-    const int head = first_head_ + heads_before(step) + fragment_row() / kStepTokens;
-    const float sink =
-        params_.has_sinks ? __ldg(params_.data_of(params_.sinks, batch_, params_.heads) + head) : -infinity();
+    const uint32_t query_slot = smem_.query_rings[warpgroup_].take(query_at_);
+    StepTile& tile = smem_.q[warpgroup_][query_slot];
+    const BandTask& task = smem_.tasks[slot];
+    const int first_key = task.first_key + ahead;
+    const bool is_inside = !params_.has_segments && uniform(first_key >= 0 && first_key + kStepKeys <= task.keys);
     float scores[kStepKeys / 2];
-    const RingPosition<kStages> taken = at;
-    smem_.ring.take(at);
-    start_product<Element, kKeyWidth, false>(scores, rows_of(smem_.q[taken.slot]), rows_of(smem_.k, ahead));
+    start_product<Element, kKeyWidth, false>(scores, rows_of(tile), rows_of(smem_.k[slot], ahead));
     await_products<0>(scores);
-    smem_.ring.release(taken.slot);
+    release_results();
+    leaving_ = query_slot;
     params_.rule.score(scores);
-    hide(scores, first_query_ + ahead, first_key_ + ahead);
+    if (is_inside) {
+      hide_corners(scores);
+    } else {
+      hide(scores, task, ahead);
+    }
     Softmax softmax;
     softmax.follow(scores, params_.rule.exp2_scale);
-    if (threadIdx.x == 0 && step + kStages < steps_) {
-      smem_.ring.wait_until_free({taken.slot, taken.parity ^ 1});
-      load_queries(step + kStages, taken.slot);
-    }
-    __syncwarp();
     softmax.weigh(scores, params_.rule.exp2_scale);
     uint32_t weights[kStepKeys / 4];
     pack_fragment<Element>(weights, scores);
     float sums[kValueWidth / 2];
-    smem_.values_landed.wait(0);
-    start_product<Element, kStepKeys, false>(sums, weights, columns_of(smem_.v, 0, ahead));
+    start_product<Element, kStepKeys, false>(sums, weights, columns_of(smem_.v[slot], 0, ahead));
+
+    const int batch = task.batch;
+    const int warp_row = threadIdx.x / 32 % 4 * 16;
+    const int head = task.first_head + heads_before(step) + warp_row / kStepTokens;
+    const int warp_token = task.first_query + ahead + warp_row % kStepTokens;
+    const float sink = params_.has_sinks ? __ldg(params_.data_of(params_.sinks, batch, params_.heads) + head) : -infinity();
     const Normalizer rows[2] = {normalizer(softmax.weight(0), params_.has_sinks, sink),
                                 normalizer(softmax.weight(1), params_.has_sinks, sink)};
-    await_products<0>(sums);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int token = first_query_ + ahead + fragment_row() % kStepTokens + 8 * half;
-      const bool is_real = token < params_.q_len;
-      store_row(is_real ? out + params_.out_strides.offset(batch_, head, token) : nullptr, sums, half,
-                rows[half].out_scale, params_.v_dim);
-      if (is_real && fragment_column() == 0) {
-        lse[int64_t{batch_ * params_.heads + head} * params_.q_len + token] = rows[half].lse;
-      }
+    const int token = warp_token + lane_index() / 4 + 8 * (lane_index() % 2);
+    if (token < params_.q_len && lane_index() % 4 < 2) {
+      lse_[int64_t{batch * params_.heads + head} * params_.q_len + token] = lane_index() % 2 == 0 ? rows[0].lse : rows[1].lse;
     }
+    await_products<0>(sums);
+    uint32_t pairs[kValueWidth / 4];
+#pragma unroll
+    for (int i = 0; i < kValueWidth / 4; ++i) {
+      pairs[i] = Element::pack(sums[2 * i] * rows[i % 2].out_scale, sums[2 * i + 1] * rows[i % 2].out_scale);
+    }
+    store_fragment(tile, 0, 0, pairs);
+    store_box(out_, tile.at(0, warp_row), 0, warp_token, head, batch);
   }
 
   const Params& params_;
-  const TensorMaps& maps_;
+  const TensorMap& out_;
+  float* lse_;
   BandSmem& smem_;
-  int batch_, first_head_, first_query_, steps_, keys_, shift_, first_key_;
+  int warpgroup_;
+  RingPosition<kQueryStages> query_at_;
+  int leaving_ = -1;  ///< The slot of the results that are being stored.
 };
 
-__global__ void __launch_bounds__(kWarpgroupThreads, Config::blocks_per_sm)
-    forward_band(const __grid_constant__ TensorMaps maps, const __grid_constant__ Params params, Element* out,
-                 float* lse) {
-  Band(params, maps, dynamic_smem<BandSmem>()).run(out, lse);
+__global__ void __launch_bounds__(kThreads, 1)
+    forward_band(const __grid_constant__ TensorMaps maps, const __grid_constant__ TensorMap out,
+                 const __grid_constant__ Params params, float* lse) {
+  run_roles<BandSmem>(
+      [&](BandSmem& smem) {
+        if (elect_one()) load_band(params, maps, smem);
+      },
+      [&](BandSmem& smem, int warpgroup) { BandMath(params, out, lse, smem, warpgroup).run(); });
 }
 
 }  // namespace cubind::attention

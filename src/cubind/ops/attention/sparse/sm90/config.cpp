@@ -80,7 +80,9 @@ class Chooser {
     require(!config.queries_in_registers || dim_ <= 128, "forward_q_in_registers", "q fits them only up to dim 128");
     config.ping_pong = knob("forward_take_turns", config.warpgroups == 2 ? 1 : 0) != 0 && tiling_.pipelines == 1;
     config.overlap_softmax = knob("forward_overlap_softmax", math_warpgroups > 2 ? 1 : 0) != 0;
-    config.query_stages = knob("forward_q_stages", dim_ == 64 && !config.queries_in_registers ? 2 : 1);
+    // Documents make tasks short, so the wait for their queries counts.
+    const bool loads_ahead = dim_ == 64 || (dim_ == 128 && problem_.has_segments() && config.pipelines() == 1);
+    config.query_stages = knob("forward_q_stages", loads_ahead && !config.queries_in_registers ? 2 : 1);
     fit_stages(config, "forward_stages", 2, dim_ == 64 ? 8 : 6,
                config.query_stages * tile_bytes(int64_t{64} * config.warpgroups), tile_bytes(tiling_.step_keys));
     return config;
@@ -223,10 +225,8 @@ std::vector<Knob> sm90_knobs() {
           {"forward_take_turns", {0, 1}},
           {"forward_overlap_softmax", {0, 1}},
           {"forward_band", {0, 1}},
-          {"x_heads", {1, 2, 4, 8}},
-          {"x_tokens", {16, 32, 48, 64, 128}},
-          {"x_stages", {1, 2, 3, 4}},
-          {"x_together", {1, 2, 4, 8, 16, 64}},
+          {"x_groups", {2, 3, 4}},
+          {"x_rounds", {1, 2, 3}},
           {"backward_dq", {0, 1, 2}},
           {"backward_stages", {2, 3, 4, 5}},
           {"backward_split_columns", {0, 1}},
