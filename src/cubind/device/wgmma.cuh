@@ -62,7 +62,6 @@ __device__ __forceinline__ auto columns_of(const SharedTile& tile, int first_pan
 #define CUBIND_SUMS_48(i) CUBIND_SUMS_32(i), CUBIND_SUMS_16(i + 32)
 #define CUBIND_SUMS_56(i) CUBIND_SUMS_32(i), CUBIND_SUMS_24(i + 32)
 #define CUBIND_SUMS_64(i) CUBIND_SUMS_32(i), CUBIND_SUMS_32(i + 32)
-#define CUBIND_SUMS_72(i) CUBIND_SUMS_64(i), CUBIND_SUMS_8(i + 64)
 #define CUBIND_SUMS_96(i) CUBIND_SUMS_64(i), CUBIND_SUMS_32(i + 64)
 #define CUBIND_SUMS_128(i) CUBIND_SUMS_64(i), CUBIND_SUMS_64(i + 64)
 #define CUBIND_TEN(t) "%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9,"
@@ -90,7 +89,6 @@ __device__ __forceinline__ auto columns_of(const SharedTile& tile, int first_pan
   CUBIND_WGMMA_OF(56, 112, CUBIND_THIRTY CUBIND_TEN(3) CUBIND_TEN(4) "%50,%51,%52,%53,%54,%55", \
                   form(56, 57, 58, 59, 60, 61, 62), __VA_ARGS__) \
   CUBIND_WGMMA_OF(64, 128, CUBIND_SIXTY "%60,%61,%62,%63", form(64, 65, 66, 67, 68, 69, 70), __VA_ARGS__) \
-  CUBIND_WGMMA_OF(72, 144, CUBIND_SIXTY CUBIND_TEN(6) "%70,%71", form(72, 73, 74, 75, 76, 77, 78), __VA_ARGS__) \
   CUBIND_WGMMA_OF(96, 192, CUBIND_NINETY "%90,%91,%92,%93,%94,%95", form(96, 97, 98, 99, 100, 101, 102), __VA_ARGS__) \
   CUBIND_WGMMA_OF(128, 256, \
                   CUBIND_NINETY CUBIND_TEN(9) CUBIND_TEN(10) CUBIND_TEN(11) "%120,%121,%122,%123,%124,%125,%126,%127", \

@@ -68,6 +68,17 @@ class BandMath {
     if constexpr (kFirst + kColumns < kStepKeys) hide<kFirst + kColumns>(scores, task, ahead);
   }
 
+  /// For the columns from kFirst on. One instruction must fit the registers that the block starts with, which with four
+  /// warpgroups are 96.
+  template <int kFirst = 0>
+  static __device__ __forceinline__ void start_scores(float* scores, const StepTile& q, const HeadTile<kHeldKeys>& k,
+                                                      int ahead) {
+    constexpr int kColumns = kStepKeys - kFirst == 144 ? 64 : kStepKeys - kFirst;
+    start_product<Element, kKeyWidth, false>(reinterpret_cast<float(&)[kColumns / 2]>(scores[kFirst / 2]), rows_of(q),
+                                             rows_of(k, ahead + kFirst));
+    if constexpr (kFirst + kColumns < kStepKeys) start_scores<kFirst + kColumns>(scores, q, k, ahead);
+  }
+
   /// The results of the step before have had a product's time to leave.
   __device__ __forceinline__ void release_results() {
     if (lane_index() == 0) wait_for_bulk_reads();
@@ -83,7 +94,7 @@ class BandMath {
     const int first_key = task.first_key + ahead;
     const bool is_inside = !params_.has_segments && uniform(first_key >= 0 && first_key + kStepKeys <= task.keys);
     float scores[kStepKeys / 2];
-    start_product<Element, kKeyWidth, false>(scores, rows_of(tile), rows_of(smem_.k[slot], ahead));
+    start_scores(scores, tile, smem_.k[slot], ahead);
     await_products<0>(scores);
     release_results();
     leaving_ = query_slot;
