@@ -12,20 +12,24 @@ struct ScoreBits {
   uint32_t of_row[2];
 };
 
+/// Those of this thread's scores in a row that lie before a column, which may be outside the tile.
+__device__ __forceinline__ uint32_t bits_before(int column) {
+  const uint32_t ahead = max(column - fragment_column(), 0);
+  return __funnelshift_lc(~0u, 0, ahead / 8 * 2 + min(ahead % 8, 2));
+}
+
 /// Sets to -inf the scores outside the columns that `visible(row)` gives, for this thread's rows `row` and `row + 8`.
-/// Without kHasEnd, those columns reach to the end of the tile.
+/// Without kHasEnd, those columns reach to the end of the tile. One instruction turns seven bits into predicates, so
+/// this costs little more than the selection.
 template <int kColumns, bool kHasEnd = true, class Visible>
 __device__ __forceinline__ void hide_scores(float* scores, int row, const ScoreBits& also_hidden, Visible visible) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const Span span = visible(row + 8 * half);
-    const int begin = span.begin - fragment_column();
-    const int end = span.end - fragment_column();
+    const uint32_t hidden = also_hidden.of_row[half] | bits_before(span.begin) | (kHasEnd ? ~bits_before(span.end) : 0);
 #pragma unroll
     for (int bit = 0; bit < kColumns / 4; ++bit) {
-      const int column = bit / 2 * 8 + bit % 2;
-      const bool hidden = column < begin || (kHasEnd && column >= end) || (also_hidden.of_row[half] >> bit & 1) != 0;
-      if (hidden) scores[bit / 2 * 4 + 2 * half + bit % 2] = -infinity();
+      if ((hidden & 1u << bit) != 0) scores[bit / 2 * 4 + 2 * half + bit % 2] = -infinity();
     }
   }
 }
@@ -78,6 +82,31 @@ class Softmax {
     total_[1] = sums[2] + sums[3];
   }
 
+  /// `follow`, `weigh` and `pack_fragment` in one, for steps after the first. It keeps the reference without looking at
+  /// the maximum, and starts again only if the sum of the weights shows that a score has outgrown it.
+  template <class Element, int kCount, class Out>
+  __device__ __forceinline__ void weigh_on_trust(float (&scores)[kCount], float exp2_scale,
+                                                 uint32_t (&weights)[kCount / 2], Out& out) {
+    float sums[4];
+#pragma unroll
+    for (int at = 0; at < kCount; at += 2) {
+      const float even = fast_exp2(fmaf(scores[at], exp2_scale, -reference_[at / 2 % 2]));
+      const float odd = fast_exp2(fmaf(scores[at + 1], exp2_scale, -reference_[at / 2 % 2]));
+      sums[at % 4] = at < 4 ? even : sums[at % 4] + even;
+      sums[at % 4 + 1] = at < 4 ? odd : sums[at % 4 + 1] + odd;
+      weights[at / 2] = Element::pack(even, odd);
+    }
+    const float of_row[2] = {sums[0] + sums[1], sums[2] + sums[3]};
+    if (__builtin_expect(__all_sync(kWholeWarp, of_row[0] <= kLargestSum && of_row[1] <= kLargestSum), 1)) {
+      total_[0] += of_row[0];
+      total_[1] += of_row[1];
+    } else {
+      follow(scores, exp2_scale, out);
+      weigh(scores, exp2_scale);
+      pack_fragment<Element>(weights, scores);
+    }
+  }
+
   template <int kCount>
   __device__ __forceinline__ void rescale(float (&out)[kCount]) const {
 #pragma unroll
@@ -93,6 +122,8 @@ class Softmax {
  private:
   /// In base 2. Weights stay below 2^kSlack, which fp16 holds.
   static constexpr float kSlack = 6;
+  /// Of a thread's weights in one row and step. Above it, one of them is above 2^kSlack. fp16 holds this too.
+  static constexpr float kLargestSum = 2048;
 
   float reference_[2] = {kLowestLogit, kLowestLogit};
   float total_[2] = {0, 0};  ///< This thread's share.

@@ -125,6 +125,7 @@ class Sm90Planner final : public Planner {
         .set("queries_in_registers", config.queries_in_registers)
         .set("ping_pong", config.ping_pong)
         .set("overlap_softmax", config.overlap_softmax)
+        .set("trusts_reference", config.trusts_reference)
         .set("values_lag", config.values_lag)
         .set("query_stages", config.query_stages)
         .set("tile_heads", config.tile_heads)

@@ -41,13 +41,13 @@ __device__ __forceinline__ void attend_pipelined(const Params& params, ForwardSm
                                                  int warpgroup, const PingPong& ping_pong, RingPosition<kStages>& at,
                                                  Softmax& softmax, float (&out)[kValueWidth / 2]) {
   const QueryOperand<kKeyWidth> q(smem.queries[task.slot], warpgroup);
-  if constexpr (kQueriesInRegisters) smem.resident_ring.release(task.slot);
   uint32_t weights[kTileKv / 4];
   RowStep step;
   {
     float scores[kTileKv / 2];
     const uint32_t k_slot = smem.ring.take(at);
     q.start_times(scores, smem.stages[k_slot]);
+    if constexpr (kQueriesInRegisters) smem.resident_ring.release(task.slot);
     step = smem.steps[k_slot];
     await_products<0>(scores);
     smem.ring.release(k_slot);
@@ -69,16 +69,22 @@ __device__ __forceinline__ void attend_pipelined(const Params& params, ForwardSm
     await_products<1>(scores);
     smem.ring.release(k_slot);
     score_and_hide(params, task, step, scores);
-    const bool outgrown = softmax.follow(scores, params.rule.exp2_scale);
-    if constexpr (kOverlapSoftmax) {
-      softmax.weigh(scores, params.rule.exp2_scale);
-      keep_before_wait(softmax.witness());
+    if constexpr (Config::trusts_reference) {
+      await_products<0>(out);
+      smem.ring.release(v_slot);
+      softmax.weigh_on_trust<Element>(scores, params.rule.exp2_scale, weights, out);
+    } else {
+      const bool outgrown = softmax.follow(scores, params.rule.exp2_scale);
+      if constexpr (kOverlapSoftmax) {
+        softmax.weigh(scores, params.rule.exp2_scale);
+        keep_before_wait(softmax.witness());
+      }
+      await_products<0>(out);
+      smem.ring.release(v_slot);
+      if (outgrown) softmax.rescale(out);
+      if constexpr (!kOverlapSoftmax) softmax.weigh(scores, params.rule.exp2_scale);
+      pack_fragment<Element>(weights, scores);
     }
-    await_products<0>(out);
-    smem.ring.release(v_slot);
-    if (outgrown) softmax.rescale(out);
-    if constexpr (!kOverlapSoftmax) softmax.weigh(scores, params.rule.exp2_scale);
-    pack_fragment<Element>(weights, scores);
   }
   if constexpr (!kQueriesInRegisters) smem.resident_ring.release(task.slot);
   const uint32_t v_slot = smem.ring.take(at);

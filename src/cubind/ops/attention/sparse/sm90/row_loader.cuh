@@ -45,8 +45,19 @@ struct alignas(8 * kBlocksPerStep) RowStep {
   int is_last;
 };
 
-/// Threads read it, if q is held in registers.
-using QueryTile = Tile<Element, kTileQ, kDim>;
+/// Threads read the tile only if q is held in registers. Otherwise handing it back needs no fence, which would wait for
+/// the stores of the task before.
+template <bool kThreadsRead>
+struct QueryBuffers {
+  using Tile = HeadTile<kTileQ>;
+  using Ring = OperandRing<kQueryStages>;
+};
+template <>
+struct QueryBuffers<true> {
+  using Tile = device::Tile<Element, kTileQ, kDim>;
+  using Ring = device::Ring<kQueryStages>;
+};
+using QueryTile = QueryBuffers<kQueriesInRegisters>::Tile;
 
 /// Tiles of k and v share one ring. `queries` is q, and then d_out if there are two.
 template <int kQueryTiles>
@@ -57,7 +68,7 @@ struct RowSmem {
   HeadTile<kTileKv> stages[kStages];
   RowStep steps[kStages];
   RowTask tasks[kQueryStages];
-  Ring<kQueryStages> resident_ring;
+  QueryBuffers<kQueriesInRegisters>::Ring resident_ring;
   OperandRing<kStages> ring;
 
   __device__ __forceinline__ void init_barriers() {
@@ -165,7 +176,7 @@ class RowLoader {
       smem_.resident_ring.wait_until_free(resident_at_);
       const uint32_t slot = kQueryStages == 1 ? 0 : resident_at_.slot;
       smem_.tasks[slot] = task;
-      Barrier& done = smem_.resident_ring.filled(slot);
+      auto& done = smem_.resident_ring.filled(slot);
       done.arrive_expecting(task.status == Status::kBusy ? kQueryTiles * sizeof(QueryTile) : 0);
       if (task.status == Status::kBusy) {
         load_queries(smem_.queries[slot], maps_.q, done, params_.entry_of(params_.q, task.batch), task.head,
