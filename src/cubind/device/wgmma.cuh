@@ -117,7 +117,7 @@ __device__ __forceinline__ float2 load_afresh(const float* pair) {
 template <int kCount>
 __device__ __forceinline__ void pin(float (&values)[kCount]) {
 #pragma unroll
-  for (float& value : values) asm volatile("" : "+f"(value)::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(values[i])::"memory");
 }
 
 /// Starts sums = a * b, or with kAdd sums += a * b, over the terms from kFirstTerm up to kTerms, as one group.

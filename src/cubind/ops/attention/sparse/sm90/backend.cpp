@@ -126,6 +126,7 @@ class Sm90Planner final : public Planner {
         .set("ping_pong", config.ping_pong)
         .set("overlap_softmax", config.overlap_softmax)
         .set("trusts_reference", config.trusts_reference)
+        .set("chains_tasks", config.chains_tasks)
         .set("values_lag", config.values_lag)
         .set("query_stages", config.query_stages)
         .set("tile_heads", config.tile_heads)

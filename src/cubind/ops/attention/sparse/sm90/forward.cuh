@@ -15,6 +15,8 @@ using ForwardSmem = RowSmem<1>;
 /// The widest sums leave no registers for the weights of the step before.
 inline constexpr bool kValuesLag = Config::values_lag;
 
+inline constexpr bool kChainsTasks = Config::chains_tasks && kValuesLag;
+
 class PingPong {
  public:
   __device__ __forceinline__ explicit PingPong(int warpgroup) : own_(warpgroup) {
@@ -35,126 +37,201 @@ class PingPong {
   int own_;
 };
 
-/// Each step starts q.k for its own keys and p.v for those of the step before, and takes the softmax while the second
-/// runs.
-__device__ __forceinline__ void attend_pipelined(const Params& params, ForwardSmem& smem, const RowTask& task,
-                                                 int warpgroup, const PingPong& ping_pong, RingPosition<kStages>& at,
-                                                 Softmax& softmax, float (&out)[kValueWidth / 2]) {
-  const QueryOperand<kKeyWidth> q(smem.queries[task.slot], warpgroup);
-  uint32_t weights[kTileKv / 4];
-  RowStep step;
-  {
-    float scores[kTileKv / 2];
-    const uint32_t k_slot = smem.ring.take(at);
-    q.start_times(scores, smem.stages[k_slot]);
-    if constexpr (kQueriesInRegisters) smem.resident_ring.release(task.slot);
-    step = smem.steps[k_slot];
-    await_products<0>(scores);
-    smem.ring.release(k_slot);
-    score_and_hide(params, task, step, scores);
-    softmax.follow(scores, params.rule.exp2_scale);
-    softmax.weigh(scores, params.rule.exp2_scale);
-    pack_fragment<Element>(weights, scores);
+/// A math warpgroup, from its first task to its last.
+class Attender {
+ public:
+  __device__ __forceinline__ Attender(const Params& params, ForwardSmem& smem, int warpgroup,
+                                      const ForwardResults& results)
+      : params_(params), smem_(smem), results_(results), warpgroup_(warpgroup), ping_pong_(warpgroup) {}
+
+  __device__ __forceinline__ void run() {
+    RowTask task = next_task();
+    while (task.status != Status::kFinished) {
+      if (is_idle(task)) {
+        if (task.status == Status::kBusy) sit_out(task);
+        task = next_task();
+        continue;
+      }
+      Softmax softmax;
+      Sums sums;
+      RowTask next;
+      const bool is_busy = task.status == Status::kBusy;
+      if (!is_busy) {
+        clear(sums);
+      } else if constexpr (kValuesLag) {
+        attend_pipelined(task, next, softmax, sums);
+      } else {
+        attend_in_order(task, softmax, sums);
+      }
+      store_results(params_, results_, task, warpgroup_, softmax, sums);
+      __syncwarp();
+      if (!kChainsTasks || !is_busy) next = next_task();
+      task = next;
+    }
+    ping_pong_.finish();
   }
-#pragma unroll 1
-  while (!uniform(step.is_last)) {
-    float scores[kTileKv / 2];
-    const uint32_t k_slot = smem.ring.take(at);
-    ping_pong.wait();
-    q.start_times(scores, smem.stages[k_slot]);
-    const uint32_t v_slot = smem.ring.take(at);
-    start_product<Element, kTileKv, true>(out, weights, columns_of(smem.stages[v_slot]));
-    ping_pong.pass();
-    step = smem.steps[k_slot];
+
+ private:
+  using Scores = float[kTileKv / 2];
+  using Weights = uint32_t[kTileKv / 4];
+  using Sums = float[kValueWidth / 2];
+  using Queries = QueryOperand<kKeyWidth>;
+
+  __device__ __forceinline__ RowTask next_task() { return take_task(smem_, warpgroup_, task_at_); }
+
+  static __device__ __forceinline__ bool is_idle(const RowTask& task) {
+    return Config::skips_idle_rows && uniform(task.first_query < 0);
+  }
+  static __device__ __forceinline__ bool has_work(const RowTask& task) {
+    return task.status == Status::kBusy && !is_idle(task);
+  }
+
+  /// For a warpgroup that has none of a task's queries.
+  __device__ __forceinline__ void sit_out(const RowTask& task) {
+    smem_.resident_ring.release(task.slot);
+    // The last step comes with its k, and again with its v.
+    for (int ends = 0; ends < 2;) {
+      const uint32_t slot = smem_.ring.take(at_);
+      ends += uniform(smem_.steps[slot].is_last);
+      smem_.ring.release(slot);
+    }
+  }
+
+  /// These two give the slot that their product reads.
+  __device__ __forceinline__ uint32_t start_scores(Scores& scores, const Queries& q) {
+    const uint32_t slot = smem_.ring.take(at_);
+    q.start_times(scores, smem_.stages[slot]);
+    return slot;
+  }
+  __device__ __forceinline__ uint32_t start_sums(Sums& sums, const Weights& weights) {
+    const uint32_t slot = smem_.ring.take(at_);
+    start_product<Element, kTileKv, true>(sums, weights, columns_of(smem_.stages[slot]));
+    return slot;
+  }
+
+  /// Waits for the scores of a task's first step.
+  __device__ __forceinline__ RowStep await_first_scores(const RowTask& task, Scores& scores, uint32_t k_slot) {
+    if constexpr (kQueriesInRegisters) smem_.resident_ring.release(task.slot);
+    const RowStep step = smem_.steps[k_slot];
+    await_products<0>(scores);
+    smem_.ring.release(k_slot);
+    return step;
+  }
+
+  /// Starts q.k for its own keys and p.v for those of the step before, and takes the softmax while the second runs.
+  __device__ __forceinline__ RowStep lagging_step(const RowTask& task, const Queries& q, Softmax& softmax,
+                                                  Weights& weights, Sums& sums) {
+    const float scale = params_.rule.exp2_scale;
+    Scores scores;
+    const uint32_t k_slot = smem_.ring.take(at_);
+    ping_pong_.wait();
+    q.start_times(scores, smem_.stages[k_slot]);
+    const uint32_t v_slot = start_sums(sums, weights);
+    ping_pong_.pass();
+    const RowStep step = smem_.steps[k_slot];
     await_products<1>(scores);
-    smem.ring.release(k_slot);
-    score_and_hide(params, task, step, scores);
+    smem_.ring.release(k_slot);
+    score_and_hide(params_, task, step, scores);
     if constexpr (Config::trusts_reference) {
-      await_products<0>(out);
-      smem.ring.release(v_slot);
-      softmax.weigh_on_trust<Element>(scores, params.rule.exp2_scale, weights, out);
+      await_products<0>(sums);
+      smem_.ring.release(v_slot);
+      softmax.weigh_on_trust<Element>(scores, scale, weights, sums);
     } else {
-      const bool outgrown = softmax.follow(scores, params.rule.exp2_scale);
+      const bool outgrown = softmax.follow(scores, scale);
       if constexpr (kOverlapSoftmax) {
-        softmax.weigh(scores, params.rule.exp2_scale);
+        softmax.weigh(scores, scale);
         keep_before_wait(softmax.witness());
       }
-      await_products<0>(out);
-      smem.ring.release(v_slot);
-      if (outgrown) softmax.rescale(out);
-      if constexpr (!kOverlapSoftmax) softmax.weigh(scores, params.rule.exp2_scale);
+      await_products<0>(sums);
+      smem_.ring.release(v_slot);
+      if (outgrown) softmax.rescale(sums);
+      if constexpr (!kOverlapSoftmax) softmax.weigh(scores, scale);
       pack_fragment<Element>(weights, scores);
     }
+    return step;
   }
-  if constexpr (!kQueriesInRegisters) smem.resident_ring.release(task.slot);
-  const uint32_t v_slot = smem.ring.take(at);
-  start_product<Element, kTileKv, true>(out, weights, columns_of(smem.stages[v_slot]));
-  await_products<0>(out);
-  smem.ring.release(v_slot);
-}
 
-/// Each step ends before the next begins. The weights then take the registers of the scores, which leaves room for the
-/// widest sums, and only the other warpgroup's products run beside the softmax.
-__device__ __forceinline__ void attend_in_order(const Params& params, ForwardSmem& smem, const RowTask& task,
-                                                int warpgroup, const PingPong& ping_pong, RingPosition<kStages>& at,
-                                                Softmax& softmax, float (&out)[kValueWidth / 2]) {
-  static_assert(kValuesLag || !kQueriesInRegisters, "ptxas would put the weights in the registers of q");
-  const QueryOperand<kKeyWidth> q(smem.queries[task.slot], warpgroup);
-  RowStep step;
+  /// Each p.v lags a step behind its q.k. If tasks are chained, the next one's first q.k runs while this one's results
+  /// are stored. `task` then ends as the last of the chain, with its results still to store, and `next` follows it.
+  __device__ __forceinline__ void attend_pipelined(RowTask& task, RowTask& next, Softmax& softmax, Sums& sums) {
+    Queries q(smem_.queries[task.slot], warpgroup_);
+    Scores first_scores;
+    RowStep step = await_first_scores(task, first_scores, start_scores(first_scores, q));
+    Weights weights;
 #pragma unroll 1
-  do {
-    float scores[kTileKv / 2];
-    const uint32_t k_slot = smem.ring.take(at);
-    ping_pong.wait();
-    q.start_times(scores, smem.stages[k_slot]);
-    ping_pong.pass();
-    step = smem.steps[k_slot];
-    await_products<0>(scores);
-    smem.ring.release(k_slot);
-    if (step.is_last) smem.resident_ring.release(task.slot);
-    score_and_hide(params, task, step, scores);
-    if (softmax.follow(scores, params.rule.exp2_scale)) softmax.rescale(out);
-    softmax.weigh(scores, params.rule.exp2_scale);
-    uint32_t weights[kTileKv / 4];
-    pack_fragment<Element>(weights, scores);
-    const uint32_t v_slot = smem.ring.take(at);
-    ping_pong.wait();
-    start_product<Element, kTileKv, true>(out, weights, columns_of(smem.stages[v_slot]));
-    ping_pong.pass();
-    await_products<0>(out);
-    smem.ring.release(v_slot);
-  } while (!uniform(step.is_last));
-}
-
-/// For a warpgroup that has none of a task's queries.
-__device__ __forceinline__ void sit_out(ForwardSmem& smem, const RowTask& task, RingPosition<kStages>& at) {
-  smem.resident_ring.release(task.slot);
-  // The last step comes with its k, and again with its v.
-  for (int ends = 0; ends < 2;) {
-    const uint32_t slot = smem.ring.take(at);
-    ends += uniform(smem.steps[slot].is_last);
-    smem.ring.release(slot);
-  }
-}
-
-__device__ __forceinline__ void attend_and_store(const Params& params, ForwardSmem& smem, int warpgroup,
-                                                 const ForwardResults& results) {
-  const PingPong ping_pong(warpgroup);
-  RingPosition<kStages> at;
-  take_tasks(smem, warpgroup, [&](const RowTask& task, bool is_busy) {
-    if (Config::skips_idle_rows && uniform(task.first_query < 0)) {
-      if (is_busy) sit_out(smem, task, at);
-      return;
+    while (true) {
+      softmax = {};
+      score_and_hide(params_, task, step, first_scores);
+      softmax.follow(first_scores, params_.rule.exp2_scale);
+      softmax.weigh(first_scores, params_.rule.exp2_scale);
+      pack_fragment<Element>(weights, first_scores);
+      clear(sums);
+#pragma unroll 1
+      while (!uniform(step.is_last)) step = lagging_step(task, q, softmax, weights, sums);
+      if constexpr (!kQueriesInRegisters) smem_.resident_ring.release(task.slot);
+      if constexpr (!kChainsTasks) break;
+      next = next_task();
+      if (!has_work(next)) break;
+      q = Queries(smem_.queries[next.slot], warpgroup_);
+      ping_pong_.wait();
+      const uint32_t v_slot = start_sums(sums, weights);
+      const uint32_t k_slot = start_scores(first_scores, q);
+      ping_pong_.pass();
+      if constexpr (kQueriesInRegisters) smem_.resident_ring.release(next.slot);
+      step = smem_.steps[k_slot];
+      await_products<1>(sums);
+      smem_.ring.release(v_slot);
+      store_results(params_, results_, task, warpgroup_, softmax, sums);
+      __syncwarp();
+      await_products<0>(first_scores);
+      smem_.ring.release(k_slot);
+      task = next;
     }
-    Softmax softmax;
-    float sums[kValueWidth / 2];
+    const uint32_t v_slot = start_sums(sums, weights);
+    await_products<0>(sums);
+    smem_.ring.release(v_slot);
+  }
+
+  /// Each step ends before the next begins. The weights then take the registers of the scores, which leaves room for
+  /// the widest sums, and only the other warpgroup's products run beside the softmax.
+  __device__ __forceinline__ void attend_in_order(const RowTask& task, Softmax& softmax, Sums& sums) {
+    static_assert(kValuesLag || !kQueriesInRegisters, "ptxas would put the weights in the registers of q");
+    const Queries q(smem_.queries[task.slot], warpgroup_);
     clear(sums);
-    constexpr auto attend = kValuesLag ? attend_pipelined : attend_in_order;
-    if (is_busy) attend(params, smem, task, warpgroup, ping_pong, at, softmax, sums);
-    store_results(params, results, task, warpgroup, softmax, sums);
-  });
-  ping_pong.finish();
-}
+    RowStep step;
+#pragma unroll 1
+    do {
+      Scores scores;
+      const uint32_t k_slot = smem_.ring.take(at_);
+      ping_pong_.wait();
+      q.start_times(scores, smem_.stages[k_slot]);
+      ping_pong_.pass();
+      step = smem_.steps[k_slot];
+      await_products<0>(scores);
+      smem_.ring.release(k_slot);
+      if (step.is_last) smem_.resident_ring.release(task.slot);
+      score_and_hide(params_, task, step, scores);
+      if (softmax.follow(scores, params_.rule.exp2_scale)) softmax.rescale(sums);
+      softmax.weigh(scores, params_.rule.exp2_scale);
+      Weights weights;
+      pack_fragment<Element>(weights, scores);
+      const uint32_t v_slot = smem_.ring.take(at_);
+      ping_pong_.wait();
+      start_product<Element, kTileKv, true>(sums, weights, columns_of(smem_.stages[v_slot]));
+      ping_pong_.pass();
+      await_products<0>(sums);
+      smem_.ring.release(v_slot);
+    } while (!uniform(step.is_last));
+  }
+
+  const Params& params_;
+  ForwardSmem& smem_;
+  const ForwardResults& results_;
+  int warpgroup_;
+  PingPong ping_pong_;
+  RingPosition<kStages> at_;
+  RingPosition<kQueryStages> task_at_;
+};
 
 __global__ void __launch_bounds__(kThreads, 1)
     forward(const __grid_constant__ TensorMaps maps, const __grid_constant__ Params params,
@@ -171,7 +248,7 @@ __global__ void __launch_bounds__(kThreads, 1)
       },
       [&](ForwardSmem& smem, int warpgroup) {
         wait_for_previous_kernel();
-        attend_and_store(params, smem, warpgroup, {out, lse, split_results});
+        Attender(params, smem, warpgroup, {out, lse, split_results}).run();
       });
 }
 

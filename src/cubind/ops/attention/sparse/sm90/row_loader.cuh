@@ -77,21 +77,28 @@ struct RowSmem {
   }
 };
 
-/// A math warpgroup's side. It calls `take(task, is_busy)` with its own rows of each task, until there is no more.
-/// A busy task's queries are for `take` to release. A thread's first row is query `first_query + fragment_row()`.
+/// A math warpgroup's side: waits for the next task, and gives its own rows of it. A thread's first row is query
+/// `first_query + fragment_row()`. A busy task's queries are for the caller to release.
+template <class Smem>
+__device__ __forceinline__ RowTask take_task(Smem& smem, int warpgroup, RingPosition<kQueryStages>& at) {
+  const uint32_t slot = smem.resident_ring.take(at);
+  RowTask task = smem.tasks[kQueryStages == 1 ? 0 : slot];
+  task.slot = kQueryStages == 1 ? 0 : slot;
+  task.status = static_cast<Status>(uniform(static_cast<int>(task.status)));
+  const uint32_t row = warpgroup * kFragmentRows + fragment_row();
+  task.first_query += kTileHeads == 1 ? warpgroup * kFragmentRows : row % kTileTokens - fragment_row();
+  if (task.status == Status::kEmpty) smem.resident_ring.release(task.slot);
+  return task;
+}
+
+/// Calls `take(task, is_busy)` with each task, until there is no more.
 template <class Smem, class Take>
 __device__ __forceinline__ void take_tasks(Smem& smem, int warpgroup, const Take& take) {
   RingPosition<kQueryStages> at;
   while (true) {
-    const uint32_t slot = smem.resident_ring.take(at);
-    RowTask task = smem.tasks[kQueryStages == 1 ? 0 : slot];
-    task.slot = kQueryStages == 1 ? 0 : slot;
-    const auto status = static_cast<Status>(uniform(static_cast<int>(task.status)));
-    if (status == Status::kFinished) return;
-    const uint32_t row = warpgroup * kFragmentRows + fragment_row();
-    task.first_query += kTileHeads == 1 ? warpgroup * kFragmentRows : row % kTileTokens - fragment_row();
-    if (status != Status::kBusy) smem.resident_ring.release(task.slot);
-    take(task, status == Status::kBusy);
+    const RowTask task = take_task(smem, warpgroup, at);
+    if (task.status == Status::kFinished) return;
+    take(task, task.status == Status::kBusy);
     __syncwarp();
   }
 }
@@ -219,11 +226,11 @@ class RowLoader {
 template <int kWidth>
 struct QueryOperand {
   uint32_t pairs[kWidth / 4];
-  const QueryTile& tile;
+  const QueryTile* tile;
   int first_row;
 
   __device__ __forceinline__ QueryOperand(const QueryTile& tile, int warpgroup)
-      : tile(tile), first_row(warpgroup * kFragmentRows) {
+      : tile(&tile), first_row(warpgroup * kFragmentRows) {
     if constexpr (kQueriesInRegisters) load_fragment(pairs, tile, first_row);
   }
 
@@ -231,7 +238,7 @@ struct QueryOperand {
     if constexpr (kQueriesInRegisters) {
       start_product<Element, kWidth, false>(scores, pairs, rows_of(keys));
     } else {
-      start_product<Element, kWidth, false>(scores, rows_of(tile, first_row), rows_of(keys));
+      start_product<Element, kWidth, false>(scores, rows_of(*tile, first_row), rows_of(keys));
     }
   }
 };
