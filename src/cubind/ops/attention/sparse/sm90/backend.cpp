@@ -161,7 +161,7 @@ class Sm90Planner final : public Planner {
         .set("query_stages", config.query_stages)
         .set("tile_heads", config.tile_heads)
         .set("may_split", config.splits.known() != 1)
-        .set("is_scheduled", is_scheduled)
+        .set("halves_diagonal", config.halves_diagonal)
         .set("skips_idle_rows", config.warpgroups > 2 && config.tile_heads == 1 && !config.ping_pong);
     launch_persistent(file, kernel, config, constants, tile_q, queue, args, config.tile_heads);
   }

@@ -77,6 +77,7 @@ class Chooser {
     config.overlap_softmax = knob("forward_overlap_softmax", math_warpgroups > 2 ? 1 : 0) != 0;
     config.trusts_reference = knob("forward_trust", 0) != 0;
     config.chains_tasks = knob("forward_chain", 0) != 0;
+    config.halves_diagonal = knob("forward_half", 0) != 0;
     config.query_stages = knob("forward_q_stages", dim_ == 64 && !config.queries_in_registers ? 2 : 1);
     fit_stages(config, "forward_stages", 2, dim_ == 64 ? 8 : 6,
                config.query_stages * tile_bytes(int64_t{64} * config.warpgroups), tile_bytes(tiling_.step_keys));
@@ -165,6 +166,7 @@ std::vector<Knob> sm90_knobs() {
           {"forward_deal", {0, 1}},
           {"forward_trust", {0, 1}},
           {"forward_chain", {0, 1}},
+          {"forward_half", {0, 1}},
           {"forward_lag", {0, 1}},
           {"forward_q_stages", {1, 2, 3}},
           {"forward_stages", {2, 3, 4, 5, 6, 7, 8}},

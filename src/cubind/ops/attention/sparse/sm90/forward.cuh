@@ -16,6 +16,7 @@ using ForwardSmem = RowSmem<1>;
 inline constexpr bool kValuesLag = Config::values_lag;
 
 inline constexpr bool kChainsTasks = Config::chains_tasks && kValuesLag;
+inline constexpr bool kHalvesDiagonal = Config::halves_diagonal && Rule{}.ends_keys() && kBlock == 128 && kTileHeads == 1;
 
 class PingPong {
  public:
@@ -103,9 +104,13 @@ class Attender {
     q.start_times(scores, smem_.stages[slot]);
     return slot;
   }
-  __device__ __forceinline__ uint32_t start_sums(Sums& sums, const Weights& weights) {
+  __device__ __forceinline__ uint32_t start_sums(Sums& sums, const Weights& weights, bool is_half = false) {
     const uint32_t slot = smem_.ring.take(at_);
-    start_product<Element, kTileKv, true>(sums, weights, columns_of(smem_.stages[slot]));
+    if (is_half) {
+      start_product<Element, kTileKv / 2, true>(sums, weights, columns_of(smem_.stages[slot]));
+    } else {
+      start_product<Element, kTileKv, true>(sums, weights, columns_of(smem_.stages[slot]));
+    }
     return slot;
   }
 
@@ -118,24 +123,32 @@ class Attender {
     return step;
   }
 
-  /// Starts q.k for its own keys and p.v for those of the step before, and takes the softmax while the second runs.
-  __device__ __forceinline__ RowStep lagging_step(const RowTask& task, const Queries& q, Softmax& softmax,
-                                                  Weights& weights, Sums& sums) {
+  /// Whether the calling warpgroup sees none of the second half of a task's last keys, as on a causal diagonal.
+  __device__ __forceinline__ bool needs_only_half(const RowTask& task, const RowStep& step) const {
+    if constexpr (!kHalvesDiagonal) return false;
+    const KeyBlock block = step.blocks[0];
+    const auto tile = TileOrigin::by_queries(task.first_query, block.block() * kBlock - block.pad(), task.shift);
+    return uniform(step.is_last && params_.rule.visible_keys<kBlock>(tile, kFragmentRows - 1).end <= kTileKv / 2);
+  }
+
+  /// Starts q.k for the first kKeys keys of its step and p.v for the step before, and takes the softmax.
+  template <int kKeys>
+  __device__ __forceinline__ void lagging_step(const RowTask& task, const RowStep& step, uint32_t k_slot,
+                                               const Queries& q, Softmax& softmax, Weights& weights, Sums& sums) {
     const float scale = params_.rule.exp2_scale;
-    Scores scores;
-    const uint32_t k_slot = smem_.ring.take(at_);
+    float scores[kKeys / 2];
+    uint32_t new_weights[kKeys / 4];
     ping_pong_.wait();
     q.start_times(scores, smem_.stages[k_slot]);
     const uint32_t v_slot = start_sums(sums, weights);
     ping_pong_.pass();
-    const RowStep step = smem_.steps[k_slot];
     await_products<1>(scores);
     smem_.ring.release(k_slot);
     score_and_hide(params_, task, step, scores);
     if constexpr (Config::trusts_reference) {
       await_products<0>(sums);
       smem_.ring.release(v_slot);
-      softmax.weigh_on_trust<Element>(scores, scale, weights, sums);
+      softmax.weigh_on_trust<Element>(scores, scale, new_weights, sums);
     } else {
       const bool outgrown = softmax.follow(scores, scale);
       if constexpr (kOverlapSoftmax) {
@@ -146,9 +159,26 @@ class Attender {
       smem_.ring.release(v_slot);
       if (outgrown) softmax.rescale(sums);
       if constexpr (!kOverlapSoftmax) softmax.weigh(scores, scale);
-      pack_fragment<Element>(weights, scores);
+      pack_fragment<Element>(new_weights, scores);
     }
-    return step;
+#pragma unroll
+    for (int i = 0; i < kKeys / 4; ++i) weights[i] = new_weights[i];
+  }
+
+  /// The steps after a task's first. True if the last took only half its keys.
+  __device__ __forceinline__ bool take_steps(const RowTask& task, RowStep step, const Queries& q, Softmax& softmax,
+                                             Weights& weights, Sums& sums) {
+#pragma unroll 1
+    while (!uniform(step.is_last)) {
+      const uint32_t k_slot = smem_.ring.take(at_);
+      step = smem_.steps[k_slot];
+      if (needs_only_half(task, step)) {
+        lagging_step<kHalvesDiagonal ? kTileKv / 2 : kTileKv>(task, step, k_slot, q, softmax, weights, sums);
+        return true;
+      }
+      lagging_step<kTileKv>(task, step, k_slot, q, softmax, weights, sums);
+    }
+    return false;
   }
 
   /// Each p.v lags a step behind its q.k. If tasks are chained, the next one's first q.k runs while this one's results
@@ -158,6 +188,7 @@ class Attender {
     Scores first_scores;
     RowStep step = await_first_scores(task, first_scores, start_scores(first_scores, q));
     Weights weights;
+    bool is_half;
 #pragma unroll 1
     while (true) {
       softmax = {};
@@ -166,15 +197,14 @@ class Attender {
       softmax.weigh(first_scores, params_.rule.exp2_scale);
       pack_fragment<Element>(weights, first_scores);
       clear(sums);
-#pragma unroll 1
-      while (!uniform(step.is_last)) step = lagging_step(task, q, softmax, weights, sums);
+      is_half = take_steps(task, step, q, softmax, weights, sums);
       if constexpr (!kQueriesInRegisters) smem_.resident_ring.release(task.slot);
       if constexpr (!kChainsTasks) break;
       next = next_task();
       if (!has_work(next)) break;
       q = Queries(smem_.queries[next.slot], warpgroup_);
       ping_pong_.wait();
-      const uint32_t v_slot = start_sums(sums, weights);
+      const uint32_t v_slot = start_sums(sums, weights, is_half);
       const uint32_t k_slot = start_scores(first_scores, q);
       ping_pong_.pass();
       if constexpr (kQueriesInRegisters) smem_.resident_ring.release(next.slot);
@@ -187,7 +217,7 @@ class Attender {
       smem_.ring.release(k_slot);
       task = next;
     }
-    const uint32_t v_slot = start_sums(sums, weights);
+    const uint32_t v_slot = start_sums(sums, weights, is_half);
     await_products<0>(sums);
     smem_.ring.release(v_slot);
   }

@@ -21,11 +21,13 @@ class Tiler {
     choose_rows();
     choose_keys();
     t_.splits = p_.call.knob("forward_splits", 0) > 0 ? Expr(knob("forward_splits", 0)) : best_splits();
-    const Condition one_wave = tiles(t_.warpgroups, t_.heads) * t_.splits <= pipelines();
+    const Expr count = tiles(t_.warpgroups, t_.heads);
+    const bool one_wave = count.known() && longest_steps().known() &&
+                          (count * t_.splits).evaluate({.sm_count = gpu_.sm_count}) <= pipelines();
     const bool is_even = !p_.has_mask() && !p_.right && !p_.left && !p_.call.has_input("kv_lengths") &&
                          !p_.call.has_input("q_segment_ids");
     const bool is_brief = (tiles(t_.warpgroups, t_.heads) * longest_steps() <= 128 * pipelines()).surely();
-    t_.deals_tasks = knob("forward_deal", one_wave.surely() || (is_even && is_brief) ? 1 : 0) != 0;
+    t_.deals_tasks = knob("forward_deal", one_wave || (is_even && is_brief) ? 1 : 0) != 0;
     return t_;
   }
 
@@ -120,19 +122,23 @@ class Tiler {
     const Expr longest = longest_steps();
     const bool is_triangle = p_.right && !p_.left && !p_.has_mask();
     const Expr mean = is_triangle ? max(longest - p_.q_len / (2 * t_.step_keys), longest / 2) : longest;
-    const auto time_and_count = [&](const Expr& splits, int task_steps, int last_steps) {
+    const auto time = [&](const Expr& splits, int task_steps) {
       const Expr in_waves = ceil_div(count * splits, pipelines()) * (ceil_div(mean, splits) + task_steps);
-      return (max(in_waves, ceil_div(longest, splits) + task_steps) + last_steps) * (kMostSplits + 1) + splits;
+      return max(in_waves, ceil_div(longest, splits) + task_steps).evaluate({});
     };
     const Expr most = min(max(longest / 2, 1), kMostSplits);
-    // Sizes that come at launch get the one wave, to keep the expression small.
-    if (!count.known() || !longest.known()) return min(max(pipelines() / count, 1), max(most / 2, 1));
-    Expr best = time_and_count(1, kTaskSteps, 0);
+    const auto splits_for = [&](int waves, const Expr& sms) { return min(max(waves * t_.pipelines * sms / count, 1), most); };
+    if (!count.known() || !longest.known()) return min(splits_for(1, Expr::sm_count()), max(most / 2, 1));
+    int best_waves = 0;
+    int64_t best_time = time(1, kTaskSteps);
     for (int waves = 1; waves <= kMostWaves; ++waves) {
-      const Expr splits = min(max(waves * pipelines() / count, 1), most);
-      best = min(best, time_and_count(splits, 2 * kTaskSteps, kMergeSteps));
+      const int64_t candidate = time(splits_for(waves, gpu_.sm_count), 2 * kTaskSteps) + kMergeSteps;
+      if (candidate >= best_time) continue;
+      best_time = candidate;
+      best_waves = waves;
     }
-    return best % (kMostSplits + 1);
+    // A stored Plan may run on another card than it was made for.
+    return best_waves == 0 ? 1 : splits_for(best_waves, Expr::sm_count());
   }
 
   const Problem& p_;

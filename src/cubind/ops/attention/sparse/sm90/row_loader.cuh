@@ -128,7 +128,7 @@ class RowLoader {
 
   __device__ __forceinline__ void run(const Queue& queue, int splits = 1) {
     for (int ticket = first_ticket();; ticket = ticket_after(queue, ticket, pipeline_count())) {
-      const int item = task_of<Config::is_scheduled>(queue, ticket).item;
+      const int item = (kHasMask && queue.tasks != nullptr ? task_of<true>(queue, ticket) : task_of<false>(queue, ticket)).item;
       if (item < 0) break;
       load_tile(place_of(params_, queue, {kTileHeads, kTileTokens, splits}, item), splits);
     }
@@ -234,7 +234,8 @@ struct QueryOperand {
     if constexpr (kQueriesInRegisters) load_fragment(pairs, tile, first_row);
   }
 
-  __device__ __forceinline__ void start_times(float (&scores)[kTileKv / 2], const HeadTile<kTileKv>& keys) const {
+  template <int kCount>
+  __device__ __forceinline__ void start_times(float (&scores)[kCount], const HeadTile<kTileKv>& keys) const {
     if constexpr (kQueriesInRegisters) {
       start_product<Element, kWidth, false>(scores, pairs, rows_of(keys));
     } else {
@@ -243,9 +244,11 @@ struct QueryOperand {
   }
 };
 
-/// `task.first_query` is that of the calling warpgroup.
+/// `task.first_query` is that of the calling warpgroup. The scores may be only the first of a step's one block.
+template <int kCount>
 __device__ __forceinline__ void score_and_hide(const Params& params, const RowTask& task, const RowStep& step,
-                                               float (&scores)[kTileKv / 2]) {
+                                               float (&scores)[kCount]) {
+  constexpr int kColumns = 2 * kCount / kBlocksPerStep;
   params.rule.score(scores);
 #pragma unroll
   for (int part = 0; part < kBlocksPerStep; ++part) {
@@ -254,7 +257,7 @@ __device__ __forceinline__ void score_and_hide(const Params& params, const RowTa
     const auto tile = TileOrigin::by_queries(task.first_query, block.block() * kBlock - block.pad(), task.shift);
     const ScoreBits across = across_segments<kBlock>(params, fragment_row(), query_side(params, task.batch, tile.query),
                                                      key_side(params, task.batch, tile.key));
-    hide_scores<kBlock, Rule{}.ends_keys()>(scores + part * kBlock / 2, fragment_row(), across, [&](int row) {
+    hide_scores<kColumns, Rule{}.ends_keys()>(scores + part * kBlock / 2, fragment_row(), across, [&](int row) {
       const Span visible = params.rule.visible_keys<kBlock>(tile, kTokensToSecondRow == 0 ? fragment_row() : row);
       return Span{max(block.pad(), visible.begin), visible.end};
     });
