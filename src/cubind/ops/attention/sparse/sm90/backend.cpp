@@ -236,6 +236,7 @@ class Sm90Planner final : public Planner {
         .strides_bytes = {heads * length * row_bytes, p.heads_first ? length * row_bytes : row_bytes, token_bytes},
         .box = {1, box_heads, box_tokens, 64},
         .swizzle_bytes = 128,
+          .l2_promotion_bytes = p.call.knob("forward_promote", 128),
         .overhangs = by_block};
     if (by_block) {
       map.shape[2] = box_tokens;

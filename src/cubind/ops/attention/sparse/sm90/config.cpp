@@ -167,6 +167,7 @@ std::vector<Knob> sm90_knobs() {
           {"forward_trust", {0, 1}},
           {"forward_chain", {0, 1}},
           {"forward_half", {0, 1}},
+          {"forward_promote", {0, 128, 256}},
           {"forward_lag", {0, 1}},
           {"forward_q_stages", {1, 2, 3}},
           {"forward_stages", {2, 3, 4, 5, 6, 7, 8}},
