@@ -6,19 +6,6 @@
 
 namespace cubind::attention {
 
-/// One warp for each kSegmentTokens tokens of each batch entry.
-template <bool kOfKeys>
-__global__ void __launch_bounds__(32) find_segment_ranges(const __grid_constant__ Params params) {
-  const int length = kOfKeys ? params.kv_len : params.q_len;
-  const int ranges = ceil_div(length, kSegmentTokens);
-  const int* ids = params.data_of(kOfKeys ? params.kv_segment_ids : params.q_segment_ids, blockIdx.x / ranges, length);
-  const int first = blockIdx.x % ranges * kSegmentTokens + 2 * lane_index();
-  const int one = ids[min(first, length - 1)];
-  const int other = ids[min(first + 1, length - 1)];
-  const int2 range = {__reduce_min_sync(kWholeWarp, min(one, other)), __reduce_max_sync(kWholeWarp, max(one, other))};
-  if (lane_index() == 0) (kOfKeys ? params.kv_segment_ranges : params.q_segment_ranges)[blockIdx.x] = range;
-}
-
 /// The 64 padded rows that a block takes.
 struct Rows {
   int batch, head, first;
@@ -34,21 +21,25 @@ struct Rows {
 /// Makes the row statistics, and clears the sums of dq if there are any. A block has 256 threads.
 __device__ __forceinline__ void make_statistics(const Params& params, const RowStatistics& statistics,
                                                 float4* dq_sums) {
-  constexpr int kLanes = kDim / 8;
-  constexpr int kRounds = kFragmentRows * kLanes / 256;
+  // A power of two of lanes share a row, and each takes kPieces of 8 features.
+  constexpr int kLanes = kDim % 256 == 0 ? 32 : (kDim / 8 & -kDim / 8);
+  constexpr int kPieces = kDim / 8 / kLanes;
+  constexpr int kRounds = kFragmentRows * kDim / 8 / 256;
   const Rows rows(params, statistics);
-  const auto token_of = [&](int round) { return rows.first + (round * 256 + threadIdx.x) / kLanes; };
-  const auto load = [&](const Input<Element>& input, int token) {
-    if (token >= params.q_len || threadIdx.x % kLanes * 8 >= params.v_dim) return uint4{};
+  const auto token_of = [&](int round) { return rows.first + (round / kPieces * 256 + threadIdx.x) / kLanes; };
+  const auto load = [&](const Input<Element>& input, int round) {
+    const int token = token_of(round);
+    const uint32_t piece = round % kPieces * kLanes + threadIdx.x % kLanes;
+    if (token >= params.q_len || piece * 8 >= params.v_dim) return uint4{};
     const Element* row = input.data + params.out_strides.offset(params.entry_of(input, rows.batch), rows.head, token);
-    return __ldg(reinterpret_cast<const uint4*>(row) + threadIdx.x % kLanes);
+    return __ldg(reinterpret_cast<const uint4*>(row) + piece);
   };
   uint4 out[kRounds];
   uint4 d_out[kRounds];
 #pragma unroll
   for (int round = 0; round < kRounds; ++round) {
-    out[round] = load(params.out, token_of(round));
-    d_out[round] = load(params.d_out, token_of(round));
+    out[round] = load(params.out, round);
+    d_out[round] = load(params.d_out, round);
   }
   if (dq_sums != nullptr) {
     float4* own = dq_sums + int64_t{blockIdx.x} * (kFragmentRows * kDim / 4);
@@ -59,7 +50,8 @@ __device__ __forceinline__ void make_statistics(const Params& params, const RowS
 #pragma unroll
   for (int round = 0; round < kRounds; ++round) {
     const float delta = sum_of_lanes<kLanes>(dot_of_eight(out[round], d_out[round]));
-    if (threadIdx.x % kLanes == 0) deltas[token_of(round) - rows.first] = delta;
+    float& of_row = deltas[token_of(round) - rows.first];
+    if (threadIdx.x % kLanes == 0) of_row = round % kPieces == 0 ? delta : of_row + delta;
   }
   __syncthreads();
   if (threadIdx.x >= kFragmentRows) return;

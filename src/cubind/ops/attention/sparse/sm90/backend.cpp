@@ -3,6 +3,7 @@
 #include "cubind/jit/tuned_launches.h"
 #include "cubind/ops/attention/sparse/backends.h"
 #include "cubind/ops/attention/sparse/planner.h"
+#include "cubind/ops/attention/sparse/sm90/band.h"
 #include "cubind/ops/attention/sparse/sm90/config.h"
 
 namespace cubind::attention {
@@ -13,10 +14,11 @@ class Sm90Planner final : public Planner {
   /// The backward pass has blocks of its own, but checks the forward pass's knobs too.
   Sm90Planner(const Call& call, Arch arch, Plan& plan, const ForwardTiling& tiling, int dense_block)
       : Planner(call, plan, dense_block), arch_(arch), config_(make_config(problem(), tiling)) {
-    find_segment_ranges();
+    find_spans();
   }
 
   void add_forward() {
+    if (const std::optional<BandConfig> band = band_config(problem())) return add_band(*band);
     const Problem& p = problem();
     const Expr& splits = config_.forward.splits;
     const bool may_split = splits.known() != 1;
@@ -30,7 +32,7 @@ class Sm90Planner final : public Planner {
       results.clear(results->sums).clear(results->weights);
     }
     const size_t first = pending_.size();
-    launch_on_rows("sm90/forward", "forward", config_.forward, {plan().buffer("out"), plan().buffer("lse"), results});
+    launch_on_rows("forward", "forward", config_.forward, {plan().buffer("out"), plan().buffer("lse"), results});
     if (may_split) {
       launch("sm90/merge_splits", "merge_splits<>", ceil_div(split_rows * (p.v_dim / 4) * kMergeLanes, kMergeThreads),
              kMergeThreads, {params(), results, plan().buffer("out"), plan().buffer("lse")});
@@ -52,7 +54,7 @@ class Sm90Planner final : public Planner {
     }
     sum_d_sinks(statistics);
     if (separate_dq) {
-      launch_on_rows("sm90/dq", "backward_queries", config_.dq, {statistics, plan().buffer("dq")});
+      launch_on_rows("dq", "backward_queries", config_.dq, {statistics, plan().buffer("dq")});
     } else {
       launch("sm90/rowwise", "round_dq", row_tiles(), 2 * config_.dim,
              {params(), statistics, dq_sums, plan().buffer("dq")});
@@ -72,6 +74,20 @@ class Sm90Planner final : public Planner {
     Argument argument;
     Expr most_tasks;
   };
+
+  void add_band(const BandConfig& band) {
+    const Problem& p = problem();
+    Fields<TensorMaps> maps;
+    maps.set(maps->q, tensor_map("q", p.heads, p.q_len, band.step_tokens(), false, band.step_heads))
+        .set(maps->k, tensor_map("k", p.kv_heads, p.kv_len, band.held_keys(), false))
+        .set(maps->v, tensor_map("v", p.kv_heads, p.kv_len, band.held_keys(), false))
+        .clear(maps->d_out);
+    launch("sm90/band", "forward_band", batch() * (p.heads / band.heads) * ceil_div(p.q_len, band.tokens), 128,
+           {maps, params(), plan().buffer("out"), plan().buffer("lse")});
+    pending_.back().launch.smem_bytes = band.smem_bytes();
+    pending_.back().constants.push_back(band.constants());
+    finish();
+  }
 
   void prepare_rows(const Argument& statistics, const Argument& dq_sums) {
     launch("sm90/rowwise", "prepare_rows", row_tiles(), 256, {params(), statistics, dq_sums});
@@ -126,7 +142,8 @@ class Sm90Planner final : public Planner {
         .set(gradients->dv, plan().buffer("dv"))
         .set(gradients->dq_sums, plan().find("dq_sums"))
         .set(gradients->pieces, pieces);
-    launch_persistent("sm90/dkv", "backward_keys", keys,
+    const bool is_fused = config_.dim > 128 && keys.chunk == 0;
+    launch_persistent(is_fused ? "wide/fused" : "dkv", is_fused ? "fused_backward_keys" : "backward_keys", keys,
                       Constants("Config").set("tile_q", keys.tile_q).set("dq_path", keys.dq_path).set("order", p.call.knob("x_order", 0)).set("prefetch", p.call.knob("x_prefetch", 1)), keys.tile_q, queue,
                       {columns, statistics, gradients});
     if (slots.known() == 0) return {};
@@ -137,7 +154,8 @@ class Sm90Planner final : public Planner {
   void launch_on_rows(std::string_view file, const std::string& kernel, const RowConfig& config,
                       const std::vector<Argument>& args) {
     const Problem& p = problem();
-    const int tile_q = 64 * config.warpgroups / config.tile_heads;
+    const int tile_rows = config.shares_queries ? 64 : 64 * config.warpgroups;
+    const int tile_q = tile_rows / config.tile_heads;
     const Expr in_group = ceil_div(p.heads / p.kv_heads, config.tile_heads);
     const bool is_scheduled = p.has_mask() && !config.deals_tasks;
     const Start start = is_scheduled ? Start::kSchedule : (config.deals_tasks ? Start::kDealt : Start::kCounter);
@@ -151,7 +169,8 @@ class Sm90Planner final : public Planner {
       launch("sm90/start_queue", "start_queue", 1, 1, {queue.argument});
     }
     Constants constants("Config");
-    constants.set("blocks_per_step", config.blocks_per_step)
+    constants.set("tile_rows", tile_rows)
+        .set("blocks_per_step", config.blocks_per_step)
         .set("queries_in_registers", config.queries_in_registers)
         .set("ping_pong", config.ping_pong)
         .set("overlap_softmax", config.overlap_softmax)
@@ -171,9 +190,12 @@ class Sm90Planner final : public Planner {
   void launch_persistent(std::string_view file, const std::string& kernel, const BlockConfig& config,
                          Constants constants, int tile_q, const PlannedQueue& queue, const std::vector<Argument>& args,
                          int tile_heads = 1) {
-    std::vector<Argument> all = {tensor_maps(tile_q, block(), tile_heads), params(), queue.argument};
+    const bool is_wide = config.chunk != 0;
+    if (is_wide) constants.set("chunk", config.chunk);
+    if (config_.dim > 128 && file != "forward") constants.set("variant", problem().call.knob("w_variant", 0));
+    std::vector<Argument> all = {tensor_maps(tile_q, block(), tile_heads, is_wide ? block() / 64 : 1), params(), queue.argument};
     all.insert(all.end(), args.begin(), args.end());
-    launch(file, kernel, min(queue.most_tasks, Expr::sm_count()), config.threads(), std::move(all));
+    launch(concat(is_wide ? "sm90/wide/" : "sm90/", file), (is_wide ? "wide_" : "") + kernel, min(queue.most_tasks, Expr::sm_count()), config.threads(), std::move(all));
     configure_last(config, std::move(constants));
   }
 
@@ -191,7 +213,7 @@ class Sm90Planner final : public Planner {
     std::vector constants = {geometry().constants()};
     constants.front().set("is_bf16", problem().dtype == DType::kBfloat16).set("tile_dim", config_.dim);
     // These files read no other option, so one compilation of them serves all.
-    if (!file.ends_with("rowwise") && file != "transpose" && file != "sm90/start_queue") {
+    if (!file.ends_with("rowwise") && file != "transpose" && file != "spans" && file != "sm90/start_queue") {
       constants.insert(constants.end(), {features().constants(), plan_rule(problem()).constants});
     }
     pending_.push_back({.header = concat("cubind/ops/attention/sparse/", file, ".cuh"),
@@ -247,7 +269,8 @@ class Sm90Planner final : public Planner {
     return map;
   }
 
-  [[nodiscard]] Argument tensor_maps(int tile_q, int tile_kv, int tile_heads = 1) const {
+  /// A block of `tile_kv` keys is loaded in `key_parts` boxes.
+  [[nodiscard]] Argument tensor_maps(int tile_q, int tile_kv, int tile_heads = 1, int key_parts = 1) const {
     const Problem& p = problem();
     Fields<TensorMaps> maps;
     const auto set_map = [&](const device::TensorMap& field, std::string_view name, const Expr& heads,
@@ -256,7 +279,9 @@ class Sm90Planner final : public Planner {
       if (!p.call.has_input(name) || length.known() == 0) {
         maps.clear(field);
       } else {
-        maps.set(field, tensor_map(name, heads, length, by_block ? tile_kv : tile_q, by_block, by_block ? 1 : tile_heads));
+        TensorMap map = tensor_map(name, heads, length, by_block ? tile_kv : tile_q, by_block, by_block ? 1 : tile_heads);
+        if (by_block) map.box[3] = tile_kv / key_parts;
+        maps.set(field, map);
       }
     };
     set_map(maps->q, "q", p.heads, p.q_len, false);
@@ -271,18 +296,9 @@ class Sm90Planner final : public Planner {
   std::vector<TunedLaunch> pending_;
 };
 
-std::optional<std::string> why_not_sm90_forward(const Call& call, const DeviceInfo& gpu) {
+std::optional<std::string> why_not_sm90(const Call& call, const DeviceInfo& gpu) {
   if (gpu.arch.sm != 90) return concat("needs a Hopper card (sm_90), found sm_", gpu.arch.sm);
-  return why_no_kernel_takes(make_problem(call));
-}
-
-std::optional<std::string> why_not_sm90_backward(const Call& call, const DeviceInfo& gpu) {
-  if (auto reason = why_not_sm90_forward(call, gpu)) return reason;
-  const Problem problem = make_problem(call);
-  const int64_t widest = max(problem.dim, problem.v_dim).evaluate({});
-  if (widest > kWidestBackward)
-    return concat("needs dims of at most ", kWidestBackward, " for gradients, found ", widest);
-  return std::nullopt;
+  return why_no_kernel_takes(make_problem(call), kWidestDim);
 }
 
 void plan_sm90_forward(const Call& call, const DeviceInfo& gpu, Plan& plan) {
@@ -297,8 +313,8 @@ void plan_sm90_backward(const Call& call, const DeviceInfo& gpu, Plan& plan) {
 
 }  // namespace
 
-GpuBackend sm90_forward() { return {.name = "tuned", .why_not = why_not_sm90_forward, .plan = plan_sm90_forward}; }
+GpuBackend sm90_forward() { return {.name = "tuned", .why_not = why_not_sm90, .plan = plan_sm90_forward}; }
 
-GpuBackend sm90_backward() { return {.name = "tuned", .why_not = why_not_sm90_backward, .plan = plan_sm90_backward}; }
+GpuBackend sm90_backward() { return {.name = "tuned", .why_not = why_not_sm90, .plan = plan_sm90_backward}; }
 
 }  // namespace cubind::attention

@@ -1,0 +1,71 @@
+// What the math warps of every kernel that holds keys do around their products. `first_row` is that of the calling
+// warpgroup in the block of keys.
+#pragma once
+
+#include "cubind/ops/attention/sparse/sm90/column_loader.cuh"
+#include "cubind/ops/attention/sparse/sm90/pieces.cuh"
+
+namespace cubind::attention {
+
+/// Calls `sum(is_busy)` while each task's keys are resident and `finish(task)` afterwards, until there is no more.
+template <class Smem, class Sum, class Finish>
+__device__ __forceinline__ void take_columns(Smem& smem, const Sum& sum, const Finish& finish) {
+  for (RingPosition<1> at;;) {
+    smem.resident_ring.take(at);
+    const auto status = static_cast<Status>(uniform(static_cast<int>(smem.task.status)));
+    if (status == Status::kFinished) break;
+    sum(status == Status::kBusy);
+    ColumnTask task = smem.task;
+    task.slot = uniform(task.slot);
+    smem.resident_ring.release(0);
+    finish(task);
+    __syncwarp();
+  }
+}
+
+__device__ __forceinline__ void hide_queries(const Params& params, const ColumnTask& task, int first_row,
+                                             int first_query, float (&scores)[kPartQ / 2]) {
+  const int pad = task.pad - first_row;
+  const auto tile = TileOrigin::by_keys(first_query, task.block * kBlock - pad, task.shift);
+  const ScoreBits across = across_segments<kPartQ>(params, fragment_row(), key_side(params, task.batch, tile.key),
+                                                   query_side(params, task.batch, tile.query));
+  hide_scores<kPartQ, Rule{}.ends_queries()>(scores, fragment_row(), across, [&](int row) {
+    const Span visible = params.rule.visible_queries<kPartQ>(tile, row);
+    return Span{row < pad ? kPartQ : visible.begin, visible.end};
+  });
+}
+
+/// Sums that start so need no subtraction afterwards. `pair_of(group)` points to this thread's two of each 8 queries.
+template <class PairOf>
+__device__ __forceinline__ void start_at_minus_delta(const Params& params, float (&d_weights)[kPartQ / 2],
+                                                     const PairOf& pair_of) {
+#pragma unroll
+  for (int i = 0; i < kPartQ / 2; i += 4) {
+    const float2 start = load_afresh(pair_of(i / 4));
+    d_weights[i] = start.x;
+    d_weights[i + 1] = start.y;
+    // Plain copies would make ptxas serialize the products, and shared memory has no time for a second load.
+    d_weights[i + 2] = fmaf(params.rule.scale, 0, start.x);
+    d_weights[i + 3] = fmaf(params.rule.scale, 0, start.y);
+  }
+}
+
+/// Writes a warpgroup's sums of dv or dk, which are those of the features from `first`.
+template <bool kOfValues, int kCount>
+__device__ __forceinline__ void store_sums(const Params& params, const Gradients& gradients, const ColumnTask& task,
+                                           int first_row, const float (&sums)[kCount], int first = 0) {
+  if (task.slot >= 0) {
+    const int warp = first_row / 16 + threadIdx.x / 32 % 4;
+    return save_piece(piece_sums(gradients.pieces, task.slot, warp, kOfValues) + first / 8 * 32, sums);
+  }
+  Element* tensor = (kOfValues ? gradients.dv : gradients.dk) + first;
+  const RowStrides& strides = kOfValues ? params.v_strides : params.kv_strides;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int token = token_of_row<kBlock>(task.block, task.pad, first_row + fragment_row() + 8 * half);
+    store_row(token < params.kv_len ? tensor + strides.offset(task.batch, task.kv_head, token) : nullptr, sums, half,
+              kOfValues ? 1 : params.rule.scale, (kOfValues ? params.v_dim : params.dim) - first);
+  }
+}
+
+}  // namespace cubind::attention
