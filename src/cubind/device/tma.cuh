@@ -91,6 +91,17 @@ __device__ __forceinline__ void store_box(const TensorMap& map, const void* from
       : "memory");
 }
 
+__device__ __forceinline__ void store_box(const TensorMap& map, const void* from, int c0, int c1, int c2, int c3,
+                                          ProxyFence = {}) {
+  __syncwarp();
+  if (lane_index() != 0) return;
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];\n"
+      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(shared_address(from)), "r"(c0), "r"(c1), "r"(c2), "r"(c3)
+      : "memory");
+}
+
 /// If `wanted`, adds floats that the calling warp has written to global memory, atomically.
 __device__ __forceinline__ void add_floats_if(bool wanted, void* to, const void* from, int bytes, ProxyFence = {}) {
   __syncwarp();

@@ -32,7 +32,7 @@ class Sm90Planner final : public Planner {
       results.clear(results->sums).clear(results->weights);
     }
     const size_t first = pending_.size();
-    launch_on_rows("forward", "forward", config_.forward, {plan().buffer("out"), plan().buffer("lse"), results});
+    launch_on_rows("forward", "forward", config_.forward, {plan().buffer("out"), plan().buffer("lse"), results, tensor_map("out", p.heads, p.q_len, 16, false)});
     if (may_split) {
       launch("sm90/merge_splits", "merge_splits<>", ceil_div(split_rows * (p.v_dim / 4) * kMergeLanes, kMergeThreads),
              kMergeThreads, {params(), results, plan().buffer("out"), plan().buffer("lse")});
@@ -176,12 +176,13 @@ class Sm90Planner final : public Planner {
         .set("overlap_softmax", config.overlap_softmax)
         .set("trusts_reference", config.trusts_reference)
         .set("chains_tasks", config.chains_tasks)
+        .set("stages_output", config.stages_output).set("probe", p.call.knob("forward_probe", 0))
         .set("values_lag", config.values_lag)
         .set("query_stages", config.query_stages)
         .set("tile_heads", config.tile_heads)
         .set("may_split", config.splits.known() != 1)
         .set("halves_diagonal", config.halves_diagonal)
-        .set("skips_idle_rows", config.warpgroups > 2 && config.tile_heads == 1 && !config.ping_pong);
+        .set("skips_idle_rows", config.warpgroups > 2 && config.tile_heads == 1 && (!config.ping_pong || config.chains_tasks));
     launch_persistent(file, kernel, config, constants, tile_q, queue, args, config.tile_heads);
   }
 
@@ -249,12 +250,12 @@ class Sm90Planner final : public Planner {
   [[nodiscard]] TensorMap tensor_map(std::string_view name, const Expr& heads, const Expr& length, int box_tokens,
                                      bool by_block, int box_heads = 1) const {
     const Problem& p = problem();
-    const Expr dim = p.call.input(name).shape.back();
+    const Expr dim = plan().buffer(name).shape.back();
     const Expr row_bytes = 2 * dim;
     const Expr token_bytes = p.heads_first ? row_bytes : heads * row_bytes;
     TensorMap map{
         .base = pointer_to(plan().buffer(name)),
-        .shape = {product(batch_shape_of(p.call, name)), heads, length, dim},
+        .shape = {p.call.has_input(name) ? product(batch_shape_of(p.call, name)) : batch(), heads, length, dim},
         .strides_bytes = {heads * length * row_bytes, p.heads_first ? length * row_bytes : row_bytes, token_bytes},
         .box = {1, box_heads, box_tokens, 64},
         .swizzle_bytes = 128,

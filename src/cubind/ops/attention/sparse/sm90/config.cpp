@@ -80,12 +80,15 @@ class Chooser {
     require(!config.queries_in_registers || dim_ <= 128, "forward_q_in_registers", "q fits them only up to dim 128");
     config.ping_pong = knob("forward_take_turns", config.warpgroups == 2 ? 1 : 0) != 0 && tiling_.pipelines == 1;
     config.overlap_softmax = knob("forward_overlap_softmax", math_warpgroups > 2 ? 1 : 0) != 0;
-    config.trusts_reference = knob("forward_trust", 0) != 0;
-    config.chains_tasks = knob("forward_chain", 0) != 0;
+    config.trusts_reference = knob("forward_trust", 1) != 0;
+    config.chains_tasks = knob("forward_chain", 0) != 0 && config.values_lag;
     config.halves_diagonal = knob("forward_half", 0) != 0;
     config.query_stages = knob("forward_q_stages", dim_ == 64 && !config.queries_in_registers ? 2 : 1);
-    fit_stages(config, "forward_stages", 2, dim_ == 64 ? 8 : 6,
-               config.query_stages * tile_bytes(int64_t{64} * config.warpgroups), tile_bytes(tiling_.step_keys));
+    const int64_t rows = int64_t{64} * config.warpgroups;
+    const bool can_stage = rows / tiling_.heads % 16 == 0 && !tiling_.is_surely_split;
+    config.stages_output = can_stage && knob("forward_stage", 0) != 0;
+    const int64_t output_bytes = config.stages_output ? 2 * rows * round_up(v_dim, 64).evaluate({}) : 0;
+    fit_stages(config, "forward_stages", 2, dim_ == 64 ? 8 : 6, config.query_stages * tile_bytes(rows) + output_bytes, tile_bytes(tiling_.step_keys));
     return config;
   }
 
@@ -222,7 +225,9 @@ std::vector<Knob> sm90_knobs() {
           {"forward_trust", {0, 1}},
           {"forward_chain", {0, 1}},
           {"forward_half", {0, 1}},
-          {"forward_promote", {0, 128, 256}},
+          {"forward_promote", {0, 64, 128}},
+          {"forward_stage", {0, 1}},
+          {"forward_probe", {0, 1, 2, 3}},
           {"forward_lag", {0, 1}},
           {"forward_q_stages", {1, 2, 3}},
           {"forward_stages", {2, 3, 4, 5, 6, 7, 8}},

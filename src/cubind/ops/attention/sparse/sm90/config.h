@@ -30,6 +30,7 @@ struct RowConfig : BlockConfig {
   bool ping_pong = false;
   bool overlap_softmax = false;
   bool values_lag = false;
+  bool stages_output = false;
   bool halves_diagonal = false;
   bool chains_tasks = false;
   bool trusts_reference = false;

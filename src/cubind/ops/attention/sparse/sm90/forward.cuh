@@ -11,7 +11,14 @@ inline constexpr bool kPingPong = Config::ping_pong && kWarpgroups > 1;
 /// The exponentials run beside p.v. Otherwise they wait for it, and packing the weights hides among them.
 inline constexpr bool kOverlapSoftmax = Config::overlap_softmax;
 
-using ForwardSmem = RowSmem<1>;
+template <bool kStagesOutput>
+struct SmemWithOutput : RowSmem<1> {};
+template <>
+struct SmemWithOutput<true> : RowSmem<1> {
+  OutputTile out;
+};
+using ForwardSmem = SmemWithOutput<Config::stages_output>;
+
 /// The widest sums leave no registers for the weights of the step before.
 inline constexpr bool kValuesLag = Config::values_lag;
 
@@ -42,8 +49,8 @@ class PingPong {
 class Attender {
  public:
   __device__ __forceinline__ Attender(const Params& params, ForwardSmem& smem, int warpgroup,
-                                      const ForwardResults& results)
-      : params_(params), smem_(smem), results_(results), warpgroup_(warpgroup), ping_pong_(warpgroup) {}
+                                      const ForwardResults& results, const TensorMap& out_map)
+      : params_(params), smem_(smem), results_(results), out_map_(out_map), warpgroup_(warpgroup), ping_pong_(warpgroup) {}
 
   __device__ __forceinline__ void run() {
     RowTask task = next_task();
@@ -64,12 +71,12 @@ class Attender {
       } else {
         attend_in_order(task, softmax, sums);
       }
-      store_results(params_, results_, task, warpgroup_, softmax, sums);
-      __syncwarp();
+      store(smem_, task, softmax, sums);
       if (!kChainsTasks || !is_busy) next = next_task();
       task = next;
     }
     ping_pong_.finish();
+    if constexpr (Config::stages_output) wait_for_bulk_reads();
   }
 
  private:
@@ -87,12 +94,26 @@ class Attender {
     return task.status == Status::kBusy && !is_idle(task);
   }
 
+  template <class Smem>
+  __device__ __forceinline__ void store(Smem& smem, const RowTask& task, const Softmax& softmax, const Sums& sums) {
+    if (Config::stages_output && !(Config::may_split && results_.of_splits.splits > 1)) {
+      if constexpr (Config::stages_output) store_staged(params_, out_map_, results_.lse, smem.out, task, warpgroup_, softmax, sums);
+    } else {
+      store_results(params_, results_, task, warpgroup_, softmax, sums);
+    }
+    __syncwarp();
+  }
+
   /// For a warpgroup that has none of a task's queries.
   __device__ __forceinline__ void sit_out(const RowTask& task) {
     smem_.resident_ring.release(task.slot);
-    // The last step comes with its k, and again with its v.
-    for (int ends = 0; ends < 2;) {
+    // The last step comes with its k, and again with its v. Each step has one turn.
+    for (int ends = 0, taken = 0; ends < 2; ++taken) {
       const uint32_t slot = smem_.ring.take(at_);
+      if (taken % 2 == 0) {
+        ping_pong_.wait();
+        ping_pong_.pass();
+      }
       ends += uniform(smem_.steps[slot].is_last);
       smem_.ring.release(slot);
     }
@@ -148,7 +169,7 @@ class Attender {
     if constexpr (Config::trusts_reference) {
       await_products<0>(sums);
       smem_.ring.release(v_slot);
-      softmax.weigh_on_trust<Element>(scores, scale, new_weights, sums);
+      softmax.weigh_on_trust<Element, Config::probe>(scores, scale, new_weights, sums);
     } else {
       const bool outgrown = softmax.follow(scores, scale);
       if constexpr (kOverlapSoftmax) {
@@ -186,7 +207,10 @@ class Attender {
   __device__ __forceinline__ void attend_pipelined(RowTask& task, RowTask& next, Softmax& softmax, Sums& sums) {
     Queries q(smem_.queries[task.slot], warpgroup_);
     Scores first_scores;
-    RowStep step = await_first_scores(task, first_scores, start_scores(first_scores, q));
+    if constexpr (kChainsTasks) ping_pong_.wait();
+    const uint32_t first_slot = start_scores(first_scores, q);
+    if constexpr (kChainsTasks) ping_pong_.pass();
+    RowStep step = await_first_scores(task, first_scores, first_slot);
     Weights weights;
     bool is_half;
 #pragma unroll 1
@@ -211,8 +235,7 @@ class Attender {
       step = smem_.steps[k_slot];
       await_products<1>(sums);
       smem_.ring.release(v_slot);
-      store_results(params_, results_, task, warpgroup_, softmax, sums);
-      __syncwarp();
+      store(smem_, task, softmax, sums);
       await_products<0>(first_scores);
       smem_.ring.release(k_slot);
       task = next;
@@ -257,6 +280,7 @@ class Attender {
   const Params& params_;
   ForwardSmem& smem_;
   const ForwardResults& results_;
+  const TensorMap& out_map_;
   int warpgroup_;
   PingPong ping_pong_;
   RingPosition<kStages> at_;
@@ -266,7 +290,7 @@ class Attender {
 __global__ void __launch_bounds__(kThreads, 1)
     forward(const __grid_constant__ TensorMaps maps, const __grid_constant__ Params params,
             const __grid_constant__ Queue queue, Element* out, float* lse,
-            const __grid_constant__ SplitResults split_results) {
+            const __grid_constant__ SplitResults split_results, const __grid_constant__ TensorMap out_map) {
   let_next_kernel_start();
   run_roles<ForwardSmem>(
       [&](ForwardSmem& smem) {
@@ -278,7 +302,7 @@ __global__ void __launch_bounds__(kThreads, 1)
       },
       [&](ForwardSmem& smem, int warpgroup) {
         wait_for_previous_kernel();
-        Attender(params, smem, warpgroup, {out, lse, split_results}).run();
+        Attender(params, smem, warpgroup, {out, lse, split_results}, out_map).run();
       });
 }
 

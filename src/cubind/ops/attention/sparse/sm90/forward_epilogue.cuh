@@ -50,4 +50,41 @@ __device__ __forceinline__ void store_results(const Params& params, const Forwar
   }
 }
 
+using OutputTile = Tile<Element, kTileQ, (kValueWidth + kPanelColumns - 1) / kPanelColumns * kPanelColumns>;
+
+/// The same through shared memory and TMA, which takes a third of the instructions. A warp's 16 rows must be of one
+/// head, and the keys not split. The warp must wait for its bulk reads before it ends.
+__device__ __forceinline__ void store_staged(const Params& params, const TensorMap& out, float* lse, OutputTile& tile,
+                                             const RowTask& task, int warpgroup, const Softmax& softmax,
+                                             const float (&sums)[kValueWidth / 2]) {
+  const int row_in_warpgroup = uniform(fragment_row());
+  const uint32_t first_row = warpgroup * kFragmentRows + row_in_warpgroup;
+  const int first_token = uniform(task.first_query) + row_in_warpgroup;
+  const int further = kTileHeads == 1 ? 0 : first_row / kTileTokens;
+  if (first_token >= params.q_len || (kTileHeads > 1 && task.head % params.group + further >= params.group)) return;
+  const int head = task.head + further;
+  Normalizer rows[2];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) rows[half] = normalizer_of(params, task.batch, head, softmax.weight(half));
+  uint32_t pairs[kValueWidth / 4];
+#pragma unroll
+  for (int i = 0; i < kValueWidth / 4; ++i) {
+    pairs[i] = Element::pack(sums[2 * i] * rows[i % 2].out_scale, sums[2 * i + 1] * rows[i % 2].out_scale);
+  }
+  wait_for_bulk_reads();
+  __syncwarp();
+  store_fragment(tile, warpgroup * kFragmentRows, 0, pairs);
+  const ProxyFence fence;
+#pragma unroll
+  for (int panel = 0; panel < OutputTile::kPanels; ++panel) {
+    store_box(out, tile.at(panel, first_row), panel * kPanelColumns, first_token, head, task.batch, fence);
+  }
+  // Two of the four lanes that share two rows store one each.
+  const int half = threadIdx.x % 4;
+  const int token = first_token + lane_index() / 4 + 8 * half;
+  if (half < 2 && token < params.q_len) {
+    lse[int64_t{task.batch * params.heads + head} * params.q_len + token] = half == 0 ? rows[0].lse : rows[1].lse;
+  }
+}
+
 }  // namespace cubind::attention

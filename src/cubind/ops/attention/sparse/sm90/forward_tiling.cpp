@@ -24,14 +24,14 @@ class Tiler {
       choose_rows();
       choose_keys();
     }
-    t_.splits = p_.call.knob("forward_splits", 0) > 0 ? Expr(knob("forward_splits", 0)) : best_splits();
-    const Expr count = tiles(t_.warpgroups, t_.heads);
-    const bool one_wave = count.known() && longest_steps().known() &&
-                          (count * t_.splits).evaluate({.sm_count = gpu_.sm_count}) <= pipelines();
-    const bool is_even = !p_.has_mask() && !p_.right && !p_.left && !p_.call.has_input("kv_lengths") &&
-                         !p_.has_segments();
-    const bool is_brief = (tiles(t_.warpgroups, t_.heads) * longest_steps() <= 128 * pipelines()).surely();
-    t_.deals_tasks = knob("forward_deal", one_wave || (is_even && is_brief) ? 1 : 0) != 0;
+    const int wanted = knob("forward_splits", 0);
+    const int waves = wanted > 0 ? 0 : best_waves();
+    const auto splits_on = [&](const Expr& sms) { return waves == 0 ? Expr(std::max(wanted, 1)) : splits_for(waves, sms); };
+    // A stored Plan may run on another card than it was made for.
+    t_.splits = splits_on(Expr::sm_count());
+    t_.is_surely_split = (splits_on(gpu_.sm_count) > 1).surely();
+    const bool one_wave = (tiles() * splits_on(gpu_.sm_count) <= pipelines()).surely();
+    t_.deals_tasks = knob("forward_deal", one_wave ? 1 : 0) != 0;
     return t_;
   }
 
@@ -46,9 +46,9 @@ class Tiler {
 
   [[nodiscard]] int64_t pipelines() const { return gpu_.sm_count * t_.pipelines; }
 
-  [[nodiscard]] Expr tiles(int warpgroups, int heads) const {
-    return product(p_.batch) * p_.kv_heads * ceil_div(p_.heads / p_.kv_heads, heads) *
-           ceil_div(p_.q_len, 64 * warpgroups / heads);
+  [[nodiscard]] Expr tiles() const {
+    return max(product(p_.batch) * p_.kv_heads * ceil_div(p_.heads / p_.kv_heads, t_.heads) *
+           ceil_div(p_.q_len, 64 * t_.warpgroups / t_.heads), 1);
   }
 
   /// Why a tile cannot hold so many heads, or nothing.
@@ -124,32 +124,38 @@ class Tiler {
     return ceil_div(keys, t_.step_keys);
   }
 
-  /// Of the counts that fill the card a whole number of times, the one that ends first. Time is counted in steps.
-  [[nodiscard]] Expr best_splits() const {
-    // What a task costs besides its steps, and the merge.
-    constexpr int kTaskSteps = 1;
-    constexpr int kMergeSteps = 2;
-    const Expr count = max(tiles(t_.warpgroups, t_.heads), 1);
+  /// As many as fill so many SMs `waves` times, if each still has two steps.
+  [[nodiscard]] Expr splits_for(int waves, const Expr& sms) const {
+    return min(max(min(waves * t_.pipelines * sms / tiles(), longest_steps() / 2), 1), kMostSplits);
+  }
+
+  /// In steps, if each task costs `task_steps` besides its own.
+  [[nodiscard]] Expr time_with(const Expr& splits, int task_steps) const {
     const Expr longest = longest_steps();
-    const bool is_triangle = p_.right && !p_.left && !p_.has_mask();
-    const Expr mean = is_triangle ? max(longest - p_.q_len / (2 * t_.step_keys), longest / 2) : longest;
-    const auto time = [&](const Expr& splits, int task_steps) {
-      const Expr in_waves = ceil_div(count * splits, pipelines()) * (ceil_div(mean, splits) + task_steps);
-      return max(in_waves, ceil_div(longest, splits) + task_steps).evaluate({});
-    };
-    const Expr most = min(max(longest / 2, 1), kMostSplits);
-    const auto splits_for = [&](int waves, const Expr& sms) { return min(max(waves * t_.pipelines * sms / count, 1), most); };
-    if (!count.known() || !longest.known()) return min(splits_for(1, Expr::sm_count()), max(most / 2, 1));
-    int best_waves = 0;
-    int64_t best_time = time(1, kTaskSteps);
+    Expr mean = longest;
+    if (p_.right && !p_.left && !p_.has_mask()) mean = max(longest - p_.q_len / (2 * t_.step_keys), longest / 2);
+    // The lengths are on the device, and seldom all the longest.
+    if (p_.call.has_input("kv_lengths")) mean = mean / 2;
+    const Expr in_waves = ceil_div(tiles() * splits, pipelines()) * (ceil_div(mean, splits) + task_steps);
+    return max(in_waves, ceil_div(longest, splits) + task_steps);
+  }
+
+  /// How many times the tasks of split keys should fill the card, or 0 if whole keys end first.
+  [[nodiscard]] int best_waves() const {
+    constexpr int kMergeSteps = 2;
+    if ((tiles() > kMostWaves * pipelines() / 2).surely() || (longest_steps() < 4).surely()) return 0;
+    int best = 0;
+    Expr best_time = time_with(1, 1);
     for (int waves = 1; waves <= kMostWaves; ++waves) {
-      const int64_t candidate = time(splits_for(waves, gpu_.sm_count), 2 * kTaskSteps) + kMergeSteps;
-      if (candidate >= best_time) continue;
-      best_time = candidate;
-      best_waves = waves;
+      const Expr time = time_with(splits_for(waves, gpu_.sm_count), 2) + kMergeSteps;
+      const Condition is_sooner = time < best_time;
+      if (is_sooner.surely_not()) continue;
+      // The sizes of a shard come at launch, where one wave comes to a single split if the tiles are many.
+      if (!is_sooner.surely()) return 1;
+      best = waves;
+      best_time = time;
     }
-    // A stored Plan may run on another card than it was made for.
-    return best_waves == 0 ? 1 : splits_for(best_waves, Expr::sm_count());
+    return best;
   }
 
   const Problem& p_;

@@ -12,6 +12,7 @@ struct ForwardTiling {
   int block = 0;  ///< The keys of one load.
   int step_keys = 0;
   Expr splits = 1;
+  bool is_surely_split = false;
   bool deals_tasks = false;  ///< In advance, with no counter.
 };
 

@@ -66,7 +66,7 @@ __device__ __forceinline__ void attend_in_halves(const Params& params, WideForwa
 __global__ void __launch_bounds__(kThreads, 1)
     wide_forward(const __grid_constant__ TensorMaps maps, const __grid_constant__ Params params,
                  const __grid_constant__ Queue queue, Element* out, float* lse,
-                 const __grid_constant__ SplitResults split_results) {
+                 const __grid_constant__ SplitResults split_results, const __grid_constant__ TensorMap /*out_map*/) {
   let_next_kernel_start();
   wait_for_previous_kernel();
   using Loader = RowLoader<1, false, WideKeyStream<ForwardOrder>>;
