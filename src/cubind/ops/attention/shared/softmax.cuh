@@ -99,11 +99,13 @@ class Softmax {
 #pragma unroll
     for (int at = 0; at < kCount; at += 2) {
       const float exponent = fmaf(scores[at], exp2_scale, -reference_[at / 2 % 2]);
-      const float even = (kProbe == 2 && at % 8 == 0) || (kProbe == 3 && at % 4 == 0) ? polynomial_exp2(exponent) : fast_exp2(exponent);
+      const float even = (kProbe == 2 && at % 8 == 0) || (kProbe == 3 && at % 4 == 0) ? polynomial_exp2(exponent)
+                                                                                      : fast_exp2(exponent);
       const float odd = fast_exp2(fmaf(scores[at + 1], exp2_scale, -reference_[at / 2 % 2]));
       sums[at % 4] = at < 4 ? even : sums[at % 4] + even;
       sums[at % 4 + 1] = at < 4 ? odd : sums[at % 4 + 1] + odd;
-      weights[at / 2] = kProbe == 1 ? __byte_perm(__float_as_uint(even), __float_as_uint(odd), 0x7632) : Element::pack(even, odd);
+      weights[at / 2] =
+          kProbe == 1 ? __byte_perm(__float_as_uint(even), __float_as_uint(odd), 0x7632) : Element::pack(even, odd);
     }
     const float of_row[2] = {sums[0] + sums[1], sums[2] + sums[3]};
     if (__builtin_expect(__all_sync(kWholeWarp, of_row[0] <= kLargestSum && of_row[1] <= kLargestSum), 1)) {

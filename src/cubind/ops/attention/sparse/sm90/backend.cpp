@@ -32,7 +32,9 @@ class Sm90Planner final : public Planner {
       results.clear(results->sums).clear(results->weights);
     }
     const size_t first = pending_.size();
-    launch_on_rows("forward", "forward", config_.forward, {plan().buffer("out"), plan().buffer("lse"), results, tensor_map("out", p.heads, p.q_len, 16, false)});
+    launch_on_rows(
+        "forward", "forward", config_.forward,
+        {plan().buffer("out"), plan().buffer("lse"), results, tensor_map("out", p.heads, p.q_len, 16, false)});
     if (may_split) {
       launch("sm90/merge_splits", "merge_splits<>", ceil_div(split_rows * (p.v_dim / 4) * kMergeLanes, kMergeThreads),
              kMergeThreads, {params(), results, plan().buffer("out"), plan().buffer("lse")});
@@ -100,8 +102,12 @@ class Sm90Planner final : public Planner {
         .set(gradients->dk, plan().buffer("dk"))
         .set(gradients->dv, plan().buffer("dv"));
     launch("sm90/short", "backward_short", min(ceil_div(batch() * p.kv_heads, config.pipelines()), Expr::sm_count()),
-           config.threads(), {tensor_maps(64, 64), tensor_map("out", p.heads, p.q_len, 64, false), params(), gradients});
-    configure_last(config, Constants("Config").set("key_tiles", config.key_tiles).set("key_slots", config.key_slots).set("narrow", p.call.knob("x_narrow", 1)));
+           config.threads(),
+           {tensor_maps(64, 64), tensor_map("out", p.heads, p.q_len, 64, false), params(), gradients});
+    configure_last(config, Constants("Config")
+                               .set("key_tiles", config.key_tiles)
+                               .set("key_slots", config.key_slots)
+                               .set("narrow", p.call.knob("x_narrow", 1)));
     if (plan().find("d_sinks") != nullptr) {
       const Argument statistics = add_statistics();
       prepare_rows(statistics, nullptr);
@@ -144,8 +150,12 @@ class Sm90Planner final : public Planner {
         .set(gradients->pieces, pieces);
     const bool is_fused = config_.dim > 128 && keys.chunk == 0;
     launch_persistent(is_fused ? "wide/fused" : "dkv", is_fused ? "fused_backward_keys" : "backward_keys", keys,
-                      Constants("Config").set("tile_q", keys.tile_q).set("dq_path", keys.dq_path).set("order", p.call.knob("x_order", 0)).set("prefetch", p.call.knob("x_prefetch", 1)), keys.tile_q, queue,
-                      {columns, statistics, gradients});
+                      Constants("Config")
+                          .set("tile_q", keys.tile_q)
+                          .set("dq_path", keys.dq_path)
+                          .set("order", p.call.knob("x_order", 0))
+                          .set("prefetch", p.call.knob("x_prefetch", 1)),
+                      keys.tile_q, queue, {columns, statistics, gradients});
     if (slots.known() == 0) return {};
     return {params(), queue.argument, gradients};
   }
@@ -176,13 +186,15 @@ class Sm90Planner final : public Planner {
         .set("overlap_softmax", config.overlap_softmax)
         .set("trusts_reference", config.trusts_reference)
         .set("chains_tasks", config.chains_tasks)
-        .set("stages_output", config.stages_output).set("probe", p.call.knob("forward_probe", 0))
+        .set("stages_output", config.stages_output)
+        .set("probe", p.call.knob("forward_probe", 0))
         .set("values_lag", config.values_lag)
         .set("query_stages", config.query_stages)
         .set("tile_heads", config.tile_heads)
         .set("may_split", config.splits.known() != 1)
         .set("halves_diagonal", config.halves_diagonal)
-        .set("skips_idle_rows", config.warpgroups > 2 && config.tile_heads == 1 && (!config.ping_pong || config.chains_tasks));
+        .set("skips_idle_rows",
+             config.warpgroups > 2 && config.tile_heads == 1 && (!config.ping_pong || config.chains_tasks));
     launch_persistent(file, kernel, config, constants, tile_q, queue, args, config.tile_heads);
   }
 
@@ -194,9 +206,11 @@ class Sm90Planner final : public Planner {
     const bool is_wide = config.chunk != 0;
     if (is_wide) constants.set("chunk", config.chunk);
     if (config_.dim > 128 && file != "forward") constants.set("variant", problem().call.knob("w_variant", 0));
-    std::vector<Argument> all = {tensor_maps(tile_q, block(), tile_heads, is_wide ? block() / 64 : 1), params(), queue.argument};
+    std::vector<Argument> all = {tensor_maps(tile_q, block(), tile_heads, is_wide ? block() / 64 : 1), params(),
+                                 queue.argument};
     all.insert(all.end(), args.begin(), args.end());
-    launch(concat(is_wide ? "sm90/wide/" : "sm90/", file), (is_wide ? "wide_" : "") + kernel, min(queue.most_tasks, Expr::sm_count()), config.threads(), std::move(all));
+    launch(concat(is_wide ? "sm90/wide/" : "sm90/", file), (is_wide ? "wide_" : "") + kernel,
+           min(queue.most_tasks, Expr::sm_count()), config.threads(), std::move(all));
     configure_last(config, std::move(constants));
   }
 
@@ -259,7 +273,7 @@ class Sm90Planner final : public Planner {
         .strides_bytes = {heads * length * row_bytes, p.heads_first ? length * row_bytes : row_bytes, token_bytes},
         .box = {1, box_heads, box_tokens, 64},
         .swizzle_bytes = 128,
-          .l2_promotion_bytes = p.call.knob("forward_promote", 128),
+        .l2_promotion_bytes = p.call.knob("forward_promote", 128),
         .overhangs = by_block};
     if (by_block) {
       map.shape[2] = box_tokens;
@@ -280,7 +294,8 @@ class Sm90Planner final : public Planner {
       if (!p.call.has_input(name) || length.known() == 0) {
         maps.clear(field);
       } else {
-        TensorMap map = tensor_map(name, heads, length, by_block ? tile_kv : tile_q, by_block, by_block ? 1 : tile_heads);
+        TensorMap map =
+            tensor_map(name, heads, length, by_block ? tile_kv : tile_q, by_block, by_block ? 1 : tile_heads);
         if (by_block) map.box[3] = tile_kv / key_parts;
         maps.set(field, map);
       }

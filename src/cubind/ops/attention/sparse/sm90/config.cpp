@@ -88,7 +88,8 @@ class Chooser {
     const bool can_stage = rows / tiling_.heads % 16 == 0 && !tiling_.is_surely_split;
     config.stages_output = can_stage && knob("forward_stage", 0) != 0;
     const int64_t output_bytes = config.stages_output ? 2 * rows * round_up(v_dim, 64).evaluate({}) : 0;
-    fit_stages(config, "forward_stages", 2, dim_ == 64 ? 8 : 6, config.query_stages * tile_bytes(rows) + output_bytes, tile_bytes(tiling_.step_keys));
+    fit_stages(config, "forward_stages", 2, dim_ == 64 ? 8 : 6, config.query_stages * tile_bytes(rows) + output_bytes,
+               tile_bytes(tiling_.step_keys));
     return config;
   }
 

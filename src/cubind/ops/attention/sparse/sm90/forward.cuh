@@ -23,7 +23,8 @@ using ForwardSmem = SmemWithOutput<Config::stages_output>;
 inline constexpr bool kValuesLag = Config::values_lag;
 
 inline constexpr bool kChainsTasks = Config::chains_tasks && kValuesLag;
-inline constexpr bool kHalvesDiagonal = Config::halves_diagonal && Rule{}.ends_keys() && kBlock == 128 && kTileHeads == 1;
+inline constexpr bool kHalvesDiagonal =
+    Config::halves_diagonal && Rule{}.ends_keys() && kBlock == 128 && kTileHeads == 1;
 
 class PingPong {
  public:
@@ -50,7 +51,12 @@ class Attender {
  public:
   __device__ __forceinline__ Attender(const Params& params, ForwardSmem& smem, int warpgroup,
                                       const ForwardResults& results, const TensorMap& out_map)
-      : params_(params), smem_(smem), results_(results), out_map_(out_map), warpgroup_(warpgroup), ping_pong_(warpgroup) {}
+      : params_(params),
+        smem_(smem),
+        results_(results),
+        out_map_(out_map),
+        warpgroup_(warpgroup),
+        ping_pong_(warpgroup) {}
 
   __device__ __forceinline__ void run() {
     RowTask task = next_task();
@@ -97,7 +103,8 @@ class Attender {
   template <class Smem>
   __device__ __forceinline__ void store(Smem& smem, const RowTask& task, const Softmax& softmax, const Sums& sums) {
     if (Config::stages_output && !(Config::may_split && results_.of_splits.splits > 1)) {
-      if constexpr (Config::stages_output) store_staged(params_, out_map_, results_.lse, smem.out, task, warpgroup_, softmax, sums);
+      if constexpr (Config::stages_output)
+        store_staged(params_, out_map_, results_.lse, smem.out, task, warpgroup_, softmax, sums);
     } else {
       store_results(params_, results_, task, warpgroup_, softmax, sums);
     }

@@ -15,7 +15,8 @@ struct ForwardResults {
 template <int kCount>
 __device__ __forceinline__ void store_partial_row(const SplitResults& results, int64_t slot, float2 weight,
                                                   const float (&sums)[kCount], int half, int first) {
-  float2* pairs = reinterpret_cast<float2*>(results.sums + slot * (Params::v_dim / 4)) + (first + fragment_column()) / 2;
+  float2* pairs =
+      reinterpret_cast<float2*>(results.sums + slot * (Params::v_dim / 4)) + (first + fragment_column()) / 2;
 #pragma unroll
   for (int j = 0; j < kCount / 4; ++j) {
     if (first + 8 * j < Params::v_dim) pairs[4 * j] = {sums[4 * j + 2 * half], sums[4 * j + 2 * half + 1]};
@@ -26,8 +27,8 @@ __device__ __forceinline__ void store_partial_row(const SplitResults& results, i
 /// The sums are those of the features from `first`.
 template <int kCount>
 __device__ __forceinline__ void store_results(const Params& params, const ForwardResults& results, const RowTask& task,
-                                              int warpgroup, const Softmax& softmax,
-                                              const float (&sums)[kCount], int first = 0) {
+                                              int warpgroup, const Softmax& softmax, const float (&sums)[kCount],
+                                              int first = 0) {
   const uint32_t first_row = warpgroup * kFragmentRows + fragment_row();
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -39,7 +40,8 @@ __device__ __forceinline__ void store_results(const Params& params, const Forwar
     const int64_t row = int64_t{task.batch * params.heads + head} * params.q_len + token;
     const float2 weight = softmax.weight(half);
     if (Config::may_split && results.of_splits.splits > 1) {
-      if (exists) store_partial_row(results.of_splits, row * results.of_splits.splits + task.split, weight, sums, half, first);
+      if (exists)
+        store_partial_row(results.of_splits, row * results.of_splits.splits + task.split, weight, sums, half, first);
       __syncwarp();
       continue;
     }

@@ -14,8 +14,7 @@ constexpr int kMostWaves = 4;
 
 class Tiler {
  public:
-  Tiler(const Problem& problem, const DeviceInfo& gpu)
-      : p_(problem), gpu_(gpu), dim_(tile_width(problem)) {}
+  Tiler(const Problem& problem, const DeviceInfo& gpu) : p_(problem), gpu_(gpu), dim_(tile_width(problem)) {}
 
   ForwardTiling choose() {
     if (dim_ > 256) {
@@ -26,7 +25,9 @@ class Tiler {
     }
     const int wanted = knob("forward_splits", 0);
     const int waves = wanted > 0 ? 0 : best_waves();
-    const auto splits_on = [&](const Expr& sms) { return waves == 0 ? Expr(std::max(wanted, 1)) : splits_for(waves, sms); };
+    const auto splits_on = [&](const Expr& sms) {
+      return waves == 0 ? Expr(std::max(wanted, 1)) : splits_for(waves, sms);
+    };
     // A stored Plan may run on another card than it was made for.
     t_.splits = splits_on(Expr::sm_count());
     t_.is_surely_split = (splits_on(gpu_.sm_count) > 1).surely();
@@ -48,7 +49,8 @@ class Tiler {
 
   [[nodiscard]] Expr tiles() const {
     return max(product(p_.batch) * p_.kv_heads * ceil_div(p_.heads / p_.kv_heads, t_.heads) *
-           ceil_div(p_.q_len, 64 * t_.warpgroups / t_.heads), 1);
+                   ceil_div(p_.q_len, 64 * t_.warpgroups / t_.heads),
+               1);
   }
 
   /// Why a tile cannot hold so many heads, or nothing.

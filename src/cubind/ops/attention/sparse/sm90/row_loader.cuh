@@ -137,7 +137,8 @@ class RowLoader {
 
   __device__ __forceinline__ void run(const Queue& queue, int splits = 1) {
     for (int ticket = first_ticket();; ticket = ticket_after(queue, ticket, pipeline_count())) {
-      const int item = (kHasMask && queue.tasks != nullptr ? task_of<true>(queue, ticket) : task_of<false>(queue, ticket)).item;
+      const int item =
+          (kHasMask && queue.tasks != nullptr ? task_of<true>(queue, ticket) : task_of<false>(queue, ticket)).item;
       if (item < 0) break;
       load_tile(place_of(params_, queue, {kTileHeads, kTileTokens, splits}, item), splits);
     }

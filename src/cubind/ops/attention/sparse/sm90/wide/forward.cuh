@@ -71,8 +71,12 @@ __global__ void __launch_bounds__(kThreads, 1)
   wait_for_previous_kernel();
   using Loader = RowLoader<1, false, WideKeyStream<ForwardOrder>>;
   run_roles<WideForwardSmem>(
-      [&](WideForwardSmem& smem) { Loader(params, maps, smem).run(queue, Config::may_split ? split_results.splits : 1); },
-      [&](WideForwardSmem& smem, int warpgroup) { attend_in_halves(params, smem, warpgroup, {out, lse, split_results}); });
+      [&](WideForwardSmem& smem) {
+        Loader(params, maps, smem).run(queue, Config::may_split ? split_results.splits : 1);
+      },
+      [&](WideForwardSmem& smem, int warpgroup) {
+        attend_in_halves(params, smem, warpgroup, {out, lse, split_results});
+      });
 }
 
 }  // namespace cubind::attention
