@@ -15,7 +15,8 @@ struct ForwardResults {
 template <int kCount>
 __device__ __forceinline__ void store_partial_row(const SplitResults& results, int64_t slot, float2 weight,
                                                   const float (&sums)[kCount], int half, int first) {
-  float2* pairs = reinterpret_cast<float2*>(results.sums + slot * (Params::v_dim / 4)) + (first + fragment_column()) / 2;
+  float2* pairs =
+      reinterpret_cast<float2*>(results.sums + slot * (Params::v_dim / 4)) + (first + fragment_column()) / 2;
 #pragma unroll
   for (int j = 0; j < kCount / 4; ++j) {
     if (first + 8 * j < Params::v_dim) pairs[4 * j] = {sums[4 * j + 2 * half], sums[4 * j + 2 * half + 1]};
@@ -26,8 +27,8 @@ __device__ __forceinline__ void store_partial_row(const SplitResults& results, i
 /// The sums are those of the features from `first`.
 template <int kCount>
 __device__ __forceinline__ void store_results(const Params& params, const ForwardResults& results, const RowTask& task,
-                                              int warpgroup, const Softmax& softmax,
-                                              const float (&sums)[kCount], int first = 0) {
+                                              int warpgroup, const Softmax& softmax, const float (&sums)[kCount],
+                                              int first = 0) {
   const uint32_t first_row = warpgroup * kFragmentRows + fragment_row();
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -39,7 +40,8 @@ __device__ __forceinline__ void store_results(const Params& params, const Forwar
     const int64_t row = int64_t{task.batch * params.heads + head} * params.q_len + token;
     const float2 weight = softmax.weight(half);
     if (Config::may_split && results.of_splits.splits > 1) {
-      if (exists) store_partial_row(results.of_splits, row * results.of_splits.splits + task.split, weight, sums, half, first);
+      if (exists)
+        store_partial_row(results.of_splits, row * results.of_splits.splits + task.split, weight, sums, half, first);
       __syncwarp();
       continue;
     }
@@ -47,6 +49,43 @@ __device__ __forceinline__ void store_results(const Params& params, const Forwar
     Element* out = results.out + params.out_strides.offset(task.batch, head, token);
     store_row(exists ? out + first : nullptr, sums, half, whole.out_scale, params.v_dim - first);
     if (exists && first + fragment_column() == 0) results.lse[row] = whole.lse;
+  }
+}
+
+using OutputTile = Tile<Element, kTileQ, (kValueWidth + kPanelColumns - 1) / kPanelColumns * kPanelColumns>;
+
+/// The same through shared memory and TMA, which takes a third of the instructions. A warp's 16 rows must be of one
+/// head, and the keys not split. The warp must wait for its bulk reads before it ends.
+__device__ __forceinline__ void store_staged(const Params& params, const TensorMap& out, float* lse, OutputTile& tile,
+                                             const RowTask& task, int warpgroup, const Softmax& softmax,
+                                             const float (&sums)[kValueWidth / 2]) {
+  const int row_in_warpgroup = uniform(fragment_row());
+  const uint32_t first_row = warpgroup * kFragmentRows + row_in_warpgroup;
+  const int first_token = uniform(task.first_query) + row_in_warpgroup;
+  const int further = kTileHeads == 1 ? 0 : first_row / kTileTokens;
+  if (first_token >= params.q_len || (kTileHeads > 1 && task.head % params.group + further >= params.group)) return;
+  const int head = task.head + further;
+  Normalizer rows[2];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) rows[half] = normalizer_of(params, task.batch, head, softmax.weight(half));
+  uint32_t pairs[kValueWidth / 4];
+#pragma unroll
+  for (int i = 0; i < kValueWidth / 4; ++i) {
+    pairs[i] = Element::pack(sums[2 * i] * rows[i % 2].out_scale, sums[2 * i + 1] * rows[i % 2].out_scale);
+  }
+  wait_for_bulk_reads();
+  __syncwarp();
+  store_fragment(tile, warpgroup * kFragmentRows, 0, pairs);
+  const ProxyFence fence;
+#pragma unroll
+  for (int panel = 0; panel < OutputTile::kPanels; ++panel) {
+    store_box(out, tile.at(panel, first_row), panel * kPanelColumns, first_token, head, task.batch, fence);
+  }
+  // Two of the four lanes that share two rows store one each.
+  const int half = threadIdx.x % 4;
+  const int token = first_token + lane_index() / 4 + 8 * half;
+  if (half < 2 && token < params.q_len) {
+    lse[int64_t{task.batch * params.heads + head} * params.q_len + token] = half == 0 ? rows[0].lse : rows[1].lse;
   }
 }
 
