@@ -184,9 +184,11 @@ __device__ __forceinline__ void score_and_hide(const Params& params, const Task&
 #pragma unroll
   for (int matrix = 0; matrix < kStacked; ++matrix) params.rule.score(scores[matrix]);
   if (!is_partial(code)) return;
+  // Or the rows below would be kept in registers through the whole loop.
+  const int row = uniform(first_row) + lane_row();
 #pragma unroll
   for (int matrix = 0; matrix < kStacked; ++matrix) {
-    task.hide(params, code, first_row + 16 * matrix + lane_row(), scores[matrix]);
+    task.hide(params, code, row + 16 * matrix, scores[matrix]);
   }
 }
 

@@ -26,7 +26,7 @@ class BandMath {
         attend(slot, round + warpgroup_);
         __syncwarp();
       }
-      smem_.ring.release(slot);
+      smem_.ring.release(slot, fence_);
     }
     if (lane_index() == 0) wait_for_bulk_reads();
   }
@@ -83,7 +83,7 @@ class BandMath {
   __device__ __forceinline__ void release_results() {
     if (lane_index() == 0) wait_for_bulk_reads();
     __syncwarp();
-    if (leaving_ >= 0) smem_.query_rings[warpgroup_].release(leaving_);
+    if (leaving_ >= 0) smem_.query_rings[warpgroup_].release(leaving_, fence_);
   }
 
   __device__ __forceinline__ void attend(uint32_t slot, int step) {
@@ -119,10 +119,6 @@ class BandMath {
     const float sink = params_.has_sinks ? __ldg(params_.data_of(params_.sinks, batch, params_.heads) + head) : -infinity();
     const Normalizer rows[2] = {normalizer(softmax.weight(0), params_.has_sinks, sink),
                                 normalizer(softmax.weight(1), params_.has_sinks, sink)};
-    const int token = warp_token + lane_index() / 4 + 8 * (lane_index() % 2);
-    if (token < params_.q_len && lane_index() % 4 < 2) {
-      lse_[int64_t{batch * params_.heads + head} * params_.q_len + token] = lane_index() % 2 == 0 ? rows[0].lse : rows[1].lse;
-    }
     await_products<0>(sums);
     uint32_t pairs[kValueWidth / 4];
 #pragma unroll
@@ -130,7 +126,12 @@ class BandMath {
       pairs[i] = Element::pack(sums[2 * i] * rows[i % 2].out_scale, sums[2 * i + 1] * rows[i % 2].out_scale);
     }
     store_fragment(tile, 0, 0, pairs);
-    store_box(out_, tile.at(0, warp_row), 0, warp_token, head, batch);
+    fence_ = {};
+    store_box(out_, tile.at(0, warp_row), 0, warp_token, head, batch, fence_);
+    const int token = warp_token + lane_index() / 4 + 8 * (lane_index() % 2);
+    if (token < params_.q_len && lane_index() % 4 < 2) {
+      lse_[int64_t{batch * params_.heads + head} * params_.q_len + token] = lane_index() % 2 == 0 ? rows[0].lse : rows[1].lse;
+    }
   }
 
   const Params& params_;
@@ -139,6 +140,7 @@ class BandMath {
   BandSmem& smem_;
   int warpgroup_;
   RingPosition<kQueryStages> query_at_;
+  ProxyFence fence_;  ///< Follows the last write to a tile. Another would wait for the store of lse.
   int leaving_ = -1;  ///< The slot of the results that are being stored.
 };
 
