@@ -12,17 +12,22 @@ struct ForwardResults {
   const SplitResults& of_splits;
 };
 
+template <int kCount>
 __device__ __forceinline__ void store_partial_row(const SplitResults& results, int64_t slot, float2 weight,
-                                                  const float (&sums)[kValueWidth / 2], int half) {
-  float2* pairs = reinterpret_cast<float2*>(results.sums + slot * (Params::v_dim / 4)) + fragment_column() / 2;
+                                                  const float (&sums)[kCount], int half, int first) {
+  float2* pairs = reinterpret_cast<float2*>(results.sums + slot * (Params::v_dim / 4)) + (first + fragment_column()) / 2;
 #pragma unroll
-  for (int j = 0; j < Params::v_dim / 8; ++j) pairs[4 * j] = {sums[4 * j + 2 * half], sums[4 * j + 2 * half + 1]};
-  if (fragment_column() == 0) results.weights[slot] = weight;
+  for (int j = 0; j < kCount / 4; ++j) {
+    if (first + 8 * j < Params::v_dim) pairs[4 * j] = {sums[4 * j + 2 * half], sums[4 * j + 2 * half + 1]};
+  }
+  if (first + fragment_column() == 0) results.weights[slot] = weight;
 }
 
+/// The sums are those of the features from `first`.
+template <int kCount>
 __device__ __forceinline__ void store_results(const Params& params, const ForwardResults& results, const RowTask& task,
                                               int warpgroup, const Softmax& softmax,
-                                              const float (&sums)[kValueWidth / 2]) {
+                                              const float (&sums)[kCount], int first = 0) {
   const uint32_t first_row = warpgroup * kFragmentRows + fragment_row();
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -34,14 +39,14 @@ __device__ __forceinline__ void store_results(const Params& params, const Forwar
     const int64_t row = int64_t{task.batch * params.heads + head} * params.q_len + token;
     const float2 weight = softmax.weight(half);
     if (Config::may_split && results.of_splits.splits > 1) {
-      if (exists) store_partial_row(results.of_splits, row * results.of_splits.splits + task.split, weight, sums, half);
+      if (exists) store_partial_row(results.of_splits, row * results.of_splits.splits + task.split, weight, sums, half, first);
       __syncwarp();
       continue;
     }
     const Normalizer whole = normalizer_of(params, task.batch, head, weight);
     Element* out = results.out + params.out_strides.offset(task.batch, head, token);
-    store_row(exists ? out : nullptr, sums, half, whole.out_scale, params.v_dim);
-    if (exists && fragment_column() == 0) results.lse[row] = whole.lse;
+    store_row(exists ? out + first : nullptr, sums, half, whole.out_scale, params.v_dim - first);
+    if (exists && first + fragment_column() == 0) results.lse[row] = whole.lse;
   }
 }
 

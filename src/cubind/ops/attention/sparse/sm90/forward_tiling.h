@@ -15,6 +15,9 @@ struct ForwardTiling {
   bool deals_tasks = false;  ///< In advance, with no counter.
 };
 
+/// The features in a tile. Past 256, two warpgroups share 64 rows, and each takes half of the features.
+int tile_width(const Problem& problem);
+
 /// With many rules to apply, the loader of a kernel that holds queries needs more registers.
 bool has_many_rules(const Problem& problem);
 

@@ -6,7 +6,7 @@
 
 namespace cubind::attention {
 
-inline constexpr int kTileQ = kWarpgroups * kFragmentRows;
+inline constexpr int kTileQ = Config::tile_rows;
 inline constexpr int kBlocksPerStep = Config::blocks_per_step;
 inline constexpr int kTileKv = kBlocksPerStep * kBlock;
 /// wgmma then reads less shared memory, and the next tile's queries can load early.
@@ -101,12 +101,21 @@ __device__ __forceinline__ Span share_of(Span entries, uint32_t split, uint32_t 
   return {start_of(split), min(start_of(split + 1), entries.end)};
 }
 
+/// In place of a stream of chunks, which the kernels for wide heads have.
+template <int kQueryTiles>
+struct WholeTiles {
+  using Smem = RowSmem<kQueryTiles>;
+  static constexpr bool kInChunks = false;
+
+  __device__ __forceinline__ explicit WholeTiles(Smem& /*smem*/) {}
+};
+
 /// With kValuesLag, each v is used a step after its k. The ring keeps the order of use.
-template <int kQueryTiles, bool kValuesLag = false>
+template <int kQueryTiles, bool kValuesLag = false, class Stream = WholeTiles<kQueryTiles>>
 class RowLoader {
  public:
-  __device__ __forceinline__ RowLoader(const Params& params, const TensorMaps& maps, RowSmem<kQueryTiles>& smem)
-      : params_(params), maps_(maps), smem_(smem) {}
+  __device__ __forceinline__ RowLoader(const Params& params, const TensorMaps& maps, typename Stream::Smem& smem)
+      : params_(params), maps_(maps), smem_(smem), stream_(smem) {}
 
   __device__ __forceinline__ void run(const Queue& queue, int splits = 1) {
     for (int ticket = first_ticket();; ticket = ticket_after(queue, ticket, pipeline_count())) {
@@ -125,7 +134,8 @@ class RowLoader {
     const int shift = diagonal_shift(params_, keys);
     const int first_query = place.tile * kTileTokens - rows_before_start(params_);
     const Span queries = {max(first_query, 0), min(first_query + kTileTokens, params_.q_len)};
-    const Span reach = params_.rule.keys_in_reach(queries, shift, keys);
+    const Span reach = keys_in_reach<kTileTokens>(params_, batch, queries, shift, keys);
+    if (params_.has_segments) query_side(params_, batch, queries.begin).prefetch_spans(kTileTokens);
     const RowList list = kHasMask ? row_list(params_, batch, head, first_query / kBlock) : RowList{};
     const Span entries = kHasMask ? Span{0, list.count} : Span{reach.begin / kBlock, ceil_div(reach.end, kBlock)};
     const Span share = share_of(entries, place.split, splits);
@@ -151,13 +161,16 @@ class RowLoader {
         code = walk.next(classify);
       }
       step.is_last = code < 0;
-      send_keys<kKeyWidth>(maps_.k, params_.k, batch, kv_head, step);
+      if constexpr (!Stream::kInChunks) send_keys<kKeyWidth>(maps_.k, params_.k, batch, kv_head, step);
       if (first) send_task({Status::kBusy, batch, head, first_query, shift, place.split});
-      if (!kValuesLag || !first)
+      if constexpr (Stream::kInChunks) {
+        stream_.send(params_, maps_, batch, kv_head, step);
+      } else if (!kValuesLag || !first) {
         send_keys<kValueWidth>(maps_.v, params_.v, batch, kv_head, kValuesLag ? previous : step);
+      }
       previous = step;
     }
-    if (kValuesLag) send_keys<kValueWidth>(maps_.v, params_.v, batch, kv_head, previous);
+    if constexpr (kValuesLag) send_keys<kValueWidth>(maps_.v, params_.v, batch, kv_head, previous);
   }
 
   __device__ __forceinline__ void send_task(const RowTask& task) {
@@ -199,7 +212,8 @@ class RowLoader {
 
   const Params& params_;
   const TensorMaps& maps_;
-  RowSmem<kQueryTiles>& smem_;
+  typename Stream::Smem& smem_;
+  Stream stream_;
   RingPosition<kQueryStages> resident_at_;
   RingPosition<kStages> at_;
 };
@@ -225,7 +239,19 @@ struct QueryOperand {
   }
 };
 
-/// `task.first_query` is that of the calling warpgroup.
+/// For a tile whose first `pad` columns are padding. `task.first_query` is that of the calling warpgroup.
+template <int kColumns>
+__device__ __forceinline__ void hide_keys(const Params& params, const RowTask& task, int first_key, int pad,
+                                          float* scores) {
+  const auto tile = TileOrigin::by_queries(task.first_query, first_key, task.shift);
+  const ScoreBits across = across_segments<kColumns>(params, fragment_row(), query_side(params, task.batch, tile.query),
+                                                     key_side(params, task.batch, tile.key));
+  hide_scores<kColumns, Rule{}.ends_keys()>(scores, fragment_row(), across, [&](int row) {
+    const Span visible = params.rule.visible_keys<kColumns>(tile, kTokensToSecondRow == 0 ? fragment_row() : row);
+    return Span{max(pad, visible.begin), visible.end};
+  });
+}
+
 __device__ __forceinline__ void score_and_hide(const Params& params, const RowTask& task, const RowStep& step,
                                                float (&scores)[kTileKv / 2]) {
   params.rule.score(scores);
@@ -233,13 +259,7 @@ __device__ __forceinline__ void score_and_hide(const Params& params, const RowTa
   for (int part = 0; part < kBlocksPerStep; ++part) {
     const KeyBlock block = step.blocks[part];
     if (!block.partial()) continue;
-    const auto tile = TileOrigin::by_queries(task.first_query, block.block() * kBlock - block.pad(), task.shift);
-    const ScoreBits across = across_segments<kBlock>(params, fragment_row(), query_side(params, task.batch, tile.query),
-                                                     key_side(params, task.batch, tile.key));
-    hide_scores<kBlock, Rule{}.ends_keys()>(scores + part * kBlock / 2, fragment_row(), across, [&](int row) {
-      const Span visible = params.rule.visible_keys<kBlock>(tile, kTokensToSecondRow == 0 ? fragment_row() : row);
-      return Span{max(block.pad(), visible.begin), visible.end};
-    });
+    hide_keys<kBlock>(params, task, block.block() * kBlock - block.pad(), block.pad(), scores + part * kBlock / 2);
   }
 }
 
