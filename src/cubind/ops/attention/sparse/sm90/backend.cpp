@@ -9,6 +9,8 @@
 namespace cubind::attention {
 namespace {
 
+constexpr int64_t kL2Bytes = 50 << 20;
+
 class Sm90Planner final : public Planner {
  public:
   /// The backward pass has blocks of its own, but checks the forward pass's knobs too.
@@ -101,7 +103,7 @@ class Sm90Planner final : public Planner {
         .set(gradients->dv, plan().buffer("dv"));
     launch("sm90/short", "backward_short", min(ceil_div(batch() * p.kv_heads, config.pipelines()), Expr::sm_count()),
            config.threads(), {tensor_maps(64, 64), tensor_map("out", p.heads, p.q_len, 64, false), params(), gradients});
-    configure_last(config, Constants("Config").set("key_tiles", config.key_tiles).set("key_slots", config.key_slots).set("narrow", p.call.knob("x_narrow", 1)));
+    configure_last(config, Constants("Config").set("key_tiles", config.key_tiles).set("key_slots", config.key_slots).set("ahead", p.call.knob("x_ahead", 0)));
     if (plan().find("d_sinks") != nullptr) {
       const Argument statistics = add_statistics();
       prepare_rows(statistics, nullptr);
@@ -121,19 +123,27 @@ class Sm90Planner final : public Planner {
     // of a small problem in proportion to it, and gives none to columns that are too short to cut.
     const Expr pipelines = Expr::sm_count() * keys.pipelines();
     const Expr longest_list = p.heads / p.kv_heads * ceil_div(p.q_len, block());
-    const Expr slots =
-        keys.split_columns ? 4 * min(pipelines, batch() * p.kv_heads * kv_blocks() * (longest_list / 8)) : 0;
-    Fields<Pieces> pieces;
-    pieces.set(pieces->slots, slots)
-        .set(pieces->pipelines, pipelines)
-        .set(pieces->join_count, plan().add_scratch("join_count", {{1}, DType::kInt32}))
-        .set(pieces->joins, add_vector_scratch("joins", {slots / 2, 4}, DType::kInt32))
-        .set(pieces->sums, add_vector_scratch("partial_sums", {slots, 2, block(), config_.dim}, DType::kFloat32));
+    const Expr most_cuts = keys.split_columns ? batch() * p.kv_heads * kv_blocks() * (longest_list / 8) : 0;
+    const Expr slots = most_cuts.known() == 0 ? 0 : 4 * min(pipelines, most_cuts);
     // A KV head streams q and d_out of all its group, and perhaps the fp32 sums of dq.
     const Expr head_bytes =
         p.heads / p.kv_heads * p.q_len * config_.dim * (keys.dq_path == DqPath::kSeparatePass ? 4 : 8);
-    const auto queue = add_queue("columns", p.kv_heads, kv_blocks(), 1, head_bytes, slots);
-    launch("sm90/schedule", "schedule_columns", 1, 1024, {params(), queue.argument, columns, pieces});
+    Fields<Pieces> pieces;
+    pieces.set(pieces->slots, slots)
+        .set(pieces->pipelines, pipelines)
+        .set(pieces->columns_in_l2, min(kL2Bytes / max(1, head_bytes), pipelines) * min(kv_blocks(), pipelines))
+        .set(pieces->join_count, plan().add_scratch("join_count", {{1}, DType::kInt32}))
+        .set(pieces->joins, add_vector_scratch("joins", {slots / 2, 4}, DType::kInt32))
+        .set(pieces->sums, add_vector_scratch("partial_sums", {slots, 2, block(), config_.dim}, DType::kFloat32));
+    // Columns that are all short need no order.
+    const bool is_scheduled = p.has_mask() || !(longest_list < 8).surely();
+    const auto queue = add_queue("columns", p.kv_heads, kv_blocks(), 1, head_bytes, slots,
+                                 is_scheduled ? Start::kSchedule : Start::kCounter);
+    if (is_scheduled) {
+      launch("sm90/schedule", "schedule_columns", 1, 1024, {params(), queue.argument, columns, pieces});
+    } else {
+      launch("sm90/start_queue", "start_queue", 1, 1, {queue.argument});
+    }
     prepare_rows(statistics, dq_sums);
     // Each of these may start before its predecessor ends, and waits for it itself.
     for (TunedLaunch& step : std::span(pending_).subspan(first + 1)) step.launch.programmatic = true;
@@ -144,7 +154,7 @@ class Sm90Planner final : public Planner {
         .set(gradients->pieces, pieces);
     const bool is_fused = config_.dim > 128 && keys.chunk == 0;
     launch_persistent(is_fused ? "wide/fused" : "dkv", is_fused ? "fused_backward_keys" : "backward_keys", keys,
-                      Constants("Config").set("tile_q", keys.tile_q).set("dq_path", keys.dq_path).set("order", p.call.knob("x_order", 0)).set("prefetch", p.call.knob("x_prefetch", 1)), keys.tile_q, queue,
+                      Constants("Config").set("tile_q", keys.tile_q).set("dq_path", keys.dq_path).set("key_slots", keys.key_slots), keys.tile_q, queue,
                       {columns, statistics, gradients});
     if (slots.known() == 0) return {};
     return {params(), queue.argument, gradients};

@@ -24,6 +24,14 @@ inline constexpr auto kDqPath = static_cast<DqPath>(Config::dq_path);
 inline constexpr bool kDqLags = kWarpgroups == 2 && kDqPath != DqPath::kSeparatePass;
 inline constexpr int kScoreBuffers = kDqLags ? 2 : 1;
 
+/// With room for two columns' keys, a column's last dq lags into the first step of the next, and the warpgroups stay
+/// out of step. At dim 128 the values have one slot all the same, and so a ring of their own.
+inline constexpr int kKeySlots = Config::key_slots;
+inline constexpr bool kChainsColumns = kKeySlots == 2;
+inline constexpr bool kValuesApart = kChainsColumns && kDim == 128;
+inline constexpr int kValueSlots = kValuesApart ? 1 : kKeySlots;
+static_assert(kDqLags || !kChainsColumns);
+
 struct ColumnTask {
   Status status;
   int batch, kv_head, block, pad, shift;
@@ -60,21 +68,25 @@ template <int kRows>
 using ValueTile = OperandTile<Element, kRows, (kDim < 128 ? kDim : 128)>;
 
 struct ColumnSmem : DqBuffers<kDqPath> {
-  HeadTile<kBlock> k;
-  ValueTile<kBlock> v;
+  HeadTile<kKeySlots * kBlock> k;
+  ValueTile<kValueSlots * kBlock> v;
   HeadTile<kTileQ> q[kStages];
   ValueTile<kTileQ> d_out[kStages];
   alignas(16) float lse[kStages + kLateSlots][kPartQ];
   alignas(16) float minus_delta[kStages + kLateSlots][kPartQ];
   ColumnStep steps[kStages];
-  ColumnTask task;
-  OperandRing<1> resident_ring;
+  ColumnTask task, second_task;
+  OperandRing<kKeySlots> resident_ring;
+  OperandRing<1> value_ring;
   Ring<kStages> ring;
   /// A phase ends once both warpgroups have written one buffer of d_scores, and are done with the other.
   Barrier handover;
 
+  __device__ __forceinline__ ColumnTask& task_in(uint32_t slot) { return slot == 0 ? task : second_task; }
+
   __device__ __forceinline__ void init_barriers() {
     allow_first_read();
+    value_ring.init(kMathThreads);
     resident_ring.init(kMathThreads);
     ring.init(kMathThreads);
     handover.init(kMathThreads);
@@ -133,7 +145,7 @@ class ColumnLoader {
 
   __device__ __forceinline__ void run(const Queue& queue, const Columns& columns) {
     for (int ticket = first_ticket();; ticket = next_ticket(queue, pipeline_count())) {
-      const Task task = task_of<true>(queue, ticket);
+      const Task task = queue.tasks == nullptr ? task_of<false>(queue, ticket) : task_of<true>(queue, ticket);
       if (task.item < 0) break;
 #pragma unroll 1
       for (int pass = 0; pass < kBlock / Stream::kKeys * Stream::kPassesPerKey; ++pass) load_column(queue, columns, task, pass);
@@ -143,7 +155,7 @@ class ColumnLoader {
 
  private:
   /// A stream that needs several passes cannot hold a whole step.
-  static constexpr bool kQueriesLead = Config::prefetch && Stream::kPassesPerKey == 1;
+  static constexpr bool kQueriesLead = Stream::kPassesPerKey == 1;
 
   static __device__ __forceinline__ int first_row_of(int pass) { return pass / Stream::kPassesPerKey * Stream::kKeys; }
 
@@ -159,13 +171,11 @@ class ColumnLoader {
     const int first_key = real.end - kBlock + first_row_of(pass);
     const Span held = Stream::kKeys == kBlock ? real : Span{max(real.begin, first_key), max(real.begin, first_key + Stream::kKeys)};
     const uint32_t q_tiles = ceil_div(params_.q_len, kBlock) * kStepsPerBlock;
-    Walk walk(task.begin * kStepsPerBlock, task.end * kStepsPerBlock);
+    Walk walk(task.begin * kStepsPerBlock, (task.slot < 0 ? length * columns.repeats : task.end) * kStepsPerBlock);
     // A code is a tile of queries, counted through the heads of the group, and its coverage.
     const auto classify = [&, batch = batch](uint32_t step) {
-      if (Config::order == 2) step = length * columns.repeats * kStepsPerBlock - 1 - step;
-      const uint32_t visit = step / kStepsPerBlock;
-      const uint32_t repeat = Config::order == 0 ? visit / length : visit % columns.repeats;
-      const int entry = list.entries.begin + (Config::order == 0 ? visit - repeat * length : visit / columns.repeats);
+      const uint32_t repeat = step / kStepsPerBlock / length;
+      const int entry = list.entries.begin + step / kStepsPerBlock - repeat * length;
       const uint32_t tile = (kHasMask ? __ldg(list.rows + entry) : entry) * kStepsPerBlock + step % kStepsPerBlock;
       const int first = tile % q_tiles * kTileQ;
       const Coverage covered =
@@ -176,8 +186,8 @@ class ColumnLoader {
     int code = walk.next(classify);
     const ColumnTask column = {code < 0 ? Status::kEmpty : Status::kBusy, batch, kv_head, block,
                                kBlock - (real.end - real.begin), shift, task.slot, pass};
-    if (code < 0 || !kQueriesLead) send_task(column);
-    if (code >= 0 && kQueriesLead) prefetch(column);
+    if (code < 0 || !kQueriesLead || kChainsColumns) send_task(column);
+    if (code >= 0 && kQueriesLead && kValueSlots == 1) prefetch(column);
 #pragma unroll 1
     for (bool is_first = true; code >= 0; is_first = false) {
       const int current = code;
@@ -188,7 +198,10 @@ class ColumnLoader {
       const auto row_tile = static_cast<int>(statistics_.offset(params_, batch, head, first) / kFragmentRows);
       stream_.send_queries(batch, head, {row_tile, first, current & 1, code < 0}, pass);
       // The keys wait for the column before to end, and these queries need not.
-      if (is_first && kQueriesLead) send_task(column);
+      if (is_first && kQueriesLead && !kChainsColumns) send_task(column);
+      if constexpr (kValuesApart) {
+        if (is_first) send_values(column);
+      }
     }
   }
 
@@ -196,7 +209,7 @@ class ColumnLoader {
     if (!elect_one()) return;
 #pragma unroll
     for (int column = 0; column < kDim; column += kPanelColumns) {
-      prefetch_box(maps_.k, column, first_row_of(task.pass) - task.pad, task.block, task.kv_head, params_.entry_of(params_.k, task.batch));
+      if (!kChainsColumns) prefetch_box(maps_.k, column, first_row_of(task.pass) - task.pad, task.block, task.kv_head, params_.entry_of(params_.k, task.batch));
       prefetch_box(maps_.v, column, first_row_of(task.pass) - task.pad, task.block, task.kv_head, params_.entry_of(params_.v, task.batch));
     }
   }
@@ -204,24 +217,46 @@ class ColumnLoader {
   __device__ __forceinline__ void send_task(const ColumnTask& task) {
     if (elect_one()) {
       smem_.resident_ring.wait_until_free(resident_at_);
-      smem_.task = task;
-      OperandBarrier& done = smem_.resident_ring.filled(0);
-      done.arrive_expecting(task.status == Status::kBusy ? sizeof(smem_.k) + sizeof(smem_.v) : 0);
+      const uint32_t slot = kChainsColumns ? resident_at_.slot : 0;
+      if constexpr (kChainsColumns) {
+        smem_.task_in(slot) = task;
+      } else {
+        smem_.task = task;
+      }
+      OperandBarrier& done = smem_.resident_ring.filled(slot);
+      const int bytes = (sizeof(smem_.k) + (kValuesApart ? 0 : sizeof(smem_.v))) / kKeySlots;
+      done.arrive_expecting(task.status == Status::kBusy ? bytes : 0);
       if (task.status == Status::kBusy) {
-        load_keys(smem_.k, 0, maps_.k, done, params_.entry_of(params_.k, task.batch), task.kv_head, task.block,
-                  task.pad - first_row_of(task.pass));
-        load_keys(smem_.v, 0, maps_.v, done, params_.entry_of(params_.v, task.batch), task.kv_head, task.block,
-                  task.pad - first_row_of(task.pass));
+        load(smem_.k, slot, maps_.k, params_.k, done, task);
+        if (!kValuesApart) load(smem_.v, slot, maps_.v, params_.v, done, task);
       }
     }
     resident_at_.advance();
+  }
+
+  __device__ __forceinline__ void send_values(const ColumnTask& task) {
+    if (elect_one()) {
+      smem_.value_ring.wait_until_free(values_at_);
+      OperandBarrier& done = smem_.value_ring.filled(0);
+      done.arrive_expecting(sizeof(smem_.v));
+      load(smem_.v, 0, maps_.v, params_.v, done, task);
+    }
+    values_at_.advance();
+  }
+
+  template <class SharedTile>
+  __device__ __forceinline__ void load(SharedTile& tile, int slot, const TensorMap& map, const Input<Element>& input,
+                                       OperandBarrier& done, const ColumnTask& task) const {
+    load_keys(tile, slot * kBlock, map, done, params_.entry_of(input, task.batch), task.kv_head, task.block,
+              task.pad - first_row_of(task.pass));
   }
 
   const Params& params_;
   const TensorMaps& maps_;
   const RowStatistics& statistics_;
   typename Stream::Smem& smem_;
-  RingPosition<1> resident_at_;
+  RingPosition<kKeySlots> resident_at_;
+  RingPosition<1> values_at_;
   Stream stream_;
 };
 

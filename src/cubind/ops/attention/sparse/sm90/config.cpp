@@ -112,7 +112,10 @@ class Chooser {
     config.tile_q = dim_ == 64 ? block_ : 64;
     config.split_columns = knob("backward_split_columns", 1) != 0;
     config.loader_registers = 40;
-    int64_t fixed_bytes = 2 * tile_bytes(block_);
+    const bool dq_lags = block_ == 128 && config.dq_path != DqPath::kSeparatePass;
+    config.key_slots = 1 + knob("backward_chain_columns", 0);
+    require(config.key_slots == 1 || dq_lags, "backward_chain_columns", "that needs blocks of 128 and atomic sums of dq");
+    int64_t fixed_bytes = 2 * tile_bytes(block_) + (config.key_slots - 1) * 32 * kKib;
     if (config.dq_path != DqPath::kSeparatePass) fixed_bytes += int64_t{2} * config.warpgroups * block_ * config.tile_q;
     if (config.dq_path == DqPath::kThroughSmem) fixed_bytes += 16 * kKib * config.warpgroups;
     fit_stages(config, "backward_stages", 2, 4, fixed_bytes,
@@ -230,9 +233,8 @@ std::vector<Knob> sm90_knobs() {
           {"backward_dq", {0, 1, 2}},
           {"backward_stages", {2, 3, 4, 5}},
           {"backward_split_columns", {0, 1}},
-          {"x_narrow", {0, 1}},
-          {"x_order", {0, 1, 2}},
-          {"x_prefetch", {0, 1}},
+          {"x_ahead", {0, 1, 2, 3}},
+          {"backward_chain_columns", {0, 1}},
           {"backward_short", {0, 1}},
           {"dq_stages", {2, 3, 4, 5, 6, 7, 8}},
           {"dq_q_in_registers", {0, 1}},

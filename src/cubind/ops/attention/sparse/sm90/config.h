@@ -41,6 +41,7 @@ struct ColumnConfig : BlockConfig {
   int tile_q = 0;
   DqPath dq_path = DqPath::kSeparatePass;
   bool split_columns = true;
+  int key_slots = 1;
 };
 
 /// Of the backward kernel that holds all the keys of a head.

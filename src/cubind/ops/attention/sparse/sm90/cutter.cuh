@@ -2,7 +2,10 @@
 //
 // Items that are fewer than the pipelines, or all alike, end in a wave that fills only part of the card. The lists of
 // that wave are laid end to end, and each pipeline gets an equal share (stream-K). Taken longest first, the two pieces
-// of a share meet again. Any other items even each other out, and only those that would outlast the rest are cut.
+// of a share meet again. But the columns of a head then read its queries at different times. So where those outgrow L2,
+// lists that are alike are all cut at the same places.
+//
+// Any other items even each other out, and only those that would outlast the rest are cut.
 #pragma once
 
 #include "cubind/ops/attention/sparse/sm90/params.cuh"
@@ -42,7 +45,11 @@ class Cutter {
     own_highest = __reduce_max_sync(kWholeWarp, own_highest);
     if (lane_index() == 0) atomicMax(&highest_cost, own_highest);
     const Scan<int64_t> wave = scan_block(own_wave_cost);
-    if (last_wave == 0 || int64_t{highest_cost} * items <= total_ + total_ / 16) {
+    const bool are_alike = int64_t{highest_cost} * items <= total_ + total_ / 16;
+    if (are_alike && items - last_wave > pieces.columns_in_l2) {
+      first_cut_ = last_wave;
+      longest_ = best_length(highest_cost, items - last_wave, pieces);
+    } else if (are_alike || last_wave == 0) {
       // Each border between two shares makes at most two pieces.
       const int shares = min(pieces.pipelines, pieces.slots / 2);
       const int64_t share = max((wave.total + shares - 1) / shares, int64_t{kLeastGain / 2});
@@ -68,7 +75,7 @@ class Cutter {
       if (item >= first_shared_) {
         cut = {cost, share_, offset, max(1, ceil_div(offset + cost, share_))};
         offset = (offset + cost) % share_;
-      } else if (cost > longest_) {
+      } else if (item >= first_cut_ && cost > longest_) {
         cut.pieces = ceil_div(cost, longest_);
         cut.length = ceil_div(cost, cut.pieces);
       }
@@ -81,9 +88,26 @@ class Cutter {
   static constexpr int kLeastGain = 512 / Params::block;
   static constexpr int kShortestPiece = 16;
 
+  /// Each thread tries one number of pieces for `count` lists. The time is that of the waves which they then take.
+  static __device__ int best_length(int cost, int count, const Pieces& pieces) {
+    __shared__ unsigned long long best;
+    if (threadIdx.x == 0) best = ~0ULL;
+    __syncthreads();
+    const int cuts = threadIdx.x;
+    if (cuts == 0 || (cuts + 1) * count <= pieces.slots) {
+      const int length = ceil_div(cost, cuts + 1);
+      const uint64_t waves = ceil_div((cuts + 1) * count, pieces.pipelines);
+      const uint64_t time = waves * (length + (cuts > 0 ? kLeastGain : 0));
+      atomicMin(&best, time << 32 | length);
+    }
+    __syncthreads();
+    return static_cast<int>(best);
+  }
+
   Span own_;
   int64_t total_;
   int first_shared_;
+  int first_cut_ = 0;
   int share_ = 0;
   int own_offset_ = 0;
   int longest_ = 0x7FFFFFFF;

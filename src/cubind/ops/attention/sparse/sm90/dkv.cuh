@@ -33,17 +33,11 @@ class ColumnMath {
       : params_(params), statistics_(statistics), gradients_(gradients), smem_(smem), warpgroup_(warpgroup) {}
 
   __device__ __forceinline__ void run() {
-    take_columns(
-        smem_,
-        [&](bool is_busy) {
-          clear(dk_);
-          clear(dv_);
-          if (is_busy) sum_column();
-        },
-        [&](const ColumnTask& task) {
-          store_sums<false>(params_, gradients_, task, first_row(), dk_);
-          store_sums<true>(params_, gradients_, task, first_row(), dv_);
-        });
+    if constexpr (kChainsColumns) {
+      chain_columns();
+    } else {
+      take_columns(smem_, [&](bool is_busy) { sum_column(is_busy); }, [&](const ColumnTask& task) { store(task); });
+    }
     if constexpr (kDqPath == DqPath::kThroughSmem) send_staged(ProxyFence());
     if (kDqPath == DqPath::kThroughSmem && elect_one()) wait_for_bulk_reads();
   }
@@ -79,24 +73,52 @@ class ColumnMath {
 #pragma unroll
       for (int i = 0; i < kScores / 4; ++i) step.lse[i] = lse_of(step.slot, kPart, i);
     }
-    start_product<Element, kKeyWidth, false>(step.scores, rows_of(smem_.k, first_row()),
+    start_product<Element, kKeyWidth, false>(step.scores, rows_of(smem_.k, key_slot_ * kBlock + first_row()),
                                              rows_of(smem_.q[step.slot], kPart * kPartQ));
   }
 
-  __device__ __forceinline__ void sum_column() {
+  /// A column's keys stay until the next one has taken a step, and with it their last dq.
+  __device__ __forceinline__ void chain_columns() {
+    for (RingPosition<kKeySlots> at;;) {
+      key_slot_ = smem_.resident_ring.take(at);
+      const auto status = static_cast<Status>(uniform(static_cast<int>(smem_.task_in(key_slot_).status)));
+      if (status != Status::kBusy && dq_slot_ != key_slot_) catch_up_with_dq();
+      if (status == Status::kFinished) break;
+      sum_column(status == Status::kBusy);
+      ColumnTask task = smem_.task_in(key_slot_);
+      task.slot = uniform(task.slot);
+      if (status != Status::kBusy) {
+        smem_.resident_ring.release(key_slot_);
+        dq_slot_ ^= 1;
+      }
+      store(task);
+      __syncwarp();
+    }
+  }
+
+  __device__ __forceinline__ void sum_column(bool is_busy) {
+    clear(dk_);
+    clear(dv_);
+    if (!is_busy) return;
     Step step;
-    lagging_row_tile_ = -1;
     start_scores<0>(step);
+    if constexpr (kValuesApart) smem_.value_ring.take(values_at_);
 #pragma unroll 1
     while (!uniform(step.info.is_last)) advance<false>(step);
     advance<true>(step);
-    if constexpr (kDqLags) catch_up_with_dq(step);
+    if constexpr (kDqLags && !kChainsColumns) catch_up_with_dq();
+  }
+
+  __device__ __forceinline__ void store(const ColumnTask& task) const {
+    store_sums<false>(params_, gradients_, task, first_row(), dk_);
+    store_sums<true>(params_, gradients_, task, first_row(), dv_);
   }
 
   /// Finishes a step whose scores have been started, and starts those of the next.
   template <bool kLast>
   __device__ __forceinline__ void advance(Step& step) {
     const auto fence = add_dk_and_dv<0>(step);
+    if constexpr (kLast && kValuesApart) smem_.value_ring.release(0);
     if constexpr (kParts == 2) {
       start_scores<1>(step);
       add_dk_and_dv<1>(step);
@@ -122,9 +144,9 @@ class ColumnMath {
     const auto fence = hand_over<kPart>();
     float (&scores)[kScores] = step.scores;
     await_products<0>(scores);
-    start_product<Element, kValueWidth, true>(d_weights, rows_of(smem_.v, first_row()), rows_of(d_out, kPart * kPartQ));
+    start_product<Element, kValueWidth, true>(d_weights, rows_of(smem_.v, key_slot_ % kValueSlots * kBlock + first_row()), rows_of(d_out, kPart * kPartQ));
     params_.rule.score(scores);
-    if (uniform(step.info.is_partial)) hide_queries(params_, smem_.task, first_row(), step.info.first_query + kPart * kPartQ, scores);
+    if (uniform(step.info.is_partial)) hide_queries(params_, smem_.task_in(key_slot_), first_row(), step.info.first_query + kPart * kPartQ, scores);
 
     // `scores` goes on as the slope of each weight by its score, in fp32: rounded twice, dq would be less accurate.
     uint32_t weights[kScores / 2];
@@ -190,7 +212,7 @@ class ColumnMath {
 
   template <bool kLast, class Fence>
   __device__ __forceinline__ void add_dq(Step& step, Fence fence) {
-    // When dq lags, a column's first step multiplies whatever the buffer holds, and drops the result.
+    // When dq lags, a step that follows no other multiplies whatever the buffer holds, and drops the result.
     const int row_tile = kDqLags ? lagging_row_tile_ : step.info.row_tile;
     float (&square)[kSquareValues] = step.square;
     if constexpr (kDqLags) {
@@ -209,16 +231,27 @@ class ColumnMath {
     }
     if constexpr (!kLast) start_scores<0>(step);
     await_products<kLast ? 0 : 1>(square);
+    release_earlier_keys();
     add_square(row_tile, square, kSquares - 1);
   }
 
-  __device__ __forceinline__ void catch_up_with_dq(Step& step) {
+  __device__ __forceinline__ void release_earlier_keys() {
+    if constexpr (kChainsColumns) {
+      if (dq_slot_ != key_slot_) smem_.resident_ring.release(dq_slot_);
+      dq_slot_ = key_slot_;
+    }
+  }
+
+  __device__ __forceinline__ void catch_up_with_dq() {
     hand_over<0>();
     take_over();
     buffer_ ^= 1;
-    start_square(step.square, 0);
-    await_products<0>(step.square);
-    add_square(lagging_row_tile_, step.square, 0);
+    float square[kSquareValues];
+    start_square(square, 0);
+    await_products<0>(square);
+    release_earlier_keys();
+    add_square(lagging_row_tile_, square, 0);
+    lagging_row_tile_ = -1;
   }
 
   /// The squares of a step lie side by side in the features, or else one under the other in the queries.
@@ -229,7 +262,7 @@ class ColumnMath {
 
   __device__ __forceinline__ void start_square(float (&values)[kSquareValues], int square) {
     start_product<Element, kBlock, false>(values, columns_of(smem_.d_scores[buffer_], query_panel()),
-                                          columns_of(smem_.k, panel_of(square)));
+                                          columns_of(smem_.k, panel_of(square), dq_slot_ * kBlock));
   }
 
   __device__ __forceinline__ float4* sums_of(int row_tile, int square) const {
@@ -266,6 +299,9 @@ class ColumnMath {
   int warpgroup_;
   RingPosition<kStages> at_;
   RingPosition<kLateSlots> late_at_;
+  RingPosition<1> values_at_;
+  uint32_t key_slot_ = 0;
+  uint32_t dq_slot_ = 0;  ///< Of the keys that the next dq multiplies.
   uint32_t buffer_ = 0;
   uint32_t handover_parity_ = 0;
   int lagging_row_tile_ = -1;

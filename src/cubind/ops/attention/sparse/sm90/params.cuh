@@ -27,6 +27,7 @@ struct alignas(16) Join {
 struct Pieces {
   int slots;
   int pipelines;  ///< Of the main kernel.
+  int columns_in_l2;  ///< L2 holds what so many columns stream.
   int* join_count;
   Join* joins;
   float4* sums;  ///< [slots, block / 16 warps, dk and dv, kDim / 8, 32 lanes].

@@ -41,6 +41,8 @@ __device__ int schedule(const Queue& queue, const Pieces& pieces, Cost cost_of) 
   const int64_t mean = cutter.total() / queue.items + 1;
   const auto class_of = [&](const Cut& cut) {
     const int each = min(cut.cost, cut.length);
+    // A column that is so small a part of a pipeline's work gains more from the heads' order.
+    if (pieces.pipelines > 0 && int64_t{each} * 16 * pieces.pipelines < cutter.total()) return kCostClasses - 1;
     return each >= 32 * mean ? 0 : (each >= 8 * mean ? 1 : (each >= 2 * mean ? 2 : 3));
   };
 

@@ -47,7 +47,7 @@ class ShortMath {
     const uint32_t slot = smem_.ring.take(at_);
     smem_.has_statistics[slot].wait(parity);
     // The rest of d_scores is then from the tile before, and gives rows of dq that are dropped.
-    if (Config::narrow && first > 0 && params_.q_len - first <= kFewQueries) {
+    if (first > 0 && params_.q_len - first <= kFewQueries) {
       add_dk_and_dv<kFewQueries>(slot, first);
     } else {
       add_dk_and_dv<kTileQ>(slot, first);
