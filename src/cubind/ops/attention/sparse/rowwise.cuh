@@ -10,11 +10,12 @@ namespace cubind::attention {
 struct Rows {
   int batch, head, first;
 
-  __device__ __forceinline__ Rows(const Params& params, const RowStatistics& statistics) {
+  __device__ __forceinline__ Rows(const Params& params, const RowStatistics& statistics,
+ uint32_t tile = blockIdx.x) {
     const uint32_t tiles = statistics.padded_len / kFragmentRows;
-    batch = blockIdx.x / tiles / params.heads;
-    head = blockIdx.x / tiles % params.heads;
-    first = blockIdx.x % tiles * kFragmentRows;
+    batch = tile / tiles / params.heads;
+    head = tile / tiles % params.heads;
+    first = tile % tiles * kFragmentRows;
   }
 };
 

@@ -34,7 +34,9 @@ class Sm90Planner final : public Planner {
       results.clear(results->sums).clear(results->weights);
     }
     const size_t first = pending_.size();
-    launch_on_rows("forward", "forward", config_.forward, {plan().buffer("out"), plan().buffer("lse"), results});
+    launch_on_rows(
+        "forward", "forward", config_.forward,
+        {plan().buffer("out"), plan().buffer("lse"), results, tensor_map("out", p.heads, p.q_len, 16, false)});
     if (may_split) {
       launch("sm90/merge_splits", "merge_splits<>", ceil_div(split_rows * (p.v_dim / 4) * kMergeLanes, kMergeThreads),
              kMergeThreads, {params(), results, plan().buffer("out"), plan().buffer("lse")});
@@ -184,12 +186,17 @@ class Sm90Planner final : public Planner {
         .set("queries_in_registers", config.queries_in_registers)
         .set("ping_pong", config.ping_pong)
         .set("overlap_softmax", config.overlap_softmax)
+        .set("trusts_reference", config.trusts_reference)
+        .set("chains_tasks", config.chains_tasks)
+        .set("stages_output", config.stages_output)
+        .set("probe", p.call.knob("forward_probe", 0))
         .set("values_lag", config.values_lag)
         .set("query_stages", config.query_stages)
         .set("tile_heads", config.tile_heads)
         .set("may_split", config.splits.known() != 1)
-        .set("is_scheduled", is_scheduled)
-        .set("skips_idle_rows", config.warpgroups > 2 && config.tile_heads == 1 && !config.ping_pong);
+        .set("halves_diagonal", config.halves_diagonal)
+        .set("skips_idle_rows",
+             config.warpgroups > 2 && config.tile_heads == 1 && (!config.ping_pong || config.chains_tasks));
     launch_persistent(file, kernel, config, constants, tile_q, queue, args, config.tile_heads);
   }
 
@@ -201,9 +208,11 @@ class Sm90Planner final : public Planner {
     const bool is_wide = config.chunk != 0;
     if (is_wide) constants.set("chunk", config.chunk);
     if (config_.dim > 128 && file != "forward") constants.set("variant", problem().call.knob("w_variant", 0));
-    std::vector<Argument> all = {tensor_maps(tile_q, block(), tile_heads, is_wide ? block() / 64 : 1), params(), queue.argument};
+    std::vector<Argument> all = {tensor_maps(tile_q, block(), tile_heads, is_wide ? block() / 64 : 1), params(),
+                                 queue.argument};
     all.insert(all.end(), args.begin(), args.end());
-    launch(concat(is_wide ? "sm90/wide/" : "sm90/", file), (is_wide ? "wide_" : "") + kernel, min(queue.most_tasks, Expr::sm_count()), config.threads(), std::move(all));
+    launch(concat(is_wide ? "sm90/wide/" : "sm90/", file), (is_wide ? "wide_" : "") + kernel,
+           min(queue.most_tasks, Expr::sm_count()), config.threads(), std::move(all));
     configure_last(config, std::move(constants));
   }
 
@@ -257,15 +266,16 @@ class Sm90Planner final : public Planner {
   [[nodiscard]] TensorMap tensor_map(std::string_view name, const Expr& heads, const Expr& length, int box_tokens,
                                      bool by_block, int box_heads = 1) const {
     const Problem& p = problem();
-    const Expr dim = p.call.input(name).shape.back();
+    const Expr dim = plan().buffer(name).shape.back();
     const Expr row_bytes = 2 * dim;
     const Expr token_bytes = p.heads_first ? row_bytes : heads * row_bytes;
     TensorMap map{
         .base = pointer_to(plan().buffer(name)),
-        .shape = {product(batch_shape_of(p.call, name)), heads, length, dim},
+        .shape = {p.call.has_input(name) ? product(batch_shape_of(p.call, name)) : batch(), heads, length, dim},
         .strides_bytes = {heads * length * row_bytes, p.heads_first ? length * row_bytes : row_bytes, token_bytes},
         .box = {1, box_heads, box_tokens, 64},
         .swizzle_bytes = 128,
+        .l2_promotion_bytes = p.call.knob("forward_promote", 128),
         .overhangs = by_block};
     if (by_block) {
       map.shape[2] = box_tokens;
@@ -286,7 +296,8 @@ class Sm90Planner final : public Planner {
       if (!p.call.has_input(name) || length.known() == 0) {
         maps.clear(field);
       } else {
-        TensorMap map = tensor_map(name, heads, length, by_block ? tile_kv : tile_q, by_block, by_block ? 1 : tile_heads);
+        TensorMap map =
+            tensor_map(name, heads, length, by_block ? tile_kv : tile_q, by_block, by_block ? 1 : tile_heads);
         if (by_block) map.box[3] = tile_kv / key_parts;
         maps.set(field, map);
       }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cubind/device/garbage.cuh"
+#include "cubind/ops/attention/sparse/sm90/key_tile.cuh"
 #include "cubind/ops/attention/sparse/sm90/roles.cuh"
 
 namespace cubind::attention {
@@ -32,9 +33,8 @@ inline constexpr bool kValuesApart = kChainsColumns && kDim == 128;
 inline constexpr int kValueSlots = kValuesApart ? 1 : kKeySlots;
 static_assert(kDqLags || !kChainsColumns);
 
-struct ColumnTask {
+struct ColumnTask : KeyBlockPlace {
   Status status;
-  int batch, kv_head, block, pad, shift;
   int slot;  ///< As in Task.
   int pass;
 };
@@ -150,7 +150,7 @@ class ColumnLoader {
 #pragma unroll 1
       for (int pass = 0; pass < kBlock / Stream::kKeys * Stream::kPassesPerKey; ++pass) load_column(queue, columns, task, pass);
     }
-    send_task({Status::kFinished});
+    send_task({{}, Status::kFinished});
   }
 
  private:
@@ -184,8 +184,8 @@ class ColumnLoader {
     };
 
     int code = walk.next(classify);
-    const ColumnTask column = {code < 0 ? Status::kEmpty : Status::kBusy, batch, kv_head, block,
-                               kBlock - (real.end - real.begin), shift, task.slot, pass};
+    const ColumnTask column = {{batch, kv_head, block, kBlock - (real.end - real.begin), shift},
+                               code < 0 ? Status::kEmpty : Status::kBusy, task.slot, pass};
     if (code < 0 || !kQueriesLead || kChainsColumns) send_task(column);
     if (code >= 0 && kQueriesLead && kValueSlots == 1) prefetch(column);
 #pragma unroll 1

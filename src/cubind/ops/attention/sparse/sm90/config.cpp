@@ -80,9 +80,16 @@ class Chooser {
     require(!config.queries_in_registers || dim_ <= 128, "forward_q_in_registers", "q fits them only up to dim 128");
     config.ping_pong = knob("forward_take_turns", config.warpgroups == 2 ? 1 : 0) != 0 && tiling_.pipelines == 1;
     config.overlap_softmax = knob("forward_overlap_softmax", math_warpgroups > 2 ? 1 : 0) != 0;
+    config.trusts_reference = knob("forward_trust", 1) != 0;
+    config.chains_tasks = knob("forward_chain", 0) != 0 && config.values_lag;
+    config.halves_diagonal = knob("forward_half", 0) != 0;
     config.query_stages = knob("forward_q_stages", dim_ == 64 && !config.queries_in_registers ? 2 : 1);
-    fit_stages(config, "forward_stages", 2, dim_ == 64 ? 8 : 6,
-               config.query_stages * tile_bytes(int64_t{64} * config.warpgroups), tile_bytes(tiling_.step_keys));
+    const int64_t rows = int64_t{64} * config.warpgroups;
+    const bool can_stage = rows / tiling_.heads % 16 == 0 && !tiling_.is_surely_split;
+    config.stages_output = can_stage && knob("forward_stage", 0) != 0;
+    const int64_t output_bytes = config.stages_output ? 2 * rows * round_up(v_dim, 64).evaluate({}) : 0;
+    fit_stages(config, "forward_stages", 2, dim_ == 64 ? 8 : 6, config.query_stages * tile_bytes(rows) + output_bytes,
+               tile_bytes(tiling_.step_keys));
     return config;
   }
 
@@ -176,7 +183,7 @@ class Chooser {
     const bool dq_fits = key_columns == 192 && value_columns <= 128 && block_ == 128 && !problem_.softcap;
     config.dq_path = dq_path(dq_fits ? DqPath::kThroughSmem : DqPath::kSeparatePass);
     if (config.dq_path == DqPath::kSeparatePass) {
-      const int chunk = knob("w_keys_chunk", dim_ == 192 ? 192 : 128);
+      const int chunk = knob("w_keys_chunk", dim_ > 256 ? 64 : (dim_ == 192 ? 192 : 128));
       const int64_t chunks = (key_columns + chunk - 1) / chunk + (value_columns + chunk - 1) / chunk;
       fit_chunks(config, "backward_stages", chunk, 2, dim_ > 256 ? 4 : 2 * static_cast<int>(chunks),
                  128 * (key_columns + value_columns) + 16 * kKib);
@@ -185,7 +192,7 @@ class Chooser {
     require(dq_fits, "backward_dq",
             "past dim 128 that needs a dim of at most 192, a v of at most 128, blocks of 128 and no softcap; use 0");
     config.warpgroups = 2;
-    config.loader_registers = knob("w_loader", 24);
+    config.loader_registers = 24;
     fit_stages(config, "backward_stages", 2, 2, (config.dq_path == DqPath::kThroughSmem ? 144 : 112) * kKib,
                40 * kKib + 512);
     return config;
@@ -194,7 +201,7 @@ class Chooser {
   [[nodiscard]] RowConfig wide_dq() const {
     RowConfig config;
     config.shares_queries = dim_ > 256 || block_ == 64;
-    const int chunk = knob("w_dq_chunk", dim_ == 192 ? 192 : 128);
+    const int chunk = knob("w_dq_chunk", dim_ > 256 ? 64 : (dim_ == 192 ? 192 : 128));
     if (config.shares_queries) {
       fit_chunks(config, "dq_stages", chunk, 2, 4, 2 * tile_bytes(64) + 24 * kKib);
     } else {
@@ -219,6 +226,12 @@ std::vector<Knob> sm90_knobs() {
           {"forward_tile_heads", {1, 2, 4, 8, 16, 32, 64}},
           {"forward_splits", {1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128}},
           {"forward_deal", {0, 1}},
+          {"forward_trust", {0, 1}},
+          {"forward_chain", {0, 1}},
+          {"forward_half", {0, 1}},
+          {"forward_promote", {0, 64, 128}},
+          {"forward_stage", {0, 1}},
+          {"forward_probe", {0, 1, 2, 3}},
           {"forward_lag", {0, 1}},
           {"forward_q_stages", {1, 2, 3}},
           {"forward_stages", {2, 3, 4, 5, 6, 7, 8}},
@@ -241,7 +254,6 @@ std::vector<Knob> sm90_knobs() {
           {"w_forward_chunk", {64, 128, 192, 256}},
           {"w_keys_chunk", {64, 128, 192, 256}},
           {"w_dq_chunk", {64, 128, 192, 256}},
-          {"w_loader", {24, 40}},
           {"w_variant", {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}},
           {"l2_mib", {0, 4, 8, 16, 32, 64}}};
 }
