@@ -83,13 +83,13 @@ class Sm90Planner final : public Planner {
     const Problem& p = problem();
     Fields<TensorMaps> maps;
     maps.set(maps->q, tensor_map("q", p.heads, p.q_len, band.step_tokens(), false, band.step_heads))
-        .set(maps->k, tensor_map("k", p.kv_heads, p.kv_len, band.held_keys(), false))
-        .set(maps->v, tensor_map("v", p.kv_heads, p.kv_len, band.held_keys(), false))
+        .set(maps->k, tensor_map("k", p.kv_heads, p.kv_len, band.box_keys(), false))
+        .set(maps->v, tensor_map("v", p.kv_heads, p.kv_len, band.box_keys(), false))
         .clear(maps->d_out);
-    launch("sm90/band", "forward_band", batch() * (p.heads / band.heads) * ceil_div(p.q_len, band.tokens), 128,
-           {maps, params(), plan().buffer("out"), plan().buffer("lse")});
-    pending_.back().launch.smem_bytes = band.smem_bytes();
-    pending_.back().constants.push_back(band.constants());
+    const Expr tasks = batch() * (p.heads / band.heads) * ceil_div(p.q_len, band.tokens);
+    launch("sm90/band", "forward_band", min(tasks, Expr::sm_count()), band.threads(),
+           {maps, tensor_map("out", p.heads, p.q_len, 16, false), params(), plan().buffer("lse")});
+    configure_last(band, band.constants());
     finish();
   }
 

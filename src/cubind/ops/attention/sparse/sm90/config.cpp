@@ -83,7 +83,9 @@ class Chooser {
     config.trusts_reference = knob("forward_trust", 1) != 0;
     config.chains_tasks = knob("forward_chain", 0) != 0 && config.values_lag;
     config.halves_diagonal = knob("forward_half", 0) != 0;
-    config.query_stages = knob("forward_q_stages", dim_ == 64 && !config.queries_in_registers ? 2 : 1);
+    // Documents make tasks short, so the wait for their queries counts.
+    const bool loads_ahead = dim_ == 64 || (dim_ == 128 && problem_.has_segments() && config.pipelines() == 1);
+    config.query_stages = knob("forward_q_stages", loads_ahead && !config.queries_in_registers ? 2 : 1);
     const int64_t rows = int64_t{64} * config.warpgroups;
     const bool can_stage = rows / tiling_.heads % 16 == 0 && !tiling_.is_surely_split;
     config.stages_output = can_stage && knob("forward_stage", 0) != 0;
@@ -239,10 +241,8 @@ std::vector<Knob> sm90_knobs() {
           {"forward_take_turns", {0, 1}},
           {"forward_overlap_softmax", {0, 1}},
           {"forward_band", {0, 1}},
-          {"x_heads", {1, 2, 4, 8}},
-          {"x_tokens", {16, 32, 48, 64, 128}},
-          {"x_stages", {1, 2, 3, 4}},
-          {"x_together", {1, 2, 4, 8, 16, 64}},
+          {"x_groups", {2, 3, 4}},
+          {"x_rounds", {1, 2, 3}},
           {"backward_dq", {0, 1, 2}},
           {"backward_stages", {2, 3, 4, 5}},
           {"backward_split_columns", {0, 1}},
