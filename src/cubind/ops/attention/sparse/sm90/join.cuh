@@ -2,9 +2,9 @@
 #pragma once
 
 #include "cubind/device/latency.cuh"
+#include "cubind/ops/attention/sparse/sm90/key_tile.cuh"
 #include "cubind/ops/attention/sparse/sm90/pieces.cuh"
 #include "cubind/ops/attention/sparse/sm90/queue.cuh"
-#include "cubind/ops/attention/sparse/visibility.cuh"
 
 namespace cubind::attention {
 
@@ -33,15 +33,9 @@ __global__ void __launch_bounds__(256, 2)
     }
     const auto [batch, kv_head, block] = place_of(queue, join.item, params.kv_heads, params.kv_blocks);
     const Span real = real_keys(params, batch, keys_of(params, batch), block);
-    const int pad = Params::block - (real.end - real.begin);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int token = token_of_row<Params::block>(block, pad, 16 * warp + lane_index() / 4 + 8 * half);
-      Element* row = of_values ? gradients.dv + params.v_strides.offset(batch, kv_head, token)
-                               : gradients.dk + params.kv_strides.offset(batch, kv_head, token);
-      store_row(token < params.kv_len ? row + first_column : nullptr, sums, half, of_values ? 1 : params.rule.scale,
-                columns);
-    }
+    const KeyBlockPlace place = {batch, kv_head, block, Params::block - (real.end - real.begin)};
+    store_key_rows<Params::block>(params, of_values ? gradients.dv : gradients.dk, of_values, place,
+                                  16 * warp + lane_index() / 4, sums, first_column);
   }
   // It may run beside round_dq, and what comes next waits for this kernel alone.
   if (blockIdx.x == 0) wait_for_previous_kernel();

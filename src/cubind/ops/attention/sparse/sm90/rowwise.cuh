@@ -18,9 +18,11 @@ __global__ void __launch_bounds__(256)
 __global__ void __launch_bounds__(2 * kDim)
     round_dq(const __grid_constant__ Params params, const RowStatistics statistics, float* dq_sums, Element* dq) {
   let_next_kernel_start();
-  const Rows rows(params, statistics);
+  // The last heads are those that L2 still holds.
+  const uint32_t tile = gridDim.x - 1 - blockIdx.x;
+  const Rows rows(params, statistics, tile);
   const int panel = threadIdx.x / 128;
-  const float4* from = warp_part_of_square(dq_sums, int64_t{blockIdx.x} * kFragmentRows, panel);
+  const float4* from = warp_part_of_square(dq_sums, int64_t{tile} * kFragmentRows, panel);
   float values[kSquareValues] = {};
 #pragma unroll
   for (int i = 0; i < kSquareValues / 4; ++i) add_four(values, i, __ldcs(from + 32 * i + lane_index()));
