@@ -54,6 +54,11 @@ __device__ __forceinline__ void load_box(Destination to, const TensorMap& map, i
 }
 
 /// Brings a box into L2.
+__device__ __forceinline__ void prefetch_box(const TensorMap& map, int c0, int c1, int c2, int c3) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(c0), "r"(c1),
+               "r"(c2), "r"(c3));
+}
+
 __device__ __forceinline__ void prefetch_box(const TensorMap& map, int c0, int c1, int c2, int c3, int c4) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map), "r"(c0), "r"(c1),
                "r"(c2), "r"(c3), "r"(c4));
@@ -88,6 +93,17 @@ __device__ __forceinline__ void store_box(const TensorMap& map, const void* from
       "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];\n"
       "cp.async.bulk.commit_group;" ::"l"(&map),
       "r"(shared_address(from)), "r"(c0), "r"(c1), "r"(c2)
+      : "memory");
+}
+
+__device__ __forceinline__ void store_box(const TensorMap& map, const void* from, int c0, int c1, int c2, int c3,
+                                          ProxyFence = {}) {
+  __syncwarp();
+  if (lane_index() != 0) return;
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];\n"
+      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(shared_address(from)), "r"(c0), "r"(c1), "r"(c2), "r"(c3)
       : "memory");
 }
 

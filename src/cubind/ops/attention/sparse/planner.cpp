@@ -70,10 +70,13 @@ void Planner::set_sizes() {
   set_strides(params_->d_out.strides, "d_out");
 }
 
+const Shape& Planner::shape_of(std::string_view name) const {
+  return problem_.call.has_input(name) ? problem_.call.input(name).shape : plan_.buffer(name).shape;
+}
+
 std::array<Expr, 3> Planner::row_strides(std::string_view name) const {
-  const Call& call = problem_.call;
-  const Shape& shape = call.has_input(name) ? call.input(name).shape : plan_.buffer(name).shape;
-  const Shape strides = call.strides_of(name, shape);
+  const Shape& shape = shape_of(name);
+  const Shape strides = problem_.call.strides_of(name, shape);
   const auto from_end = strides.rbegin();
   return {strides.size() > 3 ? from_end[3] : product(shape), from_end[problem_.heads_first ? 2 : 1],
           from_end[problem_.heads_first ? 1 : 2]};
@@ -105,7 +108,6 @@ void Planner::set_tensors() {
 }
 
 Expr Planner::heads_together(const Expr& heads, const Expr& sharing, const Expr& head_bytes) const {
-  if (const int64_t x = problem_.call.knob("x_together", 0)) return min(x, batch() * heads);
   const int64_t l2_bytes = problem_.call.knob("l2_mib", 16) << 20;
   return min(max(1, l2_bytes / max(1, head_bytes) * sharing), batch() * heads);
 }

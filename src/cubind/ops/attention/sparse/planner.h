@@ -41,6 +41,8 @@ class Planner {
   /// Builds the transposed index, and gives the kernels' `Columns`.
   Argument transpose_mask();
 
+  /// Of an input or output. The buffer of a view is flat, and does not tell.
+  [[nodiscard]] const Shape& shape_of(std::string_view name) const;
   /// Of an input or output that is laid out like q or k, in elements: by batch entry, head and token.
   [[nodiscard]] std::array<Expr, 3> row_strides(std::string_view name) const;
 

@@ -9,6 +9,8 @@
 namespace cubind::attention {
 namespace {
 
+constexpr int64_t kL2Bytes = 50 << 20;
+
 class Sm90Planner final : public Planner {
  public:
   /// The backward pass has blocks of its own, but checks the forward pass's knobs too.
@@ -32,7 +34,9 @@ class Sm90Planner final : public Planner {
       results.clear(results->sums).clear(results->weights);
     }
     const size_t first = pending_.size();
-    launch_on_rows("forward", "forward", config_.forward, {plan().buffer("out"), plan().buffer("lse"), results});
+    launch_on_rows(
+        "forward", "forward", config_.forward,
+        {plan().buffer("out"), plan().buffer("lse"), results, tensor_map("out", p.heads, p.q_len, 16, false)});
     if (may_split) {
       launch("sm90/merge_splits", "merge_splits<>", ceil_div(split_rows * (p.v_dim / 4) * kMergeLanes, kMergeThreads),
              kMergeThreads, {params(), results, plan().buffer("out"), plan().buffer("lse")});
@@ -79,13 +83,13 @@ class Sm90Planner final : public Planner {
     const Problem& p = problem();
     Fields<TensorMaps> maps;
     maps.set(maps->q, tensor_map("q", p.heads, p.q_len, band.step_tokens(), false, band.step_heads))
-        .set(maps->k, tensor_map("k", p.kv_heads, p.kv_len, band.held_keys(), false))
-        .set(maps->v, tensor_map("v", p.kv_heads, p.kv_len, band.held_keys(), false))
+        .set(maps->k, tensor_map("k", p.kv_heads, p.kv_len, band.box_keys(), false))
+        .set(maps->v, tensor_map("v", p.kv_heads, p.kv_len, band.box_keys(), false))
         .clear(maps->d_out);
-    launch("sm90/band", "forward_band", batch() * (p.heads / band.heads) * ceil_div(p.q_len, band.tokens), 128,
-           {maps, params(), plan().buffer("out"), plan().buffer("lse")});
-    pending_.back().launch.smem_bytes = band.smem_bytes();
-    pending_.back().constants.push_back(band.constants());
+    const Expr tasks = batch() * (p.heads / band.heads) * ceil_div(p.q_len, band.tokens);
+    launch("sm90/band", "forward_band", min(tasks, Expr::sm_count()), band.threads(),
+           {maps, tensor_map("out", p.heads, p.q_len, 16, false), params(), plan().buffer("lse")});
+    configure_last(band, band.constants());
     finish();
   }
 
@@ -101,7 +105,7 @@ class Sm90Planner final : public Planner {
         .set(gradients->dv, plan().buffer("dv"));
     launch("sm90/short", "backward_short", min(ceil_div(batch() * p.kv_heads, config.pipelines()), Expr::sm_count()),
            config.threads(), {tensor_maps(64, 64), tensor_map("out", p.heads, p.q_len, 64, false), params(), gradients});
-    configure_last(config, Constants("Config").set("key_tiles", config.key_tiles).set("key_slots", config.key_slots).set("narrow", p.call.knob("x_narrow", 1)));
+    configure_last(config, Constants("Config").set("key_tiles", config.key_tiles).set("key_slots", config.key_slots).set("ahead", p.call.knob("x_ahead", 0)));
     if (plan().find("d_sinks") != nullptr) {
       const Argument statistics = add_statistics();
       prepare_rows(statistics, nullptr);
@@ -121,19 +125,27 @@ class Sm90Planner final : public Planner {
     // of a small problem in proportion to it, and gives none to columns that are too short to cut.
     const Expr pipelines = Expr::sm_count() * keys.pipelines();
     const Expr longest_list = p.heads / p.kv_heads * ceil_div(p.q_len, block());
-    const Expr slots =
-        keys.split_columns ? 4 * min(pipelines, batch() * p.kv_heads * kv_blocks() * (longest_list / 8)) : 0;
-    Fields<Pieces> pieces;
-    pieces.set(pieces->slots, slots)
-        .set(pieces->pipelines, pipelines)
-        .set(pieces->join_count, plan().add_scratch("join_count", {{1}, DType::kInt32}))
-        .set(pieces->joins, add_vector_scratch("joins", {slots / 2, 4}, DType::kInt32))
-        .set(pieces->sums, add_vector_scratch("partial_sums", {slots, 2, block(), config_.dim}, DType::kFloat32));
+    const Expr most_cuts = keys.split_columns ? batch() * p.kv_heads * kv_blocks() * (longest_list / 8) : 0;
+    const Expr slots = most_cuts.is(0) ? 0 : 4 * min(pipelines, most_cuts);
     // A KV head streams q and d_out of all its group, and perhaps the fp32 sums of dq.
     const Expr head_bytes =
         p.heads / p.kv_heads * p.q_len * config_.dim * (keys.dq_path == DqPath::kSeparatePass ? 4 : 8);
-    const auto queue = add_queue("columns", p.kv_heads, kv_blocks(), 1, head_bytes, slots);
-    launch("sm90/schedule", "schedule_columns", 1, 1024, {params(), queue.argument, columns, pieces});
+    Fields<Pieces> pieces;
+    pieces.set(pieces->slots, slots)
+        .set(pieces->pipelines, pipelines)
+        .set(pieces->columns_in_l2, min(kL2Bytes / max(1, head_bytes), pipelines) * min(kv_blocks(), pipelines))
+        .set(pieces->join_count, plan().add_scratch("join_count", {{1}, DType::kInt32}))
+        .set(pieces->joins, add_vector_scratch("joins", {slots / 2, 4}, DType::kInt32))
+        .set(pieces->sums, add_vector_scratch("partial_sums", {slots, 2, block(), config_.dim}, DType::kFloat32));
+    // Columns that are all short need no order.
+    const bool is_scheduled = p.has_mask() || !(longest_list < 8).surely();
+    const auto queue = add_queue("columns", p.kv_heads, kv_blocks(), 1, head_bytes, slots,
+                                 is_scheduled ? Start::kSchedule : Start::kCounter);
+    if (is_scheduled) {
+      launch("sm90/schedule", "schedule_columns", 1, 1024, {params(), queue.argument, columns, pieces});
+    } else {
+      launch("sm90/start_queue", "start_queue", 1, 1, {queue.argument});
+    }
     prepare_rows(statistics, dq_sums);
     // Each of these may start before its predecessor ends, and waits for it itself.
     for (TunedLaunch& step : std::span(pending_).subspan(first + 1)) step.launch.programmatic = true;
@@ -144,7 +156,7 @@ class Sm90Planner final : public Planner {
         .set(gradients->pieces, pieces);
     const bool is_fused = config_.dim > 128 && keys.chunk == 0;
     launch_persistent(is_fused ? "wide/fused" : "dkv", is_fused ? "fused_backward_keys" : "backward_keys", keys,
-                      Constants("Config").set("tile_q", keys.tile_q).set("dq_path", keys.dq_path).set("order", p.call.knob("x_order", 0)).set("prefetch", p.call.knob("x_prefetch", 1)), keys.tile_q, queue,
+                      Constants("Config").set("tile_q", keys.tile_q).set("dq_path", keys.dq_path).set("key_slots", keys.key_slots), keys.tile_q, queue,
                       {columns, statistics, gradients});
     if (slots.is(0)) return {};
     return {params(), queue.argument, gradients};
@@ -174,12 +186,17 @@ class Sm90Planner final : public Planner {
         .set("queries_in_registers", config.queries_in_registers)
         .set("ping_pong", config.ping_pong)
         .set("overlap_softmax", config.overlap_softmax)
+        .set("trusts_reference", config.trusts_reference)
+        .set("chains_tasks", config.chains_tasks)
+        .set("stages_output", config.stages_output)
+        .set("probe", p.call.knob("forward_probe", 0))
         .set("values_lag", config.values_lag)
         .set("query_stages", config.query_stages)
         .set("tile_heads", config.tile_heads)
         .set("may_split", !config.splits.is(1))
-        .set("is_scheduled", is_scheduled)
-        .set("skips_idle_rows", config.warpgroups > 2 && config.tile_heads == 1 && !config.ping_pong);
+        .set("halves_diagonal", config.halves_diagonal)
+        .set("skips_idle_rows",
+             config.warpgroups > 2 && config.tile_heads == 1 && (!config.ping_pong || config.chains_tasks));
     launch_persistent(file, kernel, config, constants, tile_q, queue, args, config.tile_heads);
   }
 
@@ -191,9 +208,11 @@ class Sm90Planner final : public Planner {
     const bool is_wide = config.chunk != 0;
     if (is_wide) constants.set("chunk", config.chunk);
     if (config_.dim > 128 && file != "forward") constants.set("variant", problem().call.knob("w_variant", 0));
-    std::vector<Argument> all = {tensor_maps(tile_q, block(), tile_heads, is_wide ? block() / 64 : 1), params(), queue.argument};
+    std::vector<Argument> all = {tensor_maps(tile_q, block(), tile_heads, is_wide ? block() / 64 : 1), params(),
+                                 queue.argument};
     all.insert(all.end(), args.begin(), args.end());
-    launch(concat(is_wide ? "sm90/wide/" : "sm90/", file), (is_wide ? "wide_" : "") + kernel, min(queue.most_tasks, Expr::sm_count()), config.threads(), std::move(all));
+    launch(concat(is_wide ? "sm90/wide/" : "sm90/", file), (is_wide ? "wide_" : "") + kernel,
+           min(queue.most_tasks, Expr::sm_count()), config.threads(), std::move(all));
     configure_last(config, std::move(constants));
   }
 
@@ -247,15 +266,16 @@ class Sm90Planner final : public Planner {
   [[nodiscard]] TensorMap tensor_map(std::string_view name, const Expr& heads, const Expr& length, int box_tokens,
                                      bool by_block, int box_heads = 1) const {
     const Problem& p = problem();
-    const Expr dim = p.call.input(name).shape.back();
+    const Expr dim = shape_of(name).back();
     const auto [batch_stride, head_stride, token_stride] = row_strides(name);
     const Expr token_bytes = 2 * token_stride;
     TensorMap map{
         .base = pointer_to(plan().buffer(name)),
-        .shape = {product(batch_shape_of(p.call, name)), heads, length, dim},
+        .shape = {p.call.has_input(name) ? product(batch_shape_of(p.call, name)) : batch(), heads, length, dim},
         .strides_bytes = {2 * batch_stride, 2 * head_stride, token_bytes},
         .box = {1, box_heads, box_tokens, 64},
         .swizzle_bytes = 128,
+        .l2_promotion_bytes = p.call.knob("forward_promote", 128),
         .overhangs = by_block};
     if (by_block) {
       map.shape[2] = box_tokens;
@@ -276,7 +296,8 @@ class Sm90Planner final : public Planner {
       if (!p.call.has_input(name) || length.is(0)) {
         maps.clear(field);
       } else {
-        TensorMap map = tensor_map(name, heads, length, by_block ? tile_kv : tile_q, by_block, by_block ? 1 : tile_heads);
+        TensorMap map =
+            tensor_map(name, heads, length, by_block ? tile_kv : tile_q, by_block, by_block ? 1 : tile_heads);
         if (by_block) map.box[3] = tile_kv / key_parts;
         maps.set(field, map);
       }

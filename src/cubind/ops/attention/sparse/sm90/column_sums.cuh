@@ -23,18 +23,6 @@ __device__ __forceinline__ void take_columns(Smem& smem, const Sum& sum, const F
   }
 }
 
-__device__ __forceinline__ void hide_queries(const Params& params, const ColumnTask& task, int first_row,
-                                             int first_query, float (&scores)[kPartQ / 2]) {
-  const int pad = task.pad - first_row;
-  const auto tile = TileOrigin::by_keys(first_query, task.block * kBlock - pad, task.shift);
-  const ScoreBits across = across_segments<kPartQ>(params, fragment_row(), key_side(params, task.batch, tile.key),
-                                                   query_side(params, task.batch, tile.query));
-  hide_scores<kPartQ, Rule{}.ends_queries()>(scores, fragment_row(), across, [&](int row) {
-    const Span visible = params.rule.visible_queries<kPartQ>(tile, row);
-    return Span{row < pad ? kPartQ : visible.begin, visible.end};
-  });
-}
-
 /// Sums that start so need no subtraction afterwards. `pair_of(group)` points to this thread's two of each 8 queries.
 template <class PairOf>
 __device__ __forceinline__ void start_at_minus_delta(const Params& params, float (&d_weights)[kPartQ / 2],
@@ -58,14 +46,8 @@ __device__ __forceinline__ void store_sums(const Params& params, const Gradients
     const int warp = first_row / 16 + threadIdx.x / 32 % 4;
     return save_piece(piece_sums(gradients.pieces, task.slot, warp, kOfValues) + first / 8 * 32, sums);
   }
-  Element* tensor = (kOfValues ? gradients.dv : gradients.dk) + first;
-  const RowStrides& strides = kOfValues ? params.v_strides : params.kv_strides;
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int token = token_of_row<kBlock>(task.block, task.pad, first_row + fragment_row() + 8 * half);
-    store_row(token < params.kv_len ? tensor + strides.offset(task.batch, task.kv_head, token) : nullptr, sums, half,
-              kOfValues ? 1 : params.rule.scale, (kOfValues ? params.v_dim : params.dim) - first);
-  }
+  store_key_rows<kBlock>(params, kOfValues ? gradients.dv : gradients.dk, kOfValues, task, first_row + fragment_row(),
+                         sums, first);
 }
 
 }  // namespace cubind::attention

@@ -80,9 +80,18 @@ class Chooser {
     require(!config.queries_in_registers || dim_ <= 128, "forward_q_in_registers", "q fits them only up to dim 128");
     config.ping_pong = knob("forward_take_turns", config.warpgroups == 2 ? 1 : 0) != 0 && tiling_.pipelines == 1;
     config.overlap_softmax = knob("forward_overlap_softmax", math_warpgroups > 2 ? 1 : 0) != 0;
-    config.query_stages = knob("forward_q_stages", dim_ == 64 && !config.queries_in_registers ? 2 : 1);
-    fit_stages(config, "forward_stages", 2, dim_ == 64 ? 8 : 6,
-               config.query_stages * tile_bytes(int64_t{64} * config.warpgroups), tile_bytes(tiling_.step_keys));
+    config.trusts_reference = knob("forward_trust", 1) != 0;
+    config.chains_tasks = knob("forward_chain", 0) != 0 && config.values_lag;
+    config.halves_diagonal = knob("forward_half", 0) != 0;
+    // Documents make tasks short, so the wait for their queries counts.
+    const bool loads_ahead = dim_ == 64 || (dim_ == 128 && problem_.has_segments() && config.pipelines() == 1);
+    config.query_stages = knob("forward_q_stages", loads_ahead && !config.queries_in_registers ? 2 : 1);
+    const int64_t rows = int64_t{64} * config.warpgroups;
+    const bool can_stage = rows / tiling_.heads % 16 == 0 && !tiling_.is_surely_split;
+    config.stages_output = can_stage && knob("forward_stage", 0) != 0;
+    const int64_t output_bytes = config.stages_output ? 2 * rows * round_up(v_dim, 64).evaluate({}) : 0;
+    fit_stages(config, "forward_stages", 2, dim_ == 64 ? 8 : 6, config.query_stages * tile_bytes(rows) + output_bytes,
+               tile_bytes(tiling_.step_keys));
     return config;
   }
 
@@ -112,7 +121,10 @@ class Chooser {
     config.tile_q = dim_ == 64 ? block_ : 64;
     config.split_columns = knob("backward_split_columns", 1) != 0;
     config.loader_registers = 40;
-    int64_t fixed_bytes = 2 * tile_bytes(block_);
+    const bool dq_lags = block_ == 128 && config.dq_path != DqPath::kSeparatePass;
+    config.key_slots = 1 + knob("backward_chain_columns", 0);
+    require(config.key_slots == 1 || dq_lags, "backward_chain_columns", "that needs blocks of 128 and atomic sums of dq");
+    int64_t fixed_bytes = 2 * tile_bytes(block_) + (config.key_slots - 1) * 32 * kKib;
     if (config.dq_path != DqPath::kSeparatePass) fixed_bytes += int64_t{2} * config.warpgroups * block_ * config.tile_q;
     if (config.dq_path == DqPath::kThroughSmem) fixed_bytes += 16 * kKib * config.warpgroups;
     fit_stages(config, "backward_stages", 2, 4, fixed_bytes,
@@ -216,6 +228,12 @@ std::vector<Knob> sm90_knobs() {
           {"forward_tile_heads", {1, 2, 4, 8, 16, 32, 64}},
           {"forward_splits", {1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128}},
           {"forward_deal", {0, 1}},
+          {"forward_trust", {0, 1}},
+          {"forward_chain", {0, 1}},
+          {"forward_half", {0, 1}},
+          {"forward_promote", {0, 64, 128}},
+          {"forward_stage", {0, 1}},
+          {"forward_probe", {0, 1, 2, 3}},
           {"forward_lag", {0, 1}},
           {"forward_q_stages", {1, 2, 3}},
           {"forward_stages", {2, 3, 4, 5, 6, 7, 8}},
@@ -223,16 +241,13 @@ std::vector<Knob> sm90_knobs() {
           {"forward_take_turns", {0, 1}},
           {"forward_overlap_softmax", {0, 1}},
           {"forward_band", {0, 1}},
-          {"x_heads", {1, 2, 4, 8}},
-          {"x_tokens", {16, 32, 48, 64, 128}},
-          {"x_stages", {1, 2, 3, 4}},
-          {"x_together", {1, 2, 4, 8, 16, 64}},
+          {"x_groups", {2, 3, 4}},
+          {"x_rounds", {1, 2, 3}},
           {"backward_dq", {0, 1, 2}},
           {"backward_stages", {2, 3, 4, 5}},
           {"backward_split_columns", {0, 1}},
-          {"x_narrow", {0, 1}},
-          {"x_order", {0, 1, 2}},
-          {"x_prefetch", {0, 1}},
+          {"x_ahead", {0, 1, 2, 3}},
+          {"backward_chain_columns", {0, 1}},
           {"backward_short", {0, 1}},
           {"dq_stages", {2, 3, 4, 5, 6, 7, 8}},
           {"dq_q_in_registers", {0, 1}},

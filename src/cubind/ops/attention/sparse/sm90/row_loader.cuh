@@ -45,8 +45,19 @@ struct alignas(8 * kBlocksPerStep) RowStep {
   int is_last;
 };
 
-/// Threads read it, if q is held in registers.
-using QueryTile = Tile<Element, kTileQ, kDim>;
+/// Threads read the tile only if q is held in registers. Otherwise handing it back needs no fence, which would wait for
+/// the stores of the task before.
+template <bool kThreadsRead>
+struct QueryBuffers {
+  using Tile = HeadTile<kTileQ>;
+  using Ring = OperandRing<kQueryStages>;
+};
+template <>
+struct QueryBuffers<true> {
+  using Tile = device::Tile<Element, kTileQ, kDim>;
+  using Ring = device::Ring<kQueryStages>;
+};
+using QueryTile = QueryBuffers<kQueriesInRegisters>::Tile;
 
 /// Tiles of k and v share one ring. `queries` is q, and then d_out if there are two.
 template <int kQueryTiles>
@@ -57,7 +68,7 @@ struct RowSmem {
   HeadTile<kTileKv> stages[kStages];
   RowStep steps[kStages];
   RowTask tasks[kQueryStages];
-  Ring<kQueryStages> resident_ring;
+  QueryBuffers<kQueriesInRegisters>::Ring resident_ring;
   OperandRing<kStages> ring;
 
   __device__ __forceinline__ void init_barriers() {
@@ -66,21 +77,28 @@ struct RowSmem {
   }
 };
 
-/// A math warpgroup's side. It calls `take(task, is_busy)` with its own rows of each task, until there is no more.
-/// A busy task's queries are for `take` to release. A thread's first row is query `first_query + fragment_row()`.
+/// A math warpgroup's side: waits for the next task, and gives its own rows of it. A thread's first row is query
+/// `first_query + fragment_row()`. A busy task's queries are for the caller to release.
+template <class Smem>
+__device__ __forceinline__ RowTask take_task(Smem& smem, int warpgroup, RingPosition<kQueryStages>& at) {
+  const uint32_t slot = smem.resident_ring.take(at);
+  RowTask task = smem.tasks[kQueryStages == 1 ? 0 : slot];
+  task.slot = kQueryStages == 1 ? 0 : slot;
+  task.status = static_cast<Status>(uniform(static_cast<int>(task.status)));
+  const uint32_t row = warpgroup * kFragmentRows + fragment_row();
+  task.first_query += kTileHeads == 1 ? warpgroup * kFragmentRows : row % kTileTokens - fragment_row();
+  if (task.status == Status::kEmpty) smem.resident_ring.release(task.slot);
+  return task;
+}
+
+/// Calls `take(task, is_busy)` with each task, until there is no more.
 template <class Smem, class Take>
 __device__ __forceinline__ void take_tasks(Smem& smem, int warpgroup, const Take& take) {
   RingPosition<kQueryStages> at;
   while (true) {
-    const uint32_t slot = smem.resident_ring.take(at);
-    RowTask task = smem.tasks[kQueryStages == 1 ? 0 : slot];
-    task.slot = kQueryStages == 1 ? 0 : slot;
-    const auto status = static_cast<Status>(uniform(static_cast<int>(task.status)));
-    if (status == Status::kFinished) return;
-    const uint32_t row = warpgroup * kFragmentRows + fragment_row();
-    task.first_query += kTileHeads == 1 ? warpgroup * kFragmentRows : row % kTileTokens - fragment_row();
-    if (status != Status::kBusy) smem.resident_ring.release(task.slot);
-    take(task, status == Status::kBusy);
+    const RowTask task = take_task(smem, warpgroup, at);
+    if (task.status == Status::kFinished) return;
+    take(task, task.status == Status::kBusy);
     __syncwarp();
   }
 }
@@ -119,7 +137,8 @@ class RowLoader {
 
   __device__ __forceinline__ void run(const Queue& queue, int splits = 1) {
     for (int ticket = first_ticket();; ticket = ticket_after(queue, ticket, pipeline_count())) {
-      const int item = task_of<Config::is_scheduled>(queue, ticket).item;
+      const int item =
+          (kHasMask && queue.tasks != nullptr ? task_of<true>(queue, ticket) : task_of<false>(queue, ticket)).item;
       if (item < 0) break;
       load_tile(place_of(params_, queue, {kTileHeads, kTileTokens, splits}, item), splits);
     }
@@ -178,7 +197,7 @@ class RowLoader {
       smem_.resident_ring.wait_until_free(resident_at_);
       const uint32_t slot = kQueryStages == 1 ? 0 : resident_at_.slot;
       smem_.tasks[slot] = task;
-      Barrier& done = smem_.resident_ring.filled(slot);
+      auto& done = smem_.resident_ring.filled(slot);
       done.arrive_expecting(task.status == Status::kBusy ? kQueryTiles * sizeof(QueryTile) : 0);
       if (task.status == Status::kBusy) {
         load_queries(smem_.queries[slot], maps_.q, done, params_.entry_of(params_.q, task.batch), task.head,
@@ -222,19 +241,20 @@ class RowLoader {
 template <int kWidth>
 struct QueryOperand {
   uint32_t pairs[kWidth / 4];
-  const QueryTile& tile;
+  const QueryTile* tile;
   int first_row;
 
   __device__ __forceinline__ QueryOperand(const QueryTile& tile, int warpgroup)
-      : tile(tile), first_row(warpgroup * kFragmentRows) {
+      : tile(&tile), first_row(warpgroup * kFragmentRows) {
     if constexpr (kQueriesInRegisters) load_fragment(pairs, tile, first_row);
   }
 
-  __device__ __forceinline__ void start_times(float (&scores)[kTileKv / 2], const HeadTile<kTileKv>& keys) const {
+  template <int kCount>
+  __device__ __forceinline__ void start_times(float (&scores)[kCount], const HeadTile<kTileKv>& keys) const {
     if constexpr (kQueriesInRegisters) {
       start_product<Element, kWidth, false>(scores, pairs, rows_of(keys));
     } else {
-      start_product<Element, kWidth, false>(scores, rows_of(tile, first_row), rows_of(keys));
+      start_product<Element, kWidth, false>(scores, rows_of(*tile, first_row), rows_of(keys));
     }
   }
 };
@@ -252,14 +272,17 @@ __device__ __forceinline__ void hide_keys(const Params& params, const RowTask& t
   });
 }
 
+/// The scores may be only the first of a step's one block.
+template <int kCount>
 __device__ __forceinline__ void score_and_hide(const Params& params, const RowTask& task, const RowStep& step,
-                                               float (&scores)[kTileKv / 2]) {
+                                               float (&scores)[kCount]) {
+  constexpr int kColumns = 2 * kCount / kBlocksPerStep;
   params.rule.score(scores);
 #pragma unroll
   for (int part = 0; part < kBlocksPerStep; ++part) {
     const KeyBlock block = step.blocks[part];
     if (!block.partial()) continue;
-    hide_keys<kBlock>(params, task, block.block() * kBlock - block.pad(), block.pad(), scores + part * kBlock / 2);
+    hide_keys<kColumns>(params, task, block.block() * kBlock - block.pad(), block.pad(), scores + part * kBlock / 2);
   }
 }
 

@@ -2,13 +2,15 @@
 // then complete after one step, so each array is read or written once, and there is no scratch and no atomic sum.
 #pragma once
 
-#include "cubind/ops/attention/sparse/sm90/pieces.cuh"
+#include "cubind/ops/attention/sparse/sm90/dq_sums.cuh"
+#include "cubind/ops/attention/sparse/sm90/key_tile.cuh"
 #include "cubind/ops/attention/sparse/sm90/short_loader.cuh"
 
 namespace cubind::attention {
 
 /// A last tile of at most this many queries is multiplied as a narrow one.
 inline constexpr int kFewQueries = 16;
+inline constexpr bool kAlwaysHides = Rule::has_left || Rule::has_right || Params::has_segments;
 inline constexpr bool kHasSlope = Rule{}.has_slope();
 
 /// A template, so that `if constexpr` may drop the member that ShortSmem lacks with one warpgroup.
@@ -23,6 +25,7 @@ class ShortMath {
     if (warpgroup_ == 1) keys_at.advance();
     for_each_kv_head(params_, uniform(math_pipeline()), [&](int batch, int kv_head) {
       batch_ = batch;
+      kv_head_ = kv_head;
       keys_ = Params::has_lengths ? uniform(keys_of(params_, batch)) : params_.kv_len;
 #pragma unroll
       for (int own = 0; own < kKeyTiles; ++own) {
@@ -33,13 +36,20 @@ class ShortMath {
       if constexpr (kWarpgroups == 2) keys_at.advance();
       for_each_tile(params_, kv_head, [&](int head, int first) { take_step(head, first); });
       smem_.key_ring.release(key_slot_);
-      store_keys(kv_head);
+#pragma unroll
+      for (int own = 0; own < kKeyTiles; ++own) {
+        store_key_rows<kFragmentRows>(params_, gradients_.dk, false, place_of_tile(own), fragment_row(), dk_[own]);
+        store_key_rows<kFragmentRows>(params_, gradients_.dv, true, place_of_tile(own), fragment_row(), dv_[own]);
+      }
       __syncwarp();
     });
   }
 
  private:
-  __device__ __forceinline__ int tile_of(int own) const { return warpgroup_ * kKeyTiles + own; }
+  __device__ __forceinline__ KeyBlockPlace place_of_tile(int own) const {
+    const int tile = warpgroup_ * kKeyTiles + own;
+    return {batch_, kv_head_, tile, pad_of(keys_, tile), diagonal_shift(params_, keys_)};
+  }
   __device__ __forceinline__ int barrier() const { return threadIdx.x / kWarpgroupThreads; }
 
   __device__ __forceinline__ void take_step(int head, int first) {
@@ -47,7 +57,7 @@ class ShortMath {
     const uint32_t slot = smem_.ring.take(at_);
     smem_.has_statistics[slot].wait(parity);
     // The rest of d_scores is then from the tile before, and gives rows of dq that are dropped.
-    if (Config::narrow && first > 0 && params_.q_len - first <= kFewQueries) {
+    if (first > 0 && params_.q_len - first <= kFewQueries) {
       add_dk_and_dv<kFewQueries>(slot, first);
     } else {
       add_dk_and_dv<kTileQ>(slot, first);
@@ -84,7 +94,9 @@ class ShortMath {
                                                  rows_of(smem_.d_out[slot]));
       await_products<1>(scores);
       params_.rule.score(scores);
-      hide<kQueries>(own, first, scores);
+      if (const KeyBlockPlace place = place_of_tile(own); kAlwaysHides || place.pad > 0) {
+        hide_queries<kFragmentRows>(params_, place, 0, first, scores);
+      }
       const auto pair_in = [&](const float (&row)[kTileQ], int i) {
         return *reinterpret_cast<const float2*>(&row[i / 2 * 8 + fragment_column()]);
       };
@@ -119,19 +131,6 @@ class ShortMath {
     await_products<0>(dk_[kKeyTiles - 1], dv_[kKeyTiles - 1]);
   }
 
-  template <int kQueries>
-  __device__ __forceinline__ void hide(int own, int first, float (&scores)[kQueries / 2]) const {
-    const int pad = pad_of(keys_, tile_of(own));
-    if (pad == 0 && !Rule::has_left && !Rule::has_right && !Params::has_segments) return;
-    const auto tile = TileOrigin::by_keys(first, tile_of(own) * kFragmentRows - pad, diagonal_shift(params_, keys_));
-    const ScoreBits across = across_segments<kQueries>(params_, fragment_row(), key_side(params_, batch_, tile.key),
-                                                       query_side(params_, batch_, tile.query));
-    hide_scores<kQueries, Rule{}.ends_queries()>(scores, fragment_row(), across, [&](int row) {
-      const Span visible = params_.rule.visible_queries<kQueries>(tile, row);
-      return Span{row < pad ? kQueries : visible.begin, visible.end};
-    });
-  }
-
   /// True in the warpgroup that then has the whole sum.
   __device__ __forceinline__ bool join_dq(float (&dq)[kKeyWidth / 2]) {
     if constexpr (kWarpgroups == 2) {
@@ -152,27 +151,12 @@ class ShortMath {
     return true;
   }
 
-  __device__ __forceinline__ void store_keys(int kv_head) const {
-#pragma unroll
-    for (int own = 0; own < kKeyTiles; ++own) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int tile = tile_of(own);
-        const int token = token_of_row<kFragmentRows>(tile, pad_of(keys_, tile), fragment_row() + 8 * half);
-        const auto row_in = [&](Element* tensor, const RowStrides& strides) {
-          return token < params_.kv_len ? tensor + strides.offset(batch_, kv_head, token) : nullptr;
-        };
-        store_row(row_in(gradients_.dk, params_.kv_strides), dk_[own], half, params_.rule.scale, params_.dim);
-        store_row(row_in(gradients_.dv, params_.v_strides), dv_[own], half, 1, params_.v_dim);
-      }
-    }
-  }
-
   const Params& params_;
   const ShortGradients& gradients_;
   Smem& smem_;
   int warpgroup_;
   int batch_;
+  int kv_head_;
   int keys_;
   uint32_t key_slot_;
   RingPosition<kStages> at_;

@@ -66,13 +66,17 @@ __device__ __forceinline__ void attend_in_halves(const Params& params, WideForwa
 __global__ void __launch_bounds__(kThreads, 1)
     wide_forward(const __grid_constant__ TensorMaps maps, const __grid_constant__ Params params,
                  const __grid_constant__ Queue queue, Element* out, float* lse,
-                 const __grid_constant__ SplitResults split_results) {
+                 const __grid_constant__ SplitResults split_results, const __grid_constant__ TensorMap /*out_map*/) {
   let_next_kernel_start();
   wait_for_previous_kernel();
   using Loader = RowLoader<1, false, WideKeyStream<ForwardOrder>>;
   run_roles<WideForwardSmem>(
-      [&](WideForwardSmem& smem) { Loader(params, maps, smem).run(queue, Config::may_split ? split_results.splits : 1); },
-      [&](WideForwardSmem& smem, int warpgroup) { attend_in_halves(params, smem, warpgroup, {out, lse, split_results}); });
+      [&](WideForwardSmem& smem) {
+        Loader(params, maps, smem).run(queue, Config::may_split ? split_results.splits : 1);
+      },
+      [&](WideForwardSmem& smem, int warpgroup) {
+        attend_in_halves(params, smem, warpgroup, {out, lse, split_results});
+      });
 }
 
 }  // namespace cubind::attention
