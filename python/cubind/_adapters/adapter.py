@@ -41,6 +41,9 @@ class Adapter:
         """Makes `Launch.differentiate`, of its first outputs. `saved` places the residuals among inputs and outputs."""
         return None
 
+    def note_differentiated(self, function: Callable[..., Any], inputs: Sequence[Array], outputs: Any) -> None:
+        """The current call came down to `function`, from `with_gradient`, and so would a like one."""
+
     def named(self, arrays: list[Array], name: str) -> list[Array]:
         """The arrays under a name by which a policy of rematerialization can keep them."""
         return arrays

@@ -18,7 +18,8 @@ Runner: TypeAlias = Callable[[Invocation, Any], list[Array]]
 
 @dataclasses.dataclass(eq=False)
 class Launch:
-    launcher: _core.Launcher | _core.LauncherFamily
+    launcher: _core.Launcher | _core.LauncherFamily | _core.Framework
+    """The framework, if only `differentiate` can repeat it."""
     inputs: tuple[Array, ...]
     outputs: tuple[Array, ...]
     differentiate: Callable[..., tuple[Array, ...]] | None = None

@@ -66,7 +66,9 @@ def call_and_remember(
             pack = None if result is outputs[0] else _packer(result, [id(output) for output in outputs])
         except ValueError:
             return result
-        repeats.remember(args, kwargs, launch.launcher, launch.inputs, pack, launch.differentiate, not lesson.reads_sizes)
+        repeats.remember(
+            args, kwargs, launch.launcher, launch.inputs, pack, launch.differentiate, not lesson.reads_sizes
+        )
     return result
 
 

@@ -140,6 +140,7 @@ class Op(LikeAFunction):
         if not callable(forward) or not callable(backward):
             raise InvalidArgument(f"{self.__name__}: defvjp takes two functions, forward and backward")
         self._gradient = forward, backward
+        self._repeats = _core.Repeats()
 
     def plan(self, /, *inputs: Array | Spec, **attributes: Any) -> Plan:
         """The Plan for these inputs, in which a Spec may stand for any array. It compiles, but runs nothing."""
@@ -151,6 +152,8 @@ class Op(LikeAFunction):
             # torch.compile notices a change only in what it has read.
             defaults = {name: value for name, value in self._defaults.items() if type(value) in (list, dict)}
             return handles.call_opaquely(self._handle, inputs, {**defaults, **attributes})
+        if self._gradient and watching.by_reference.get() is not None:
+            return self._call(*inputs, **attributes)  # A repeat would use the very rule that is being checked.
         result = self._repeats.run(inputs, attributes)
         if result is not None:
             return result
@@ -190,7 +193,9 @@ class Op(LikeAFunction):
             results = run(*arrays)
         else:
             shapes = {name: tuple(getattr(array, "shape", ())) for name, array in operands.items()}
-            results = adapter.with_gradient(run, *gradient_rule(invocation, adapter, *self._gradient, shapes))(*arrays)
+            function = adapter.with_gradient(run, *gradient_rule(invocation, adapter, *self._gradient, shapes))
+            results = function(*arrays)
+            adapter.note_differentiated(function, arrays, results)
         return invocation.result_structure(adapter.specs_of(arrays)).build(results)
 
     def _contents(self) -> dict[str, Any]:

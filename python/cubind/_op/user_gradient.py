@@ -27,7 +27,7 @@ def gradient_rule(
         pair = call.apply(forward, "forward", *inputs.build(arrays), config=call.config)
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise InvalidArgument(f"{name}: forward must give a pair of the op's result and the residuals")
-        result[:] = [call.result_structure(adapter.specs_of(arrays))]
+        result[:] = result or [call.result_structure(adapter.specs_of(arrays))]
         return tuple(result[0].leaves_of(pair[0], f"{name}: forward's result")), pair[1]
 
     def checked_backward(residuals: Any, given: tuple[Array, ...]) -> tuple[Any, ...]:

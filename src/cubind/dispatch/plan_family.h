@@ -53,7 +53,8 @@ class PlanFamily {
   struct Pattern;
 
   /// `size_of` is called for each input's sizes and then its strides.
-  [[nodiscard]] Call call_for(const std::vector<Arrangement>& inputs, const std::function<Expr(int64_t)>& size_of) const;
+  [[nodiscard]] Call call_for(const std::vector<Arrangement>& inputs,
+                              const std::function<Expr(int64_t)>& size_of) const;
   [[nodiscard]] std::optional<Member> find(const std::vector<Arrangement>& inputs) const;
   [[nodiscard]] Member make(const std::vector<Arrangement>& inputs) const;
   [[nodiscard]] std::shared_ptr<const Pattern> trace(const std::vector<Arrangement>& inputs) const;

@@ -147,3 +147,55 @@ def test_the_result_of_linear_can_be_changed_in_place(shape):
     x, w = torch.randn(shape), torch.randn(32, 64, requires_grad=True)
     in_place, copied = cb.mxfp8.linear(x, w).relu_(), cb.mxfp8.linear(x, w).relu()
     assert_same(*(torch.autograd.grad(y.sum(), w) for y in (in_place, copied)))
+
+
+def test_a_repeated_call_runs_the_rule_again_and_lets_the_op_go(device):
+    def make():
+        @cb.op(outputs=lambda x: x, reference=lambda x: x * x)
+        def squared(plan, x, out):
+            launch_over(plan, "weigh", x, x, x, out, x.size, x.size)
+
+        squared.defvjp(lambda x: (squared(x), next(slopes)), lambda slope, g: (slope * g,))
+        return squared
+
+    op, slopes = make(), iter(range(1, 4))
+    (x,) = tensors(device, (6,), requires_grad=True)
+    assert [torch.autograd.grad(op(x).sum(), x)[0][0].item() for _ in range(3)] == [1, 2, 3]
+    op.defvjp(lambda x: (x * x, None), lambda _, g: (-g,))
+    assert [torch.autograd.grad(op(x).sum(), x)[0][0].item() for _ in range(2)] == [-1, -1]
+
+    op, slopes = make(), iter(range(1, 4))
+    op(x)
+    op = weakref.ref(op)
+    gc.collect()
+    assert op() is None
+
+
+def test_repeated_attention_has_the_gradients_of_its_first_call(device):
+    def step(q, k, v, sinks):
+        out, lse = cb.attention(q, k, v, sinks=sinks, return_lse=True, deterministic=True)
+        return *torch.autograd.grad(out.sum() + lse.sum(), (q, k, v, sinks), retain_graph=True), lse, out
+
+    inputs = [*normal(device, *[(2, 37, 2, 64)] * 3), *normal(device, (2,), dtype=torch.float32)]
+    inputs = [x.requires_grad_() for x in inputs]
+    first, again = step(*inputs), step(*inputs)
+    assert type(again[-1].grad_fn) is not type(first[-1].grad_fn)
+    assert_same(again, first)
+    (dq,) = torch.autograd.grad(again[-1].square().sum(), inputs[0], create_graph=True)
+    with pytest.raises(cb.Unsupported, match="first derivatives"):
+        dq.sum().backward()
+    out = step(*inputs)[-1]
+    inputs[1].detach().zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
+def test_the_checker_finds_a_wrong_rule_after_calls_that_used_it(device):
+    @cb.op(outputs=lambda x: x, reference=lambda x: x * x)
+    def squared(plan, x, out):
+        launch_over(plan, "weigh", x, x, x, out, x.size, x.size)
+
+    squared.defvjp(lambda x: (squared(x), x), lambda x, g: (3 * x * g,))
+    (x,) = tensors(device, (6,), requires_grad=True)
+    squared(x)
+    assert [fault.kind for fault in cb.check(squared, x, gradients=True).faults] == ["gradient"]

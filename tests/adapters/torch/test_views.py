@@ -39,7 +39,9 @@ def fused(device, length, dim):
 
 def mixed(device, length, dim):
     """Each lies in an order of its own. Past the length, the cache of keys holds NaN."""
-    q, cache, v, cotangent = normal(device, (length, 2, 2, dim), *[(2, 2, n, dim) for n in (length + 9, length, length)])
+    q, cache, v, cotangent = normal(
+        device, (length, 2, 2, dim), *[(2, 2, n, dim) for n in (length + 9, length, length)]
+    )
     cache[:, :, length:] = torch.nan
     return q.transpose(0, 1), cache[:, :, :length].transpose(1, 2), v.transpose(1, 2), cotangent.transpose(1, 2)
 

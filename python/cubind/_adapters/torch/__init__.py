@@ -14,6 +14,7 @@ from cubind._adapters.torch import autograd, compiling, constants, custom_op, ea
 from cubind._base.containers import Container
 from cubind._base.errors import Unsupported
 from cubind._base.spec import Array, to_dtype
+from cubind._calls import watching
 from cubind._calls.invocation import Invocation
 from cubind._calls.watching import Watcher
 
@@ -42,6 +43,10 @@ class TorchAdapter(Adapter):
         if not self.may_differentiate(moved):
             return dispatch(*moved)
         return list(self.with_gradient(dispatch, lambda *operands: (dispatch(*operands), None), refuse)(*moved))
+
+    def note_differentiated(self, function: Callable[..., Any], inputs: Sequence[Array], outputs: Any) -> None:
+        if (lesson := watching.lesson.get()) is not None and self.may_differentiate(inputs):
+            lesson.launches[:] = [watching.Launch(eager.FRAMEWORK, tuple(inputs), outputs, function)]
 
     def cast(self, array: Array, dtype: Any) -> Array:
         return array.to(getattr(torch, dtype) if isinstance(dtype, str) else dtype)

@@ -77,12 +77,15 @@ class _Tape:
         results, self.outputs = _flatten(outputs)
         self.output_count = len(results)
         self.constants, self.residuals = _flatten(residuals)
+        known = list(map(id, (*leaves, *results)))
         for at, residual in enumerate(self.constants):
-            if isinstance(residual, torch.Tensor):
-                known = [id(value) for value in (*leaves, *results)]
-                self.saved[at] = known.index(id(residual)) if id(residual) in known else len(known)
-                results += [] if id(residual) in known else [residual]
-            self.constants[at] = None if at in self.saved else snapshot(residual)
+            if not isinstance(residual, torch.Tensor):
+                self.constants[at] = snapshot(residual)
+                continue
+            if id(residual) not in known:
+                known.append(id(residual))
+                results.append(residual)
+            self.saved[at], self.constants[at] = known.index(id(residual)), None
         return tuple(results)
 
 

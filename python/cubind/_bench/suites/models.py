@@ -44,7 +44,9 @@ def cases(options: Options) -> Iterator[Case]:
         contestants = [
             Contestant(OURS, functools.partial(build, our_attention, wide_product), ours=True),
             Contestant("cuDNN", functools.partial(build, stock_attention, wide_product)),
-            Contestant(f"{OURS}, with mxfp8.linear", functools.partial(build, our_attention, cb.mxfp8.linear), ours=True),
+            Contestant(
+                f"{OURS}, with mxfp8.linear", functools.partial(build, our_attention, cb.mxfp8.linear), ours=True
+            ),
         ]
         yield Case(f"jax-{name}", contestants, rounds=5)
     for name, model in IN_TRANSFORMERS.items():

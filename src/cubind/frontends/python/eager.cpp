@@ -15,7 +15,7 @@ constexpr size_t kMaxRemembered = 1024;
 using Objects = TupleOf<nb::any>;
 using Function = nb::typed<nb::callable, nb::any(...)>;
 
-using AnyLauncher = nb::typed<nb::object, std::variant<Launcher, LauncherFamily>>;
+using AnyLauncher = nb::typed<nb::object, std::variant<Launcher, LauncherFamily, Framework>>;
 
 /// The calls of one function that came down to one launch. The GIL guards it.
 class Repeats {
@@ -37,16 +37,19 @@ class Repeats {
 
   /// Does nothing unless the launcher's inputs are all among the arguments. `pack` makes the result of the outputs;
   /// without one, the result is the first output. A call that needs a gradient is repeated by `differentiate`, which
-  /// takes the inputs and gives a tuple of outputs. With `any_size`, a family serves tensors of other sizes too.
+  /// takes the inputs and gives a tuple of outputs; the Framework may then stand in for a launcher. With `any_size`, a
+  /// family serves tensors of other sizes too.
   void remember(const Objects& arguments, const Namespace& keywords, const AnyLauncher& launcher, const Objects& inputs,
                 const nb::typed<nb::object, Function>& pack, const nb::typed<nb::object, Function>& differentiate,
                 bool any_size) {
     auto entry = std::make_shared<Entry>(Entry{.launcher = launcher, .pack = pack, .differentiate = differentiate});
     nb::try_cast(launcher, entry->family);
-    const Framework& framework =
-        entry->family != nullptr ? entry->family->framework() : nb::cast<const Launcher&>(launcher).framework();
+    const bool launches = !nb::isinstance<Framework>(launcher);
+    const Framework& framework = !launches                  ? nb::cast<const Framework&>(launcher)
+                                 : entry->family != nullptr ? entry->family->framework()
+                                                            : nb::cast<const Launcher&>(launcher).framework();
     CallKey key(framework, &entry->pinned);
-    if (!key.read(arguments, keywords) || (key.needs_gradient() && differentiate.is_none())) return;
+    if (!key.read(arguments, keywords) || (key.needs_gradient() ? differentiate.is_none() : !launches)) return;
     for (PyObject* input : items_of(inputs)) {
       entry->order.push_back(std::ranges::find(key.tensors(), input) - key.tensors().begin());
       if (entry->order.back() == key.tensors().size()) return;
@@ -60,6 +63,19 @@ class Repeats {
     any_size = any_size && entry->family != nullptr;
     has_any_size_ = has_any_size_ || any_size;
     entries_.try_emplace(std::string(any_size ? key.bytes_for_any_size() : key.bytes()), std::move(entry));
+  }
+
+  /// For the garbage collector: the rule of an op's gradient refers to the op, which holds this.
+  static int traverse(PyObject* self, visitproc visit, void* arg) {
+    Py_VISIT(Py_TYPE(self));
+    if (!nb::inst_ready(self)) return 0;
+    for (const auto& [key, entry] : nb::inst_ptr<Repeats>(self)->entries_) Py_VISIT(entry->differentiate.ptr());
+    return 0;
+  }
+  static int clear(PyObject* self) {
+    Entries dropped;
+    dropped.swap(nb::inst_ptr<Repeats>(self)->entries_);
+    return 0;
   }
 
  private:
@@ -151,7 +167,8 @@ void bind_eager(nb::module_& module) {
         return nb::borrow<Objects>(self.run(items_of(inputs), *given.views, *given.order, true));
       });
   nb::class_<LauncherFamily>(module, "LauncherFamily")
-      .def(nb::init<nb::typed<nb::object, Framework>, Call, PlanSettings, int, std::optional<Emulation>, bool, Allocator>(),
+      .def(nb::init<nb::typed<nb::object, Framework>, Call, PlanSettings, int, std::optional<Emulation>, bool,
+                    Allocator>(),
            nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
       .def_prop_ro("plans_made", &LauncherFamily::plans_made)
       .def("run", [](LauncherFamily& self, const Objects& inputs) -> std::optional<Objects> {
@@ -160,7 +177,10 @@ void bind_eager(nb::module_& module) {
         if (!launcher) return std::nullopt;
         return nb::borrow<Objects>(launcher->run(items_of(inputs), *given.views, *given.order, true));
       });
-  nb::class_<Repeats>(module, "Repeats")
+  static const std::array<PyType_Slot, 3> slots = {{{Py_tp_traverse, reinterpret_cast<void*>(Repeats::traverse)},
+                                                    {Py_tp_clear, reinterpret_cast<void*>(Repeats::clear)},
+                                                    {}}};
+  nb::class_<Repeats>(module, "Repeats", nb::type_slots(slots.data()))
       .def(nb::init<>())
       .def("run", &Repeats::run)
       .def("remember", &Repeats::remember, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),

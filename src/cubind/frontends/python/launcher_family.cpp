@@ -42,7 +42,7 @@ LauncherFamily::LauncherFamily(nb::object framework, const Call& call, const Pla
       device_(device),
       allocator_(std::move(allocator)),
       plans_(call, {settings, device, emulation, dense_outputs, warn_in_python}),
- takes_strides_(inputs_taking_strides(call)) {
+      takes_strides_(inputs_taking_strides(call)) {
   for (const Operand& input : call.inputs) dtypes_.push_back(input.spec.dtype);
 }
 
