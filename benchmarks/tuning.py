@@ -28,7 +28,6 @@ FORWARD_SHAPES = {
 }
 FORWARD_GRID = {
     "forward_q_in_registers": (0, 1),
-    "forward_overlap_softmax": (0, 1),
     "l2_mib": (16, 64),
 }
 BACKWARD_GRID = {

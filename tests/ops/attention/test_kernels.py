@@ -137,7 +137,7 @@ def test_the_manual_lists_every_knob():
         (128, 128, {"forward_stages": 2, "forward_take_turns": 0, "backward_dq": 1, "backward_stages": 2, "l2_mib": 0}),
         (128, 64, {"forward_q_in_registers": 0, "backward_dq": 0, "dq_stages": 2, "backward_split_columns": 0}),
         (64, 128, {"forward_step_keys": 128, "forward_q_in_registers": 1, "backward_dq": 1}),
-        (64, 64, {"forward_stages": 3, "forward_overlap_softmax": 1, "backward_dq": 0}),
+        (64, 64, {"forward_stages": 3, "forward_chain_tasks": 0, "backward_dq": 0}),
         (None, 128, {"forward_warpgroups": 1}),
         (128, 96, {"forward_q_in_registers": 0, "backward_dq": 1}),
         (None, 64, {"forward_warpgroups": 3}),

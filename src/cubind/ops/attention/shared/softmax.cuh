@@ -34,14 +34,6 @@ __device__ __forceinline__ void hide_scores(float* scores, int row, const ScoreB
   }
 }
 
-__device__ __forceinline__ float polynomial_exp2(float x) {
-  asm("max.NaN.f32 %0, %0, 0fC2FE0000; min.NaN.f32 %0, %0, 0f42FE0000;" : "+f"(x));
-  const float whole = __fadd_rd(x, 12582912.f);
-  const float rest = x - (whole - 12582912.f);
-  const float power = fmaf(fmaf(fmaf(0.07706f, rest, 0.22765f), rest, 0.69512f), rest, 1.f);
-  return __uint_as_float(__float_as_uint(power) + (__float_as_uint(whole) << 23));
-}
-
 /// The running softmax of this thread's two rows. The reference that is subtracted from the scores follows their
 /// maximum only when that outgrows it by kSlack, so most steps rescale nothing.
 class Softmax {
@@ -92,20 +84,17 @@ class Softmax {
 
   /// `follow`, `weigh` and `pack_fragment` in one, for steps after the first. It keeps the reference without looking at
   /// the maximum, and starts again only if the sum of the weights shows that a score has outgrown it.
-  template <class Element, int kProbe, int kCount, class Out>
+  template <class Element, int kCount, class Out>
   __device__ __forceinline__ void weigh_on_trust(float (&scores)[kCount], float exp2_scale,
                                                  uint32_t (&weights)[kCount / 2], Out& out) {
     float sums[4];
 #pragma unroll
     for (int at = 0; at < kCount; at += 2) {
-      const float exponent = fmaf(scores[at], exp2_scale, -reference_[at / 2 % 2]);
-      const float even = (kProbe == 2 && at % 8 == 0) || (kProbe == 3 && at % 4 == 0) ? polynomial_exp2(exponent)
-                                                                                      : fast_exp2(exponent);
+      const float even = fast_exp2(fmaf(scores[at], exp2_scale, -reference_[at / 2 % 2]));
       const float odd = fast_exp2(fmaf(scores[at + 1], exp2_scale, -reference_[at / 2 % 2]));
       sums[at % 4] = at < 4 ? even : sums[at % 4] + even;
       sums[at % 4 + 1] = at < 4 ? odd : sums[at % 4 + 1] + odd;
-      weights[at / 2] =
-          kProbe == 1 ? __byte_perm(__float_as_uint(even), __float_as_uint(odd), 0x7632) : Element::pack(even, odd);
+      weights[at / 2] = Element::pack(even, odd);
     }
     const float of_row[2] = {sums[0] + sums[1], sums[2] + sums[3]};
     if (__builtin_expect(__all_sync(kWholeWarp, of_row[0] <= kLargestSum && of_row[1] <= kLargestSum), 1)) {

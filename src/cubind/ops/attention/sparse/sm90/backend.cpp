@@ -185,16 +185,11 @@ class Sm90Planner final : public Planner {
         .set("blocks_per_step", config.blocks_per_step)
         .set("queries_in_registers", config.queries_in_registers)
         .set("ping_pong", config.ping_pong)
-        .set("overlap_softmax", config.overlap_softmax)
-        .set("trusts_reference", config.trusts_reference)
         .set("chains_tasks", config.chains_tasks)
         .set("stages_output", config.stages_output)
-        .set("probe", p.call.knob("forward_probe", 0))
-        .set("values_lag", config.values_lag)
         .set("query_stages", config.query_stages)
         .set("tile_heads", config.tile_heads)
         .set("may_split", !config.splits.is(1))
-        .set("halves_diagonal", config.halves_diagonal)
         .set("skips_idle_rows",
              config.warpgroups > 2 && config.tile_heads == 1 && (!config.ping_pong || config.chains_tasks));
     launch_persistent(file, kernel, config, constants, tile_q, queue, args, config.tile_heads);
@@ -275,7 +270,6 @@ class Sm90Planner final : public Planner {
         .strides_bytes = {2 * batch_stride, 2 * head_stride, token_bytes},
         .box = {1, box_heads, box_tokens, 64},
         .swizzle_bytes = 128,
-        .l2_promotion_bytes = p.call.knob("forward_promote", 128),
         .overhangs = by_block};
     if (by_block) {
       map.shape[2] = box_tokens;

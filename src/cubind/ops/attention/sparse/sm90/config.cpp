@@ -70,25 +70,21 @@ class Chooser {
       return config;
     }
     const int math_warpgroups = tiling_.warpgroups * tiling_.pipelines;
-    // The widest sums leave no registers for the weights of the step before.
-    config.values_lag = knob("forward_lag", dim_ < 256 ? 1 : 0) != 0;
     // The loader gets what the sums of v leave.
     const int64_t v_dim = problem_.v_dim.evaluate({});
     const int roomy_loader = v_dim <= 128 ? 72 : 40;
-    share_registers(config, "forward_q_in_registers", math_warpgroups < 3 && dim_ <= 128 && config.values_lag,
+    share_registers(config, "forward_q_in_registers", math_warpgroups < 3 && dim_ <= 128,
                     roomy_loader);
     require(!config.queries_in_registers || dim_ <= 128, "forward_q_in_registers", "q fits them only up to dim 128");
-    config.ping_pong = knob("forward_take_turns", config.warpgroups == 2 ? 1 : 0) != 0 && tiling_.pipelines == 1;
-    config.overlap_softmax = knob("forward_overlap_softmax", math_warpgroups > 2 ? 1 : 0) != 0;
-    config.trusts_reference = knob("forward_trust", 1) != 0;
-    config.chains_tasks = knob("forward_chain", 0) != 0 && config.values_lag;
-    config.halves_diagonal = knob("forward_half", 0) != 0;
-    // Documents make tasks short, so the wait for their queries counts.
-    const bool loads_ahead = dim_ == 64 || (dim_ == 128 && problem_.has_segments() && config.pipelines() == 1);
-    config.query_stages = knob("forward_q_stages", loads_ahead && !config.queries_in_registers ? 2 : 1);
+    config.ping_pong = knob("forward_take_turns", 1) != 0 && config.warpgroups > 1 && tiling_.pipelines == 1;
+    // Unless q is in registers, a chain needs a second tile of it, which must not crowd out the keys.
+    const bool has_room = dim_ == 64 ? tiling_.pipelines != 3 : dim_ == 128 && tiling_.pipelines == 1;
+    config.chains_tasks = knob("forward_chain_tasks", config.queries_in_registers || has_room ? 1 : 0) != 0;
+    require(!config.chains_tasks || dim_ <= 128, "forward_chain_tasks", "shared memory allows that only up to dim 128");
+    config.query_stages = config.chains_tasks && !config.queries_in_registers ? 2 : 1;
     const int64_t rows = int64_t{64} * config.warpgroups;
-    const bool can_stage = rows / tiling_.heads % 16 == 0 && !tiling_.is_surely_split;
-    config.stages_output = can_stage && knob("forward_stage", 0) != 0;
+    const bool can_stage = dim_ <= 128 && rows / tiling_.heads % 16 == 0 && !tiling_.is_surely_split;
+    config.stages_output = can_stage && knob("forward_stage_output", dim_ == 64 && tiling_.pipelines < 3 ? 1 : 0) != 0;
     const int64_t output_bytes = config.stages_output ? 2 * rows * round_up(v_dim, 64).evaluate({}) : 0;
     fit_stages(config, "forward_stages", 2, dim_ == 64 ? 8 : 6, config.query_stages * tile_bytes(rows) + output_bytes,
                tile_bytes(tiling_.step_keys));
@@ -224,22 +220,14 @@ class Chooser {
 std::vector<Knob> sm90_knobs() {
   return {{"forward_warpgroups", {1, 2, 3, 4}},
           {"forward_pipelines", {1, 2, 3, 4}},
-          {"forward_step_keys", {64, 80, 96, 112, 128}},
+          {"forward_step_keys", {64, 128}},
           {"forward_tile_heads", {1, 2, 4, 8, 16, 32, 64}},
           {"forward_splits", {1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128}},
-          {"forward_deal", {0, 1}},
-          {"forward_trust", {0, 1}},
-          {"forward_chain", {0, 1}},
-          {"forward_half", {0, 1}},
-          {"forward_promote", {0, 64, 128}},
-          {"forward_stage", {0, 1}},
-          {"forward_probe", {0, 1, 2, 3}},
-          {"forward_lag", {0, 1}},
-          {"forward_q_stages", {1, 2, 3}},
+          {"forward_chain_tasks", {0, 1}},
+          {"forward_stage_output", {0, 1}},
           {"forward_stages", {2, 3, 4, 5, 6, 7, 8}},
           {"forward_q_in_registers", {0, 1}},
           {"forward_take_turns", {0, 1}},
-          {"forward_overlap_softmax", {0, 1}},
           {"forward_band", {0, 1}},
           {"x_groups", {2, 3, 4}},
           {"x_rounds", {1, 2, 3}},

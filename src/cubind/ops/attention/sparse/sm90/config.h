@@ -28,12 +28,8 @@ struct RowConfig : BlockConfig {
   int blocks_per_step = 1;
   bool queries_in_registers = false;
   bool ping_pong = false;
-  bool overlap_softmax = false;
-  bool values_lag = false;
   bool stages_output = false;
-  bool halves_diagonal = false;
   bool chains_tasks = false;
-  bool trusts_reference = false;
   int query_stages = 1;
   int tile_heads = 1;
   Expr splits = 1;

@@ -8,23 +8,22 @@ namespace cubind::attention {
 
 /// The warpgroups of a block alternate at the tensor cores, so that one multiplies while another is in its softmax.
 inline constexpr bool kPingPong = Config::ping_pong && kWarpgroups > 1;
-/// The exponentials run beside p.v. Otherwise they wait for it, and packing the weights hides among them.
-inline constexpr bool kOverlapSoftmax = Config::overlap_softmax;
+/// The widest sums leave no registers for the weights of the step before.
+inline constexpr bool kValuesLag = kDim < 256;
+inline constexpr bool kChainsTasks = Config::chains_tasks;
+static_assert(kValuesLag || !kChainsTasks);
 
 template <bool kStagesOutput>
-struct SmemWithOutput : RowSmem<1> {};
+struct SmemWithOutput : RowSmem<1> {
+  __device__ __forceinline__ OutputTile* output() { return nullptr; }
+};
 template <>
 struct SmemWithOutput<true> : RowSmem<1> {
-  OutputTile out;
+  OutputTile tile;
+
+  __device__ __forceinline__ OutputTile* output() { return &tile; }
 };
 using ForwardSmem = SmemWithOutput<Config::stages_output>;
-
-/// The widest sums leave no registers for the weights of the step before.
-inline constexpr bool kValuesLag = Config::values_lag;
-
-inline constexpr bool kChainsTasks = Config::chains_tasks && kValuesLag;
-inline constexpr bool kHalvesDiagonal =
-    Config::halves_diagonal && Rule{}.ends_keys() && kBlock == 128 && kTileHeads == 1;
 
 class PingPong {
  public:
@@ -77,7 +76,7 @@ class Attender {
       } else {
         attend_in_order(task, softmax, sums);
       }
-      store(smem_, task, softmax, sums);
+      store(task, softmax, sums);
       if (!kChainsTasks || !is_busy) next = next_task();
       task = next;
     }
@@ -100,11 +99,9 @@ class Attender {
     return task.status == Status::kBusy && !is_idle(task);
   }
 
-  template <class Smem>
-  __device__ __forceinline__ void store(Smem& smem, const RowTask& task, const Softmax& softmax, const Sums& sums) {
+  __device__ __forceinline__ void store(const RowTask& task, const Softmax& softmax, const Sums& sums) {
     if (Config::stages_output && !(Config::may_split && results_.of_splits.splits > 1)) {
-      if constexpr (Config::stages_output)
-        store_staged(params_, out_map_, results_.lse, smem.out, task, warpgroup_, softmax, sums);
+      store_staged(params_, out_map_, results_.lse, *smem_.output(), task, warpgroup_, softmax, sums);
     } else {
       store_results(params_, results_, task, warpgroup_, softmax, sums);
     }
@@ -132,122 +129,73 @@ class Attender {
     q.start_times(scores, smem_.stages[slot]);
     return slot;
   }
-  __device__ __forceinline__ uint32_t start_sums(Sums& sums, const Weights& weights, bool is_half = false) {
+  __device__ __forceinline__ uint32_t start_sums(Sums& sums, const Weights& weights) {
     const uint32_t slot = smem_.ring.take(at_);
-    if (is_half) {
-      start_product<Element, kTileKv / 2, true>(sums, weights, columns_of(smem_.stages[slot]));
-    } else {
-      start_product<Element, kTileKv, true>(sums, weights, columns_of(smem_.stages[slot]));
-    }
+    start_product<Element, kTileKv, true>(sums, weights, columns_of(smem_.stages[slot]));
     return slot;
   }
 
-  /// Waits for the scores of a task's first step.
-  __device__ __forceinline__ RowStep await_first_scores(const RowTask& task, Scores& scores, uint32_t k_slot) {
-    if constexpr (kQueriesInRegisters) smem_.resident_ring.release(task.slot);
-    const RowStep step = smem_.steps[k_slot];
-    await_products<0>(scores);
-    smem_.ring.release(k_slot);
-    return step;
-  }
-
-  /// Whether the calling warpgroup sees none of the second half of a task's last keys, as on a causal diagonal.
-  __device__ __forceinline__ bool needs_only_half(const RowTask& task, const RowStep& step) const {
-    if constexpr (!kHalvesDiagonal) return false;
-    const KeyBlock block = step.blocks[0];
-    const auto tile = TileOrigin::by_queries(task.first_query, block.block() * kBlock - block.pad(), task.shift);
-    return uniform(step.is_last && params_.rule.visible_keys<kBlock>(tile, kFragmentRows - 1).end <= kTileKv / 2);
-  }
-
-  /// Starts q.k for the first kKeys keys of its step and p.v for the step before, and takes the softmax.
-  template <int kKeys>
-  __device__ __forceinline__ void lagging_step(const RowTask& task, const RowStep& step, uint32_t k_slot,
-                                               const Queries& q, Softmax& softmax, Weights& weights, Sums& sums) {
-    const float scale = params_.rule.exp2_scale;
-    float scores[kKeys / 2];
-    uint32_t new_weights[kKeys / 4];
+  /// Starts q.k for its own keys and p.v for those of the step before, and then takes the softmax. True if it is the
+  /// task's last step.
+  __device__ __forceinline__ bool lagging_step(const RowTask& task, const Queries& q, Softmax& softmax,
+                                               Weights& weights, Sums& sums) {
+    Scores scores;
+    const uint32_t k_slot = smem_.ring.take(at_);
     ping_pong_.wait();
     q.start_times(scores, smem_.stages[k_slot]);
     const uint32_t v_slot = start_sums(sums, weights);
     ping_pong_.pass();
+    const RowStep step = smem_.steps[k_slot];
     await_products<1>(scores);
     smem_.ring.release(k_slot);
     score_and_hide(params_, task, step, scores);
-    if constexpr (Config::trusts_reference) {
-      await_products<0>(sums);
-      smem_.ring.release(v_slot);
-      softmax.weigh_on_trust<Element, Config::probe>(scores, scale, new_weights, sums);
-    } else {
-      const bool outgrown = softmax.follow(scores, scale);
-      if constexpr (kOverlapSoftmax) {
-        softmax.weigh(scores, scale);
-        keep_before_wait(softmax.witness());
-      }
-      await_products<0>(sums);
-      smem_.ring.release(v_slot);
-      if (outgrown) softmax.rescale(sums);
-      if constexpr (!kOverlapSoftmax) softmax.weigh(scores, scale);
-      pack_fragment<Element>(new_weights, scores);
-    }
-#pragma unroll
-    for (int i = 0; i < kKeys / 4; ++i) weights[i] = new_weights[i];
-  }
-
-  /// The steps after a task's first. True if the last took only half its keys.
-  __device__ __forceinline__ bool take_steps(const RowTask& task, RowStep step, const Queries& q, Softmax& softmax,
-                                             Weights& weights, Sums& sums) {
-#pragma unroll 1
-    while (!uniform(step.is_last)) {
-      const uint32_t k_slot = smem_.ring.take(at_);
-      step = smem_.steps[k_slot];
-      if (needs_only_half(task, step)) {
-        lagging_step<kHalvesDiagonal ? kTileKv / 2 : kTileKv>(task, step, k_slot, q, softmax, weights, sums);
-        return true;
-      }
-      lagging_step<kTileKv>(task, step, k_slot, q, softmax, weights, sums);
-    }
-    return false;
+    await_products<0>(sums);
+    smem_.ring.release(v_slot);
+    softmax.weigh_on_trust<Element>(scores, params_.rule.exp2_scale, weights, sums);
+    return step.is_last;
   }
 
   /// Each p.v lags a step behind its q.k. If tasks are chained, the next one's first q.k runs while this one's results
   /// are stored. `task` then ends as the last of the chain, with its results still to store, and `next` follows it.
   __device__ __forceinline__ void attend_pipelined(RowTask& task, RowTask& next, Softmax& softmax, Sums& sums) {
     Queries q(smem_.queries[task.slot], warpgroup_);
-    Scores first_scores;
-    if constexpr (kChainsTasks) ping_pong_.wait();
-    const uint32_t first_slot = start_scores(first_scores, q);
-    if constexpr (kChainsTasks) ping_pong_.pass();
-    RowStep step = await_first_scores(task, first_scores, first_slot);
+    Scores scores;
     Weights weights;
-    bool is_half;
+    if constexpr (kChainsTasks) ping_pong_.wait();
+    uint32_t k_slot = start_scores(scores, q);
+    if constexpr (kChainsTasks) ping_pong_.pass();
+    if constexpr (kQueriesInRegisters) smem_.resident_ring.release(task.slot);
+    RowStep step = smem_.steps[k_slot];
+    await_products<0>(scores);
 #pragma unroll 1
     while (true) {
+      smem_.ring.release(k_slot);
       softmax = {};
-      score_and_hide(params_, task, step, first_scores);
-      softmax.follow(first_scores, params_.rule.exp2_scale);
-      softmax.weigh(first_scores, params_.rule.exp2_scale);
-      pack_fragment<Element>(weights, first_scores);
+      score_and_hide(params_, task, step, scores);
+      softmax.follow(scores, params_.rule.exp2_scale);
+      softmax.weigh(scores, params_.rule.exp2_scale);
+      pack_fragment<Element>(weights, scores);
       clear(sums);
-      is_half = take_steps(task, step, q, softmax, weights, sums);
+#pragma unroll 1
+      for (int is_last = step.is_last; !uniform(is_last);) is_last = lagging_step(task, q, softmax, weights, sums);
       if constexpr (!kQueriesInRegisters) smem_.resident_ring.release(task.slot);
       if constexpr (!kChainsTasks) break;
       next = next_task();
       if (!has_work(next)) break;
       q = Queries(smem_.queries[next.slot], warpgroup_);
       ping_pong_.wait();
-      const uint32_t v_slot = start_sums(sums, weights, is_half);
-      const uint32_t k_slot = start_scores(first_scores, q);
+      const uint32_t v_slot = start_sums(sums, weights);
+      k_slot = start_scores(scores, q);
       ping_pong_.pass();
       if constexpr (kQueriesInRegisters) smem_.resident_ring.release(next.slot);
       step = smem_.steps[k_slot];
       await_products<1>(sums);
       smem_.ring.release(v_slot);
-      store(smem_, task, softmax, sums);
-      await_products<0>(first_scores);
-      smem_.ring.release(k_slot);
+      store(task, softmax, sums);
+      await_products<0>(scores);
       task = next;
     }
-    const uint32_t v_slot = start_sums(sums, weights, is_half);
+    const uint32_t v_slot = start_sums(sums, weights);
     await_products<0>(sums);
     smem_.ring.release(v_slot);
   }

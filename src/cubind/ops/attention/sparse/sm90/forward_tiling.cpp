@@ -31,8 +31,7 @@ class Tiler {
     // A stored Plan may run on another card than it was made for.
     t_.splits = splits_on(Expr::sm_count());
     t_.is_surely_split = (splits_on(gpu_.sm_count) > 1).surely();
-    const bool one_wave = (tiles() * splits_on(gpu_.sm_count) <= pipelines()).surely();
-    t_.deals_tasks = knob("forward_deal", one_wave ? 1 : 0) != 0;
+    t_.deals_tasks = (tiles() * splits_on(gpu_.sm_count) <= t_.pipelines * gpu_.sm_count).surely();
     return t_;
   }
 
@@ -45,7 +44,9 @@ class Tiler {
     if (!legal) throw InvalidArgument(p_.call.op, ": config sets ", name, " to ", knob(name, 0), ", but ", reason);
   }
 
-  [[nodiscard]] int64_t pipelines() const { return gpu_.sm_count * t_.pipelines; }
+  /// The tasks that keep an SM busy. Memory bounds those with few rows, and one of them has enough loads in flight.
+  [[nodiscard]] int tasks_per_sm() const { return dim_ <= 128 && fits_one_tile(1) ? 1 : t_.pipelines; }
+  [[nodiscard]] int64_t tasks_per_wave() const { return gpu_.sm_count * tasks_per_sm(); }
 
   [[nodiscard]] Expr tiles() const {
     return max(product(p_.batch) * p_.kv_heads * ceil_div(p_.heads / p_.kv_heads, t_.heads) *
@@ -65,10 +66,11 @@ class Tiler {
     return p_.has_segments() ? "segment_ids and q_offsets need 16 queries of each head in a tile" : "";
   }
 
-  /// Of a KV head. The heads of a shard are not known, but few models have more than 8 to a KV head.
+  /// Of a KV head. The heads of a shard are not known, so it packs only as many as cost nothing if there is just one.
   [[nodiscard]] Expr tiles_of_group(int warpgroups, int heads) const {
-    return ceil_div((p_.heads / p_.kv_heads).known_or(8), heads) *
-           ceil_div(p_.q_len.known_or(kMaxLength), 64 * warpgroups / heads);
+    const Expr q_len = p_.q_len.known_or(kMaxLength);
+    const Expr group = (p_.heads / p_.kv_heads).known_or(min(max(64 / max(q_len, 1), 1), 8));
+    return ceil_div(group, heads) * ceil_div(q_len, 64 * warpgroups / heads);
   }
 
   /// Heads are packed while that saves an eighth of the tiles.
@@ -81,15 +83,35 @@ class Tiler {
     return best;
   }
 
-  [[nodiscard]] int usual_warpgroups() const {
-    const auto fit_one_tile = [&](int warpgroups) {
-      return (tiles_of_group(warpgroups, best_heads(warpgroups)) <= 1).surely();
-    };
-    if (p_.has_mask()) return p_.block_size / 64;
-    if (fit_one_tile(1)) return 1;
-    // At dim 64 the softmax outweighs the products, and a third warpgroup hides more of it.
-    return dim_ == 64 && !has_many_rules(p_) && !fit_one_tile(2) ? 3 : 2;
+  [[nodiscard]] bool fits_one_tile(int warpgroups) const {
+    return (tiles_of_group(warpgroups, best_heads(warpgroups)) <= 1).surely();
   }
+
+  /// At dim 64 the softmax outweighs the products, and more than two warpgroups in a block hide more of it.
+  [[nodiscard]] bool suits_many_warpgroups() const { return dim_ == 64 && !p_.has_mask() && !has_many_rules(p_); }
+
+  /// On a diagonal, a tile of 192 rows computes 64 hidden keys more for each query than one of 64. Up to this length
+  /// that costs more than sharing the keys saves.
+  [[nodiscard]] bool is_short_triangle() const { return p_.right && (p_.kv_len <= 1536).surely(); }
+
+  [[nodiscard]] int usual_warpgroups() const {
+    if (p_.has_mask()) return p_.block_size / 64;
+    if (fits_one_tile(1)) return 1;
+    if (!suits_many_warpgroups()) return 2;
+    for (const int warpgroups : {2, 3, 4}) {
+      if (fits_one_tile(warpgroups)) return warpgroups;
+    }
+    return is_short_triangle() ? 1 : 3;
+  }
+
+  [[nodiscard]] int usual_pipelines() const {
+    if (!suits_many_warpgroups()) return t_.warpgroups == 1 ? 2 : 1;
+    if (t_.warpgroups > 1) return t_.warpgroups == 2 ? 2 : 1;
+    if (has_few_keys()) return 4;
+    return fits_one_tile(1) ? 2 : 3;
+  }
+
+  [[nodiscard]] bool has_few_keys() const { return (p_.kv_len <= 64).surely(); }
 
   /// One tile of 64 rows fills a block, whatever the knobs say. A block of 128 keys is two of its steps.
   void choose_widest() {
@@ -102,21 +124,28 @@ class Tiler {
     t_.warpgroups = knob("forward_warpgroups", usual_warpgroups());
     require(!p_.has_mask() || t_.warpgroups == p_.block_size / 64, "forward_warpgroups",
             concat("a mask with blocks of ", p_.block_size, " needs ", p_.block_size / 64));
-    require(t_.warpgroups < 3 || dim_ == 64, "forward_warpgroups", "three have registers enough only for dim 64");
-    t_.pipelines = knob("forward_pipelines", t_.warpgroups == 1 ? 2 : 1);
+    require(t_.warpgroups < 3 || dim_ == 64, "forward_warpgroups", "more than two have registers enough only for dim 64");
+    t_.pipelines = knob("forward_pipelines", usual_pipelines());
+    const int in_block = t_.warpgroups * t_.pipelines;
+    const int most = dim_ == 64 ? 4 : 2;
+    require(in_block >= 2 && in_block <= most, "forward_pipelines",
+            concat("that makes ", in_block, " warpgroups, and at this dim a block has 2 to ", most));
     t_.heads = knob("forward_tile_heads", best_heads(t_.warpgroups));
     const std::string_view reason = why_not_packed(t_.warpgroups, t_.heads);
     require(reason.empty(), "forward_tile_heads", reason);
   }
 
   void choose_keys() {
-    const bool only_64 = dim_ > 128 && t_.warpgroups == 1;
-    const bool few_keys = (p_.kv_len <= 64).surely();
-    const int usual = p_.has_mask() ? (dim_ == 64 ? 128 : p_.block_size) : (only_64 || few_keys ? 64 : 128);
+    const bool lacks_smem = dim_ > 128 && t_.warpgroups == 1;
+    const bool lacks_registers = t_.warpgroups * t_.pipelines == 4;
+    const bool only_64 = lacks_smem || lacks_registers;
+    int usual = p_.has_mask() && dim_ > 64 ? p_.block_size : 128;
+    if (only_64 || (!p_.has_mask() && has_few_keys())) usual = 64;
+    require(!lacks_registers || p_.block_size != 128, "forward_pipelines", "four warpgroups cannot take blocks of 128");
     t_.step_keys = knob("forward_step_keys", usual);
     t_.block = p_.has_mask() ? p_.block_size : t_.step_keys;
     require(t_.step_keys % t_.block == 0, "forward_step_keys", concat("a step takes whole blocks of ", t_.block));
-    require(!only_64 || t_.step_keys == 64, "forward_step_keys", "past dim 128 shared memory allows only 64");
+    require(!only_64 || t_.step_keys == 64, "forward_step_keys", lacks_smem ? "past dim 128 shared memory allows only 64" : "four warpgroups have registers only for 64");
   }
 
   [[nodiscard]] Expr longest_steps() const {
@@ -129,7 +158,7 @@ class Tiler {
 
   /// As many as fill so many SMs `waves` times, if each still has two steps.
   [[nodiscard]] Expr splits_for(int waves, const Expr& sms) const {
-    return min(max(min(waves * t_.pipelines * sms / tiles(), longest_steps() / 2), 1), kMostSplits);
+    return min(max(min(waves * tasks_per_sm() * sms / tiles(), longest_steps() / 2), 1), kMostSplits);
   }
 
   /// In steps, if each task costs `task_steps` besides its own.
@@ -139,14 +168,14 @@ class Tiler {
     if (p_.right && !p_.left && !p_.has_mask()) mean = max(longest - p_.q_len / (2 * t_.step_keys), longest / 2);
     // The lengths are on the device, and seldom all the longest.
     if (p_.call.has_input("kv_lengths")) mean = mean / 2;
-    const Expr in_waves = ceil_div(tiles() * splits, pipelines()) * (ceil_div(mean, splits) + task_steps);
+    const Expr in_waves = ceil_div(tiles() * splits, tasks_per_wave()) * (ceil_div(mean, splits) + task_steps);
     return max(in_waves, ceil_div(longest, splits) + task_steps);
   }
 
   /// How many times the tasks of split keys should fill the card, or 0 if whole keys end first.
   [[nodiscard]] int best_waves() const {
     constexpr int kMergeSteps = 2;
-    if ((tiles() > kMostWaves * pipelines() / 2).surely() || (longest_steps() < 4).surely()) return 0;
+    if ((tiles() > kMostWaves * tasks_per_wave() / 2).surely() || (longest_steps() < 4).surely()) return 0;
     int best = 0;
     Expr best_time = time_with(1, 1);
     for (int waves = 1; waves <= kMostWaves; ++waves) {

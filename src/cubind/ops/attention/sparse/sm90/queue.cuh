@@ -12,9 +12,9 @@ __device__ __forceinline__ int next_ticket(const Queue& queue, int pipelines) {
   return uniform(lane_index() == 0 ? pipelines + atomicAdd(queue.taken, 1) : 0);
 }
 
-/// Without a counter, tickets are dealt back and forth, which evens out tasks that get shorter.
-__device__ __forceinline__ int ticket_after(const Queue& queue, uint32_t ticket, uint32_t pipelines) {
-  return queue.taken == nullptr ? ticket + 2 * (pipelines - ticket % pipelines) - 1 : next_ticket(queue, pipelines);
+/// A queue has no counter if its tasks are meant to fill the card only once.
+__device__ __forceinline__ int ticket_after(const Queue& queue, int ticket, int pipelines) {
+  return queue.taken == nullptr ? ticket + pipelines : next_ticket(queue, pipelines);
 }
 
 template <bool kScheduled>

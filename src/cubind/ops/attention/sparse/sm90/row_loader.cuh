@@ -249,8 +249,7 @@ struct QueryOperand {
     if constexpr (kQueriesInRegisters) load_fragment(pairs, tile, first_row);
   }
 
-  template <int kCount>
-  __device__ __forceinline__ void start_times(float (&scores)[kCount], const HeadTile<kTileKv>& keys) const {
+  __device__ __forceinline__ void start_times(float (&scores)[kTileKv / 2], const HeadTile<kTileKv>& keys) const {
     if constexpr (kQueriesInRegisters) {
       start_product<Element, kWidth, false>(scores, pairs, rows_of(keys));
     } else {
@@ -272,17 +271,14 @@ __device__ __forceinline__ void hide_keys(const Params& params, const RowTask& t
   });
 }
 
-/// The scores may be only the first of a step's one block.
-template <int kCount>
 __device__ __forceinline__ void score_and_hide(const Params& params, const RowTask& task, const RowStep& step,
-                                               float (&scores)[kCount]) {
-  constexpr int kColumns = 2 * kCount / kBlocksPerStep;
+                                               float (&scores)[kTileKv / 2]) {
   params.rule.score(scores);
 #pragma unroll
   for (int part = 0; part < kBlocksPerStep; ++part) {
     const KeyBlock block = step.blocks[part];
     if (!block.partial()) continue;
-    hide_keys<kColumns>(params, task, block.block() * kBlock - block.pad(), block.pad(), scores + part * kBlock / 2);
+    hide_keys<kBlock>(params, task, block.block() * kBlock - block.pad(), block.pad(), scores + part * kBlock / 2);
   }
 }
 
