@@ -72,7 +72,7 @@ class Chooser {
     const int math_warpgroups = tiling_.warpgroups * tiling_.pipelines;
     // The loader gets what the sums of v leave.
     const int64_t v_dim = problem_.v_dim.evaluate({});
-    const int roomy_loader = v_dim <= 128 ? 72 : 40;
+    const int roomy_loader = v_dim <= 128 ? 56 : 40;
     share_registers(config, "forward_q_in_registers", math_warpgroups < 3 && dim_ <= 128,
                     roomy_loader);
     require(!config.queries_in_registers || dim_ <= 128, "forward_q_in_registers", "q fits them only up to dim 128");
