@@ -36,7 +36,7 @@ class Adapter:
         return function
 
     def repeater(
-        self, launch: watching.Launch, output_count: int, saved: Sequence[int], backward: Callable[..., Any]
+        self, launcher: Any, output_count: int, saved: Sequence[int], backward: Callable[..., Any]
     ) -> Callable[..., tuple[Array, ...]] | None:
         """Makes `Launch.differentiate`, of its first outputs. `saved` places the residuals among inputs and outputs."""
         return None

@@ -116,7 +116,7 @@ def _differentiable(adapter: Adapter, call: _LibraryInvocation, output_count: in
         outputs = function(*operands)
         if (lesson := watching.lesson.get()) is not None and lesson.launches:
             launch = lesson.launches[-1]
-            launch.differentiate = adapter.repeater(launch, output_count, saved, backward)
+            launch.differentiate = adapter.repeater(launch.launcher, output_count, saved, backward)
             launch.outputs = launch.outputs[:output_count] if adapter.may_differentiate(operands) else launch.outputs
         return outputs
 

@@ -83,10 +83,10 @@ def test_attention_reads_views(device, copies, backend, make, length):
 @pytest.mark.gpu
 @pytest.mark.parametrize("make", [fused, mixed, broadcast])
 @pytest.mark.parametrize(("length", "dim"), [(49, 32), (1100, 64), (1100, 128), (600, 192), (600, 256), (300, 512)])
-@pytest.mark.parametrize("options", [{}, {"causal": True, "window": (100, 0)}])
+@pytest.mark.parametrize("options", [{}, {"layout": "bhsd"}, {"layout": "bhsd", "causal": True, "window": (100, 0)}])
 def test_every_kernel_reads_views(device, copies, make, length, dim, options):
     function = functools.partial(with_gradients, functools.partial(cb.attention, **options))
-    views = make(device, length, dim)
+    views = [x.transpose(1, 2) if options else x for x in make(device, length, dim)]
     torch.testing.assert_close(function(*views), function(*(x.contiguous() for x in views)), rtol=2**-7, atol=2**-9)
     assert not copies
 
@@ -136,3 +136,20 @@ def test_a_compiled_function_reads_views(device, copies):
     views = mixed(device, 270, 64)
     torch.testing.assert_close(with_gradients(compiled, *views), with_gradients(attend, *views), rtol=0, atol=0)
     assert not copies
+
+
+@pytest.mark.parametrize("heads_first", [False, True])
+def test_the_transformers_adapter_copies_nothing(device, copies, heads_first):
+    transformers = pytest.importorskip("transformers")
+    layer = functools.partial(transformers.AttentionInterface()[cb.transformers.register(deterministic=True)], None)
+    q, k, v, cotangent = fused(device, 70, 64)
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    views = q.contiguous() if heads_first else q, k, v, cotangent
+
+    def step(*views):
+        return with_gradients(lambda *qkv: layer(*qkv, is_causal=True)[0], *views)
+
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        out = step(*views)[0]
+    assert not {"aten::copy_", "aten::clone"} & {event.name for event in profile.events()}
+    assert torch.equal(out, cb.attention(q, k, v, layout="bhsd", causal=True).transpose(1, 2))

@@ -13,7 +13,6 @@ from cubind._adapters.torch.private import is_forward_mode, is_transformed, pytr
 from cubind._base.arrays import snapshot
 from cubind._base.errors import InvalidArgument, Unsupported
 from cubind._base.spec import Array
-from cubind._calls.watching import Launch
 
 
 def may_differentiate(leaves: Sequence[Any]) -> bool:
@@ -39,9 +38,9 @@ def with_gradient(
 
 
 def repeater(
-    launch: Launch, output_count: int, saved: Sequence[int], backward: Callable[..., Any]
+    launcher: Any, output_count: int, saved: Sequence[int], backward: Callable[..., Any]
 ) -> Callable[..., tuple[Array, ...]]:
-    repeat = (launch.launcher.run, output_count, saved, backward)
+    repeat = (launcher.run, output_count, saved, backward)
     return functools.partial(quick_apply(_Repeated), repeat)
 
 

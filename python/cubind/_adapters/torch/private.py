@@ -29,7 +29,7 @@ def is_forward_mode() -> bool:
 
 def quick_apply(function: Any) -> Callable[..., Any]:
     """`apply` of an autograd Function, without the Python that serves torch.func."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return, misc]
+    return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return]
 
 
 def makes_tracers() -> bool:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -57,7 +57,7 @@ def in_cubind(shape: Shape, config: Config | None = None) -> Attend:
     )
 
 
-def _flat(attend: Attend) -> Attend:
+def _flat(attend: Callable[..., Any]) -> Attend:
     return lambda q, k, v: attend(q.squeeze(0), k.squeeze(0), v.squeeze(0)).unsqueeze(0)
 
 
@@ -70,16 +70,17 @@ def varlen(shape: Shape) -> Attend:
     need_gpu(device() == "cuda")
     offsets, longest = torch.from_numpy(shape.offsets()).cuda(), int(np.diff(shape.offsets()).max())
     window = (-1, 0 if shape.causal else -1)
-    return _flat(lambda *qkv: varlen_attn(*qkv, offsets, offsets, longest, longest, window_size=window))
+    return _flat(lambda q, k, v: varlen_attn(q, k, v, offsets, offsets, longest, longest, window_size=window))
 
 
 def sdpa(shape: Shape, backend: str) -> Attend:
     need_gpu(device() == "cuda" or backend == "MATH")
 
     def attend(*qkv: torch.Tensor) -> torch.Tensor:
+        q, k, v = (x.transpose(1, 2) for x in qkv)
         with sdpa_kernel(getattr(SDPBackend, backend)):
             return torch.nn.functional.scaled_dot_product_attention(
-                *(x.transpose(1, 2) for x in qkv), is_causal=shape.causal, enable_gqa=shape.heads != shape.kv_heads
+                q, k, v, is_causal=shape.causal, enable_gqa=shape.heads != shape.kv_heads
             ).transpose(1, 2)
 
     return attend

@@ -67,7 +67,8 @@ def _heads_first(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, ma
     """Its result has the tokens first in memory, as the layer will read it."""
     if query.stride(1) <= query.stride(2) and not torch.compiler.is_compiling():
         return attention(query, key, value, mask, layout="bhsd", **options)  # That lies as the query does.
-    return attention(*(x.transpose(1, 2) for x in (query, key, value)), mask, **options).transpose(1, 2)
+    query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+    return attention(query, key, value, mask, **options).transpose(1, 2)
 
 
 def _rules(

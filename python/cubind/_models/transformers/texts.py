@@ -44,7 +44,7 @@ def attend_by_text(
         refuse("a block_mask in padded cross-attention with a sliding window", "return None for that layer")
     options.pop("kv_lengths", None)
     ids = options.pop("segment_ids", None)
-    out = query.new_zeros(*query.shape[:3], value.shape[3])
+    out = query.new_zeros(len(query), query.shape[2], query.shape[1], value.shape[3]).transpose(1, 2)
     for text, mask in parts:
         rows, queries, keys = text.rows, _slice(text.queries), _slice(text.keys)
         own = dict(options)
