@@ -5,7 +5,8 @@
 namespace cubind::python {
 namespace {
 
-constexpr size_t kMaxLaunchers = 512;
+/// Another costs some microseconds, and a run of new sizes is quicker if all of them stay in the L2 cache.
+constexpr size_t kMaxLaunchers = 64;
 /// In a key, where an input has no strides of its own.
 constexpr int64_t kDense = -1;
 
