@@ -19,9 +19,6 @@ from cubind._tools.timer import Replay
 
 Attend: TypeAlias = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
-_CALLS = 3
-"""In one graph, so that its own launch is lost among them."""
-
 
 def device() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
@@ -37,12 +34,13 @@ def tensors(shape: Shape) -> list[torch.Tensor]:
 def replay(attend: Attend, shape: Shape, work: str) -> Replay:
     """`work` is "forward", "backward", or "training" for both."""
     *qkv, cotangent = tensors(shape)
+    calls = 3 if shape.flops(False) < 1e12 else 1  # The launch of the graph must be lost among them.
     if work == "forward":
-        return torch_replay(attend, [qkv] * _CALLS)
+        return torch_replay(attend, [qkv] * calls)
     if work == "backward":
         return one_pass(attend, [tensors(shape)], backward=True)
     leaves = [x.detach().requires_grad_() for x in qkv]
-    return torch_replay(lambda *each: torch.autograd.grad(attend(*each), each, cotangent), [leaves] * _CALLS)
+    return torch_replay(lambda *each: torch.autograd.grad(attend(*each), each, cotangent), [leaves] * calls)
 
 
 def in_cubind(shape: Shape, config: Config | None = None) -> Attend:

@@ -36,7 +36,7 @@ def cases(options: Options) -> Iterator[Case]:
     yield Case("quantize-with-two-outputs", [quantize, *adders[1:]], rounds=15, on_host=True)
     for work in ("repeated", "needing-a-gradient", "and-its-gradient", "at-a-new-length"):
         rivals = [Contestant(who, functools.partial(_attention, who, work), ours=who == OURS) for who in (OURS, "SDPA")]
-        # At a new length SDPA builds a graph of cuDNN's, which takes a good part of a second.
+        # For each new length SDPA would build a graph of cuDNN's, which is no launch to compare with.
         yield Case(f"attention-{work}", rivals[: 1 if work == "at-a-new-length" else 2], rounds=9, on_host=True)
 
 
