@@ -122,7 +122,7 @@ class Chooser {
     config.split_columns = knob("backward_split_columns", 1) != 0;
     config.loader_registers = 40;
     const bool dq_lags = block_ == 128 && config.dq_path != DqPath::kSeparatePass;
-    config.key_slots = 1 + knob("backward_chain_columns", 0);
+    config.key_slots = 1 + knob("backward_chain_columns", dq_lags ? 1 : 0);
     require(config.key_slots == 1 || dq_lags, "backward_chain_columns", "that needs blocks of 128 and atomic sums of dq");
     int64_t fixed_bytes = 2 * tile_bytes(block_) + (config.key_slots - 1) * 32 * kKib;
     if (config.dq_path != DqPath::kSeparatePass) fixed_bytes += int64_t{2} * config.warpgroups * block_ * config.tile_q;
@@ -157,7 +157,8 @@ class Chooser {
     ShortConfig config;
     config.warpgroups = dim_ == 64 && has_at_most(64) ? 1 : 2;
     config.key_tiles = has_at_most(128) ? 1 : 2;
-    config.key_slots = dim_ == 64 ? config.warpgroups * (3 - config.key_tiles) + config.key_tiles - 1 : 2;
+    // As many as leave room for three stages, or for two at dim 128.
+    config.key_slots = dim_ > 64 ? 2 : (config.key_tiles == 2 ? 3 : 2 * config.warpgroups);
     config.loader_registers = 40;
     const int64_t own_keys = int64_t{64} * config.key_tiles;
     const int64_t d_scores_bytes = config.warpgroups * own_keys * 128;
@@ -246,7 +247,7 @@ std::vector<Knob> sm90_knobs() {
           {"backward_dq", {0, 1, 2}},
           {"backward_stages", {2, 3, 4, 5}},
           {"backward_split_columns", {0, 1}},
-          {"x_ahead", {0, 1, 2, 3}},
+          {"x_v", {0, 1, 2, 3, 4, 5, 6, 7}},
           {"backward_chain_columns", {0, 1}},
           {"backward_short", {0, 1}},
           {"dq_stages", {2, 3, 4, 5, 6, 7, 8}},

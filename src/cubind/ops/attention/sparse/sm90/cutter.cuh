@@ -3,7 +3,7 @@
 // Items that are fewer than the pipelines, or all alike, end in a wave that fills only part of the card. The lists of
 // that wave are laid end to end, and each pipeline gets an equal share (stream-K). Taken longest first, the two pieces
 // of a share meet again. But the columns of a head then read its queries at different times. So where those outgrow L2,
-// lists that are alike are all cut at the same places.
+// all the lists are cut into the same number of pieces.
 //
 // Any other items even each other out, and only those that would outlast the rest are cut.
 #pragma once
@@ -46,9 +46,15 @@ class Cutter {
     if (lane_index() == 0) atomicMax(&highest_cost, own_highest);
     const Scan<int64_t> wave = scan_block(own_wave_cost);
     const bool are_alike = int64_t{highest_cost} * items <= total_ + total_ / 16;
-    if (are_alike && items - last_wave > pieces.columns_in_l2) {
+    const bool outgrows_l2 = items - last_wave > pieces.columns_in_l2;
+    const int64_t fair_share = total_ / pieces.pipelines;
+    if (are_alike && outgrows_l2) {
       first_cut_ = last_wave;
       longest_ = best_length(highest_cost, items - last_wave, pieces);
+    } else if (last_wave == 0 && outgrows_l2 && fair_share >= 16 * kLeastGain &&
+               highest_cost <= fair_share * (pieces.slots / items)) {
+      longest_ = kShortestPiece;
+      most_pieces_ = pieces.slots / items;
     } else if (are_alike || last_wave == 0) {
       // Each border between two shares makes at most two pieces.
       const int shares = min(pieces.pipelines, pieces.slots / 2);
@@ -57,7 +63,7 @@ class Cutter {
       first_shared_ = last_wave;
       share_ = share;
       own_offset_ = wave.before % share;
-    } else {
+    } else if (highest_cost > fair_share + kLeastGain) {
       // An item above this length has fewer than 2 * cost / longest pieces, so all of them fit the slots.
       longest_ = min(max(2 * total_ / pieces.slots + 1, int64_t{kShortestPiece}), int64_t{longest_});
     }
@@ -76,7 +82,7 @@ class Cutter {
         cut = {cost, share_, offset, max(1, ceil_div(offset + cost, share_))};
         offset = (offset + cost) % share_;
       } else if (item >= first_cut_ && cost > longest_) {
-        cut.pieces = ceil_div(cost, longest_);
+        cut.pieces = min(ceil_div(cost, longest_), most_pieces_);
         cut.length = ceil_div(cost, cut.pieces);
       }
       visit(item, cut);
@@ -111,6 +117,7 @@ class Cutter {
   int share_ = 0;
   int own_offset_ = 0;
   int longest_ = 0x7FFFFFFF;
+  int most_pieces_ = 0x7FFFFFFF;
 };
 
 }  // namespace cubind::attention

@@ -34,7 +34,14 @@ class ShortMath {
       }
       key_slot_ = smem_.key_ring.take(keys_at);
       if constexpr (kWarpgroups == 2) keys_at.advance();
-      for_each_tile(params_, kv_head, [&](int head, int first) { take_step(head, first); });
+      for_each_tile(params_, kv_head, [&](int head, int first) {
+        // The rest of d_scores is then from the tile before, and gives rows of dq that are dropped.
+        if (first > 0 && params_.q_len - first <= kFewQueries) {
+          take_step<kFewQueries>(head, first);
+        } else {
+          take_step<kTileQ>(head, first);
+        }
+      });
       smem_.key_ring.release(key_slot_);
 #pragma unroll
       for (int own = 0; own < kKeyTiles; ++own) {
@@ -52,21 +59,23 @@ class ShortMath {
   }
   __device__ __forceinline__ int barrier() const { return threadIdx.x / kWarpgroupThreads; }
 
+  template <int kQueries>
   __device__ __forceinline__ void take_step(int head, int first) {
     const uint32_t parity = at_.parity;
     const uint32_t slot = smem_.ring.take(at_);
     smem_.has_statistics[slot].wait(parity);
-    // The rest of d_scores is then from the tile before, and gives rows of dq that are dropped.
-    if (first > 0 && params_.q_len - first <= kFewQueries) {
-      add_dk_and_dv<kFewQueries>(slot, first);
-    } else {
-      add_dk_and_dv<kTileQ>(slot, first);
-    }
+    add_dk_and_dv<kQueries>(slot, first);
+    constexpr bool kEager = (Config::v & 1) && kDim == 64;
+    if (!kEager) await_products<0>(dk_[kKeyTiles - 1], dv_[kKeyTiles - 1]);
     const ProxyFence fence;
-    smem_.ring.release(slot, fence);
+    if (!kEager) smem_.ring.release(slot, fence);
     sync_named(barrier(), kWarpgroupThreads, fence);
     float dq[kKeyWidth / 2];
     start_product<Element, kOwnKeys, false>(dq, columns_of(smem_.d_scores[warpgroup_]), columns_of(smem_.k[key_slot_]));
+    if (kEager) {
+      await_products<1>(dk_[kKeyTiles - 1], dv_[kKeyTiles - 1]);
+      smem_.ring.release(slot, fence);
+    }
     await_products<0>(dq);
     if (join_dq(dq)) {
 #pragma unroll
@@ -82,29 +91,36 @@ class ShortMath {
   /// Also leaves the scores' gradients in shared memory.
   template <int kQueries>
   __device__ __forceinline__ void add_dk_and_dv(uint32_t slot, int first) {
+    const auto pair_in = [&](const float (&row)[kTileQ], int group) { return &row[8 * group + fragment_column()]; };
 #pragma unroll
     for (int own = 0; own < kKeyTiles; ++own) {
+      // Shared memory answers slowly while products run.
+      float2 held_lse[kQueries / 8];
+#pragma unroll
+      for (int i = 0; i < kQueries / 8; ++i) if (Config::v & 2) held_lse[i] = load_afresh(pair_in(smem_.lse[slot], i));
       float scores[kQueries / 2];
       float d_weights[kQueries / 2];
+      const auto start_d_weights = [&] {
+        start_at_minus_delta(params_, d_weights, [&](int group) { return pair_in(smem_.minus_delta[slot], group); });
+      };
+      if ((Config::v & 4) && own == 0) start_d_weights();
       start_product<Element, kKeyWidth, false>(scores, rows_of(smem_.k[key_slot_], own * kFragmentRows),
                                                rows_of(smem_.q[slot]));
       // That frees the registers which the tile before multiplies.
       if (own > 0) await_products<1>(dk_[0], dv_[0]);
-      start_product<Element, kValueWidth, false>(d_weights, rows_of(smem_.v[key_slot_], own * kFragmentRows),
+      if ((Config::v & 4) && own > 0) start_d_weights();
+      start_product<Element, kValueWidth, (Config::v & 4) != 0>(d_weights, rows_of(smem_.v[key_slot_], own * kFragmentRows),
                                                  rows_of(smem_.d_out[slot]));
       await_products<1>(scores);
       params_.rule.score(scores);
       if (const KeyBlockPlace place = place_of_tile(own); kAlwaysHides || place.pad > 0) {
         hide_queries<kFragmentRows>(params_, place, 0, first, scores);
       }
-      const auto pair_in = [&](const float (&row)[kTileQ], int i) {
-        return *reinterpret_cast<const float2*>(&row[i / 2 * 8 + fragment_column()]);
-      };
       // `scores` goes on as the slope of each weight by its score.
       uint32_t weights[kQueries / 4];
 #pragma unroll
       for (int i = 0; i < kQueries / 4; ++i) {
-        const float2 lse = pair_in(smem_.lse[slot], i);
+        const float2 lse = Config::v & 2 ? held_lse[i / 2] : *reinterpret_cast<const float2*>(pair_in(smem_.lse[slot], i / 2));
         const float left = fast_exp2(fmaf(scores[2 * i], params_.rule.exp2_scale, -lse.x));
         const float right = fast_exp2(fmaf(scores[2 * i + 1], params_.rule.exp2_scale, -lse.y));
         if (kHasSlope) weights[i] = Element::pack(left, right);
@@ -117,7 +133,7 @@ class ShortMath {
       uint32_t d_scores[kQueries / 4];
 #pragma unroll
       for (int i = 0; i < kQueries / 4; ++i) {
-        const float2 start = pair_in(smem_.minus_delta[slot], i);
+        const float2 start = Config::v & 4 ? float2{-0.f, -0.f} : *reinterpret_cast<const float2*>(pair_in(smem_.minus_delta[slot], i / 2));
         if (!kHasSlope) weights[i] = Element::pack(scores[2 * i], scores[2 * i + 1]);
         d_scores[i] = Element::pack(scores[2 * i] * (d_weights[2 * i] + start.x),
                                     scores[2 * i + 1] * (d_weights[2 * i + 1] + start.y));
@@ -128,7 +144,6 @@ class ShortMath {
       store_fragment(smem_.d_scores[warpgroup_], own * kFragmentRows, 0, d_scores);
       start_product<Element, kQueries, true>(dk_[own], d_scores, columns_of(smem_.q[slot]));
     }
-    await_products<0>(dk_[kKeyTiles - 1], dv_[kKeyTiles - 1]);
   }
 
   /// True in the warpgroup that then has the whole sum.

@@ -75,10 +75,6 @@ __device__ __forceinline__ void load_heads(const Params& params, const TensorMap
   RingPosition<kStages> at;
   for_each_kv_head(params, pipeline, [&](int batch, int kv_head) {
     const int keys = keys_of(params, batch);
-    const uint32_t next = batch * params.kv_heads + kv_head + pipeline_count();
-    const int next_batch = next / params.kv_heads;
-    const int next_kv_head = next % params.kv_heads;
-    const bool looks_ahead = next_batch < params.batch;
     const auto send_keys = [&](int warpgroup) {
       smem.key_ring.wait_until_free(keys_at);
       OperandBarrier& done = smem.key_ring.filled(keys_at.slot);
@@ -92,16 +88,6 @@ __device__ __forceinline__ void load_heads(const Params& params, const TensorMap
                   tile, pad_of(keys, tile));
       }
       keys_at.advance();
-      if (!(Config::ahead & 1) || !looks_ahead) return;
-#pragma unroll 1
-      for (int tile = warpgroup * kKeyTiles; tile < (warpgroup + 1) * kKeyTiles; ++tile) {
-#pragma unroll
-        for (int column = 0; column < kDim; column += kPanelColumns) {
-          const int pad = pad_of(params.kv_len, tile);
-          prefetch_box(maps.k, column, -pad, tile, next_kv_head, params.entry_of(params.k, next_batch));
-          prefetch_box(maps.v, column, -pad, tile, next_kv_head, params.entry_of(params.v, next_batch));
-        }
-      }
     };
     for_each_tile(params, kv_head, [&](int head, int first) {
       smem.ring.wait_until_free(at);
@@ -111,15 +97,6 @@ __device__ __forceinline__ void load_heads(const Params& params, const TensorMap
       load_queries(smem.d_out[at.slot], maps.d_out, done, params.entry_of(params.d_out, batch), head, first);
       load_queries(smem.q[at.slot], maps.q, done, params.entry_of(params.q, batch), head, first);
       at.advance();
-      if ((Config::ahead & 2) && looks_ahead && params.group * params.q_len <= 256) {
-        const int next_head = head + (next_kv_head - kv_head) * params.group;
-#pragma unroll
-        for (int column = 0; column < kDim; column += kPanelColumns) {
-          prefetch_box(out_map, column, first, next_head, params.entry_of(params.out, next_batch));
-          prefetch_box(maps.d_out, column, first, next_head, params.entry_of(params.d_out, next_batch));
-          prefetch_box(maps.q, column, first, next_head, params.entry_of(params.q, next_batch));
-        }
-      }
       if (first > 0 || head > kv_head * params.group) return;
 #pragma unroll 1
       for (int warpgroup = 0; warpgroup < kWarpgroups; ++warpgroup) send_keys(warpgroup);
