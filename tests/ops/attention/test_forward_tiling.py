@@ -67,9 +67,11 @@ def test_few_queries_over_many_keys_with_random_options(seed):
 @pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(8))
 def test_many_short_sequences_with_random_options(seed):
-    length, dim = [(49, 32), (197, 64), (64, 128), (290, 40)][seed % 4]
-    sizes = {"batch": 48, "heads": (12, 12), "q_len": length, "kv_len": length, "dim": dim}
-    check(random_case(seed, block_size=None, **sizes), backward=False)
+    batch, length, dim = [(96, 49, 32), (16, 197, 64), (32, 100, 64), (12, 290, 40)][seed % 4]
+    sizes = {"batch": batch, "heads": (12, 12), "q_len": length, "kv_len": length, "dim": dim}
+    # With few rules, dim 64 has tilings of its own.
+    rules = {} if seed < 4 else {"segments": None, "window": None, "kv_lengths": False, "causal": seed % 2 == 1}
+    check(random_case(seed, block_size=None, **sizes, **rules), backward=False)
 
 
 @pytest.mark.gpu

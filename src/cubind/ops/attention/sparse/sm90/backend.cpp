@@ -104,8 +104,12 @@ class Sm90Planner final : public Planner {
         .set(gradients->dk, plan().buffer("dk"))
         .set(gradients->dv, plan().buffer("dv"));
     launch("sm90/short", "backward_short", min(ceil_div(batch() * p.kv_heads, config.pipelines()), Expr::sm_count()),
-           config.threads(), {tensor_maps(64, 64), tensor_map("out", p.heads, p.q_len, 64, false), params(), gradients});
-    configure_last(config, Constants("Config").set("key_tiles", config.key_tiles).set("key_slots", config.key_slots).set("v", p.call.knob("x_v", 0)));
+           config.threads(),
+           {tensor_maps(64, 64), tensor_map("out", p.heads, p.q_len, 64, false), params(), gradients});
+    configure_last(config, Constants("Config")
+                               .set("key_tiles", config.key_tiles)
+                               .set("key_slots", config.key_slots)
+                               .set("v", p.call.knob("x_v", 0)));
     if (plan().find("d_sinks") != nullptr) {
       const Argument statistics = add_statistics();
       prepare_rows(statistics, nullptr);
@@ -155,9 +159,10 @@ class Sm90Planner final : public Planner {
         .set(gradients->dq_sums, plan().find("dq_sums"))
         .set(gradients->pieces, pieces);
     const bool is_fused = config_.dim > 128 && keys.chunk == 0;
-    launch_persistent(is_fused ? "wide/fused" : "dkv", is_fused ? "fused_backward_keys" : "backward_keys", keys,
-                      Constants("Config").set("tile_q", keys.tile_q).set("dq_path", keys.dq_path).set("key_slots", keys.key_slots), keys.tile_q, queue,
-                      {columns, statistics, gradients});
+    launch_persistent(
+        is_fused ? "wide/fused" : "dkv", is_fused ? "fused_backward_keys" : "backward_keys", keys,
+        Constants("Config").set("tile_q", keys.tile_q).set("dq_path", keys.dq_path).set("key_slots", keys.key_slots),
+        keys.tile_q, queue, {columns, statistics, gradients});
     if (slots.is(0)) return {};
     return {params(), queue.argument, gradients};
   }

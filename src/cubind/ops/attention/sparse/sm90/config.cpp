@@ -73,8 +73,7 @@ class Chooser {
     // The loader gets what the sums of v leave.
     const int64_t v_dim = problem_.v_dim.evaluate({});
     const int roomy_loader = v_dim <= 128 ? 56 : 40;
-    share_registers(config, "forward_q_in_registers", math_warpgroups < 3 && dim_ <= 128,
-                    roomy_loader);
+    share_registers(config, "forward_q_in_registers", math_warpgroups < 3 && dim_ <= 128, roomy_loader);
     require(!config.queries_in_registers || dim_ <= 128, "forward_q_in_registers", "q fits them only up to dim 128");
     config.ping_pong = knob("forward_take_turns", 1) != 0 && config.warpgroups > 1 && tiling_.pipelines == 1;
     // Unless q is in registers, a chain needs a second tile of it, which must not crowd out the keys.
@@ -119,7 +118,8 @@ class Chooser {
     config.loader_registers = 40;
     const bool dq_lags = block_ == 128 && config.dq_path != DqPath::kSeparatePass;
     config.key_slots = 1 + knob("backward_chain_columns", dq_lags ? 1 : 0);
-    require(config.key_slots == 1 || dq_lags, "backward_chain_columns", "that needs blocks of 128 and atomic sums of dq");
+    require(config.key_slots == 1 || dq_lags, "backward_chain_columns",
+            "that needs blocks of 128 and atomic sums of dq");
     int64_t fixed_bytes = 2 * tile_bytes(block_) + (config.key_slots - 1) * 32 * kKib;
     if (config.dq_path != DqPath::kSeparatePass) fixed_bytes += int64_t{2} * config.warpgroups * block_ * config.tile_q;
     if (config.dq_path == DqPath::kThroughSmem) fixed_bytes += 16 * kKib * config.warpgroups;

@@ -124,7 +124,8 @@ class Tiler {
     t_.warpgroups = knob("forward_warpgroups", usual_warpgroups());
     require(!p_.has_mask() || t_.warpgroups == p_.block_size / 64, "forward_warpgroups",
             concat("a mask with blocks of ", p_.block_size, " needs ", p_.block_size / 64));
-    require(t_.warpgroups < 3 || dim_ == 64, "forward_warpgroups", "more than two have registers enough only for dim 64");
+    require(t_.warpgroups < 3 || dim_ == 64, "forward_warpgroups",
+            "more than two have registers enough only for dim 64");
     t_.pipelines = knob("forward_pipelines", usual_pipelines());
     const int in_block = t_.warpgroups * t_.pipelines;
     const int most = dim_ == 64 ? 4 : 2;
@@ -145,7 +146,8 @@ class Tiler {
     t_.step_keys = knob("forward_step_keys", usual);
     t_.block = p_.has_mask() ? p_.block_size : t_.step_keys;
     require(t_.step_keys % t_.block == 0, "forward_step_keys", concat("a step takes whole blocks of ", t_.block));
-    require(!only_64 || t_.step_keys == 64, "forward_step_keys", lacks_smem ? "past dim 128 shared memory allows only 64" : "four warpgroups have registers only for 64");
+    require(!only_64 || t_.step_keys == 64, "forward_step_keys",
+            lacks_smem ? "past dim 128 shared memory allows only 64" : "four warpgroups have registers only for 64");
   }
 
   [[nodiscard]] Expr longest_steps() const {
