@@ -100,6 +100,10 @@ LISTS = "sort_entries scan_counts"
 RULES = "find_runs find_spans sum_d_sinks"
 OFFSETS = "order_offsets find_spans"
 BAND = {"window": (127, 0), "kv_lengths": True}
+DECODING = {"heads": (12, 1), "q_len": 3, "kv_len": 2000, "causal": "bottom_right", "sinks": True, "backward": False}
+BY_LISTS = {"block_size": 64, "mask_heads": 1, "wild": True}
+# Scores so far apart that later steps outgrow the softmax's reference.
+PEAKED = {"kv_len": 400, "scale": 2.0, "softcap": None, "backward": False}
 FORWARD_AND_KEYS = "forward schedule_columns prepare_rows backward_keys"
 PORTABLE = "portable_forward prepare_rows portable_backward_keys round_dq"
 MANY_GROUPS = np.arange(-1, 39, dtype=np.int32) % 4
@@ -125,7 +129,7 @@ CASES = [
         config={"splits": 2, "cluster": 2},
     ),
     tuned("projection", HOPPER, "widen project", projections),
-    tuned("dense_attention", HOPPER, f"{FORWARD_AND_KEYS} round_dq", attention, seed=0, dim=128, causal="top_left"),
+    tuned("dense_attention", HOPPER, f"start_queue {FORWARD_AND_KEYS} round_dq", attention, seed=0, dim=128, causal="top_left"),
     tuned(
         "sparse_attention",
         HOPPER,
@@ -150,6 +154,9 @@ CASES = [
     tuned("wide_attention", HOPPER, "forward", attention, seed=3, dim=256, backward=False),
     tuned("band", HOPPER, "forward_band", attention, seed=4, dim=64, heads=(8, 1), backward=False, **BAND),
     tuned("band_in_sequences", HOPPER, f"{OFFSETS} forward_band", sequences, seed=2, backward=False, window=(64, 64)),
+    tuned("split_keys", HOPPER, "forward merge_splits", attention, seed=6, dim=128, sm_count=6, **DECODING),
+    tuned("split_lists", HOPPER, "forward merge_splits", attention, seed=7, dim=64, sm_count=6, **DECODING, **BY_LISTS),
+    tuned("idle_rows", HOPPER, "start_queue forward", attention, seed=8, dim=40, q_len=450, **PEAKED),
     tuned("paged_in_clusters", HOPPER, "attend_split", paged, config={"splits": 2}),
     tuned("paged_alone", ARCHS, "attend_split", paged, config={"splits": 1}),
     tuned("paged_stream_k", ARCHS, "attend_stream_k merge_stream_k", paged, config={"splits": 0}),
