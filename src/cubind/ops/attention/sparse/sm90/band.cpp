@@ -40,9 +40,10 @@ std::optional<BandConfig> fitting_config(const Problem& problem) {
   // As many as have registers for their scores.
   config.warpgroups = static_cast<int>(call.knob("x_groups", config.step_keys <= 144 ? 4 : (config.step_keys <= 192 ? 3 : 2)));
   config.heads = static_cast<int>(std::gcd(group, config.warpgroups % 2 == 0 ? 8 : 4));
+  config.turns = static_cast<int>(call.knob("x_rounds", 3)) % 3;
   config.stages = 2;
   config.loader_registers = 32;
-  if (!fit_task(config, static_cast<int>(call.knob("x_rounds", 2))) && !fit_task(config, 1)) return std::nullopt;
+  if (!fit_task(config, 2) && !fit_task(config, 1)) return std::nullopt;
   return config;
 }
 
@@ -55,6 +56,7 @@ Constants BandConfig::constants() const {
       .set("step_heads", step_heads)
       .set("step_keys", step_keys)
       .set("shared_end", shared_end)
+      .set("turns", turns)
       .set("box_keys", box_keys())
       .set("query_stages", query_stages);
 }

@@ -16,6 +16,8 @@ class BandMath {
       : params_(params), out_(out), lse_(lse), smem_(smem), warpgroup_(warpgroup) {}
 
   __device__ __forceinline__ void run() {
+    find_corners();
+    if (Config::turns != 0 && warpgroup_ == kWarpgroups - 1) end_turn();
     for (RingPosition<kStages> at;;) {
       const uint32_t slot = smem_.ring.take(at);
       const int steps = uniform(smem_.tasks[slot].steps);
@@ -28,6 +30,7 @@ class BandMath {
       }
       smem_.ring.release(slot, fence_);
     }
+    if (Config::turns != 0 && warpgroup_ == 0) wait_turn();
     if (lane_index() == 0) wait_for_bulk_reads();
   }
 
@@ -47,11 +50,26 @@ class BandMath {
   static __device__ __forceinline__ int own_token() { return fragment_row() % kStepTokens; }
 
   /// Where only the window hides anything, it hides the same two corners in every step.
-  __device__ __forceinline__ void hide_corners(float* scores) const {
+  __device__ __forceinline__ void find_corners() {
     const int width = params_.rule.left + params_.rule.right + 1;
-    hide_scores<kStepTokens, false>(scores, own_token(), {}, [](int row) { return Span{row, 0}; });
-    hide_scores<kStepKeys - kSharedEnd>(scores + kSharedEnd / 2, own_token(), {},
-                                        [&](int row) { return Span{0, row + width - kSharedEnd}; });
+    // Without the shuffle, ptxas would find them again in each step.
+    const auto keep = [](uint32_t bits) { return __shfl_sync(kWholeWarp, bits, lane_index()); };
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      first_corner_.of_row[half] = keep(bits_before(own_token() + 8 * half));
+      last_corner_.of_row[half] = keep(~bits_before(own_token() + 8 * half + width - kSharedEnd));
+    }
+  }
+
+  __device__ __forceinline__ void hide_corners(float* scores) const {
+    const auto all = [](int /*row*/) { return Span{}; };
+    hide_scores<kStepTokens, false>(scores, 0, first_corner_, all);
+    hide_scores<kStepKeys - kSharedEnd, false>(scores + kSharedEnd / 2, 0, last_corner_, all);
+  }
+
+  __device__ __forceinline__ void wait_turn() const { wait_for_turn(2 + warpgroup_, 2 * kWarpgroupThreads); }
+  __device__ __forceinline__ void end_turn() const {
+    pass_turn(warpgroup_ == kWarpgroups - 1 ? 2 : 3 + warpgroup_, 2 * kWarpgroupThreads);
   }
 
   /// For the columns from kFirst on, which it takes 128 at a time.
@@ -94,8 +112,10 @@ class BandMath {
     const int first_key = task.first_key + ahead;
     const bool is_inside = !params_.has_segments && uniform(first_key >= 0 && first_key + kStepKeys <= task.keys);
     float scores[kStepKeys / 2];
+    if constexpr (Config::turns == 1) wait_turn();
     start_scores(scores, tile, smem_.k[slot], ahead);
     await_products<0>(scores);
+    if constexpr (Config::turns == 1) end_turn();
     release_results();
     leaving_ = query_slot;
     params_.rule.score(scores);
@@ -106,7 +126,15 @@ class BandMath {
     }
     Softmax softmax;
     softmax.follow(scores, params_.rule.exp2_scale);
+    if constexpr (Config::turns == 2) {
+      wait_turn();
+      pin(scores);
+    }
     softmax.weigh(scores, params_.rule.exp2_scale);
+    if constexpr (Config::turns == 2) {
+      keep_before_wait(scores[kStepKeys / 2 - 16]);
+      end_turn();
+    }
     uint32_t weights[kStepKeys / 4];
     pack_fragment<Element>(weights, scores);
     float sums[kValueWidth / 2];
@@ -141,6 +169,7 @@ class BandMath {
   int warpgroup_;
   RingPosition<kQueryStages> query_at_;
   ProxyFence fence_;  ///< Follows the last write to a tile. Another would wait for the store of lse.
+  ScoreBits first_corner_, last_corner_;
   int leaving_ = -1;  ///< The slot of the results that are being stored.
 };
 
