@@ -74,4 +74,6 @@ def band_case(seed, **fixed):
     dim, v_dim = [(64, 64), (64, 64), (32, 32), (40, 64), (64, 8)][seed % 5]
     heads = [(8, 1), (2, 2), (4, 2), (3, 1), (8, 2), (12, 1)][seed % 6]
     window = [(127, 0), (128, 0), (64, 64), (0, 0), (30, 2), (5, 70), (192, 0)][rng.integers(7)]
-    return random_case(seed, **{"block_size": None, "dim": dim, "v_dim": v_dim, "heads": heads, "window": window} | fixed)
+    return random_case(
+        seed, **{"block_size": None, "dim": dim, "v_dim": v_dim, "heads": heads, "window": window} | fixed
+    )

@@ -77,8 +77,8 @@ class BandMath {
   __device__ __forceinline__ void hide(float* scores, const BandTask& task, int ahead) const {
     constexpr int kColumns = kStepKeys - kFirst < 128 ? kStepKeys - kFirst : 128;
     const TileOrigin tile = {task.first_query + ahead, task.first_key + ahead + kFirst, params_.rule.left - kFirst};
-    const ScoreBits across = across_segments<kColumns>(params_, own_token(), query_side(params_, task.batch, tile.query),
-                                                       key_side(params_, task.batch, tile.key));
+    const ScoreBits across = across_segments<kColumns>(
+        params_, own_token(), query_side(params_, task.batch, tile.query), key_side(params_, task.batch, tile.key));
     hide_scores<kColumns>(scores + kFirst / 2, own_token(), across, [&](int row) {
       const Span visible = params_.rule.visible_keys<kColumns>(tile, row);
       return Span{max(visible.begin, -tile.key), min(visible.end, task.keys - tile.key)};
@@ -92,7 +92,7 @@ class BandMath {
   static __device__ __forceinline__ void start_scores(float* scores, const StepTile& q, const HeadTile<kHeldKeys>& k,
                                                       int ahead) {
     constexpr int kColumns = kStepKeys - kFirst == 144 ? 64 : kStepKeys - kFirst;
-    start_product<Element, kKeyWidth, false>(reinterpret_cast<float(&)[kColumns / 2]>(scores[kFirst / 2]), rows_of(q),
+    start_product<Element, kKeyWidth, false>(reinterpret_cast<float (&)[kColumns / 2]>(scores[kFirst / 2]), rows_of(q),
                                              rows_of(k, ahead + kFirst));
     if constexpr (kFirst + kColumns < kStepKeys) start_scores<kFirst + kColumns>(scores, q, k, ahead);
   }
@@ -144,7 +144,8 @@ class BandMath {
     const int warp_row = threadIdx.x / 32 % 4 * 16;
     const int head = task.first_head + heads_before(step) + warp_row / kStepTokens;
     const int warp_token = task.first_query + ahead + warp_row % kStepTokens;
-    const float sink = params_.has_sinks ? __ldg(params_.data_of(params_.sinks, batch, params_.heads) + head) : -infinity();
+    const float sink =
+        params_.has_sinks ? __ldg(params_.data_of(params_.sinks, batch, params_.heads) + head) : -infinity();
     const Normalizer rows[2] = {normalizer(softmax.weight(0), params_.has_sinks, sink),
                                 normalizer(softmax.weight(1), params_.has_sinks, sink)};
     await_products<0>(sums);
@@ -158,7 +159,8 @@ class BandMath {
     store_box(out_, tile.at(0, warp_row), 0, warp_token, head, batch, fence_);
     const int token = warp_token + lane_index() / 4 + 8 * (lane_index() % 2);
     if (token < params_.q_len && lane_index() % 4 < 2) {
-      lse_[int64_t{batch * params_.heads + head} * params_.q_len + token] = lane_index() % 2 == 0 ? rows[0].lse : rows[1].lse;
+      lse_[int64_t{batch * params_.heads + head} * params_.q_len + token] =
+          lane_index() % 2 == 0 ? rows[0].lse : rows[1].lse;
     }
   }
 

@@ -48,12 +48,9 @@ __device__ __forceinline__ BandTask band_task(const Params& params, uint32_t ite
   if (batch >= params.batch) return {};
   const int first_query = item / head_parts % tiles * Config::tokens;
   const int keys = keys_of(params, batch);
-  return {batch,
-          static_cast<int>(item % head_parts * Config::heads),
-          first_query,
-          first_query + diagonal_shift(params, keys) - params.rule.left,
-          keys,
-          ceil_div(min(Config::tokens, params.q_len - first_query), kStepTokens) * kHeadSteps};
+  return {batch,       static_cast<int>(item % head_parts * Config::heads),
+          first_query, first_query + diagonal_shift(params, keys) - params.rule.left,
+          keys,        ceil_div(min(Config::tokens, params.q_len - first_query), kStepTokens) * kHeadSteps};
 }
 
 /// One thread does it all. Tasks cost the same, so they are dealt to the blocks in turn.
@@ -83,7 +80,8 @@ __device__ __forceinline__ void load_band(const Params& params, const TensorMaps
         Barrier& done = smem.query_rings[warpgroup].filled(query_at.slot);
         done.arrive_expecting(sizeof(StepTile));
         load_queries(smem.q[warpgroup][query_at.slot], maps.q, done, params.entry_of(params.q, task.batch),
-                     task.first_head + heads_before(round + warpgroup), task.first_query + tokens_before(round + warpgroup));
+                     task.first_head + heads_before(round + warpgroup),
+                     task.first_query + tokens_before(round + warpgroup));
       }
     }
   }
