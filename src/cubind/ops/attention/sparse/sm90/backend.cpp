@@ -104,8 +104,12 @@ class Sm90Planner final : public Planner {
         .set(gradients->dk, plan().buffer("dk"))
         .set(gradients->dv, plan().buffer("dv"));
     launch("sm90/short", "backward_short", min(ceil_div(batch() * p.kv_heads, config.pipelines()), Expr::sm_count()),
-           config.threads(), {tensor_maps(64, 64), tensor_map("out", p.heads, p.q_len, 64, false), params(), gradients});
-    configure_last(config, Constants("Config").set("key_tiles", config.key_tiles).set("key_slots", config.key_slots).set("ahead", p.call.knob("x_ahead", 0)));
+           config.threads(),
+           {tensor_maps(64, 64), tensor_map("out", p.heads, p.q_len, 64, false), params(), gradients});
+    configure_last(config, Constants("Config")
+                               .set("key_tiles", config.key_tiles)
+                               .set("key_slots", config.key_slots)
+                               .set("v", p.call.knob("x_v", 0)));
     if (plan().find("d_sinks") != nullptr) {
       const Argument statistics = add_statistics();
       prepare_rows(statistics, nullptr);
@@ -155,9 +159,10 @@ class Sm90Planner final : public Planner {
         .set(gradients->dq_sums, plan().find("dq_sums"))
         .set(gradients->pieces, pieces);
     const bool is_fused = config_.dim > 128 && keys.chunk == 0;
-    launch_persistent(is_fused ? "wide/fused" : "dkv", is_fused ? "fused_backward_keys" : "backward_keys", keys,
-                      Constants("Config").set("tile_q", keys.tile_q).set("dq_path", keys.dq_path).set("key_slots", keys.key_slots), keys.tile_q, queue,
-                      {columns, statistics, gradients});
+    launch_persistent(
+        is_fused ? "wide/fused" : "dkv", is_fused ? "fused_backward_keys" : "backward_keys", keys,
+        Constants("Config").set("tile_q", keys.tile_q).set("dq_path", keys.dq_path).set("key_slots", keys.key_slots),
+        keys.tile_q, queue, {columns, statistics, gradients});
     if (slots.is(0)) return {};
     return {params(), queue.argument, gradients};
   }
@@ -185,16 +190,11 @@ class Sm90Planner final : public Planner {
         .set("blocks_per_step", config.blocks_per_step)
         .set("queries_in_registers", config.queries_in_registers)
         .set("ping_pong", config.ping_pong)
-        .set("overlap_softmax", config.overlap_softmax)
-        .set("trusts_reference", config.trusts_reference)
         .set("chains_tasks", config.chains_tasks)
         .set("stages_output", config.stages_output)
-        .set("probe", p.call.knob("forward_probe", 0))
-        .set("values_lag", config.values_lag)
         .set("query_stages", config.query_stages)
         .set("tile_heads", config.tile_heads)
         .set("may_split", !config.splits.is(1))
-        .set("halves_diagonal", config.halves_diagonal)
         .set("skips_idle_rows",
              config.warpgroups > 2 && config.tile_heads == 1 && (!config.ping_pong || config.chains_tasks));
     launch_persistent(file, kernel, config, constants, tile_q, queue, args, config.tile_heads);
@@ -275,7 +275,6 @@ class Sm90Planner final : public Planner {
         .strides_bytes = {2 * batch_stride, 2 * head_stride, token_bytes},
         .box = {1, box_heads, box_tokens, 64},
         .swizzle_bytes = 128,
-        .l2_promotion_bytes = p.call.knob("forward_promote", 128),
         .overhangs = by_block};
     if (by_block) {
       map.shape[2] = box_tokens;
