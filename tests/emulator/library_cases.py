@@ -101,6 +101,8 @@ RULES = "find_runs find_spans sum_d_sinks"
 OFFSETS = "order_offsets find_spans"
 BAND = {"window": (127, 0), "kv_lengths": True}
 FORWARD_AND_KEYS = "forward schedule_columns prepare_rows backward_keys"
+WIDE = "prepare_rows wide_backward_keys wide_backward_queries"
+FUSED = "prepare_rows fused_backward_keys round_dq"
 PORTABLE = "portable_forward prepare_rows portable_backward_keys round_dq"
 MANY_GROUPS = np.arange(-1, 39, dtype=np.int32) % 4
 
@@ -147,7 +149,9 @@ CASES = [
         q_len=700,
         dtype="float16",
     ),
-    tuned("wide_attention", HOPPER, "forward", attention, seed=3, dim=256, backward=False),
+    tuned("wide_attention", HOPPER, f"forward {WIDE}", attention, seed=3, dim=256, q_len=130),
+    tuned("widest_attention", HOPPER, f"wide_forward {WIDE}", attention, seed=3, dim=264, v_dim=136, q_len=70),
+    tuned("latent_attention", HOPPER, f"forward {FUSED}", attention, seed=3, dim=192, v_dim=128, softcap=None),
     tuned("band", HOPPER, "forward_band", attention, seed=4, dim=64, heads=(8, 1), backward=False, **BAND),
     tuned("band_in_sequences", HOPPER, f"{OFFSETS} forward_band", sequences, seed=2, backward=False, window=(64, 64)),
     tuned("paged_in_clusters", HOPPER, "attend_split", paged, config={"splits": 2}),

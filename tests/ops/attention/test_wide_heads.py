@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-import cubind as cb
 from tests.ops.attention.cases import check, normal_case, random_case, run
 from tests.ops.attention.plans import plans
 from tests.ops.attention.range_cases import pack_case, varlen_case
@@ -12,21 +11,16 @@ DIMS = [(192, 128), (256, 256), (512, 512), (136, 72), (192, 192), (264, 136), (
 
 
 @pytest.mark.parametrize(
-    ("choices", "config", "reason"),
+    ("dim", "v_dim", "config", "separate"),
     [
-        ({"dim": 256}, {"backward_dq": 2}, "backward_dq to 2, but past dim 128"),
-        ({"softcap": 30.0}, {"backward_dq": 1}, "no softcap; use 0"),
-        ({"block_size": 64}, {"backward_dq": 2}, "blocks of 128"),
-        ({"deterministic": True}, {"backward_dq": 2}, "deterministic=True needs 0"),
-        ({"dim": 256}, {"backward_stages": 2}, "backward_stages to 2, but .* by their shared memory"),
-        ({"dim": 512}, {"forward_stages": 2}, "forward_stages to 2, but .* by their shared memory"),
+        (192, 128, {}, False),
+        (256, 256, {"backward_dq": 2, "backward_stages": 2, "dq_stages": 2}, True),
     ],
 )
-def test_an_illegal_config_is_refused_with_the_reason(monkeypatch, choices, config, reason):
+def test_dq_gets_a_pass_of_its_own_unless_the_registers_have_room(monkeypatch, dim, v_dim, config, separate):
     monkeypatch.setenv("CUBIND_ARCH", "sm_90a")
-    usual = {"dim": 192, "v_dim": 128, "block_size": None, "softcap": None, "deterministic": False}
-    with pytest.raises(cb.InvalidArgument, match=reason):
-        plans(random_case(0, **usual | choices), config=config)
+    case = normal_case("plain", (1, 300, 2, dim), (1, 300, 2, dim), v_dim=v_dim)
+    assert ("wide_backward_queries" in str(plans(case, config=config)[1])) == separate
 
 
 @pytest.mark.gpu

@@ -207,7 +207,6 @@ class Sm90Planner final : public Planner {
                          int tile_heads = 1) {
     const bool is_wide = config.chunk != 0;
     if (is_wide) constants.set("chunk", config.chunk);
-    if (config_.dim > 128 && file != "forward") constants.set("variant", problem().call.knob("w_variant", 0));
     std::vector<Argument> all = {tensor_maps(tile_q, block(), tile_heads, is_wide ? block() / 64 : 1), params(),
                                  queue.argument};
     all.insert(all.end(), args.begin(), args.end());

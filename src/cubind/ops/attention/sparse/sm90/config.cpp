@@ -66,7 +66,7 @@ class Chooser {
     config.deals_tasks = tiling_.deals_tasks;
     if (dim_ > 256) {
       config.shares_queries = true;
-      fit_chunks(config, "forward_stages", knob("w_forward_chunk", dim_ / 2), 2, 4, tile_bytes(64) + 32 * kKib);
+      fit_chunks(config, dim_ / 2, 2, tile_bytes(64) + 32 * kKib);
       return config;
     }
     const int math_warpgroups = tiling_.warpgroups * tiling_.pipelines;
@@ -167,13 +167,23 @@ class Chooser {
     return config;
   }
 
-  /// Of a kernel in wide/ with so many `rings` of chunks. Each mailbox of scores takes 16 KiB.
-  void fit_chunks(BlockConfig& config, std::string_view name, int chunk, int rings, int fewest,
-                  int64_t fixed_bytes) const {
+  /// Fills the shared memory of a kernel in wide/ with so many `rings` of chunks. Its `fixed_bytes` include mailboxes of
+  /// 16 or 8 KiB.
+  static void fit_chunks(BlockConfig& config, int chunk, int rings, int64_t fixed_bytes) {
+    // The barriers of each ring, and all the others, are padded to the tiles' alignment.
+    const int64_t other_bytes = fixed_bytes + (rings + 1) * kKib;
+    const int64_t chunk_bytes = int64_t{128} * chunk;
     config.warpgroups = 2;
     config.loader_registers = 40;
     config.chunk = chunk;
-    fit_stages(config, name, fewest, 16, fixed_bytes + rings * kKib, int64_t{128} * chunk);
+    config.stages = static_cast<int>(std::min<int64_t>(16, (kHopperSmemBytes - other_bytes) / chunk_bytes));
+    config.smem_bytes = other_bytes + config.stages * chunk_bytes;
+  }
+
+  /// Past dim 256 the rings are so short that only the smallest chunks keep loads in flight.
+  [[nodiscard]] int backward_chunk() const {
+    if (dim_ > 256) return 64;
+    return dim_ == 192 ? 192 : 128;
   }
 
   [[nodiscard]] ColumnConfig wide_keys() const {
@@ -183,31 +193,26 @@ class Chooser {
     const int64_t key_columns = round_up(problem_.dim, 64).evaluate({});
     const int64_t value_columns = round_up(problem_.v_dim, 64).evaluate({});
     const bool dq_fits = key_columns == 192 && value_columns <= 128 && block_ == 128 && !problem_.softcap;
-    config.dq_path = dq_path(dq_fits ? DqPath::kThroughSmem : DqPath::kSeparatePass);
+    if (dq_fits) config.dq_path = dq_path(outgrows_l2() ? DqPath::kSeparatePass : DqPath::kThroughSmem);
     if (config.dq_path == DqPath::kSeparatePass) {
-      const int chunk = knob("w_keys_chunk", dim_ > 256 ? 64 : (dim_ == 192 ? 192 : 128));
-      const int64_t chunks = (key_columns + chunk - 1) / chunk + (value_columns + chunk - 1) / chunk;
-      fit_chunks(config, "backward_stages", chunk, 2, dim_ > 256 ? 4 : 2 * static_cast<int>(chunks),
-                 128 * (key_columns + value_columns) + 16 * kKib);
+      fit_chunks(config, backward_chunk(), 2, 128 * (key_columns + value_columns) + 16 * kKib);
       return config;
     }
-    require(dq_fits, "backward_dq",
-            "past dim 128 that needs a dim of at most 192, a v of at most 128, blocks of 128 and no softcap; use 0");
     config.warpgroups = 2;
     config.loader_registers = 24;
-    fit_stages(config, "backward_stages", 2, 2, (config.dq_path == DqPath::kThroughSmem ? 144 : 112) * kKib,
-               40 * kKib + 512);
+    config.stages = 2;
+    // k and v take 80 KiB, the stages 82 with the barriers, d_scores 32, and the staged squares of dq 32.
+    config.smem_bytes = (config.dq_path == DqPath::kThroughSmem ? 226 : 194) * kKib;
     return config;
   }
 
   [[nodiscard]] RowConfig wide_dq() const {
     RowConfig config;
     config.shares_queries = dim_ > 256 || block_ == 64;
-    const int chunk = knob("w_dq_chunk", dim_ > 256 ? 64 : (dim_ == 192 ? 192 : 128));
     if (config.shares_queries) {
-      fit_chunks(config, "dq_stages", chunk, 2, 4, 2 * tile_bytes(64) + 24 * kKib);
+      fit_chunks(config, backward_chunk(), 2, 2 * tile_bytes(64) + 24 * kKib);
     } else {
-      fit_chunks(config, "dq_stages", chunk, 1, (dim_ + chunk - 1) / chunk + 1, 2 * tile_bytes(128));
+      fit_chunks(config, backward_chunk(), 1, 2 * tile_bytes(128));
     }
     return config;
   }
@@ -251,10 +256,6 @@ std::vector<Knob> sm90_knobs() {
           {"backward_short", {0, 1}},
           {"dq_stages", {2, 3, 4, 5, 6, 7, 8}},
           {"dq_q_in_registers", {0, 1}},
-          {"w_forward_chunk", {64, 128, 192, 256}},
-          {"w_keys_chunk", {64, 128, 192, 256}},
-          {"w_dq_chunk", {64, 128, 192, 256}},
-          {"w_variant", {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}},
           {"l2_mib", {0, 4, 8, 16, 32, 64}}};
 }
 

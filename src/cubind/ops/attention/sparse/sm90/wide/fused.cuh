@@ -52,33 +52,16 @@ class FusedColumnMath {
       is_last = uniform(smem_.steps[slot].is_last) != 0;
       take_over();
       store_fragment(smem_.d_scores[buffer_], first_row(), 0, weights);
-      if constexpr (Config::variant & 2) {
-        const ProxyFence fence;
-        start_product<Element, kPartQ, true>(dk_, weights, columns_of(smem_.q[slot]));
-        await_products<0>(dk_);
-        smem_.ring.release(slot, fence);
-      } else if constexpr (Config::variant & 4) {
-        start_product<Element, kPartQ, true>(dk_, weights, columns_of(smem_.q[slot]));
-        const ProxyFence fence;
-        await_products<0>(dk_);
-        smem_.ring.release(slot, fence);
-      } else {
-        start_product<Element, kPartQ, true>(dk_, weights, columns_of(smem_.q[slot]));
-        await_products<0>(dk_);
-      }
-      add_dq(row_tile, slot);
-      if constexpr (Config::variant & 8) {
-        const ProxyFence fence;
-        smem_.ring.release(slot, fence);
-        hand_over(fence);
-      } else {
-        hand_over();
-      }
+      start_product<Element, kPartQ, true>(dk_, weights, columns_of(smem_.q[slot]));
+      await_products<0>(dk_);
+      smem_.ring.release(slot);
+      add_dq(row_tile);
+      hand_over();
       row_tile = next_row_tile;
       __syncwarp();
     } while (!is_last);
     take_over();
-    add_dq(row_tile, -1);
+    add_dq(row_tile);
   }
 
   __device__ __forceinline__ void weigh(uint32_t slot, uint32_t (&weights)[kScores / 2]) {
@@ -87,6 +70,7 @@ class FusedColumnMath {
 #pragma unroll
       for (int i = 0; i < kScores / 4; ++i) lse[i] = load_afresh(&smem_.lse[slot][8 * i + fragment_column()]);
     };
+    // Hiding segments takes the registers that would hold it.
     if constexpr (!Params::has_segments) load_lse();
     const bool is_partial = uniform(smem_.steps[slot].is_partial) != 0;
     float scores[kScores];
@@ -115,7 +99,8 @@ class FusedColumnMath {
     }
   }
 
-  __device__ __forceinline__ void hand_over(ProxyFence fence = {}) {
+  __device__ __forceinline__ void hand_over() {
+    const ProxyFence fence;
     send_staged(smem_, fence);
     smem_.handover.arrive(fence);
   }
@@ -123,15 +108,13 @@ class FusedColumnMath {
   __device__ __forceinline__ void take_over() { smem_.handover.wait(buffer_); }
 
   /// Finds dq from the buffer of the step before.
-  __device__ __forceinline__ void add_dq(int row_tile, int slot) {
+  __device__ __forceinline__ void add_dq(int row_tile) {
     buffer_ ^= 1;
     // The product's second panel of k is this warpgroup's half of the third.
     constexpr int kPanelBytes = decltype(smem_.k)::kPanelBytes;
     const auto k = columns_of(smem_.k, warpgroup_).with_next_panel_at((2 - warpgroup_) * kPanelBytes + warpgroup_ * 64);
     float values[kSquareValues + kStripValues];
-    if constexpr (Config::variant & 1) if (slot >= 0) smem_.ring.release(slot);
     start_product<Element, kBlock, false>(values, columns_of(smem_.d_scores[buffer_]), k);
-    if constexpr (Config::variant == 0) if (slot >= 0) smem_.ring.release(slot);
     await_products<0>(values);
     add_square(smem_, row_tile, reinterpret_cast<float(&)[kSquareValues]>(values));
     add_strip(row_tile, reinterpret_cast<float(&)[kStripValues]>(values[kSquareValues]));
