@@ -101,8 +101,8 @@ RULES = "find_runs find_spans sum_d_sinks"
 OFFSETS = "order_offsets find_spans"
 BAND = {"window": (127, 0), "kv_lengths": True}
 FORWARD_AND_KEYS = "forward schedule_columns prepare_rows backward_keys"
-WIDE = "prepare_rows wide_backward_keys wide_backward_queries"
-FUSED = "prepare_rows fused_backward_keys round_dq"
+WIDE = "start_queue prepare_rows wide_backward_keys wide_backward_queries"
+FUSED = "start_queue prepare_rows fused_backward_keys round_dq"
 PORTABLE = "portable_forward prepare_rows portable_backward_keys round_dq"
 MANY_GROUPS = np.arange(-1, 39, dtype=np.int32) % 4
 

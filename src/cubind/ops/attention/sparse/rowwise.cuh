@@ -10,8 +10,7 @@ namespace cubind::attention {
 struct Rows {
   int batch, head, first;
 
-  __device__ __forceinline__ Rows(const Params& params, const RowStatistics& statistics,
- uint32_t tile = blockIdx.x) {
+  __device__ __forceinline__ Rows(const Params& params, const RowStatistics& statistics, uint32_t tile = blockIdx.x) {
     const uint32_t tiles = statistics.padded_len / kFragmentRows;
     batch = tile / tiles / params.heads;
     head = tile / tiles % params.heads;

@@ -123,7 +123,8 @@ class Chooser {
     config.loader_registers = 40;
     const bool dq_lags = block_ == 128 && config.dq_path != DqPath::kSeparatePass;
     config.key_slots = 1 + knob("backward_chain_columns", 0);
-    require(config.key_slots == 1 || dq_lags, "backward_chain_columns", "that needs blocks of 128 and atomic sums of dq");
+    require(config.key_slots == 1 || dq_lags, "backward_chain_columns",
+            "that needs blocks of 128 and atomic sums of dq");
     int64_t fixed_bytes = 2 * tile_bytes(block_) + (config.key_slots - 1) * 32 * kKib;
     if (config.dq_path != DqPath::kSeparatePass) fixed_bytes += int64_t{2} * config.warpgroups * block_ * config.tile_q;
     if (config.dq_path == DqPath::kThroughSmem) fixed_bytes += 16 * kKib * config.warpgroups;
@@ -167,8 +168,8 @@ class Chooser {
     return config;
   }
 
-  /// Fills the shared memory of a kernel in wide/ with so many `rings` of chunks. Its `fixed_bytes` include mailboxes of
-  /// 16 or 8 KiB.
+  /// Fills the shared memory of a kernel in wide/ with so many `rings` of chunks. Its `fixed_bytes` include mailboxes
+  /// of 16 or 8 KiB.
   static void fit_chunks(BlockConfig& config, int chunk, int rings, int64_t fixed_bytes) {
     // The barriers of each ring, and all the others, are padded to the tiles' alignment.
     const int64_t other_bytes = fixed_bytes + (rings + 1) * kKib;

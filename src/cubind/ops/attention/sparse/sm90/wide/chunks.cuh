@@ -34,7 +34,7 @@ class ChunkWriter {
  public:
   __device__ __forceinline__ explicit ChunkWriter(ChunkRing<kSlots>& ring) : ring_(ring) {}
 
-  /// Sends a chunk of the kWidth features from `first`, if they have so many. 
+  /// Sends a chunk of the kWidth features from `first`, if they have so many.
   /// `load(chunk, done, panels, first_feature)` starts the copy.
   template <int kWidth, class Load>
   __device__ __forceinline__ void send_one(int chunk, int first, const Load& load) {
@@ -97,7 +97,7 @@ class ChunkReader {
   /// Starts adding the streamed tokens, each times its weight. With kKept, they are those that start_scores kept.
   template <bool kKept = false, int kAt = 0, int kCount>
   __device__ __forceinline__ void start_sums(float (&sums)[kCount], const PackedScores& weights) {
-    auto& part = reinterpret_cast<float(&)[width_of_chunk(2 * kCount, kAt) / 2]>(sums[kAt * kChunk / 2]);
+    auto& part = reinterpret_cast<float (&)[width_of_chunk(2 * kCount, kAt) / 2]>(sums[kAt * kChunk / 2]);
     auto kept = oldest_;
     if constexpr (kAt != 0) kept.advance();
     const Chunk& chunk = ring_.chunks[kKept ? kept.slot : ring_.barriers.take(at_)];

@@ -91,7 +91,11 @@ class WideColumnMath {
  public:
   __device__ __forceinline__ WideColumnMath(const Params& params, const RowStatistics& statistics,
                                             const Gradients& gradients, WideColumnSmem& smem)
-      : params_(params), statistics_(statistics), gradients_(gradients), smem_(smem), first_(smem.first),
+      : params_(params),
+        statistics_(statistics),
+        gradients_(gradients),
+        smem_(smem),
+        first_(smem.first),
         second_(smem.second) {}
 
   __device__ __forceinline__ void run() {
@@ -103,7 +107,8 @@ class WideColumnMath {
           if (is_busy) sum_column(sums);
         },
         [&](const ColumnTask& task) {
-          store_sums<kKeepsDv>(params_, gradients_, task, task.pass / kSlices * kStepTokens, sums, task.pass % kSlices * kSlice);
+          store_sums<kKeepsDv>(params_, gradients_, task, task.pass / kSlices * kStepTokens, sums,
+                               task.pass % kSlices * kSlice);
         });
   }
 
@@ -112,9 +117,11 @@ class WideColumnMath {
 
   __device__ __forceinline__ void sum_column(float (&sums)[kSlice / 2]) {
     if constexpr (kKeepsDv == kSharesRings) {
-      sum_steps(second_, sums, [&](PackedScores& packed, PendingChunk<decltype(second_)> after) { return find(packed, after); });
+      sum_steps(second_, sums,
+                [&](PackedScores& packed, PendingChunk<decltype(second_)> after) { return find(packed, after); });
     } else {
-      sum_steps(first_, sums, [&](PackedScores& packed, PendingChunk<decltype(first_)> after) { return find(packed, after); });
+      sum_steps(first_, sums,
+                [&](PackedScores& packed, PendingChunk<decltype(first_)> after) { return find(packed, after); });
     }
   }
 

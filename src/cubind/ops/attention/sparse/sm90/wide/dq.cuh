@@ -165,7 +165,8 @@ __device__ __forceinline__ void run_dq(const TensorMaps& maps, const Params& par
       }
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        Element* row = query_row(params, dq + first, params.q_strides, task, task.first_query + fragment_row() + 8 * half);
+        Element* row =
+            query_row(params, dq + first, params.q_strides, task, task.first_query + fragment_row() + 8 * half);
         store_row(row, sums, half, params.rule.scale, params.dim - first);
       }
     });

@@ -89,7 +89,8 @@ class FusedColumnMath {
   /// Turns the weights into the scores' gradients, once dv is done with them.
   __device__ __forceinline__ void differentiate(uint32_t slot, uint32_t (&weights)[kScores / 2]) {
     float d_weights[kScores];
-    start_at_minus_delta(params_, d_weights, [&](int group) { return &smem_.minus_delta[slot][8 * group + fragment_column()]; });
+    start_at_minus_delta(params_, d_weights,
+                         [&](int group) { return &smem_.minus_delta[slot][8 * group + fragment_column()]; });
     start_product<Element, kValueWidth, true>(d_weights, rows_of(smem_.v, first_row()), rows_of(smem_.d_out[slot]));
     await_products<0>(d_weights, dv_);
 #pragma unroll
@@ -116,8 +117,8 @@ class FusedColumnMath {
     float values[kSquareValues + kStripValues];
     start_product<Element, kBlock, false>(values, columns_of(smem_.d_scores[buffer_]), k);
     await_products<0>(values);
-    add_square(smem_, row_tile, reinterpret_cast<float(&)[kSquareValues]>(values));
-    add_strip(row_tile, reinterpret_cast<float(&)[kStripValues]>(values[kSquareValues]));
+    add_square(smem_, row_tile, reinterpret_cast<float (&)[kSquareValues]>(values));
+    add_strip(row_tile, reinterpret_cast<float (&)[kStripValues]>(values[kSquareValues]));
   }
 
   __device__ __forceinline__ float4* sums_of(int row_tile, int panel) const {
