@@ -105,6 +105,8 @@ BY_LISTS = {"block_size": 64, "mask_heads": 1, "wild": True}
 # Scores so far apart that later steps outgrow the softmax's reference.
 PEAKED = {"kv_len": 400, "scale": 2.0, "softcap": None, "backward": False}
 FORWARD_AND_KEYS = "forward schedule_columns prepare_rows backward_keys"
+WIDE = "start_queue prepare_rows wide_backward_keys wide_backward_queries"
+FUSED = "start_queue prepare_rows fused_backward_keys round_dq"
 PORTABLE = "portable_forward prepare_rows portable_backward_keys round_dq"
 MANY_GROUPS = np.arange(-1, 39, dtype=np.int32) % 4
 
@@ -151,7 +153,9 @@ CASES = [
         q_len=700,
         dtype="float16",
     ),
-    tuned("wide_attention", HOPPER, "forward", attention, seed=3, dim=256, backward=False),
+    tuned("wide_attention", HOPPER, f"forward {WIDE}", attention, seed=3, dim=256, q_len=130),
+    tuned("widest_attention", HOPPER, f"wide_forward {WIDE}", attention, seed=3, dim=264, v_dim=136, q_len=70),
+    tuned("latent_attention", HOPPER, f"forward {FUSED}", attention, seed=3, dim=192, v_dim=128, softcap=None),
     tuned("band", HOPPER, "forward_band", attention, seed=4, dim=64, heads=(8, 1), backward=False, **BAND),
     tuned("band_in_sequences", HOPPER, f"{OFFSETS} forward_band", sequences, seed=2, backward=False, window=(64, 64)),
     tuned("split_keys", HOPPER, "forward merge_splits", attention, seed=6, dim=128, sm_count=6, **DECODING),
