@@ -72,7 +72,7 @@ class Sm90Planner final : public Planner {
 
  private:
   /// What sets a queue going.
-  enum class Start : uint8_t { kSchedule, kCounter, kDealt };
+  enum class Start : uint8_t { kSchedule, kCounter };
 
   struct PlannedQueue {
     Argument argument;
@@ -174,16 +174,16 @@ class Sm90Planner final : public Planner {
     const int tile_rows = config.shares_queries ? 64 : 64 * config.warpgroups;
     const int tile_q = tile_rows / config.tile_heads;
     const Expr in_group = ceil_div(p.heads / p.kv_heads, config.tile_heads);
-    const bool is_scheduled = p.has_mask() && !config.deals_tasks;
-    const Start start = is_scheduled ? Start::kSchedule : (config.deals_tasks ? Start::kDealt : Start::kCounter);
+    const Start start = p.has_mask() ? Start::kSchedule : Start::kCounter;
     const PlannedQueue queue = add_queue("rows", p.kv_heads * in_group, ceil_div(p.q_len, tile_q) * config.splits,
                                          in_group, 2 * p.kv_len * (p.dim + p.v_dim), 0, start);
-    if (is_scheduled) {
+    const Expr needs_start = (queue.most_tasks > config.pipelines() * Expr::sm_count()).value();
+    if (p.has_mask()) {
       Fields<RowTiling> tiling;
       tiling.set(tiling->heads, config.tile_heads).set(tiling->tokens, tile_q).set(tiling->splits, config.splits);
-      launch("sm90/schedule", "schedule_rows", 1, 1024, {params(), queue.argument, tiling});
-    } else if (!config.deals_tasks) {
-      launch("sm90/start_queue", "start_queue", 1, 1, {queue.argument});
+      launch("sm90/schedule", "schedule_rows", needs_start, 1024, {params(), queue.argument, tiling});
+    } else {
+      launch("sm90/start_queue", "start_queue", needs_start, 1, {queue.argument});
     }
     Constants constants("Config");
     constants.set("tile_rows", tile_rows)
@@ -247,12 +247,8 @@ class Sm90Planner final : public Planner {
                          const Expr& head_bytes, const Expr& slots, Start start = Start::kSchedule) {
     const Expr items = batch() * heads * tiles;
     Fields<Queue> queue;
-    if (start == Start::kDealt) {
-      queue.clear(queue->taken).clear(queue->length);
-    } else {
-      const Buffer& counters = plan().add_scratch(name + "_counters", {{2}, DType::kInt32});
-      queue.set(queue->taken, counters).set(queue->length, pointer_to(counters, 1));
-    }
+    const Buffer& counters = plan().add_scratch(name + "_counters", {{2}, DType::kInt32});
+    queue.set(queue->taken, counters).set(queue->length, pointer_to(counters, 1));
     const bool has_tasks = start == Start::kSchedule;
     queue
         .set(queue->tasks,

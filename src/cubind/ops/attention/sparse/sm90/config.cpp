@@ -63,7 +63,6 @@ class Chooser {
     config.blocks_per_step = tiling_.step_keys / tiling_.block;
     config.tile_heads = tiling_.heads;
     config.splits = tiling_.splits;
-    config.deals_tasks = tiling_.deals_tasks;
     if (dim_ > 256) {
       config.shares_queries = true;
       fit_chunks(config, dim_ / 2, 2, tile_bytes(64) + 32 * kKib);

@@ -33,7 +33,6 @@ struct RowConfig : BlockConfig {
   int query_stages = 1;
   int tile_heads = 1;
   Expr splits = 1;
-  bool deals_tasks = false;  ///< In advance, with no counter.
 };
 
 /// Of the kernel that holds keys and streams queries.

@@ -31,7 +31,6 @@ class Tiler {
     // A stored Plan may run on another card than it was made for.
     t_.splits = splits_on(Expr::sm_count());
     t_.is_surely_split = (splits_on(gpu_.sm_count) > 1).surely();
-    t_.deals_tasks = (tiles() * splits_on(gpu_.sm_count) <= t_.pipelines * gpu_.sm_count).surely();
     return t_;
   }
 

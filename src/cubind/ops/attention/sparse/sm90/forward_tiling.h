@@ -13,7 +13,6 @@ struct ForwardTiling {
   int step_keys = 0;
   Expr splits = 1;
   bool is_surely_split = false;
-  bool deals_tasks = false;  ///< In advance, with no counter.
 };
 
 /// The features in a tile. Past 256, two warpgroups share 64 rows, and each takes half of the features.

@@ -26,7 +26,7 @@ struct alignas(16) Join {
 
 struct Pieces {
   int slots;
-  int pipelines;  ///< Of the main kernel.
+  int pipelines;      ///< Of the main kernel.
   int columns_in_l2;  ///< L2 holds what so many columns stream.
   int* join_count;
   Join* joins;
@@ -34,7 +34,7 @@ struct Pieces {
 };
 
 struct Queue {
-  int* taken;   ///< Starts at 0. Null if the items are dealt out in advance.
+  int* taken;   ///< Starts at 0.
   int* length;  ///< Of `tasks`.
   Task* tasks;  ///< Null if the items are taken whole and in their own order.
   int items;

@@ -12,11 +12,6 @@ __device__ __forceinline__ int next_ticket(const Queue& queue, int pipelines) {
   return uniform(lane_index() == 0 ? pipelines + atomicAdd(queue.taken, 1) : 0);
 }
 
-/// A queue has no counter if its tasks are meant to fill the card only once.
-__device__ __forceinline__ int ticket_after(const Queue& queue, int ticket, int pipelines) {
-  return queue.taken == nullptr ? ticket + pipelines : next_ticket(queue, pipelines);
-}
-
 template <bool kScheduled>
 __device__ __forceinline__ Task task_of(const Queue& queue, int ticket) {
   if constexpr (!kScheduled) return {ticket < queue.items ? ticket : -1, 0, 0, -1};

@@ -136,11 +136,13 @@ class RowLoader {
       : params_(params), maps_(maps), smem_(smem), stream_(smem) {}
 
   __device__ __forceinline__ void run(const Queue& queue, int splits = 1) {
-    for (int ticket = first_ticket();; ticket = ticket_after(queue, ticket, pipeline_count())) {
-      const int item =
-          (kHasMask && queue.tasks != nullptr ? task_of<true>(queue, ticket) : task_of<false>(queue, ticket)).item;
+    // If each pipeline has one task at most, nothing has started the queue.
+    const bool is_started = queue.items > pipeline_count();
+    for (int ticket = first_ticket();; ticket = next_ticket(queue, pipeline_count())) {
+      const int item = (kHasMask && is_started ? task_of<true>(queue, ticket) : task_of<false>(queue, ticket)).item;
       if (item < 0) break;
       load_tile(place_of(params_, queue, {kTileHeads, kTileTokens, splits}, item), splits);
+      if (!is_started) break;
     }
     send_task({Status::kFinished});
   }
