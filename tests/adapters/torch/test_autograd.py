@@ -1,15 +1,18 @@
 """Gradients, torch.vmap and the rest of torch.func."""
 
+import functools
 import gc
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from torch.autograd import forward_ad
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import cubind as cb
+from cubind._adapters.torch import eager
 from tests.adapters.torch.ops import OPS, assert_same, flipped, normal, tensors, with_gradients
 from tests.support.transform_ops import launch_over, plain_weighted, weighted
 from tests.support.user_kernels import scaled
@@ -199,3 +202,23 @@ def test_the_checker_finds_a_wrong_rule_after_calls_that_used_it(device):
     (x,) = tensors(device, (6,), requires_grad=True)
     squared(x)
     assert [fault.kind for fault in cb.check(squared, x, gradients=True).faults] == ["gradient"]
+
+
+def test_a_selective_checkpoint_can_keep_a_library_op(device):
+    def policy(context, operator, *arguments, **keywords):
+        is_attention = operator is torch.ops.cubind.call.default and arguments[1].startswith("attention:")
+        return CheckpointPolicy.MUST_SAVE if is_attention else CheckpointPolicy.PREFER_RECOMPUTE
+
+    def layer(x):
+        return cb.attention(x.sin(), x, x, deterministic=True).sin()
+
+    def calls_in_backward(**options):
+        out = checkpoint(layer, x, use_reentrant=False, **options)
+        with mock.patch.object(eager, "run", wraps=eager.run) as run:
+            (dx,) = torch.autograd.grad(out.sum(), x)
+        assert_same(dx, torch.autograd.grad(layer(x).sum(), x)[0])
+        return [call.args[0].name for call in run.call_args_list if call.args[0].name == "attention"]
+
+    x = normal(device, (2, 37, 2, 64))[0].requires_grad_()
+    for kept, expected in ((policy, []), ([], ["attention"])):
+        assert calls_in_backward(context_fn=functools.partial(create_selective_checkpoint_contexts, kept)) == expected

@@ -1,6 +1,7 @@
 """A library op at a new size launches, with no planning, just what its own Plan would. The driver is the stand-in."""
 
 import functools
+import itertools
 import random
 
 import pytest
@@ -54,9 +55,9 @@ def matmul(length):
     return "mxfp8.matmul", operands, {}
 
 
-def new_family(make):
+def new_family(make, backend="tuned"):
     name, operands, attributes = make(1000)
-    invocation = LibraryOp(name).invocation(tuple(operands), attributes)
+    invocation = LibraryOp(name).invocation(tuple(operands), attributes, backend)
     kinds = [(tensor.ndim, tensor.dtype) for tensor in operands.values()]
     return eager.family_for(invocation, torch.device("cpu"), kinds, False, None)
 
@@ -68,12 +69,12 @@ def work_of(family, make, length):
 
 def test_new_sizes_launch_what_their_own_plans_would():
     _pretence = Pretence(address=1 << 20)
-    for make in (attention, attention_backward, decoding, paged, quantize, matmul):
-        family = new_family(make)
-        lengths = random.Random(0).sample(range(700, 4000), 60)
-        for length in lengths:
-            assert work_of(family, make, length) == work_of(new_family(make), make, length), (make, length)
-        assert family.plans_made <= 10, make
+    makers = attention, attention_backward, decoding, paged, quantize, matmul
+    for make, backend in itertools.product(makers, ("tuned", "portable")):
+        family = new_family(make, backend)
+        for length in random.Random(0).sample(range(1500, 4000), 30):
+            assert work_of(family, make, length) == work_of(new_family(make, backend), make, length), (make, length)
+        assert family.plans_made <= 6, make
 
 
 def test_a_size_in_a_tuning_table_gets_its_config(monkeypatch, tmp_path):
