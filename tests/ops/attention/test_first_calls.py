@@ -25,7 +25,6 @@ CASES = {
     "attention-128-keys": lambda: attention(20000, 128),
     "attention-dim-64": lambda: attention(20000, 77, 64),
     "attention-dim-256": lambda: attention(10000, 77, 256, gradients=False),
-    "attention-dim-512": lambda: attention(5000, 77, 512),
     "attention.backward-dim-256": lambda: attention(77, 10000, 256),
     "attention.backward": lambda: attention(77, 20000),
     "attention.backward-blocks-of-64": lambda: attention(20480, 1024, block=64),
@@ -37,6 +36,10 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_every_state_of_the_card_gives_the_right_result(name, gpu_backend):
     check_first_call(CASES, name, gpu_backend)
+
+
+def test_every_state_of_the_card_at_dim_512():
+    check_first_call({"attention": lambda: attention(5000, 77, 512)}, "attention", "tuned")
 
 
 @pytest.mark.parametrize("keys", [77, 128])

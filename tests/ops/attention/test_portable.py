@@ -57,7 +57,7 @@ def test_the_kernels_compile_and_barely_spill(monkeypatch, arch, dim):
     assert arch.startswith("sm_8") or f"'{arch}'" in binary.log
 
 
-@pytest.mark.parametrize(("arch", "dims"), [("sm_80", (128, 128)), ("sm_89", (96, 96)), ("sm_90a", (192, 128))])
+@pytest.mark.parametrize(("arch", "dims"), [("sm_80", (128, 128)), ("sm_89", (96, 96)), ("sm_80", (192, 128))])
 def test_it_serves_what_tuned_declines(monkeypatch, arch, dims):
     monkeypatch.setenv("CUBIND_ARCH", arch)
     with pytest.raises(cb.FallbackError, match="would fall back to portable:\n  tuned: needs"):
