@@ -66,29 +66,24 @@ class Chooser {
     config.deals_tasks = tiling_.deals_tasks;
     if (dim_ > 256) {
       config.shares_queries = true;
-      fit_chunks(config, "forward_stages", knob("w_forward_chunk", dim_ / 2), 2, 4, tile_bytes(64) + 32 * kKib);
+      fit_chunks(config, dim_ / 2, 2, tile_bytes(64) + 32 * kKib);
       return config;
     }
     const int math_warpgroups = tiling_.warpgroups * tiling_.pipelines;
-    // The widest sums leave no registers for the weights of the step before.
-    config.values_lag = knob("forward_lag", dim_ < 256 ? 1 : 0) != 0;
     // The loader gets what the sums of v leave.
     const int64_t v_dim = problem_.v_dim.evaluate({});
-    const int roomy_loader = v_dim <= 128 ? 72 : 40;
-    share_registers(config, "forward_q_in_registers", math_warpgroups < 3 && dim_ <= 128 && config.values_lag,
-                    roomy_loader);
+    const int roomy_loader = v_dim <= 128 ? 56 : 40;
+    share_registers(config, "forward_q_in_registers", math_warpgroups < 3 && dim_ <= 128, roomy_loader);
     require(!config.queries_in_registers || dim_ <= 128, "forward_q_in_registers", "q fits them only up to dim 128");
-    config.ping_pong = knob("forward_take_turns", config.warpgroups == 2 ? 1 : 0) != 0 && tiling_.pipelines == 1;
-    config.overlap_softmax = knob("forward_overlap_softmax", math_warpgroups > 2 ? 1 : 0) != 0;
-    config.trusts_reference = knob("forward_trust", 1) != 0;
-    config.chains_tasks = knob("forward_chain", 0) != 0 && config.values_lag;
-    config.halves_diagonal = knob("forward_half", 0) != 0;
-    // Documents make tasks short, so the wait for their queries counts.
-    const bool loads_ahead = dim_ == 64 || (dim_ == 128 && problem_.has_segments() && config.pipelines() == 1);
-    config.query_stages = knob("forward_q_stages", loads_ahead && !config.queries_in_registers ? 2 : 1);
+    config.ping_pong = knob("forward_take_turns", 1) != 0 && config.warpgroups > 1 && tiling_.pipelines == 1;
+    // Unless q is in registers, a chain needs a second tile of it, which must not crowd out the keys.
+    const bool has_room = dim_ == 64 ? tiling_.pipelines != 3 : dim_ == 128 && tiling_.pipelines == 1;
+    config.chains_tasks = knob("forward_chain_tasks", config.queries_in_registers || has_room ? 1 : 0) != 0;
+    require(!config.chains_tasks || dim_ <= 128, "forward_chain_tasks", "shared memory allows that only up to dim 128");
+    config.query_stages = config.chains_tasks && !config.queries_in_registers ? 2 : 1;
     const int64_t rows = int64_t{64} * config.warpgroups;
-    const bool can_stage = rows / tiling_.heads % 16 == 0 && !tiling_.is_surely_split;
-    config.stages_output = can_stage && knob("forward_stage", 0) != 0;
+    const bool can_stage = dim_ <= 128 && rows / tiling_.heads % 16 == 0 && !tiling_.is_surely_split;
+    config.stages_output = can_stage && knob("forward_stage_output", dim_ == 64 && tiling_.pipelines < 3 ? 1 : 0) != 0;
     const int64_t output_bytes = config.stages_output ? 2 * rows * round_up(v_dim, 64).evaluate({}) : 0;
     fit_stages(config, "forward_stages", 2, dim_ == 64 ? 8 : 6, config.query_stages * tile_bytes(rows) + output_bytes,
                tile_bytes(tiling_.step_keys));
@@ -123,7 +118,8 @@ class Chooser {
     config.loader_registers = 40;
     const bool dq_lags = block_ == 128 && config.dq_path != DqPath::kSeparatePass;
     config.key_slots = 1 + knob("backward_chain_columns", dq_lags ? 1 : 0);
-    require(config.key_slots == 1 || dq_lags, "backward_chain_columns", "that needs blocks of 128 and atomic sums of dq");
+    require(config.key_slots == 1 || dq_lags, "backward_chain_columns",
+            "that needs blocks of 128 and atomic sums of dq");
     int64_t fixed_bytes = 2 * tile_bytes(block_) + (config.key_slots - 1) * 32 * kKib;
     if (config.dq_path != DqPath::kSeparatePass) fixed_bytes += int64_t{2} * config.warpgroups * block_ * config.tile_q;
     if (config.dq_path == DqPath::kThroughSmem) fixed_bytes += 16 * kKib * config.warpgroups;
@@ -168,13 +164,23 @@ class Chooser {
     return config;
   }
 
-  /// Of a kernel in wide/ with so many `rings` of chunks. Each mailbox of scores takes 16 KiB.
-  void fit_chunks(BlockConfig& config, std::string_view name, int chunk, int rings, int fewest,
-                  int64_t fixed_bytes) const {
+  /// Fills the shared memory of a kernel in wide/ with so many `rings` of chunks. Its `fixed_bytes` include mailboxes
+  /// of 16 or 8 KiB.
+  static void fit_chunks(BlockConfig& config, int chunk, int rings, int64_t fixed_bytes) {
+    // The barriers of each ring, and all the others, are padded to the tiles' alignment.
+    const int64_t other_bytes = fixed_bytes + (rings + 1) * kKib;
+    const int64_t chunk_bytes = int64_t{128} * chunk;
     config.warpgroups = 2;
     config.loader_registers = 40;
     config.chunk = chunk;
-    fit_stages(config, name, fewest, 16, fixed_bytes + rings * kKib, int64_t{128} * chunk);
+    config.stages = static_cast<int>(std::min<int64_t>(16, (kHopperSmemBytes - other_bytes) / chunk_bytes));
+    config.smem_bytes = other_bytes + config.stages * chunk_bytes;
+  }
+
+  /// Past dim 256 the rings are so short that only the smallest chunks keep loads in flight.
+  [[nodiscard]] int backward_chunk() const {
+    if (dim_ > 256) return 64;
+    return dim_ == 192 ? 192 : 128;
   }
 
   [[nodiscard]] ColumnConfig wide_keys() const {
@@ -184,31 +190,26 @@ class Chooser {
     const int64_t key_columns = round_up(problem_.dim, 64).evaluate({});
     const int64_t value_columns = round_up(problem_.v_dim, 64).evaluate({});
     const bool dq_fits = key_columns == 192 && value_columns <= 128 && block_ == 128 && !problem_.softcap;
-    config.dq_path = dq_path(dq_fits ? DqPath::kThroughSmem : DqPath::kSeparatePass);
+    if (dq_fits) config.dq_path = dq_path(outgrows_l2() ? DqPath::kSeparatePass : DqPath::kThroughSmem);
     if (config.dq_path == DqPath::kSeparatePass) {
-      const int chunk = knob("w_keys_chunk", dim_ > 256 ? 64 : (dim_ == 192 ? 192 : 128));
-      const int64_t chunks = (key_columns + chunk - 1) / chunk + (value_columns + chunk - 1) / chunk;
-      fit_chunks(config, "backward_stages", chunk, 2, dim_ > 256 ? 4 : 2 * static_cast<int>(chunks),
-                 128 * (key_columns + value_columns) + 16 * kKib);
+      fit_chunks(config, backward_chunk(), 2, 128 * (key_columns + value_columns) + 16 * kKib);
       return config;
     }
-    require(dq_fits, "backward_dq",
-            "past dim 128 that needs a dim of at most 192, a v of at most 128, blocks of 128 and no softcap; use 0");
     config.warpgroups = 2;
     config.loader_registers = 24;
-    fit_stages(config, "backward_stages", 2, 2, (config.dq_path == DqPath::kThroughSmem ? 144 : 112) * kKib,
-               40 * kKib + 512);
+    config.stages = 2;
+    // k and v take 80 KiB, the stages 82 with the barriers, d_scores 32, and the staged squares of dq 32.
+    config.smem_bytes = (config.dq_path == DqPath::kThroughSmem ? 226 : 194) * kKib;
     return config;
   }
 
   [[nodiscard]] RowConfig wide_dq() const {
     RowConfig config;
     config.shares_queries = dim_ > 256 || block_ == 64;
-    const int chunk = knob("w_dq_chunk", dim_ > 256 ? 64 : (dim_ == 192 ? 192 : 128));
     if (config.shares_queries) {
-      fit_chunks(config, "dq_stages", chunk, 2, 4, 2 * tile_bytes(64) + 24 * kKib);
+      fit_chunks(config, backward_chunk(), 2, 2 * tile_bytes(64) + 24 * kKib);
     } else {
-      fit_chunks(config, "dq_stages", chunk, 1, (dim_ + chunk - 1) / chunk + 1, 2 * tile_bytes(128));
+      fit_chunks(config, backward_chunk(), 1, 2 * tile_bytes(128));
     }
     return config;
   }
@@ -225,22 +226,14 @@ class Chooser {
 std::vector<Knob> sm90_knobs() {
   return {{"forward_warpgroups", {1, 2, 3, 4}},
           {"forward_pipelines", {1, 2, 3, 4}},
-          {"forward_step_keys", {64, 80, 96, 112, 128}},
+          {"forward_step_keys", {64, 128}},
           {"forward_tile_heads", {1, 2, 4, 8, 16, 32, 64}},
           {"forward_splits", {1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128}},
-          {"forward_deal", {0, 1}},
-          {"forward_trust", {0, 1}},
-          {"forward_chain", {0, 1}},
-          {"forward_half", {0, 1}},
-          {"forward_promote", {0, 64, 128}},
-          {"forward_stage", {0, 1}},
-          {"forward_probe", {0, 1, 2, 3}},
-          {"forward_lag", {0, 1}},
-          {"forward_q_stages", {1, 2, 3}},
+          {"forward_chain_tasks", {0, 1}},
+          {"forward_stage_output", {0, 1}},
           {"forward_stages", {2, 3, 4, 5, 6, 7, 8}},
           {"forward_q_in_registers", {0, 1}},
           {"forward_take_turns", {0, 1}},
-          {"forward_overlap_softmax", {0, 1}},
           {"forward_band", {0, 1}},
           {"x_groups", {2, 3, 4}},
           {"x_rounds", {1, 2, 3}},
@@ -252,10 +245,6 @@ std::vector<Knob> sm90_knobs() {
           {"backward_short", {0, 1}},
           {"dq_stages", {2, 3, 4, 5, 6, 7, 8}},
           {"dq_q_in_registers", {0, 1}},
-          {"w_forward_chunk", {64, 128, 192, 256}},
-          {"w_keys_chunk", {64, 128, 192, 256}},
-          {"w_dq_chunk", {64, 128, 192, 256}},
-          {"w_variant", {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}},
           {"l2_mib", {0, 4, 8, 16, 32, 64}}};
 }
 
