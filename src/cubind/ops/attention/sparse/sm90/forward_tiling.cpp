@@ -104,7 +104,7 @@ class Tiler {
   }
 
   [[nodiscard]] int usual_pipelines() const {
-    if (!suits_many_warpgroups()) return t_.warpgroups == 1 ? 2 : 1;
+    if (!suits_many_warpgroups() || knob("forward_step_keys", 0) == 128) return t_.warpgroups == 1 ? 2 : 1;
     if (t_.warpgroups > 1) return t_.warpgroups == 2 ? 2 : 1;
     if (has_few_keys()) return 4;
     return fits_one_tile(1) ? 2 : 3;
@@ -128,8 +128,9 @@ class Tiler {
     t_.pipelines = knob("forward_pipelines", usual_pipelines());
     const int in_block = t_.warpgroups * t_.pipelines;
     const int most = dim_ == 64 ? 4 : 2;
-    require(in_block >= 2 && in_block <= most, "forward_pipelines",
-            concat("that makes ", in_block, " warpgroups, and at this dim a block has 2 to ", most));
+    require(in_block >= 2, "forward_pipelines", "a block needs two warpgroups");
+    require(in_block <= most, "forward_pipelines",
+            concat("that makes ", in_block, " warpgroups, and at this dim a block has at most ", most));
     t_.heads = knob("forward_tile_heads", best_heads(t_.warpgroups));
     const std::string_view reason = why_not_packed(t_.warpgroups, t_.heads);
     require(reason.empty(), "forward_tile_heads", reason);
