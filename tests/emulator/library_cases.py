@@ -148,6 +148,7 @@ CASES = [
         dtype="float16",
     ),
     tuned("wide_attention", HOPPER, "forward", attention, seed=3, dim=256, backward=False),
+    tuned("few_keys", HOPPER, "forward backward_short", attention, seed=5, dim=64, q_len=75, heads=(3, 3)),
     tuned("band", HOPPER, "forward_band", attention, seed=4, dim=64, heads=(8, 1), backward=False, **BAND),
     tuned("band_in_sequences", HOPPER, f"{OFFSETS} forward_band", sequences, seed=2, backward=False, window=(64, 64)),
     tuned("paged_in_clusters", HOPPER, "attend_split", paged, config={"splits": 2}),

@@ -183,25 +183,30 @@ class ColumnLoader {
       return covered == kHidden ? -1 : static_cast<int>((repeat * q_tiles + tile) << 1) | covered;
     };
 
-    int code = walk.next(classify);
-    const ColumnTask column = {{batch, kv_head, block, kBlock - (real.end - real.begin), shift},
-                               code < 0 ? Status::kEmpty : Status::kBusy, task.slot, pass};
-    if (code < 0 || !kQueriesLead || kChainsColumns) send_task(column);
-    if (code >= 0 && kQueriesLead && kValueSlots == 1) prefetch(column);
-#pragma unroll 1
-    for (bool is_first = true; code >= 0; is_first = false) {
-      const int current = code;
-      code = walk.next(classify);
-      const uint32_t tile = current >> 1;
+    const auto send_step = [&, batch = batch, kv_head = kv_head](int code, bool is_last) {
+      const uint32_t tile = code >> 1;
       const int head = kv_head * params_.group + tile / q_tiles;
       const int first = tile % q_tiles * kTileQ;
       const auto row_tile = static_cast<int>(statistics_.offset(params_, batch, head, first) / kFragmentRows);
-      stream_.send_queries(batch, head, {row_tile, first, current & 1, code < 0}, pass);
-      // The keys wait for the column before to end, and these queries need not.
-      if (is_first && kQueriesLead && !kChainsColumns) send_task(column);
-      if constexpr (kValuesApart) {
-        if (is_first) send_values(column);
-      }
+      stream_.send_queries(batch, head, {row_tile, first, code & 1, is_last}, pass);
+    };
+
+    const int first_code = walk.next(classify);
+    int code = walk.next(classify);
+    const bool is_busy = first_code >= 0;
+    const ColumnTask column = {{batch, kv_head, block, kBlock - (real.end - real.begin), shift},
+                               is_busy ? Status::kBusy : Status::kEmpty, task.slot, pass};
+    // What has one slot waits for the column before to end. Meanwhile it comes into L2, and the first queries go ahead.
+    if (is_busy && kQueriesLead && kValueSlots == 1) prefetch(column);
+    if (kChainsColumns || !kQueriesLead) send_task(column);
+    if (is_busy) send_step(first_code, code < 0);
+    if (!kChainsColumns && kQueriesLead) send_task(column);
+    send_values(column);
+#pragma unroll 1
+    while (code >= 0) {
+      const int current = code;
+      code = walk.next(classify);
+      send_step(current, code < 0);
     }
   }
 
@@ -216,8 +221,8 @@ class ColumnLoader {
 
   __device__ __forceinline__ void send_task(const ColumnTask& task) {
     if (elect_one()) {
-      smem_.resident_ring.wait_until_free(resident_at_);
-      const uint32_t slot = kChainsColumns ? resident_at_.slot : 0;
+      const uint32_t slot = tasks_sent_ % kKeySlots;
+      smem_.resident_ring.wait_until_free({slot, tasks_sent_ / kKeySlots % 2});
       if constexpr (kChainsColumns) {
         smem_.task_in(slot) = task;
       } else {
@@ -231,17 +236,18 @@ class ColumnLoader {
         if (!kValuesApart) load(smem_.v, slot, maps_.v, params_.v, done, task);
       }
     }
-    resident_at_.advance();
+    ++tasks_sent_;
   }
 
+  /// Follows each send_task.
   __device__ __forceinline__ void send_values(const ColumnTask& task) {
-    if (elect_one()) {
-      smem_.value_ring.wait_until_free(values_at_);
+    if constexpr (kValuesApart) {
+      if (!elect_one()) return;
+      smem_.value_ring.wait_until_free({0, (tasks_sent_ - 1) % 2});
       OperandBarrier& done = smem_.value_ring.filled(0);
-      done.arrive_expecting(sizeof(smem_.v));
-      load(smem_.v, 0, maps_.v, params_.v, done, task);
+      done.arrive_expecting(task.status == Status::kBusy ? sizeof(smem_.v) : 0);
+      if (task.status == Status::kBusy) load(smem_.v, 0, maps_.v, params_.v, done, task);
     }
-    values_at_.advance();
   }
 
   template <class SharedTile>
@@ -255,8 +261,7 @@ class ColumnLoader {
   const TensorMaps& maps_;
   const RowStatistics& statistics_;
   typename Stream::Smem& smem_;
-  RingPosition<kKeySlots> resident_at_;
-  RingPosition<1> values_at_;
+  uint32_t tasks_sent_ = 0;  ///< A RingPosition would take one more register.
   Stream stream_;
 };
 

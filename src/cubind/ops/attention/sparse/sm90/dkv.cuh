@@ -88,6 +88,8 @@ class ColumnMath {
       ColumnTask task = smem_.task_in(key_slot_);
       task.slot = uniform(task.slot);
       if (status != Status::kBusy) {
+        await_values();
+        release_values();
         smem_.resident_ring.release(key_slot_);
         dq_slot_ ^= 1;
       }
@@ -96,13 +98,20 @@ class ColumnMath {
     }
   }
 
+  __device__ __forceinline__ void await_values() {
+    if constexpr (kValuesApart) smem_.value_ring.filled(0).wait(key_slot_);
+  }
+  __device__ __forceinline__ void release_values() {
+    if constexpr (kValuesApart) smem_.value_ring.release(0);
+  }
+
   __device__ __forceinline__ void sum_column(bool is_busy) {
     clear(dk_);
     clear(dv_);
     if (!is_busy) return;
     Step step;
     start_scores<0>(step);
-    if constexpr (kValuesApart) smem_.value_ring.take(values_at_);
+    await_values();
 #pragma unroll 1
     while (!uniform(step.info.is_last)) advance<false>(step);
     advance<true>(step);
@@ -118,7 +127,7 @@ class ColumnMath {
   template <bool kLast>
   __device__ __forceinline__ void advance(Step& step) {
     const auto fence = add_dk_and_dv<0>(step);
-    if constexpr (kLast && kValuesApart) smem_.value_ring.release(0);
+    if constexpr (kLast) release_values();
     if constexpr (kParts == 2) {
       start_scores<1>(step);
       add_dk_and_dv<1>(step);
@@ -299,7 +308,6 @@ class ColumnMath {
   int warpgroup_;
   RingPosition<kStages> at_;
   RingPosition<kLateSlots> late_at_;
-  RingPosition<1> values_at_;
   uint32_t key_slot_ = 0;
   uint32_t dq_slot_ = 0;  ///< Of the keys that the next dq multiplies.
   uint32_t buffer_ = 0;
