@@ -72,7 +72,7 @@ class Sm90Planner final : public Planner {
 
  private:
   /// What sets a queue going.
-  enum class Start : uint8_t { kSchedule, kCounter, kDealt };
+  enum class Start : uint8_t { kSchedule, kCounter };
 
   struct PlannedQueue {
     Argument argument;
@@ -104,8 +104,12 @@ class Sm90Planner final : public Planner {
         .set(gradients->dk, plan().buffer("dk"))
         .set(gradients->dv, plan().buffer("dv"));
     launch("sm90/short", "backward_short", min(ceil_div(batch() * p.kv_heads, config.pipelines()), Expr::sm_count()),
-           config.threads(), {tensor_maps(64, 64), tensor_map("out", p.heads, p.q_len, 64, false), params(), gradients});
-    configure_last(config, Constants("Config").set("key_tiles", config.key_tiles).set("key_slots", config.key_slots).set("v", p.call.knob("x_v", 0)));
+           config.threads(),
+           {tensor_maps(64, 64), tensor_map("out", p.heads, p.q_len, 64, false), params(), gradients});
+    configure_last(config, Constants("Config")
+                               .set("key_tiles", config.key_tiles)
+                               .set("key_slots", config.key_slots)
+                               .set("v", p.call.knob("x_v", 0)));
     if (plan().find("d_sinks") != nullptr) {
       const Argument statistics = add_statistics();
       prepare_rows(statistics, nullptr);
@@ -155,9 +159,10 @@ class Sm90Planner final : public Planner {
         .set(gradients->dq_sums, plan().find("dq_sums"))
         .set(gradients->pieces, pieces);
     const bool is_fused = config_.dim > 128 && keys.chunk == 0;
-    launch_persistent(is_fused ? "wide/fused" : "dkv", is_fused ? "fused_backward_keys" : "backward_keys", keys,
-                      Constants("Config").set("tile_q", keys.tile_q).set("dq_path", keys.dq_path).set("key_slots", keys.key_slots), keys.tile_q, queue,
-                      {columns, statistics, gradients});
+    launch_persistent(
+        is_fused ? "wide/fused" : "dkv", is_fused ? "fused_backward_keys" : "backward_keys", keys,
+        Constants("Config").set("tile_q", keys.tile_q).set("dq_path", keys.dq_path).set("key_slots", keys.key_slots),
+        keys.tile_q, queue, {columns, statistics, gradients});
     if (slots.is(0)) return {};
     return {params(), queue.argument, gradients};
   }
@@ -169,32 +174,27 @@ class Sm90Planner final : public Planner {
     const int tile_rows = config.shares_queries ? 64 : 64 * config.warpgroups;
     const int tile_q = tile_rows / config.tile_heads;
     const Expr in_group = ceil_div(p.heads / p.kv_heads, config.tile_heads);
-    const bool is_scheduled = p.has_mask() && !config.deals_tasks;
-    const Start start = is_scheduled ? Start::kSchedule : (config.deals_tasks ? Start::kDealt : Start::kCounter);
+    const Start start = p.has_mask() ? Start::kSchedule : Start::kCounter;
     const PlannedQueue queue = add_queue("rows", p.kv_heads * in_group, ceil_div(p.q_len, tile_q) * config.splits,
                                          in_group, 2 * p.kv_len * (p.dim + p.v_dim), 0, start);
-    if (is_scheduled) {
+    const Expr needs_start = (queue.most_tasks > config.pipelines() * Expr::sm_count()).value();
+    if (p.has_mask()) {
       Fields<RowTiling> tiling;
       tiling.set(tiling->heads, config.tile_heads).set(tiling->tokens, tile_q).set(tiling->splits, config.splits);
-      launch("sm90/schedule", "schedule_rows", 1, 1024, {params(), queue.argument, tiling});
-    } else if (!config.deals_tasks) {
-      launch("sm90/start_queue", "start_queue", 1, 1, {queue.argument});
+      launch("sm90/schedule", "schedule_rows", needs_start, 1024, {params(), queue.argument, tiling});
+    } else {
+      launch("sm90/start_queue", "start_queue", needs_start, 1, {queue.argument});
     }
     Constants constants("Config");
     constants.set("tile_rows", tile_rows)
         .set("blocks_per_step", config.blocks_per_step)
         .set("queries_in_registers", config.queries_in_registers)
         .set("ping_pong", config.ping_pong)
-        .set("overlap_softmax", config.overlap_softmax)
-        .set("trusts_reference", config.trusts_reference)
         .set("chains_tasks", config.chains_tasks)
         .set("stages_output", config.stages_output)
-        .set("probe", p.call.knob("forward_probe", 0))
-        .set("values_lag", config.values_lag)
         .set("query_stages", config.query_stages)
         .set("tile_heads", config.tile_heads)
         .set("may_split", !config.splits.is(1))
-        .set("halves_diagonal", config.halves_diagonal)
         .set("skips_idle_rows",
              config.warpgroups > 2 && config.tile_heads == 1 && (!config.ping_pong || config.chains_tasks));
     launch_persistent(file, kernel, config, constants, tile_q, queue, args, config.tile_heads);
@@ -207,7 +207,6 @@ class Sm90Planner final : public Planner {
                          int tile_heads = 1) {
     const bool is_wide = config.chunk != 0;
     if (is_wide) constants.set("chunk", config.chunk);
-    if (config_.dim > 128 && file != "forward") constants.set("variant", problem().call.knob("w_variant", 0));
     std::vector<Argument> all = {tensor_maps(tile_q, block(), tile_heads, is_wide ? block() / 64 : 1), params(),
                                  queue.argument};
     all.insert(all.end(), args.begin(), args.end());
@@ -248,12 +247,8 @@ class Sm90Planner final : public Planner {
                          const Expr& head_bytes, const Expr& slots, Start start = Start::kSchedule) {
     const Expr items = batch() * heads * tiles;
     Fields<Queue> queue;
-    if (start == Start::kDealt) {
-      queue.clear(queue->taken).clear(queue->length);
-    } else {
-      const Buffer& counters = plan().add_scratch(name + "_counters", {{2}, DType::kInt32});
-      queue.set(queue->taken, counters).set(queue->length, pointer_to(counters, 1));
-    }
+    const Buffer& counters = plan().add_scratch(name + "_counters", {{2}, DType::kInt32});
+    queue.set(queue->taken, counters).set(queue->length, pointer_to(counters, 1));
     const bool has_tasks = start == Start::kSchedule;
     queue
         .set(queue->tasks,
@@ -275,7 +270,6 @@ class Sm90Planner final : public Planner {
         .strides_bytes = {2 * batch_stride, 2 * head_stride, token_bytes},
         .box = {1, box_heads, box_tokens, 64},
         .swizzle_bytes = 128,
-        .l2_promotion_bytes = p.call.knob("forward_promote", 128),
         .overhangs = by_block};
     if (by_block) {
       map.shape[2] = box_tokens;

@@ -28,16 +28,11 @@ struct RowConfig : BlockConfig {
   int blocks_per_step = 1;
   bool queries_in_registers = false;
   bool ping_pong = false;
-  bool overlap_softmax = false;
-  bool values_lag = false;
   bool stages_output = false;
-  bool halves_diagonal = false;
   bool chains_tasks = false;
-  bool trusts_reference = false;
   int query_stages = 1;
   int tile_heads = 1;
   Expr splits = 1;
-  bool deals_tasks = false;  ///< In advance, with no counter.
 };
 
 /// Of the kernel that holds keys and streams queries.

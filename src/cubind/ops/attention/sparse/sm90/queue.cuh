@@ -12,11 +12,6 @@ __device__ __forceinline__ int next_ticket(const Queue& queue, int pipelines) {
   return uniform(lane_index() == 0 ? pipelines + atomicAdd(queue.taken, 1) : 0);
 }
 
-/// Without a counter, tickets are dealt back and forth, which evens out tasks that get shorter.
-__device__ __forceinline__ int ticket_after(const Queue& queue, uint32_t ticket, uint32_t pipelines) {
-  return queue.taken == nullptr ? ticket + 2 * (pipelines - ticket % pipelines) - 1 : next_ticket(queue, pipelines);
-}
-
 template <bool kScheduled>
 __device__ __forceinline__ Task task_of(const Queue& queue, int ticket) {
   if constexpr (!kScheduled) return {ticket < queue.items ? ticket : -1, 0, 0, -1};

@@ -136,11 +136,13 @@ class RowLoader {
       : params_(params), maps_(maps), smem_(smem), stream_(smem) {}
 
   __device__ __forceinline__ void run(const Queue& queue, int splits = 1) {
-    for (int ticket = first_ticket();; ticket = ticket_after(queue, ticket, pipeline_count())) {
-      const int item =
-          (kHasMask && queue.tasks != nullptr ? task_of<true>(queue, ticket) : task_of<false>(queue, ticket)).item;
+    // If each pipeline has one task at most, nothing has started the queue.
+    const bool is_started = queue.items > pipeline_count();
+    for (int ticket = first_ticket();; ticket = next_ticket(queue, pipeline_count())) {
+      const int item = (kHasMask && is_started ? task_of<true>(queue, ticket) : task_of<false>(queue, ticket)).item;
       if (item < 0) break;
       load_tile(place_of(params_, queue, {kTileHeads, kTileTokens, splits}, item), splits);
+      if (!is_started) break;
     }
     send_task({Status::kFinished});
   }
@@ -249,8 +251,7 @@ struct QueryOperand {
     if constexpr (kQueriesInRegisters) load_fragment(pairs, tile, first_row);
   }
 
-  template <int kCount>
-  __device__ __forceinline__ void start_times(float (&scores)[kCount], const HeadTile<kTileKv>& keys) const {
+  __device__ __forceinline__ void start_times(float (&scores)[kTileKv / 2], const HeadTile<kTileKv>& keys) const {
     if constexpr (kQueriesInRegisters) {
       start_product<Element, kWidth, false>(scores, pairs, rows_of(keys));
     } else {
@@ -272,17 +273,14 @@ __device__ __forceinline__ void hide_keys(const Params& params, const RowTask& t
   });
 }
 
-/// The scores may be only the first of a step's one block.
-template <int kCount>
 __device__ __forceinline__ void score_and_hide(const Params& params, const RowTask& task, const RowStep& step,
-                                               float (&scores)[kCount]) {
-  constexpr int kColumns = 2 * kCount / kBlocksPerStep;
+                                               float (&scores)[kTileKv / 2]) {
   params.rule.score(scores);
 #pragma unroll
   for (int part = 0; part < kBlocksPerStep; ++part) {
     const KeyBlock block = step.blocks[part];
     if (!block.partial()) continue;
-    hide_keys<kColumns>(params, task, block.block() * kBlock - block.pad(), block.pad(), scores + part * kBlock / 2);
+    hide_keys<kBlock>(params, task, block.block() * kBlock - block.pad(), block.pad(), scores + part * kBlock / 2);
   }
 }
 
