@@ -104,7 +104,7 @@ DECODING = {"heads": (12, 1), "q_len": 3, "kv_len": 2000, "causal": "bottom_righ
 BY_LISTS = {"block_size": 64, "mask_heads": 1, "wild": True}
 # Scores so far apart that later steps outgrow the softmax's reference.
 PEAKED = {"kv_len": 400, "scale": 2.0, "softcap": None, "backward": False}
-FORWARD_AND_KEYS = "forward schedule_columns prepare_rows backward_keys"
+FORWARD_AND_KEYS = "forward schedule_columns prepare_rows backward_keys join_pieces"
 WIDE = "start_queue prepare_rows wide_backward_keys wide_backward_queries"
 FUSED = "start_queue prepare_rows fused_backward_keys round_dq"
 PORTABLE = "portable_forward prepare_rows portable_backward_keys round_dq"
@@ -139,6 +139,9 @@ CASES = [
         seed=0,
         dim=128,
         causal="top_left",
+        heads=(4, 1),
+        q_len=260,
+        sm_count=3,
     ),
     tuned(
         "sparse_attention",
@@ -164,7 +167,7 @@ CASES = [
     tuned("wide_attention", HOPPER, f"forward {WIDE}", attention, seed=3, dim=256, q_len=130),
     tuned("widest_attention", HOPPER, f"wide_forward {WIDE}", attention, seed=3, dim=264, v_dim=136, q_len=70),
     tuned("latent_attention", HOPPER, f"forward {FUSED}", attention, seed=3, dim=192, v_dim=128, softcap=None),
-    tuned("few_keys", HOPPER, "forward backward_short", attention, seed=5, dim=64, q_len=75, heads=(3, 3)),
+    tuned("few_keys", HOPPER, "start_queue forward backward_short", attention, seed=5, dim=64, q_len=75, heads=(3, 3)),
     tuned("band", HOPPER, "forward_band", attention, seed=4, dim=64, heads=(8, 1), backward=False, **BAND),
     tuned("band_in_sequences", HOPPER, f"{OFFSETS} forward_band", sequences, seed=2, backward=False, window=(64, 64)),
     tuned("split_keys", HOPPER, "start_queue forward merge_splits", attention, seed=6, dim=128, sm_count=6, **DECODING),
