@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from cubind._adapters.torch.private import is_forward_mode, is_transformed, pytree
+from cubind._adapters.torch.private import is_forward_mode, is_transformed, pytree, quick_apply
 from cubind._base.arrays import snapshot
 from cubind._base.errors import InvalidArgument, Unsupported
 from cubind._base.spec import Array
@@ -34,6 +35,13 @@ def with_gradient(
         return _unflatten(node.apply(tape, *leaves)[: tape.output_count], tape.outputs)
 
     return differentiable
+
+
+def repeater(
+    launcher: Any, output_count: int, saved: Sequence[int], backward: Callable[..., Any]
+) -> Callable[..., tuple[Array, ...]]:
+    repeat = (launcher.run, output_count, saved, backward)
+    return functools.partial(quick_apply(_Repeated), repeat)
 
 
 def _flatten(tree: Any) -> tuple[list[Any], Any]:
@@ -68,12 +76,15 @@ class _Tape:
         results, self.outputs = _flatten(outputs)
         self.output_count = len(results)
         self.constants, self.residuals = _flatten(residuals)
+        known = list(map(id, (*leaves, *results)))
         for at, residual in enumerate(self.constants):
-            if isinstance(residual, torch.Tensor):
-                known = [id(value) for value in (*leaves, *results)]
-                self.saved[at] = known.index(id(residual)) if id(residual) in known else len(known)
-                results += [] if id(residual) in known else [residual]
-            self.constants[at] = None if at in self.saved else snapshot(residual)
+            if not isinstance(residual, torch.Tensor):
+                self.constants[at] = snapshot(residual)
+                continue
+            if id(residual) not in known:
+                known.append(id(residual))
+                results.append(residual)
+            self.saved[at], self.constants[at] = known.index(id(residual)), None
         return tuple(results)
 
 
@@ -137,3 +148,19 @@ class _Plain(torch.autograd.Function):
         results = tape.run(leaves)
         _save(ctx, (tape, *leaves), results)
         return results
+
+
+class _Repeated(torch.autograd.Function):
+    """One launch of a library op, which an earlier call has shown to be all that there is to do."""
+
+    @staticmethod
+    def forward(ctx: Any, repeat: tuple[Any, ...], *inputs: Array) -> Any:
+        run, output_count, saved, ctx.rule = repeat
+        outputs = run(inputs)
+        values = inputs + outputs
+        ctx.save_for_backward(*[values[place] for place in saved])
+        return outputs[:output_count]
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Array) -> tuple[Array, ...]:
+        return None, *ctx.rule(ctx.saved_tensors, cotangents)

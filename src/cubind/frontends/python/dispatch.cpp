@@ -2,6 +2,7 @@
 #include "cubind/dispatch/dispatch.h"
 
 #include "cubind/dispatch/gradient.h"
+#include "cubind/dispatch/plan_family.h"
 #include "cubind/driver/device.h"
 #include "cubind/frontends/python/casters.h"
 
@@ -44,10 +45,6 @@ Call to_call(std::string op, const Iterable<Operand>& inputs, const Namespace& a
     call.config[name] = integer->evaluate({});
   }
   return call;
-}
-
-void warn_in_python(const std::string& message) {
-  with_gil([&] { nb::module_::import_("cubind._base.errors").attr("warn_of_fallback")(to_text(message)); });
 }
 
 using KnobDict = nb::typed<nb::dict, nb::str, KnobValues::mapped_type>;
@@ -102,6 +99,10 @@ void bind_settings(nb::module_& module) {
 
 }  // namespace
 
+void warn_in_python(const std::string& message) {
+  with_gil([&] { nb::module_::import_("cubind._base.errors").attr("warn_of_fallback")(to_text(message)); });
+}
+
 std::vector<Operand> to_operands(nb::handle pairs) {
   std::vector<Operand> operands;
   for (const nb::handle pair : pairs) {
@@ -131,6 +132,7 @@ void bind_dispatch(nb::module_& module) {
       .def("__setstate__",
            [](Call* self, const nb::bytes& bytes) { new (self) Call(Call::deserialize(view_of(bytes))); })
       .def("splits", splits_of)
+      .def("inputs_taking_strides", inputs_taking_strides)
       .def("gradient",
            [](const Call& self, int cotangents) {
              const Gradient gradient = gradient_of(self, cotangents);

@@ -13,13 +13,14 @@ class Planner {
   virtual ~Planner() = default;
 
  protected:
-  Planner(const Call& call, Plan& plan);
+  /// `dense_block` is the tokens in a block of keys, if there is no mask.
+  Planner(const Call& call, Plan& plan, int dense_block = 128);
 
   [[nodiscard]] const Problem& problem() const { return problem_; }
   [[nodiscard]] Plan& plan() const { return plan_; }
   [[nodiscard]] Argument params() const { return params_; }
   [[nodiscard]] Expr batch() const { return product(problem_.batch); }
-  [[nodiscard]] int block() const { return problem_.has_mask() ? problem_.block_size : 128; }
+  [[nodiscard]] int block() const { return problem_.has_mask() ? problem_.block_size : dense_block_; }
   [[nodiscard]] Expr kv_blocks() const { return ceil_div(problem_.kv_len, block()); }
   /// The rows of each head in the row statistics and the sums of dq.
   [[nodiscard]] Expr padded_len() const { return round_up(problem_.q_len, block()); }
@@ -32,13 +33,18 @@ class Planner {
 
   const Buffer& add_vector_scratch(std::string name, Shape shape, DType dtype);
   /// Comes before every other launch.
-  void find_segment_ranges();
+  void find_spans();
   /// Gives the kernels' `RowStatistics`, still to be filled in.
   Argument add_statistics();
   Argument add_dq_sums(int tile_dim);
   void sum_d_sinks(const Argument& statistics);
   /// Builds the transposed index, and gives the kernels' `Columns`.
   Argument transpose_mask();
+
+  /// Of an input or output. The buffer of a view is flat, and does not tell.
+  [[nodiscard]] const Shape& shape_of(std::string_view name) const;
+  /// Of an input or output that is laid out like q or k, in elements: by batch entry, head and token.
+  [[nodiscard]] std::array<Expr, 3> row_strides(std::string_view name) const;
 
   [[nodiscard]] KernelOptions<Geometry> geometry() const;
   [[nodiscard]] KernelOptions<Features> features() const;
@@ -48,9 +54,12 @@ class Planner {
  private:
   void set_sizes();
   void set_tensors();
+  /// In spans.cpp, with find_spans.
+  void set_segments();
 
   Plan& plan_;
   Problem problem_;
+  int dense_block_;
   Fields<Params> params_;
 };
 

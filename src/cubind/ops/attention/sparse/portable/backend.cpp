@@ -38,7 +38,7 @@ class PortablePlanner final : public Planner {
     // The kernels count up to four steps for each entry, in 31 bits.
     plan.require(problem().max_count < 1 << 28, "lists must be shorter than 2^28",
                  {{"max_count", problem().max_count}});
-    find_segment_ranges();
+    find_spans();
   }
 
   void launch(std::string_view file, const std::string& kernel, const Expr& grid, int threads,
@@ -58,7 +58,7 @@ class PortablePlanner final : public Planner {
     const Argument dq_sums = p.deterministic ? nullptr : add_dq_sums(tiling_.dim());
     launch("dkv", "prepare_rows", row_tiles(), 256, {params(), statistics, dq_sums});
     sum_d_sinks(statistics);
-    if (p.kv_len.known() != 0) add_key_gradients(statistics, dq_sums);
+    if (!p.kv_len.is(0)) add_key_gradients(statistics, dq_sums);
     if (p.deterministic) {
       const int tile_tokens = 2 * tiling_.warp_tokens();
       launch_on_rows("dq", "portable_backward_queries", tile_tokens, 2, tiling_.backward_smem_bytes(tile_tokens),
@@ -70,7 +70,7 @@ class PortablePlanner final : public Planner {
 
  private:
   [[nodiscard]] Kernel kernel_of(std::string_view file, const std::string& kernel) const {
-    const bool is_generic = file == "rowwise" || file == "transpose";
+    const bool is_generic = file == "rowwise" || file == "spans" || file == "transpose";
     const std::string part =
         is_generic ? "lists" : concat(file, problem().dtype == DType::kBfloat16 ? "_Bf16_" : "_Fp16_", tiling_.dim());
     return portable_binary("attention/" + part, "cubind::attention::" + kernel, gpu_.arch).kernel();

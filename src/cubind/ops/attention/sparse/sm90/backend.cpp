@@ -3,70 +3,153 @@
 #include "cubind/jit/tuned_launches.h"
 #include "cubind/ops/attention/sparse/backends.h"
 #include "cubind/ops/attention/sparse/planner.h"
+#include "cubind/ops/attention/sparse/sm90/band.h"
 #include "cubind/ops/attention/sparse/sm90/config.h"
 
 namespace cubind::attention {
 namespace {
 
+constexpr int64_t kL2Bytes = 50 << 20;
+
 class Sm90Planner final : public Planner {
  public:
-  Sm90Planner(const Call& call, Arch arch, Plan& plan)
-      : Planner(call, plan), arch_(arch), config_(make_config(problem())) {
-    find_segment_ranges();
+  /// The backward pass has blocks of its own, but checks the forward pass's knobs too.
+  Sm90Planner(const Call& call, Arch arch, Plan& plan, const ForwardTiling& tiling, int dense_block)
+      : Planner(call, plan, dense_block), arch_(arch), config_(make_config(problem(), tiling)) {
+    find_spans();
   }
 
   void add_forward() {
-    launch_on_rows("sm90/forward", "forward", config_.forward, {plan().buffer("out"), plan().buffer("lse")});
+    if (const std::optional<BandConfig> band = band_config(problem())) return add_band(*band);
+    const Problem& p = problem();
+    const Expr& splits = config_.forward.splits;
+    const bool may_split = !splits.is(1);
+    const Expr split_rows = batch() * p.heads * p.q_len * (splits > 1).value();
+    Fields<SplitResults> results;
+    results.set(results->splits, splits);
+    if (may_split) {
+      results.set(results->sums, add_vector_scratch("split_sums", {split_rows, splits, p.v_dim}, DType::kFloat32))
+          .set(results->weights, add_vector_scratch("split_weights", {split_rows, splits, 2}, DType::kFloat32));
+    } else {
+      results.clear(results->sums).clear(results->weights);
+    }
+    const size_t first = pending_.size();
+    launch_on_rows(
+        "forward", "forward", config_.forward,
+        {plan().buffer("out"), plan().buffer("lse"), results, tensor_map("out", p.heads, p.q_len, 16, false)});
+    if (may_split) {
+      launch("sm90/merge_splits", "merge_splits<>", ceil_div(split_rows * (p.v_dim / 4) * kMergeLanes, kMergeThreads),
+             kMergeThreads, {params(), results, plan().buffer("out"), plan().buffer("lse")});
+    }
+    for (TunedLaunch& step : std::span(pending_).subspan(first)) step.launch.programmatic = true;
     finish();
   }
 
   void add_backward() {
+    if (config_.few_keys) return add_short_backward(*config_.few_keys);
     const bool separate_dq = config_.keys.dq_path == DqPath::kSeparatePass;
     const Argument statistics = add_statistics();
     const Argument dq_sums = separate_dq ? nullptr : add_dq_sums(config_.dim);
-    if (problem().kv_len.known() == 0) {
+    std::vector<Argument> join_args;
+    if (problem().kv_len.is(0)) {
       prepare_rows(statistics, dq_sums);
     } else {
-      add_key_gradients(statistics, dq_sums);
+      join_args = add_key_gradients(statistics, dq_sums);
     }
     sum_d_sinks(statistics);
     if (separate_dq) {
-      launch_on_rows("sm90/dq", "backward_queries", config_.dq, {statistics, plan().buffer("dq")});
+      launch_on_rows("dq", "backward_queries", config_.dq, {statistics, plan().buffer("dq")});
     } else {
       launch("sm90/rowwise", "round_dq", row_tiles(), 2 * config_.dim,
              {params(), statistics, dq_sums, plan().buffer("dq")});
+    }
+    if (!join_args.empty()) {
+      launch("sm90/join", "join_pieces", 2 * Expr::sm_count(), 256, std::move(join_args));
+      pending_.back().launch.programmatic = !separate_dq;
     }
     finish();
   }
 
  private:
+  /// What sets a queue going.
+  enum class Start : uint8_t { kSchedule, kCounter };
+
   struct PlannedQueue {
     Argument argument;
     Expr most_tasks;
   };
 
+  void add_band(const BandConfig& band) {
+    const Problem& p = problem();
+    Fields<TensorMaps> maps;
+    maps.set(maps->q, tensor_map("q", p.heads, p.q_len, band.step_tokens(), false, band.step_heads))
+        .set(maps->k, tensor_map("k", p.kv_heads, p.kv_len, band.box_keys(), false))
+        .set(maps->v, tensor_map("v", p.kv_heads, p.kv_len, band.box_keys(), false))
+        .clear(maps->d_out);
+    const Expr tasks = batch() * (p.heads / band.heads) * ceil_div(p.q_len, band.tokens);
+    launch("sm90/band", "forward_band", min(tasks, Expr::sm_count()), band.threads(),
+           {maps, tensor_map("out", p.heads, p.q_len, 16, false), params(), plan().buffer("lse")});
+    configure_last(band, band.constants());
+    finish();
+  }
+
   void prepare_rows(const Argument& statistics, const Argument& dq_sums) {
     launch("sm90/rowwise", "prepare_rows", row_tiles(), 256, {params(), statistics, dq_sums});
   }
 
-  void add_key_gradients(const Argument& statistics, const Argument& dq_sums) {
+  void add_short_backward(const ShortConfig& config) {
+    const Problem& p = problem();
+    Fields<ShortGradients> gradients;
+    gradients.set(gradients->dq, plan().buffer("dq"))
+        .set(gradients->dk, plan().buffer("dk"))
+        .set(gradients->dv, plan().buffer("dv"));
+    launch("sm90/short", "backward_short", min(ceil_div(batch() * p.kv_heads, config.pipelines()), Expr::sm_count()),
+           config.threads(),
+           {tensor_maps(64, 64), tensor_map("out", p.heads, p.q_len, 64, false), params(), gradients});
+    configure_last(config, Constants("Config")
+                               .set("key_tiles", config.key_tiles)
+                               .set("key_slots", config.key_slots)
+                               .set("v", p.call.knob("x_v", 0)));
+    if (plan().find("d_sinks") != nullptr) {
+      const Argument statistics = add_statistics();
+      prepare_rows(statistics, nullptr);
+      sum_d_sinks(statistics);
+    }
+    finish();
+  }
+
+  /// Gives the arguments of join_pieces, or none if no column can be cut.
+  std::vector<Argument> add_key_gradients(const Argument& statistics, const Argument& dq_sums) {
     const Problem& p = problem();
     const ColumnConfig& keys = config_.keys;
     const size_t first = pending_.size();
     const Argument columns = transpose_mask();
 
-    // Four slots for each pipeline let a piece be half of a pipeline's fair share. The other bound keeps the
-    // scratch of a small problem in proportion to it.
-    const Expr column_count = batch() * p.kv_heads * kv_blocks();
-    const Expr slots = keys.split_columns ? 4 * min(Expr::sm_count() * keys.pipelines(), column_count) : 0;
-    const Buffer& partial_sums = add_vector_scratch("partial_sums", {slots, 2, block(), config_.dim}, DType::kFloat32);
-    const Buffer& arrivals = plan().add_scratch("arrivals", {{slots, 4 * keys.warpgroups}, DType::kInt32});
+    // Four slots for each pipeline let a piece be half of a pipeline's fair share. The other bound keeps the scratch
+    // of a small problem in proportion to it, and gives none to columns that are too short to cut.
+    const Expr pipelines = Expr::sm_count() * keys.pipelines();
+    const Expr longest_list = p.heads / p.kv_heads * ceil_div(p.q_len, block());
+    const Expr most_cuts = keys.split_columns ? batch() * p.kv_heads * kv_blocks() * (longest_list / 8) : 0;
+    const Expr slots = most_cuts.is(0) ? 0 : 4 * min(pipelines, most_cuts);
     // A KV head streams q and d_out of all its group, and perhaps the fp32 sums of dq.
     const Expr head_bytes =
         p.heads / p.kv_heads * p.q_len * config_.dim * (keys.dq_path == DqPath::kSeparatePass ? 4 : 8);
-    const auto queue = add_queue("columns", p.kv_heads, kv_blocks(), 1, head_bytes, slots);
-    launch("sm90/schedule", "schedule_columns", 1, 1024,
-           {params(), queue.argument, columns, i32(slots), arrivals, i32(Expr::sm_count() * keys.pipelines())});
+    Fields<Pieces> pieces;
+    pieces.set(pieces->slots, slots)
+        .set(pieces->pipelines, pipelines)
+        .set(pieces->columns_in_l2, min(kL2Bytes / max(1, head_bytes), pipelines) * min(kv_blocks(), pipelines))
+        .set(pieces->join_count, plan().add_scratch("join_count", {{1}, DType::kInt32}))
+        .set(pieces->joins, add_vector_scratch("joins", {slots / 2, 4}, DType::kInt32))
+        .set(pieces->sums, add_vector_scratch("partial_sums", {slots, 2, block(), config_.dim}, DType::kFloat32));
+    // Columns that are all short need no order.
+    const bool is_scheduled = p.has_mask() || !(longest_list < 8).surely();
+    const auto queue = add_queue("columns", p.kv_heads, kv_blocks(), 1, head_bytes, slots,
+                                 is_scheduled ? Start::kSchedule : Start::kCounter);
+    if (is_scheduled) {
+      launch("sm90/schedule", "schedule_columns", 1, 1024, {params(), queue.argument, columns, pieces});
+    } else {
+      launch("sm90/start_queue", "start_queue", 1, 1, {queue.argument});
+    }
     prepare_rows(statistics, dq_sums);
     // Each of these may start before its predecessor ends, and waits for it itself.
     for (TunedLaunch& step : std::span(pending_).subspan(first + 1)) step.launch.programmatic = true;
@@ -74,40 +157,68 @@ class Sm90Planner final : public Planner {
     gradients.set(gradients->dk, plan().buffer("dk"))
         .set(gradients->dv, plan().buffer("dv"))
         .set(gradients->dq_sums, plan().find("dq_sums"))
-        .set(gradients->partial_sums, partial_sums)
-        .set(gradients->arrivals, arrivals);
-    launch_persistent("sm90/dkv", "backward_keys", keys,
-                      Constants("Config").set("tile_q", keys.tile_q).set("dq_path", keys.dq_path), keys.tile_q, queue,
-                      {columns, statistics, gradients});
+        .set(gradients->pieces, pieces);
+    const bool is_fused = config_.dim > 128 && keys.chunk == 0;
+    launch_persistent(
+        is_fused ? "wide/fused" : "dkv", is_fused ? "fused_backward_keys" : "backward_keys", keys,
+        Constants("Config").set("tile_q", keys.tile_q).set("dq_path", keys.dq_path).set("key_slots", keys.key_slots),
+        keys.tile_q, queue, {columns, statistics, gradients});
+    if (slots.is(0)) return {};
+    return {params(), queue.argument, gradients};
   }
 
   /// A main kernel that holds queries, after its schedule.
   void launch_on_rows(std::string_view file, const std::string& kernel, const RowConfig& config,
                       const std::vector<Argument>& args) {
     const Problem& p = problem();
-    const int tile_q = 64 * config.warpgroups;
-    const PlannedQueue queue =
-        add_queue("rows", p.heads, ceil_div(p.q_len, tile_q), p.heads / p.kv_heads, 2 * p.kv_len * (p.dim + p.v_dim),
-                  p.has_mask() ? std::optional<Expr>(0) : std::nullopt);
-    if (p.has_mask()) launch("sm90/schedule", "schedule_rows", 1, 1024, {params(), queue.argument});
+    const int tile_rows = config.shares_queries ? 64 : 64 * config.warpgroups;
+    const int tile_q = tile_rows / config.tile_heads;
+    const Expr in_group = ceil_div(p.heads / p.kv_heads, config.tile_heads);
+    const Start start = p.has_mask() ? Start::kSchedule : Start::kCounter;
+    const PlannedQueue queue = add_queue("rows", p.kv_heads * in_group, ceil_div(p.q_len, tile_q) * config.splits,
+                                         in_group, 2 * p.kv_len * (p.dim + p.v_dim), 0, start);
+    const Expr needs_start = (queue.most_tasks > config.pipelines() * Expr::sm_count()).value();
+    if (p.has_mask()) {
+      Fields<RowTiling> tiling;
+      tiling.set(tiling->heads, config.tile_heads).set(tiling->tokens, tile_q).set(tiling->splits, config.splits);
+      launch("sm90/schedule", "schedule_rows", needs_start, 1024, {params(), queue.argument, tiling});
+    } else {
+      launch("sm90/start_queue", "start_queue", needs_start, 1, {queue.argument});
+    }
     Constants constants("Config");
-    constants.set("blocks_per_step", config.blocks_per_step)
+    constants.set("tile_rows", tile_rows)
+        .set("blocks_per_step", config.blocks_per_step)
         .set("queries_in_registers", config.queries_in_registers)
         .set("ping_pong", config.ping_pong)
-        .set("overlap_softmax", config.overlap_softmax);
-    launch_persistent(file, kernel, config, constants, tile_q, queue, args);
+        .set("chains_tasks", config.chains_tasks)
+        .set("stages_output", config.stages_output)
+        .set("query_stages", config.query_stages)
+        .set("tile_heads", config.tile_heads)
+        .set("may_split", !config.splits.is(1))
+        .set("skips_idle_rows",
+             config.warpgroups > 2 && config.tile_heads == 1 && (!config.ping_pong || config.chains_tasks));
+    launch_persistent(file, kernel, config, constants, tile_q, queue, args, config.tile_heads);
   }
 
   /// A main kernel, on as many blocks as the card holds at once. Its first three arguments are added here, and `config`
   /// to the `constants` of its own.
   void launch_persistent(std::string_view file, const std::string& kernel, const BlockConfig& config,
-                         Constants constants, int tile_q, const PlannedQueue& queue,
-                         const std::vector<Argument>& args) {
-    std::vector<Argument> all = {tensor_maps(tile_q), params(), queue.argument};
+                         Constants constants, int tile_q, const PlannedQueue& queue, const std::vector<Argument>& args,
+                         int tile_heads = 1) {
+    const bool is_wide = config.chunk != 0;
+    if (is_wide) constants.set("chunk", config.chunk);
+    std::vector<Argument> all = {tensor_maps(tile_q, block(), tile_heads, is_wide ? block() / 64 : 1), params(),
+                                 queue.argument};
     all.insert(all.end(), args.begin(), args.end());
-    launch(file, kernel, min(queue.most_tasks, Expr::sm_count()), config.threads(), std::move(all));
+    launch(concat(is_wide ? "sm90/wide/" : "sm90/", file), (is_wide ? "wide_" : "") + kernel,
+           min(queue.most_tasks, Expr::sm_count()), config.threads(), std::move(all));
+    configure_last(config, std::move(constants));
+  }
+
+  void configure_last(const BlockConfig& config, Constants constants) {
     pending_.back().launch.smem_bytes = config.smem_bytes;
     pending_.back().constants.push_back(constants.set("warpgroups", config.warpgroups)
+                                            .set("pipelines", config.pipelines())
                                             .set("stages", config.stages)
                                             .set("loader_registers", config.loader_registers)
                                             .set("smem_bytes", config.smem_bytes));
@@ -118,7 +229,7 @@ class Sm90Planner final : public Planner {
     std::vector constants = {geometry().constants()};
     constants.front().set("is_bf16", problem().dtype == DType::kBfloat16).set("tile_dim", config_.dim);
     // These files read no other option, so one compilation of them serves all.
-    if (!file.ends_with("rowwise") && file != "transpose") {
+    if (!file.ends_with("rowwise") && file != "transpose" && file != "spans" && file != "sm90/start_queue") {
       constants.insert(constants.end(), {features().constants(), plan_rule(problem()).constants});
     }
     pending_.push_back({.header = concat("cubind/ops/attention/sparse/", file, ".cuh"),
@@ -131,49 +242,59 @@ class Sm90Planner final : public Planner {
   void finish() { compile_and_launch(std::move(pending_), arch_, plan()); }
 
   /// For `tiles` in each of `heads` heads, of which `sharing` read the same `head_bytes`. `slots` is how many pieces
-  /// a schedule may cut items into, or nothing if there is no schedule.
+  /// a schedule may cut items into.
   PlannedQueue add_queue(const std::string& name, const Expr& heads, const Expr& tiles, const Expr& sharing,
-                         const Expr& head_bytes, const std::optional<Expr>& slots) {
+                         const Expr& head_bytes, const Expr& slots, Start start = Start::kSchedule) {
     const Expr items = batch() * heads * tiles;
-    const Buffer& counters = plan().add_scratch(name + "_counters", {{2}, DType::kInt32});
-    if (!slots) plan().fill(counters, Expr(0));
     Fields<Queue> queue;
-    queue.set(queue->taken, counters)
-        .set(queue->length, pointer_to(counters, 1))
-        .set(queue->tasks, slots ? &add_vector_scratch(name + "_tasks", {items + *slots, 4}, DType::kInt32) : nullptr)
+    const Buffer& counters = plan().add_scratch(name + "_counters", {{2}, DType::kInt32});
+    queue.set(queue->taken, counters).set(queue->length, pointer_to(counters, 1));
+    const bool has_tasks = start == Start::kSchedule;
+    queue
+        .set(queue->tasks,
+             has_tasks ? &add_vector_scratch(name + "_tasks", {items + slots, 4}, DType::kInt32) : nullptr)
         .set(queue->items, items)
         .set(queue->heads_together, heads_together(heads, sharing, head_bytes));
-    return {queue, items + slots.value_or(0)};
+    return {queue, items + slots};
   }
 
-  [[nodiscard]] Argument tensor_maps(int tile_q) const {
+  [[nodiscard]] TensorMap tensor_map(std::string_view name, const Expr& heads, const Expr& length, int box_tokens,
+                                     bool by_block, int box_heads = 1) const {
+    const Problem& p = problem();
+    const Expr dim = shape_of(name).back();
+    const auto [batch_stride, head_stride, token_stride] = row_strides(name);
+    const Expr token_bytes = 2 * token_stride;
+    TensorMap map{
+        .base = pointer_to(plan().buffer(name)),
+        .shape = {p.call.has_input(name) ? product(batch_shape_of(p.call, name)) : batch(), heads, length, dim},
+        .strides_bytes = {2 * batch_stride, 2 * head_stride, token_bytes},
+        .box = {1, box_heads, box_tokens, 64},
+        .swizzle_bytes = 128,
+        .overhangs = by_block};
+    if (by_block) {
+      map.shape[2] = box_tokens;
+      map.shape.insert(map.shape.begin() + 2, ceil_div(length, box_tokens));
+      map.strides_bytes.insert(map.strides_bytes.begin() + 2, token_bytes * box_tokens);
+      map.box.insert(map.box.begin() + 2, 1);
+    }
+    return map;
+  }
+
+  /// A block of `tile_kv` keys is loaded in `key_parts` boxes.
+  [[nodiscard]] Argument tensor_maps(int tile_q, int tile_kv, int tile_heads = 1, int key_parts = 1) const {
     const Problem& p = problem();
     Fields<TensorMaps> maps;
     const auto set_map = [&](const device::TensorMap& field, std::string_view name, const Expr& heads,
                              const Expr& length, bool by_block) {
       // That of an empty tensor cannot be encoded, and no kernel uses it.
-      if (!p.call.has_input(name) || length.known() == 0) {
+      if (!p.call.has_input(name) || length.is(0)) {
         maps.clear(field);
-        return;
+      } else {
+        TensorMap map =
+            tensor_map(name, heads, length, by_block ? tile_kv : tile_q, by_block, by_block ? 1 : tile_heads);
+        if (by_block) map.box[3] = tile_kv / key_parts;
+        maps.set(field, map);
       }
-      const int box_tokens = by_block ? block() : tile_q;
-      const Expr dim = p.call.input(name).shape.back();
-      const Expr row_bytes = 2 * dim;
-      const Expr token_bytes = p.heads_first ? row_bytes : heads * row_bytes;
-      TensorMap map{
-          .base = pointer_to(plan().buffer(name)),
-          .shape = {product(batch_shape_of(p.call, name)), heads, length, dim},
-          .strides_bytes = {heads * length * row_bytes, p.heads_first ? length * row_bytes : row_bytes, token_bytes},
-          .box = {1, 1, box_tokens, 64},
-          .swizzle_bytes = 128,
-          .overhangs = by_block};
-      if (by_block) {
-        map.shape[2] = box_tokens;
-        map.shape.insert(map.shape.begin() + 2, kv_blocks());
-        map.strides_bytes.insert(map.strides_bytes.begin() + 2, token_bytes * box_tokens);
-        map.box.insert(map.box.begin() + 2, 1);
-      }
-      maps.set(field, map);
     };
     set_map(maps->q, "q", p.heads, p.q_len, false);
     set_map(maps->k, "k", p.kv_heads, p.kv_len, true);
@@ -187,32 +308,25 @@ class Sm90Planner final : public Planner {
   std::vector<TunedLaunch> pending_;
 };
 
-std::optional<std::string> why_not_sm90_forward(const Call& call, const DeviceInfo& gpu) {
+std::optional<std::string> why_not_sm90(const Call& call, const DeviceInfo& gpu) {
   if (gpu.arch.sm != 90) return concat("needs a Hopper card (sm_90), found sm_", gpu.arch.sm);
-  return why_no_kernel_takes(make_problem(call));
-}
-
-std::optional<std::string> why_not_sm90_backward(const Call& call, const DeviceInfo& gpu) {
-  if (auto reason = why_not_sm90_forward(call, gpu)) return reason;
-  const Problem problem = make_problem(call);
-  const int64_t widest = max(problem.dim, problem.v_dim).evaluate({});
-  if (widest > kWidestBackward)
-    return concat("needs dims of at most ", kWidestBackward, " for gradients, found ", widest);
-  return std::nullopt;
+  return why_no_kernel_takes(make_problem(call), kWidestDim);
 }
 
 void plan_sm90_forward(const Call& call, const DeviceInfo& gpu, Plan& plan) {
-  Sm90Planner(call, gpu.arch, plan).add_forward();
+  const ForwardTiling tiling = tile_forward(make_problem(call), gpu);
+  Sm90Planner(call, gpu.arch, plan, tiling, tiling.block).add_forward();
 }
 
 void plan_sm90_backward(const Call& call, const DeviceInfo& gpu, Plan& plan) {
-  if (!clear_gradients_of_nothing(call, plan)) Sm90Planner(call, gpu.arch, plan).add_backward();
+  if (clear_gradients_of_nothing(call, plan)) return;
+  Sm90Planner(call, gpu.arch, plan, tile_forward(make_problem(call), gpu), 128).add_backward();
 }
 
 }  // namespace
 
-GpuBackend sm90_forward() { return {.name = "tuned", .why_not = why_not_sm90_forward, .plan = plan_sm90_forward}; }
+GpuBackend sm90_forward() { return {.name = "tuned", .why_not = why_not_sm90, .plan = plan_sm90_forward}; }
 
-GpuBackend sm90_backward() { return {.name = "tuned", .why_not = why_not_sm90_backward, .plan = plan_sm90_backward}; }
+GpuBackend sm90_backward() { return {.name = "tuned", .why_not = why_not_sm90, .plan = plan_sm90_backward}; }
 
 }  // namespace cubind::attention

@@ -1,7 +1,6 @@
 #include "cubind/ops/attention/sparse/sm90/config.h"
 
 #include <algorithm>
-#include <array>
 
 #include "cubind/base/error.h"
 #include "cubind/ops/attention/sparse/backends.h"
@@ -15,15 +14,16 @@ constexpr int64_t kBookkeepingBytes = 512;
 
 class Chooser {
  public:
-  explicit Chooser(const Problem& problem)
+  Chooser(const Problem& problem, const ForwardTiling& tiling)
       : call_(problem.call),
         problem_(problem),
-        dim_(static_cast<int>(round_up(max(problem.dim, problem.v_dim), 64).evaluate({}))),
+        tiling_(tiling),
+        dim_(tile_width(problem)),
         block_(problem.block_size == 0 ? 128 : problem.block_size) {}
 
   [[nodiscard]] Sm90Config choose() const {
-    if (dim_ > kWidestBackward) return {.dim = dim_, .forward = forward()};
-    return {.dim = dim_, .forward = forward(), .keys = keys(), .dq = dq()};
+    if (dim_ > 128) return {.dim = dim_, .forward = forward(), .keys = wide_keys(), .dq = wide_dq()};
+    return {.dim = dim_, .forward = forward(), .keys = keys(), .dq = dq(), .few_keys = few_keys()};
   }
 
  private:
@@ -36,16 +36,10 @@ class Chooser {
     throw InvalidArgument(call_.op, ": config sets ", name, " to ", call_.knob(name, 0), ", but ", reason);
   }
 
-  /// With many rules to apply, the kernels that hold queries give the registers of q to the loader.
-  [[nodiscard]] bool has_many_rules() const {
-    const std::array rules = {problem_.left.has_value(), problem_.right.has_value(), call_.has_input("kv_lengths"),
-                              call_.has_input("kv_block_sizes")};
-    return call_.has_input("q_segment_ids") || std::ranges::count(rules, true) > 1;
-  }
-
   void share_registers(RowConfig& config, std::string_view name, bool queries_fit, int roomy_loader) const {
-    config.queries_in_registers = knob(name, queries_fit && !has_many_rules() ? 1 : 0) != 0;
-    config.loader_registers = config.warpgroups == 3 ? 32 : (config.queries_in_registers ? 40 : roomy_loader);
+    config.queries_in_registers = knob(name, queries_fit && !has_many_rules(problem_) ? 1 : 0) != 0;
+    config.loader_registers =
+        config.warpgroups * config.pipelines() > 2 ? 32 : (config.queries_in_registers ? 40 : roomy_loader);
   }
 
   [[nodiscard]] int64_t tile_bytes(int64_t rows) const { return rows * dim_ * 2; }
@@ -64,27 +58,34 @@ class Chooser {
 
   [[nodiscard]] RowConfig forward() const {
     RowConfig config;
-    // At dim 64 the softmax outweighs the products, and a third warpgroup hides more of it.
-    const bool three_suit = !problem_.has_mask() && dim_ == 64 && !has_many_rules();
-    config.warpgroups = knob("forward_warpgroups", three_suit ? 3 : block_ / 64);
-    require(!problem_.has_mask() || config.warpgroups == block_ / 64, "forward_warpgroups",
-            concat("a mask with blocks of ", block_, " needs ", block_ / 64));
-    require(config.warpgroups < 3 || dim_ == 64, "forward_warpgroups", "three have registers enough only for dim 64");
-    config.blocks_per_step = knob("forward_step_keys", dim_ == 64 ? 128 : block_) / block_;
-    require(config.blocks_per_step > 0, "forward_step_keys", concat("a step takes whole blocks of ", block_));
-    if (dim_ > 128) {
-      require(config.warpgroups == block_ / 64, "forward_warpgroups", "past dim 128 shared memory allows only 2");
-      require(config.blocks_per_step == 1, "forward_step_keys", "past dim 128 shared memory allows only one block");
+    config.warpgroups = tiling_.warpgroups;
+    config.chosen_pipelines = tiling_.pipelines;
+    config.blocks_per_step = tiling_.step_keys / tiling_.block;
+    config.tile_heads = tiling_.heads;
+    config.splits = tiling_.splits;
+    if (dim_ > 256) {
+      config.shares_queries = true;
+      fit_chunks(config, dim_ / 2, 2, tile_bytes(64) + 32 * kKib);
+      return config;
     }
+    const int math_warpgroups = tiling_.warpgroups * tiling_.pipelines;
     // The loader gets what the sums of v leave.
     const int64_t v_dim = problem_.v_dim.evaluate({});
-    const int roomy_loader = v_dim <= 128 ? 72 : 40;
-    share_registers(config, "forward_q_in_registers", config.warpgroups < 3 && dim_ <= 128, roomy_loader);
+    const int roomy_loader = v_dim <= 128 ? 56 : 40;
+    share_registers(config, "forward_q_in_registers", math_warpgroups < 3 && dim_ <= 128, roomy_loader);
     require(!config.queries_in_registers || dim_ <= 128, "forward_q_in_registers", "q fits them only up to dim 128");
-    config.ping_pong = knob("forward_take_turns", config.warpgroups == 2 ? 1 : 0) != 0;
-    config.overlap_softmax = knob("forward_overlap_softmax", config.warpgroups == 3 ? 1 : 0) != 0;
-    fit_stages(config, "forward_stages", 2, 6, tile_bytes(int64_t{64} * config.warpgroups),
-               tile_bytes(int64_t{config.blocks_per_step} * block_));
+    config.ping_pong = knob("forward_take_turns", 1) != 0 && config.warpgroups > 1 && tiling_.pipelines == 1;
+    // Unless q is in registers, a chain needs a second tile of it, which must not crowd out the keys.
+    const bool has_room = dim_ == 64 ? tiling_.pipelines != 3 : dim_ == 128 && tiling_.pipelines == 1;
+    config.chains_tasks = knob("forward_chain_tasks", config.queries_in_registers || has_room ? 1 : 0) != 0;
+    require(!config.chains_tasks || dim_ <= 128, "forward_chain_tasks", "shared memory allows that only up to dim 128");
+    config.query_stages = config.chains_tasks && !config.queries_in_registers ? 2 : 1;
+    const int64_t rows = int64_t{64} * config.warpgroups;
+    const bool can_stage = dim_ <= 128 && rows / tiling_.heads % 16 == 0 && !tiling_.is_surely_split;
+    config.stages_output = can_stage && knob("forward_stage_output", dim_ == 64 && tiling_.pipelines < 3 ? 1 : 0) != 0;
+    const int64_t output_bytes = config.stages_output ? 2 * rows * round_up(v_dim, 64).evaluate({}) : 0;
+    fit_stages(config, "forward_stages", 2, dim_ == 64 ? 8 : 6, config.query_stages * tile_bytes(rows) + output_bytes,
+               tile_bytes(tiling_.step_keys));
     return config;
   }
 
@@ -96,20 +97,29 @@ class Chooser {
     return (is_long & (problem_.max_count * (16 * block_) <= problem_.kv_len)).surely();
   }
 
+  [[nodiscard]] DqPath dq_path(DqPath fastest) const {
+    const auto path = static_cast<DqPath>(knob("backward_dq", problem_.deterministic ? 0 : static_cast<int>(fastest)));
+    require(!problem_.deterministic || path == DqPath::kSeparatePass, "backward_dq",
+            "that adds in no fixed order, and deterministic=True needs 0");
+    return path;
+  }
+
   [[nodiscard]] ColumnConfig keys() const {
     ColumnConfig config;
     config.warpgroups = block_ / 64;
     const DqPath fastest =
         (block_ == 64 && dim_ == 128) || outgrows_l2() ? DqPath::kSeparatePass : DqPath::kThroughSmem;
-    config.dq_path = static_cast<DqPath>(knob("backward_dq", problem_.deterministic ? 0 : static_cast<int>(fastest)));
-    require(!problem_.deterministic || config.dq_path == DqPath::kSeparatePass, "backward_dq",
-            "that adds in no fixed order, and deterministic=True needs 0");
+    config.dq_path = dq_path(fastest);
     require(config.dq_path != DqPath::kThroughSmem || block_ == 128 || dim_ == 64, "backward_dq",
             "blocks of 64 at dim 128 leave no shared memory for that; use 0 or 1");
     config.tile_q = dim_ == 64 ? block_ : 64;
     config.split_columns = knob("backward_split_columns", 1) != 0;
     config.loader_registers = 40;
-    int64_t fixed_bytes = 2 * tile_bytes(block_);
+    const bool dq_lags = block_ == 128 && config.dq_path != DqPath::kSeparatePass;
+    config.key_slots = 1 + knob("backward_chain_columns", dq_lags ? 1 : 0);
+    require(config.key_slots == 1 || dq_lags, "backward_chain_columns",
+            "that needs blocks of 128 and atomic sums of dq");
+    int64_t fixed_bytes = 2 * tile_bytes(block_) + (config.key_slots - 1) * 32 * kKib;
     if (config.dq_path != DqPath::kSeparatePass) fixed_bytes += int64_t{2} * config.warpgroups * block_ * config.tile_q;
     if (config.dq_path == DqPath::kThroughSmem) fixed_bytes += 16 * kKib * config.warpgroups;
     fit_stages(config, "backward_stages", 2, 4, fixed_bytes,
@@ -130,8 +140,82 @@ class Chooser {
     return config;
   }
 
+  [[nodiscard]] std::optional<ShortConfig> few_keys() const {
+    const Problem& p = problem_;
+    const auto has_at_most = [&](int keys) { return ((p.kv_len > 0) & (p.kv_len <= keys)).surely(); };
+    const bool fits = !p.has_mask() && has_at_most(dim_ == 64 ? 256 : 128);
+    // A KV head has one pipeline, so it must not have many steps while most of the card is idle.
+    const Expr steps = p.heads / p.kv_heads * ceil_div(p.q_len, 64);
+    const bool pays = ((steps <= 8) | (product(p.batch) * p.kv_heads >= 64)).surely();
+    if (knob("backward_short", fits && pays ? 1 : 0) == 0) return std::nullopt;
+    require(fits, "backward_short", "that needs no block mask, and 1 to 128 keys, or to 256 up to dim 64");
+    ShortConfig config;
+    config.warpgroups = dim_ == 64 && has_at_most(64) ? 1 : 2;
+    config.key_tiles = has_at_most(128) ? 1 : 2;
+    // As many as leave room for three stages, or for two at dim 128.
+    config.key_slots = dim_ > 64 ? 2 : (config.key_tiles == 2 ? 3 : 2 * config.warpgroups);
+    config.loader_registers = 40;
+    const int64_t own_keys = int64_t{64} * config.key_tiles;
+    const int64_t d_scores_bytes = config.warpgroups * own_keys * 128;
+    const int64_t handover_bytes = (config.warpgroups - 1) * 2 * tile_bytes(64);
+    fit_stages(config, "backward_stages", 2, 4,
+               config.key_slots * 2 * tile_bytes(own_keys) + d_scores_bytes + handover_bytes, 3 * tile_bytes(64) + 512);
+    return config;
+  }
+
+  /// Fills the shared memory of a kernel in wide/ with so many `rings` of chunks. Its `fixed_bytes` include mailboxes
+  /// of 16 or 8 KiB.
+  static void fit_chunks(BlockConfig& config, int chunk, int rings, int64_t fixed_bytes) {
+    // The barriers of each ring, and all the others, are padded to the tiles' alignment.
+    const int64_t other_bytes = fixed_bytes + (rings + 1) * kKib;
+    const int64_t chunk_bytes = int64_t{128} * chunk;
+    config.warpgroups = 2;
+    config.loader_registers = 40;
+    config.chunk = chunk;
+    config.stages = static_cast<int>(std::min<int64_t>(16, (kHopperSmemBytes - other_bytes) / chunk_bytes));
+    config.smem_bytes = other_bytes + config.stages * chunk_bytes;
+  }
+
+  /// Past dim 256 the rings are so short that only the smallest chunks keep loads in flight.
+  [[nodiscard]] int backward_chunk() const {
+    if (dim_ > 256) return 64;
+    return dim_ == 192 ? 192 : 128;
+  }
+
+  [[nodiscard]] ColumnConfig wide_keys() const {
+    ColumnConfig config;
+    config.tile_q = 64;
+    config.split_columns = knob("backward_split_columns", 1) != 0;
+    const int64_t key_columns = round_up(problem_.dim, 64).evaluate({});
+    const int64_t value_columns = round_up(problem_.v_dim, 64).evaluate({});
+    const bool dq_fits = key_columns == 192 && value_columns <= 128 && block_ == 128 && !problem_.softcap;
+    if (dq_fits) config.dq_path = dq_path(outgrows_l2() ? DqPath::kSeparatePass : DqPath::kThroughSmem);
+    if (config.dq_path == DqPath::kSeparatePass) {
+      fit_chunks(config, backward_chunk(), 2, 128 * (key_columns + value_columns) + 16 * kKib);
+      return config;
+    }
+    config.warpgroups = 2;
+    config.loader_registers = 24;
+    config.stages = 2;
+    // k and v take 80 KiB, the stages 82 with the barriers, d_scores 32, and the staged squares of dq 32.
+    config.smem_bytes = (config.dq_path == DqPath::kThroughSmem ? 226 : 194) * kKib;
+    return config;
+  }
+
+  [[nodiscard]] RowConfig wide_dq() const {
+    RowConfig config;
+    config.shares_queries = dim_ > 256 || block_ == 64;
+    if (config.shares_queries) {
+      fit_chunks(config, backward_chunk(), 2, 2 * tile_bytes(64) + 24 * kKib);
+    } else {
+      fit_chunks(config, backward_chunk(), 1, 2 * tile_bytes(128));
+    }
+    return config;
+  }
+
   const Call& call_;
   const Problem& problem_;
+  const ForwardTiling& tiling_;
   int dim_;
   int block_;
 };
@@ -139,20 +223,32 @@ class Chooser {
 }  // namespace
 
 std::vector<Knob> sm90_knobs() {
-  return {{"forward_warpgroups", {1, 2, 3}},
+  return {{"forward_warpgroups", {1, 2, 3, 4}},
+          {"forward_pipelines", {1, 2, 3, 4}},
           {"forward_step_keys", {64, 128}},
+          {"forward_tile_heads", {1, 2, 4, 8, 16, 32, 64}},
+          {"forward_splits", {1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128}},
+          {"forward_chain_tasks", {0, 1}},
+          {"forward_stage_output", {0, 1}},
           {"forward_stages", {2, 3, 4, 5, 6, 7, 8}},
           {"forward_q_in_registers", {0, 1}},
           {"forward_take_turns", {0, 1}},
-          {"forward_overlap_softmax", {0, 1}},
+          {"forward_band", {0, 1}},
+          {"x_groups", {2, 3, 4}},
+          {"x_rounds", {1, 2, 3}},
           {"backward_dq", {0, 1, 2}},
           {"backward_stages", {2, 3, 4, 5}},
           {"backward_split_columns", {0, 1}},
+          {"x_v", {0, 1, 2, 3, 4, 5, 6, 7}},
+          {"backward_chain_columns", {0, 1}},
+          {"backward_short", {0, 1}},
           {"dq_stages", {2, 3, 4, 5, 6, 7, 8}},
           {"dq_q_in_registers", {0, 1}},
           {"l2_mib", {0, 4, 8, 16, 32, 64}}};
 }
 
-Sm90Config make_config(const Problem& problem) { return Chooser(problem).choose(); }
+Sm90Config make_config(const Problem& problem, const ForwardTiling& tiling) {
+  return Chooser(problem, tiling).choose();
+}
 
 }  // namespace cubind::attention

@@ -5,11 +5,11 @@
 //   arithmetic  weights     d_scores            dq leaves
 #pragma once
 
-#include "cubind/ops/attention/sparse/sm90/column_loader.cuh"
-#include "cubind/ops/attention/sparse/sm90/dq_sums.cuh"
+#include "cubind/ops/attention/sparse/sm90/column_sums.cuh"
 
 namespace cubind::attention {
 
+static_assert(kWarpgroups * kFragmentRows == kBlock);
 inline constexpr int kScores = kPartQ / 2;
 /// Of the step's dq, each warpgroup computes this many squares.
 inline constexpr int kSquares = kTileQ / kFragmentRows * (kDim / kPanelColumns) / kWarpgroups;
@@ -33,18 +33,10 @@ class ColumnMath {
       : params_(params), statistics_(statistics), gradients_(gradients), smem_(smem), warpgroup_(warpgroup) {}
 
   __device__ __forceinline__ void run() {
-    for (RingPosition<1> resident_at;;) {
-      smem_.resident_ring.take(resident_at);
-      const auto status = static_cast<Status>(uniform(static_cast<int>(smem_.task.status)));
-      if (status == Status::kFinished) break;
-      clear(dk_);
-      clear(dv_);
-      if (status == Status::kBusy) sum_column();
-      ColumnTask task = smem_.task;
-      task.pieces = uniform(task.pieces);
-      smem_.resident_ring.release(0);
-      if (task.pieces == 1 || join_pieces(task)) store(task);
-      __syncwarp();
+    if constexpr (kChainsColumns) {
+      chain_columns();
+    } else {
+      take_columns(smem_, [&](bool is_busy) { sum_column(is_busy); }, [&](const ColumnTask& task) { store(task); });
     }
     if constexpr (kDqPath == DqPath::kThroughSmem) send_staged(ProxyFence());
     if (kDqPath == DqPath::kThroughSmem && elect_one()) wait_for_bulk_reads();
@@ -81,24 +73,61 @@ class ColumnMath {
 #pragma unroll
       for (int i = 0; i < kScores / 4; ++i) step.lse[i] = lse_of(step.slot, kPart, i);
     }
-    start_product<Element, kKeyWidth, false>(step.scores, rows_of(smem_.k, first_row()),
+    start_product<Element, kKeyWidth, false>(step.scores, rows_of(smem_.k, key_slot_ * kBlock + first_row()),
                                              rows_of(smem_.q[step.slot], kPart * kPartQ));
   }
 
-  __device__ __forceinline__ void sum_column() {
+  /// A column's keys stay until the next one has taken a step, and with it their last dq.
+  __device__ __forceinline__ void chain_columns() {
+    for (RingPosition<kKeySlots> at;;) {
+      key_slot_ = smem_.resident_ring.take(at);
+      const auto status = static_cast<Status>(uniform(static_cast<int>(smem_.task_in(key_slot_).status)));
+      if (status != Status::kBusy && dq_slot_ != key_slot_) catch_up_with_dq();
+      if (status == Status::kFinished) break;
+      sum_column(status == Status::kBusy);
+      ColumnTask task = smem_.task_in(key_slot_);
+      task.slot = uniform(task.slot);
+      if (status != Status::kBusy) {
+        await_values();
+        release_values();
+        smem_.resident_ring.release(key_slot_);
+        dq_slot_ ^= 1;
+      }
+      store(task);
+      __syncwarp();
+    }
+  }
+
+  __device__ __forceinline__ void await_values() {
+    if constexpr (kValuesApart) smem_.value_ring.filled(0).wait(key_slot_);
+  }
+  __device__ __forceinline__ void release_values() {
+    if constexpr (kValuesApart) smem_.value_ring.release(0);
+  }
+
+  __device__ __forceinline__ void sum_column(bool is_busy) {
+    clear(dk_);
+    clear(dv_);
+    if (!is_busy) return;
     Step step;
-    lagging_row_tile_ = -1;
     start_scores<0>(step);
+    await_values();
 #pragma unroll 1
     while (!uniform(step.info.is_last)) advance<false>(step);
     advance<true>(step);
-    if constexpr (kDqLags) catch_up_with_dq(step);
+    if constexpr (kDqLags && !kChainsColumns) catch_up_with_dq();
+  }
+
+  __device__ __forceinline__ void store(const ColumnTask& task) const {
+    store_sums<false>(params_, gradients_, task, first_row(), dk_);
+    store_sums<true>(params_, gradients_, task, first_row(), dv_);
   }
 
   /// Finishes a step whose scores have been started, and starts those of the next.
   template <bool kLast>
   __device__ __forceinline__ void advance(Step& step) {
     const auto fence = add_dk_and_dv<0>(step);
+    if constexpr (kLast) release_values();
     if constexpr (kParts == 2) {
       start_scores<1>(step);
       add_dk_and_dv<1>(step);
@@ -119,23 +148,14 @@ class ColumnMath {
   template <int kPart>
   __device__ __forceinline__ auto add_dk_and_dv(Step& step) {
     const HeadTile<kTileQ>& d_out = smem_.d_out[step.slot];
-    // It starts as -delta, which saves subtracting that afterwards.
     float d_weights[kScores];
-#pragma unroll
-    for (int i = 0; i < kScores; i += 4) {
-      const float2 start = load_afresh(pair_in(smem_.minus_delta, step.slot, kPart, i / 4));
-      d_weights[i] = start.x;
-      d_weights[i + 1] = start.y;
-      // Plain copies would make ptxas serialize the products, and shared memory has no time for a second load.
-      d_weights[i + 2] = fmaf(params_.rule.scale, 0, start.x);
-      d_weights[i + 3] = fmaf(params_.rule.scale, 0, start.y);
-    }
+    start_at_minus_delta(params_, d_weights, [&](int group) { return pair_in(smem_.minus_delta, step.slot, kPart, group); });
     const auto fence = hand_over<kPart>();
     float (&scores)[kScores] = step.scores;
     await_products<0>(scores);
-    start_product<Element, kValueWidth, true>(d_weights, rows_of(smem_.v, first_row()), rows_of(d_out, kPart * kPartQ));
+    start_product<Element, kValueWidth, true>(d_weights, rows_of(smem_.v, key_slot_ % kValueSlots * kBlock + first_row()), rows_of(d_out, kPart * kPartQ));
     params_.rule.score(scores);
-    if (uniform(step.info.is_partial)) hide(step.info.first_query + kPart * kPartQ, scores);
+    if (uniform(step.info.is_partial)) hide_queries(params_, smem_.task_in(key_slot_), first_row(), step.info.first_query + kPart * kPartQ, scores);
 
     // `scores` goes on as the slope of each weight by its score, in fp32: rounded twice, dq would be less accurate.
     uint32_t weights[kScores / 2];
@@ -201,7 +221,7 @@ class ColumnMath {
 
   template <bool kLast, class Fence>
   __device__ __forceinline__ void add_dq(Step& step, Fence fence) {
-    // When dq lags, a column's first step multiplies whatever the buffer holds, and drops the result.
+    // When dq lags, a step that follows no other multiplies whatever the buffer holds, and drops the result.
     const int row_tile = kDqLags ? lagging_row_tile_ : step.info.row_tile;
     float (&square)[kSquareValues] = step.square;
     if constexpr (kDqLags) {
@@ -220,28 +240,27 @@ class ColumnMath {
     }
     if constexpr (!kLast) start_scores<0>(step);
     await_products<kLast ? 0 : 1>(square);
+    release_earlier_keys();
     add_square(row_tile, square, kSquares - 1);
   }
 
-  __device__ __forceinline__ void catch_up_with_dq(Step& step) {
+  __device__ __forceinline__ void release_earlier_keys() {
+    if constexpr (kChainsColumns) {
+      if (dq_slot_ != key_slot_) smem_.resident_ring.release(dq_slot_);
+      dq_slot_ = key_slot_;
+    }
+  }
+
+  __device__ __forceinline__ void catch_up_with_dq() {
     hand_over<0>();
     take_over();
     buffer_ ^= 1;
-    start_square(step.square, 0);
-    await_products<0>(step.square);
-    add_square(lagging_row_tile_, step.square, 0);
-  }
-
-  __device__ __forceinline__ void hide(int first_query, float (&scores)[kScores]) const {
-    const ColumnTask& task = smem_.task;
-    const int pad = task.pad - first_row();
-    const auto tile = TileOrigin::by_keys(first_query, task.block * kBlock - pad, task.shift);
-    const ScoreBits across = across_segments<kPartQ>(params_, fragment_row(), key_side(params_, task.batch, tile.key),
-                                                     query_side(params_, task.batch, tile.query));
-    hide_scores<kPartQ, Rule{}.ends_queries()>(scores, fragment_row(), across, [&](int row) {
-      const Span visible = params_.rule.visible_queries<kPartQ>(tile, row);
-      return Span{row < pad ? kPartQ : visible.begin, visible.end};
-    });
+    float square[kSquareValues];
+    start_square(square, 0);
+    await_products<0>(square);
+    release_earlier_keys();
+    add_square(lagging_row_tile_, square, 0);
+    lagging_row_tile_ = -1;
   }
 
   /// The squares of a step lie side by side in the features, or else one under the other in the queries.
@@ -252,7 +271,7 @@ class ColumnMath {
 
   __device__ __forceinline__ void start_square(float (&values)[kSquareValues], int square) {
     start_product<Element, kBlock, false>(values, columns_of(smem_.d_scores[buffer_], query_panel()),
-                                          columns_of(smem_.k, panel_of(square)));
+                                          columns_of(smem_.k, panel_of(square), dq_slot_ * kBlock));
   }
 
   __device__ __forceinline__ float4* sums_of(int row_tile, int square) const {
@@ -282,51 +301,6 @@ class ColumnMath {
     }
   }
 
-  /// Leaves this warp's sums in its piece's slot. The warp that comes last adds all the pieces, in their own order
-  /// whichever it is, and gets true.
-  __device__ __forceinline__ bool join_pieces(const ColumnTask& task) {
-    constexpr int kGroups = kDim / 8;
-    const int warp = math_warp();
-    const auto slot_of = [&](int piece) {
-      return gradients_.partial_sums + ((task.first_slot + piece) * kMathWarps + warp) * 2 * kGroups * 32 +
-             lane_index();
-    };
-#pragma unroll
-    for (int i = 0; i < kGroups; ++i) {
-      if (i < kKeyWidth / 8) __stcg(slot_of(task.piece) + 32 * i, four_of(dk_, i));
-      if (i < kValueWidth / 8) __stcg(slot_of(task.piece) + 32 * (kGroups + i), four_of(dv_, i));
-    }
-    __threadfence();
-    __syncwarp();
-    const int earlier = lane_index() == 0 ? atomicAdd(gradients_.arrivals + task.first_slot * kMathWarps + warp, 1) : 0;
-    if (uniform(earlier - task.pieces) != -1) return false;
-    __threadfence();
-    clear(dk_);
-    clear(dv_);
-#pragma unroll 1
-    for (int piece = 0; piece < task.pieces; ++piece) {
-#pragma unroll
-      for (int i = 0; i < kGroups; ++i) {
-        if (i < kKeyWidth / 8) add_four(dk_, i, __ldcg(slot_of(piece) + 32 * i));
-        if (i < kValueWidth / 8) add_four(dv_, i, __ldcg(slot_of(piece) + 32 * (kGroups + i)));
-      }
-    }
-    return true;
-  }
-
-  /// The rows of zeros that start a padded tile go to the padding at the block's end.
-  __device__ __forceinline__ void store(const ColumnTask& task) const {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int token = task.block * kBlock + (first_row() + fragment_row() + 8 * half + kBlock - task.pad) % kBlock;
-      const auto row_in = [&](Element* tensor, const RowStrides& strides) {
-        return token < params_.kv_len ? tensor + strides.offset(task.batch, task.kv_head, token) : nullptr;
-      };
-      store_row(row_in(gradients_.dk, params_.kv_strides), dk_, half, params_.rule.scale, params_.dim);
-      store_row(row_in(gradients_.dv, params_.v_strides), dv_, half, 1, params_.v_dim);
-    }
-  }
-
   const Params& params_;
   const RowStatistics& statistics_;
   const Gradients& gradients_;
@@ -334,6 +308,8 @@ class ColumnMath {
   int warpgroup_;
   RingPosition<kStages> at_;
   RingPosition<kLateSlots> late_at_;
+  uint32_t key_slot_ = 0;
+  uint32_t dq_slot_ = 0;  ///< Of the keys that the next dq multiplies.
   uint32_t buffer_ = 0;
   uint32_t handover_parity_ = 0;
   int lagging_row_tile_ = -1;
@@ -346,7 +322,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     backward_keys(const __grid_constant__ TensorMaps maps, const __grid_constant__ Params params,
                   const __grid_constant__ Queue queue, const __grid_constant__ Columns columns,
                   const __grid_constant__ RowStatistics statistics, const __grid_constant__ Gradients gradients) {
-  run_roles<ColumnSmem>([&](ColumnSmem& smem) { ColumnLoader(params, maps, statistics, smem).run(queue, columns); },
+  run_roles<ColumnSmem>([&](ColumnSmem& smem) { ColumnLoader<QueryStream>(params, maps, statistics, smem).run(queue, columns); },
                         [&](ColumnSmem& smem, int warpgroup) {
                           ColumnMath<ColumnSmem>(params, statistics, gradients, smem, warpgroup).run();
                         });

@@ -1,18 +1,29 @@
 // The forward pass.
 #pragma once
 
-#include "cubind/ops/attention/sparse/sm90/row_loader.cuh"
+#include "cubind/device/latency.cuh"
+#include "cubind/ops/attention/sparse/sm90/forward_epilogue.cuh"
 
 namespace cubind::attention {
 
 /// The warpgroups of a block alternate at the tensor cores, so that one multiplies while another is in its softmax.
 inline constexpr bool kPingPong = Config::ping_pong && kWarpgroups > 1;
-/// The exponentials run beside p.v. Otherwise they wait for it, and packing the weights hides among them.
-inline constexpr bool kOverlapSoftmax = Config::overlap_softmax;
-
-using ForwardSmem = RowSmem<1>;
 /// The widest sums leave no registers for the weights of the step before.
 inline constexpr bool kValuesLag = kDim < 256;
+inline constexpr bool kChainsTasks = Config::chains_tasks;
+static_assert(kValuesLag || !kChainsTasks);
+
+template <bool kStagesOutput>
+struct SmemWithOutput : RowSmem<1> {
+  __device__ __forceinline__ OutputTile* output() { return nullptr; }
+};
+template <>
+struct SmemWithOutput<true> : RowSmem<1> {
+  OutputTile tile;
+
+  __device__ __forceinline__ OutputTile* output() { return &tile; }
+};
+using ForwardSmem = SmemWithOutput<Config::stages_output>;
 
 class PingPong {
  public:
@@ -34,122 +45,220 @@ class PingPong {
   int own_;
 };
 
-/// Each step starts q.k for its own keys and p.v for those of the step before, and takes the softmax while the second
-/// runs.
-__device__ __forceinline__ void attend_pipelined(const Params& params, ForwardSmem& smem, const RowTask& task,
-                                                 int warpgroup, const PingPong& ping_pong, RingPosition<kStages>& at,
-                                                 Softmax& softmax, float (&out)[kValueWidth / 2]) {
-  const QueryOperand<kKeyWidth> q(smem.queries[0], warpgroup);
-  if constexpr (kQueriesInRegisters) smem.resident_ring.release(0);
-  uint32_t weights[kTileKv / 4];
-  RowStep step;
-  {
-    float scores[kTileKv / 2];
-    const uint32_t k_slot = smem.ring.take(at);
-    q.start_times(scores, smem.stages[k_slot]);
-    step = smem.steps[k_slot];
-    await_products<0>(scores);
-    smem.ring.release(k_slot);
-    score_and_hide(params, task, step, scores);
-    softmax.follow(scores, params.rule.exp2_scale);
-    softmax.weigh(scores, params.rule.exp2_scale);
-    pack_fragment<Element>(weights, scores);
-  }
-#pragma unroll 1
-  while (!uniform(step.is_last)) {
-    float scores[kTileKv / 2];
-    const uint32_t k_slot = smem.ring.take(at);
-    ping_pong.wait();
-    q.start_times(scores, smem.stages[k_slot]);
-    const uint32_t v_slot = smem.ring.take(at);
-    start_product<Element, kTileKv, true>(out, weights, columns_of(smem.stages[v_slot]));
-    ping_pong.pass();
-    step = smem.steps[k_slot];
-    await_products<1>(scores);
-    smem.ring.release(k_slot);
-    score_and_hide(params, task, step, scores);
-    const bool outgrown = softmax.follow(scores, params.rule.exp2_scale);
-    if constexpr (kOverlapSoftmax) {
-      softmax.weigh(scores, params.rule.exp2_scale);
-      keep_before_wait(softmax.witness());
-    }
-    await_products<0>(out);
-    smem.ring.release(v_slot);
-    if (outgrown) softmax.rescale(out);
-    if constexpr (!kOverlapSoftmax) softmax.weigh(scores, params.rule.exp2_scale);
-    pack_fragment<Element>(weights, scores);
-  }
-  if constexpr (!kQueriesInRegisters) smem.resident_ring.release(0);
-  const uint32_t v_slot = smem.ring.take(at);
-  start_product<Element, kTileKv, true>(out, weights, columns_of(smem.stages[v_slot]));
-  await_products<0>(out);
-  smem.ring.release(v_slot);
-}
+/// A math warpgroup, from its first task to its last.
+class Attender {
+ public:
+  __device__ __forceinline__ Attender(const Params& params, ForwardSmem& smem, int warpgroup,
+                                      const ForwardResults& results, const TensorMap& out_map)
+      : params_(params),
+        smem_(smem),
+        results_(results),
+        out_map_(out_map),
+        warpgroup_(warpgroup),
+        ping_pong_(warpgroup) {}
 
-/// Each step ends before the next begins. The weights then take the registers of the scores, which leaves room for the
-/// widest sums, and only the other warpgroup's products run beside the softmax.
-__device__ __forceinline__ void attend_in_order(const Params& params, ForwardSmem& smem, const RowTask& task,
-                                                int warpgroup, const PingPong& ping_pong, RingPosition<kStages>& at,
-                                                Softmax& softmax, float (&out)[kValueWidth / 2]) {
-  static_assert(kValuesLag || !kQueriesInRegisters, "ptxas would put the weights in the registers of q");
-  const QueryOperand<kKeyWidth> q(smem.queries[0], warpgroup);
-  RowStep step;
-#pragma unroll 1
-  do {
-    float scores[kTileKv / 2];
-    const uint32_t k_slot = smem.ring.take(at);
-    ping_pong.wait();
-    q.start_times(scores, smem.stages[k_slot]);
-    ping_pong.pass();
-    step = smem.steps[k_slot];
-    await_products<0>(scores);
-    smem.ring.release(k_slot);
-    if (step.is_last) smem.resident_ring.release(0);
-    score_and_hide(params, task, step, scores);
-    if (softmax.follow(scores, params.rule.exp2_scale)) softmax.rescale(out);
-    softmax.weigh(scores, params.rule.exp2_scale);
-    uint32_t weights[kTileKv / 4];
-    pack_fragment<Element>(weights, scores);
-    const uint32_t v_slot = smem.ring.take(at);
-    ping_pong.wait();
-    start_product<Element, kTileKv, true>(out, weights, columns_of(smem.stages[v_slot]));
-    ping_pong.pass();
-    await_products<0>(out);
-    smem.ring.release(v_slot);
-  } while (!uniform(step.is_last));
-}
-
-__device__ __forceinline__ void attend_and_store(const Params& params, ForwardSmem& smem, int warpgroup, Element* out,
-                                                 float* lse) {
-  const PingPong ping_pong(warpgroup);
-  RingPosition<kStages> at;
-  take_tasks(smem, warpgroup, [&](const RowTask& task, bool is_busy) {
-    Softmax softmax;
-    float sums[kValueWidth / 2];
-    clear(sums);
-    constexpr auto attend = kValuesLag ? attend_pipelined : attend_in_order;
-    if (is_busy) attend(params, smem, task, warpgroup, ping_pong, at, softmax, sums);
-    const float sink =
-        params.has_sinks ? __ldg(params.data_of(params.sinks, task.batch, params.heads) + task.head) : -infinity();
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int token = task.first_query + fragment_row() + 8 * half;
-      const Normalizer row = normalizer(softmax.weight(half), params.has_sinks, sink);
-      store_row(query_row(params, out, params.out_strides, task, token), sums, half, row.out_scale, params.v_dim);
-      if (token < params.q_len && fragment_column() == 0) {
-        lse[int64_t{task.batch * params.heads + task.head} * params.q_len + token] = row.lse;
+  __device__ __forceinline__ void run() {
+    RowTask task = next_task();
+    while (task.status != Status::kFinished) {
+      if (is_idle(task)) {
+        if (task.status == Status::kBusy) sit_out(task);
+        task = next_task();
+        continue;
       }
+      Softmax softmax;
+      Sums sums;
+      RowTask next;
+      const bool is_busy = task.status == Status::kBusy;
+      if (!is_busy) {
+        clear(sums);
+      } else if constexpr (kValuesLag) {
+        attend_pipelined(task, next, softmax, sums);
+      } else {
+        attend_in_order(task, softmax, sums);
+      }
+      store(task, softmax, sums);
+      if (!kChainsTasks || !is_busy) next = next_task();
+      task = next;
     }
-  });
-  ping_pong.finish();
-}
+    ping_pong_.finish();
+    if constexpr (Config::stages_output) wait_for_bulk_reads();
+  }
+
+ private:
+  using Scores = float[kTileKv / 2];
+  using Weights = uint32_t[kTileKv / 4];
+  using Sums = float[kValueWidth / 2];
+  using Queries = QueryOperand<kKeyWidth>;
+
+  __device__ __forceinline__ RowTask next_task() { return take_task(smem_, warpgroup_, task_at_); }
+
+  static __device__ __forceinline__ bool is_idle(const RowTask& task) {
+    return Config::skips_idle_rows && uniform(task.first_query < 0);
+  }
+  static __device__ __forceinline__ bool has_work(const RowTask& task) {
+    return task.status == Status::kBusy && !is_idle(task);
+  }
+
+  __device__ __forceinline__ void store(const RowTask& task, const Softmax& softmax, const Sums& sums) {
+    if (Config::stages_output && !(Config::may_split && results_.of_splits.splits > 1)) {
+      store_staged(params_, out_map_, results_.lse, *smem_.output(), task, warpgroup_, softmax, sums);
+    } else {
+      store_results(params_, results_, task, warpgroup_, softmax, sums);
+    }
+    __syncwarp();
+  }
+
+  /// For a warpgroup that has none of a task's queries.
+  __device__ __forceinline__ void sit_out(const RowTask& task) {
+    smem_.resident_ring.release(task.slot);
+    // The last step comes with its k, and again with its v. Each step has one turn.
+    for (int ends = 0, taken = 0; ends < 2; ++taken) {
+      const uint32_t slot = smem_.ring.take(at_);
+      if (taken % 2 == 0) {
+        ping_pong_.wait();
+        ping_pong_.pass();
+      }
+      ends += uniform(smem_.steps[slot].is_last);
+      smem_.ring.release(slot);
+    }
+  }
+
+  /// These two give the slot that their product reads.
+  __device__ __forceinline__ uint32_t start_scores(Scores& scores, const Queries& q) {
+    const uint32_t slot = smem_.ring.take(at_);
+    q.start_times(scores, smem_.stages[slot]);
+    return slot;
+  }
+  __device__ __forceinline__ uint32_t start_sums(Sums& sums, const Weights& weights) {
+    const uint32_t slot = smem_.ring.take(at_);
+    start_product<Element, kTileKv, true>(sums, weights, columns_of(smem_.stages[slot]));
+    return slot;
+  }
+
+  /// Starts q.k for its own keys and p.v for those of the step before, and then takes the softmax. True if it is the
+  /// task's last step.
+  __device__ __forceinline__ bool lagging_step(const RowTask& task, const Queries& q, Softmax& softmax,
+                                               Weights& weights, Sums& sums) {
+    Scores scores;
+    const uint32_t k_slot = smem_.ring.take(at_);
+    ping_pong_.wait();
+    q.start_times(scores, smem_.stages[k_slot]);
+    const uint32_t v_slot = start_sums(sums, weights);
+    ping_pong_.pass();
+    const RowStep step = smem_.steps[k_slot];
+    await_products<1>(scores);
+    smem_.ring.release(k_slot);
+    score_and_hide(params_, task, step, scores);
+    await_products<0>(sums);
+    smem_.ring.release(v_slot);
+    softmax.weigh_on_trust<Element>(scores, params_.rule.exp2_scale, weights, sums);
+    return step.is_last;
+  }
+
+  /// Each p.v lags a step behind its q.k. If tasks are chained, the next one's first q.k runs while this one's results
+  /// are stored. `task` then ends as the last of the chain, with its results still to store, and `next` follows it.
+  __device__ __forceinline__ void attend_pipelined(RowTask& task, RowTask& next, Softmax& softmax, Sums& sums) {
+    Queries q(smem_.queries[task.slot], warpgroup_);
+    Scores scores;
+    Weights weights;
+    if constexpr (kChainsTasks) ping_pong_.wait();
+    uint32_t k_slot = start_scores(scores, q);
+    if constexpr (kChainsTasks) ping_pong_.pass();
+    if constexpr (kQueriesInRegisters) smem_.resident_ring.release(task.slot);
+    RowStep step = smem_.steps[k_slot];
+    await_products<0>(scores);
+#pragma unroll 1
+    while (true) {
+      smem_.ring.release(k_slot);
+      softmax = {};
+      score_and_hide(params_, task, step, scores);
+      softmax.follow(scores, params_.rule.exp2_scale);
+      softmax.weigh(scores, params_.rule.exp2_scale);
+      pack_fragment<Element>(weights, scores);
+      clear(sums);
+#pragma unroll 1
+      for (int is_last = step.is_last; !uniform(is_last);) is_last = lagging_step(task, q, softmax, weights, sums);
+      if constexpr (!kQueriesInRegisters) smem_.resident_ring.release(task.slot);
+      if constexpr (!kChainsTasks) break;
+      next = next_task();
+      if (!has_work(next)) break;
+      q = Queries(smem_.queries[next.slot], warpgroup_);
+      ping_pong_.wait();
+      const uint32_t v_slot = start_sums(sums, weights);
+      k_slot = start_scores(scores, q);
+      ping_pong_.pass();
+      if constexpr (kQueriesInRegisters) smem_.resident_ring.release(next.slot);
+      step = smem_.steps[k_slot];
+      await_products<1>(sums);
+      smem_.ring.release(v_slot);
+      store(task, softmax, sums);
+      await_products<0>(scores);
+      task = next;
+    }
+    const uint32_t v_slot = start_sums(sums, weights);
+    await_products<0>(sums);
+    smem_.ring.release(v_slot);
+  }
+
+  /// Each step ends before the next begins. The weights then take the registers of the scores, which leaves room for
+  /// the widest sums, and only the other warpgroup's products run beside the softmax.
+  __device__ __forceinline__ void attend_in_order(const RowTask& task, Softmax& softmax, Sums& sums) {
+    static_assert(kValuesLag || !kQueriesInRegisters, "ptxas would put the weights in the registers of q");
+    const Queries q(smem_.queries[task.slot], warpgroup_);
+    clear(sums);
+    RowStep step;
+#pragma unroll 1
+    do {
+      Scores scores;
+      const uint32_t k_slot = smem_.ring.take(at_);
+      ping_pong_.wait();
+      q.start_times(scores, smem_.stages[k_slot]);
+      ping_pong_.pass();
+      step = smem_.steps[k_slot];
+      await_products<0>(scores);
+      smem_.ring.release(k_slot);
+      if (step.is_last) smem_.resident_ring.release(task.slot);
+      score_and_hide(params_, task, step, scores);
+      if (softmax.follow(scores, params_.rule.exp2_scale)) softmax.rescale(sums);
+      softmax.weigh(scores, params_.rule.exp2_scale);
+      Weights weights;
+      pack_fragment<Element>(weights, scores);
+      const uint32_t v_slot = smem_.ring.take(at_);
+      ping_pong_.wait();
+      start_product<Element, kTileKv, true>(sums, weights, columns_of(smem_.stages[v_slot]));
+      ping_pong_.pass();
+      await_products<0>(sums);
+      smem_.ring.release(v_slot);
+    } while (!uniform(step.is_last));
+  }
+
+  const Params& params_;
+  ForwardSmem& smem_;
+  const ForwardResults& results_;
+  const TensorMap& out_map_;
+  int warpgroup_;
+  PingPong ping_pong_;
+  RingPosition<kStages> at_;
+  RingPosition<kQueryStages> task_at_;
+};
 
 __global__ void __launch_bounds__(kThreads, 1)
     forward(const __grid_constant__ TensorMaps maps, const __grid_constant__ Params params,
-            const __grid_constant__ Queue queue, Element* out, float* lse) {
+            const __grid_constant__ Queue queue, Element* out, float* lse,
+            const __grid_constant__ SplitResults split_results, const __grid_constant__ TensorMap out_map) {
+  let_next_kernel_start();
   run_roles<ForwardSmem>(
-      [&](ForwardSmem& smem) { RowLoader<1, kValuesLag>(params, maps, smem).run(queue); },
-      [&](ForwardSmem& smem, int warpgroup) { attend_and_store(params, smem, warpgroup, out, lse); });
+      [&](ForwardSmem& smem) {
+        prefetch_map(maps.k);
+        prefetch_map(maps.q);
+        prefetch_map(maps.v);
+        wait_for_previous_kernel();
+        RowLoader<1, kValuesLag>(params, maps, smem).run(queue, Config::may_split ? split_results.splits : 1);
+      },
+      [&](ForwardSmem& smem, int warpgroup) {
+        wait_for_previous_kernel();
+        Attender(params, smem, warpgroup, {out, lse, split_results}, out_map).run();
+      });
 }
 
 }  // namespace cubind::attention

@@ -24,7 +24,7 @@ inline constexpr int kMathThreads = kWarpgroups * kWarpgroupThreads;
 inline constexpr int kMathWarps = kMathThreads / 32;
 /// A single warpgroup leaves the tensor cores idle during its softmax, so two such pipelines share a block. As two
 /// blocks they would have fewer registers, since each needs a whole warpgroup for its loader.
-inline constexpr int kPipelines = kWarpgroups == 1 ? 2 : 1;
+inline constexpr int kPipelines = Config::pipelines;
 inline constexpr int kThreads = kPipelines * kMathThreads + kWarpgroupThreads;
 inline constexpr int kLoaderRegisters = Config::loader_registers;
 inline constexpr int kMathRegisters =
@@ -34,7 +34,9 @@ inline constexpr int kMathRegisters =
 __device__ __forceinline__ int math_warp() { return (threadIdx.x / 32 - 4) % kMathWarps; }
 
 /// The calling math warp's pipeline.
-__device__ __forceinline__ int math_pipeline() { return kPipelines == 1 ? 0 : threadIdx.x / kWarpgroupThreads - 1; }
+__device__ __forceinline__ int math_pipeline() {
+  return kPipelines == 1 ? 0 : (threadIdx.x - kWarpgroupThreads) / kMathThreads;
+}
 
 /// The first ticket of the calling loader's pipeline, and the number of pipelines in the grid.
 __device__ __forceinline__ int first_ticket() { return uniform(threadIdx.x / 32) * gridDim.x + blockIdx.x; }
@@ -43,8 +45,9 @@ __device__ __forceinline__ int pipeline_count() { return kPipelines * gridDim.x;
 template <int kRows>
 using HeadTile = OperandTile<Element, kRows, kDim>;
 
-template <class Smem, class Loader, class Math>
-__device__ __forceinline__ void run_roles(Loader loader, Math math) {
+/// The loaders' warpgroup has warps to spare. Each calls `spare(smem, warp)`, for pipeline warp % kPipelines.
+template <class Smem, class Loader, class Math, class... Spare>
+__device__ __forceinline__ void run_roles(Loader loader, Math math, Spare... spare) {
   static_assert(kPipelines * sizeof(Smem) <= Config::smem_bytes, "the Plan reserves too little shared memory");
   Smem(&pipelines)[kPipelines] = dynamic_smem<Smem[kPipelines]>();
   if (threadIdx.x < kPipelines) pipelines[threadIdx.x].init_barriers();
@@ -53,18 +56,21 @@ __device__ __forceinline__ void run_roles(Loader loader, Math math) {
   if (warp < 4) {
     shrink_registers<kLoaderRegisters>();
     if (warp < kPipelines) loader(pipelines[kPipelines == 1 ? 0 : warp]);
+    if (warp >= kPipelines) (spare(pipelines[warp % kPipelines], warp), ...);
   } else {
     grow_registers<kMathRegisters>();
-    math(pipelines[kPipelines == 1 ? 0 : warp / 4 - 1], kPipelines == 1 ? warp / 4 - 1 : 0);
+    const uint32_t warpgroup = warp / 4 - 1;
+    math(pipelines[kPipelines == 1 ? 0 : warpgroup / kWarpgroups],
+         kPipelines == 1 ? warpgroup : warpgroup % kWarpgroups);
   }
 }
 
 template <class SharedTile, class Done>
 __device__ __forceinline__ void load_queries(SharedTile& tile, const TensorMap& map, Done& done, int entry, int head,
-                                             int first) {
+                                             int first, int panels = SharedTile::kPanels, int first_feature = 0) {
 #pragma unroll
-  for (int panel = 0; panel < SharedTile::kPanels; ++panel) {
-    load_box({tile.at(panel, 0), done}, map, panel * kPanelColumns, first, head, entry);
+  for (int panel = 0; panel < panels; ++panel) {
+    load_box({tile.at(panel, 0), done}, map, first_feature + panel * kPanelColumns, first, head, entry);
   }
 }
 
@@ -74,10 +80,10 @@ __device__ __forceinline__ void load_queries(SharedTile& tile, const TensorMap& 
 /// The map has tokens as [block, place in the block], so that a place before 0 is outside it and reads as zeros.
 template <class SharedTile, class Done>
 __device__ __forceinline__ void load_keys(SharedTile& tile, int first_row, const TensorMap& map, Done& done, int entry,
-                                          int kv_head, int block, int pad, int panels = SharedTile::kPanels) {
+                                          int kv_head, int block, int pad, int panels = SharedTile::kPanels, int first_feature = 0) {
 #pragma unroll
   for (int panel = 0; panel < panels; ++panel) {
-    load_box({tile.at(panel, first_row), done}, map, panel * kPanelColumns, -pad, block, kv_head, entry);
+    load_box({tile.at(panel, first_row), done}, map, first_feature + panel * kPanelColumns, -pad, block, kv_head, entry);
   }
 }
 

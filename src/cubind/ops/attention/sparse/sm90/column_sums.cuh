@@ -1,0 +1,38 @@
+// What the math warps of every kernel that holds keys do around their products. `first_row` is that of the calling
+// warpgroup in the block of keys.
+#pragma once
+
+#include "cubind/ops/attention/sparse/sm90/column_loader.cuh"
+#include "cubind/ops/attention/sparse/sm90/pieces.cuh"
+
+namespace cubind::attention {
+
+/// Calls `sum(is_busy)` while each task's keys are resident and `finish(task)` afterwards, until there is no more.
+template <class Smem, class Sum, class Finish>
+__device__ __forceinline__ void take_columns(Smem& smem, const Sum& sum, const Finish& finish) {
+  for (RingPosition<1> at;;) {
+    smem.resident_ring.take(at);
+    const auto status = static_cast<Status>(uniform(static_cast<int>(smem.task.status)));
+    if (status == Status::kFinished) break;
+    sum(status == Status::kBusy);
+    ColumnTask task = smem.task;
+    task.slot = uniform(task.slot);
+    smem.resident_ring.release(0);
+    finish(task);
+    __syncwarp();
+  }
+}
+
+/// Writes a warpgroup's sums of dv or dk, which are those of the features from `first`.
+template <bool kOfValues, int kCount>
+__device__ __forceinline__ void store_sums(const Params& params, const Gradients& gradients, const ColumnTask& task,
+                                           int first_row, const float (&sums)[kCount], int first = 0) {
+  if (task.slot >= 0) {
+    const int warp = first_row / 16 + threadIdx.x / 32 % 4;
+    return save_piece(piece_sums(gradients.pieces, task.slot, warp, kOfValues) + first / 8 * 32, sums);
+  }
+  store_key_rows<kBlock>(params, kOfValues ? gradients.dv : gradients.dk, kOfValues, task, first_row + fragment_row(),
+                         sums, first);
+}
+
+}  // namespace cubind::attention
