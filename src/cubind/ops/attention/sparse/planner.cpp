@@ -87,9 +87,7 @@ void Planner::set_tensors() {
   const auto set_input = [&](const auto& input, std::string_view name) {
     const Shape shape = call.has_input(name) ? batch_shape_of(call, name) : Shape();
     params_.set(input.data, call.has_input(name) ? &plan_.buffer(name) : nullptr);
-    Shape strides = batch_strides(shape, shape);
-    strides.resize(kMaxBatchRank);
-    for (int axis = 0; axis < kMaxBatchRank; ++axis) params_.set(input.batch_strides[axis], strides[axis]);
+    set_batch_strides(params_, input, shape);
   };
   set_input(params_->q, "q");
   set_input(params_->k, "k");

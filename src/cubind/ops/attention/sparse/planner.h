@@ -6,6 +6,14 @@
 
 namespace cubind::attention {
 
+/// For an input whose own batch dimensions are `batch`.
+template <class Struct, class Value>
+void set_batch_strides(Fields<Struct>& fields, const Input<Value>& input, const Shape& batch) {
+  Shape strides = batch_strides(batch, batch);
+  strides.resize(kMaxBatchRank);
+  for (int axis = 0; axis < kMaxBatchRank; ++axis) fields.set(input.batch_strides[axis], strides[axis]);
+}
+
 class Planner {
  public:
   Planner(const Planner&) = delete;

@@ -3,16 +3,6 @@
 #include "cubind/ops/attention/sparse/planner.h"
 
 namespace cubind::attention {
-namespace {
-
-template <class Struct>
-void set_batch_strides(Fields<Struct>& fields, const Input<int>& input, const Shape& batch) {
-  Shape strides = batch_strides(batch, batch);
-  strides.resize(kMaxBatchRank);
-  for (int axis = 0; axis < kMaxBatchRank; ++axis) fields.set(input.batch_strides[axis], strides[axis]);
-}
-
-}  // namespace
 
 void Planner::set_segments() {
   const Problem& p = problem_;
