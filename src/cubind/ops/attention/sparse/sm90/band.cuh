@@ -17,7 +17,6 @@ class BandMath {
 
   __device__ __forceinline__ void run() {
     find_corners();
-    if (Config::turns != 0 && warpgroup_ == kWarpgroups - 1) end_turn();
     for (RingPosition<kStages> at;;) {
       const uint32_t slot = smem_.ring.take(at);
       const int steps = uniform(smem_.tasks[slot].steps);
@@ -30,7 +29,6 @@ class BandMath {
       }
       smem_.ring.release(slot, fence_);
     }
-    if (Config::turns != 0 && warpgroup_ == 0) wait_turn();
     if (lane_index() == 0) wait_for_bulk_reads();
   }
 
@@ -65,11 +63,6 @@ class BandMath {
     const auto all = [](int /*row*/) { return Span{}; };
     hide_scores<kStepTokens, false>(scores, 0, first_corner_, all);
     hide_scores<kStepKeys - kSharedEnd, false>(scores + kSharedEnd / 2, 0, last_corner_, all);
-  }
-
-  __device__ __forceinline__ void wait_turn() const { wait_for_turn(2 + warpgroup_, 2 * kWarpgroupThreads); }
-  __device__ __forceinline__ void end_turn() const {
-    pass_turn(warpgroup_ == kWarpgroups - 1 ? 2 : 3 + warpgroup_, 2 * kWarpgroupThreads);
   }
 
   /// For the columns from kFirst on, which it takes 128 at a time.
@@ -112,10 +105,8 @@ class BandMath {
     const int first_key = task.first_key + ahead;
     const bool is_inside = !params_.has_segments && uniform(first_key >= 0 && first_key + kStepKeys <= task.keys);
     float scores[kStepKeys / 2];
-    if constexpr (Config::turns == 1) wait_turn();
     start_scores(scores, tile, smem_.k[slot], ahead);
     await_products<0>(scores);
-    if constexpr (Config::turns == 1) end_turn();
     release_results();
     leaving_ = query_slot;
     params_.rule.score(scores);
@@ -126,15 +117,7 @@ class BandMath {
     }
     Softmax softmax;
     softmax.follow(scores, params_.rule.exp2_scale);
-    if constexpr (Config::turns == 2) {
-      wait_turn();
-      pin(scores);
-    }
     softmax.weigh(scores, params_.rule.exp2_scale);
-    if constexpr (Config::turns == 2) {
-      keep_before_wait(scores[kStepKeys / 2 - 16]);
-      end_turn();
-    }
     uint32_t weights[kStepKeys / 4];
     pack_fragment<Element>(weights, scores);
     float sums[kValueWidth / 2];

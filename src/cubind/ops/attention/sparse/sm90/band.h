@@ -13,7 +13,6 @@ struct BandConfig : BlockConfig {
   int step_keys = 0;
   int shared_end = 0;
   int query_stages = 0;
-  int turns = 0;
 
   [[nodiscard]] int step_tokens() const { return 64 / step_heads; }
   [[nodiscard]] int held_keys() const { return tokens - step_tokens() + step_keys; }

@@ -234,8 +234,6 @@ std::vector<Knob> sm90_knobs() {
           {"forward_q_in_registers", {0, 1}},
           {"forward_take_turns", {0, 1}},
           {"forward_band", {0, 1}},
-          {"x_groups", {2, 3, 4}},
-          {"x_rounds", {1, 2, 3}},
           {"backward_dq", {0, 1, 2}},
           {"backward_stages", {2, 3, 4, 5}},
           {"backward_split_columns", {0, 1}},
