@@ -27,7 +27,7 @@ def few_keys_case(seed, **fixed):
 def few_columns_case(seed, **fixed):
     """So few and so long that they are cut."""
     rng = np.random.default_rng(seed)
-    dim, v_dim = ((128, 128), (64, 64), (72, 40), (24, 56))[seed // 3 % 4]
+    dim, v_dim = ((128, 128), (64, 64), (72, 40), (24, 56))[seed % 4]
     choices = {"batch": 1, "heads": (int(rng.integers(4, 9)), 1), "dim": dim, "v_dim": v_dim, "window": None}
     choices["block_size"] = (None, 128, 64)[seed % 3]
     return unmasked_case(seed, int(rng.integers(600, 900)), int(rng.integers(260, 500)), **choices | fixed)

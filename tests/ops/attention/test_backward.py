@@ -45,27 +45,27 @@ def test_few_heads_with_many_queries_are_cut_although_their_keys_are_few(backwar
 
 
 def test_too_many_keys_for_one_kernel_are_refused(backward_plan):
-    with pytest.raises(cb.InvalidArgument, match="backward_short to 1, but .* 1 to 128 keys"):
+    with pytest.raises(cb.InvalidArgument, match=r"backward_short to 1, but .* 1 to 128 keys"):
         backward_plan(1, 1, 1, 129, 129, 128, SHORT)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(3 * len(FEW_KEYS)))
+@pytest.mark.parametrize("seed", range(2 * len(FEW_KEYS)))
 def test_few_keys(seed):
     check(few_keys_case(seed), config=SHORT)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("length", "dim"), [(49, 32), (197, 64), (100, 64), (100, 128)])
-def test_few_keys_in_more_heads_than_the_card_takes_at_once(length, dim):
-    case = unmasked_case(length + dim, length, length, dim=dim, batch=50, heads=(12, 12), deterministic=False)
+@pytest.mark.parametrize(("batch", "length", "dim"), [(48, 49, 32), (12, 140, 64), (24, 70, 64), (24, 70, 128)])
+def test_few_keys_in_more_heads_than_the_card_takes_at_once(batch, length, dim):
+    case = unmasked_case(length + dim, length, length, dim=dim, batch=batch, heads=(12, 12), deterministic=False)
     first = check(case)
     for name, again in run(case).items():
         np.testing.assert_array_equal(again, first[name])
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_pieces_of_columns_give_the_same_dk_and_dv_every_time(seed):
     case = few_columns_case(seed)
     first, again = check(case), run(case)

@@ -106,10 +106,7 @@ class Sm90Planner final : public Planner {
     launch("sm90/short", "backward_short", min(ceil_div(batch() * p.kv_heads, config.pipelines()), Expr::sm_count()),
            config.threads(),
            {tensor_maps(64, 64), tensor_map("out", p.heads, p.q_len, 64, false), params(), gradients});
-    configure_last(config, Constants("Config")
-                               .set("key_tiles", config.key_tiles)
-                               .set("key_slots", config.key_slots)
-                               .set("v", p.call.knob("x_v", 0)));
+    configure_last(config, Constants("Config").set("key_tiles", config.key_tiles).set("key_slots", config.key_slots));
     if (plan().find("d_sinks") != nullptr) {
       const Argument statistics = add_statistics();
       prepare_rows(statistics, nullptr);

@@ -148,7 +148,8 @@ class ColumnLoader {
       const Task task = queue.tasks == nullptr ? task_of<false>(queue, ticket) : task_of<true>(queue, ticket);
       if (task.item < 0) break;
 #pragma unroll 1
-      for (int pass = 0; pass < kBlock / Stream::kKeys * Stream::kPassesPerKey; ++pass) load_column(queue, columns, task, pass);
+      for (int pass = 0; pass < kBlock / Stream::kKeys * Stream::kPassesPerKey; ++pass)
+        load_column(queue, columns, task, pass);
     }
     send_task({{}, Status::kFinished});
   }
@@ -169,7 +170,8 @@ class ColumnLoader {
     const uint32_t length = list.entries.end - list.entries.begin;
     // Padding starts the block's tile, of which this pass holds some rows.
     const int first_key = real.end - kBlock + first_row_of(pass);
-    const Span held = Stream::kKeys == kBlock ? real : Span{max(real.begin, first_key), max(real.begin, first_key + Stream::kKeys)};
+    const Span held =
+        Stream::kKeys == kBlock ? real : Span{max(real.begin, first_key), max(real.begin, first_key + Stream::kKeys)};
     const uint32_t q_tiles = ceil_div(params_.q_len, kBlock) * kStepsPerBlock;
     Walk walk(task.begin * kStepsPerBlock, (task.slot < 0 ? length * columns.repeats : task.end) * kStepsPerBlock);
     // A code is a tile of queries, counted through the heads of the group, and its coverage.
@@ -178,8 +180,8 @@ class ColumnLoader {
       const int entry = list.entries.begin + step / kStepsPerBlock - repeat * length;
       const uint32_t tile = (kHasMask ? __ldg(list.rows + entry) : entry) * kStepsPerBlock + step % kStepsPerBlock;
       const int first = tile % q_tiles * kTileQ;
-      const Coverage covered =
-          coverage<kTileQ, kBlock>(params_, batch, {first, min(first + kTileQ, params_.q_len)}, held, shift, Stream::kKeys);
+      const Coverage covered = coverage<kTileQ, kBlock>(params_, batch, {first, min(first + kTileQ, params_.q_len)},
+                                                        held, shift, Stream::kKeys);
       return covered == kHidden ? -1 : static_cast<int>((repeat * q_tiles + tile) << 1) | covered;
     };
 
@@ -195,7 +197,9 @@ class ColumnLoader {
     int code = walk.next(classify);
     const bool is_busy = first_code >= 0;
     const ColumnTask column = {{batch, kv_head, block, kBlock - (real.end - real.begin), shift},
-                               is_busy ? Status::kBusy : Status::kEmpty, task.slot, pass};
+                               is_busy ? Status::kBusy : Status::kEmpty,
+                               task.slot,
+                               pass};
     // What has one slot waits for the column before to end. Meanwhile it comes into L2, and the first queries go ahead.
     if (is_busy && kQueriesLead && kValueSlots == 1) prefetch(column);
     if (kChainsColumns || !kQueriesLead) send_task(column);
@@ -214,8 +218,11 @@ class ColumnLoader {
     if (!elect_one()) return;
 #pragma unroll
     for (int column = 0; column < kDim; column += kPanelColumns) {
-      if (!kChainsColumns) prefetch_box(maps_.k, column, first_row_of(task.pass) - task.pad, task.block, task.kv_head, params_.entry_of(params_.k, task.batch));
-      prefetch_box(maps_.v, column, first_row_of(task.pass) - task.pad, task.block, task.kv_head, params_.entry_of(params_.v, task.batch));
+      if (!kChainsColumns)
+        prefetch_box(maps_.k, column, first_row_of(task.pass) - task.pad, task.block, task.kv_head,
+                     params_.entry_of(params_.k, task.batch));
+      prefetch_box(maps_.v, column, first_row_of(task.pass) - task.pad, task.block, task.kv_head,
+                   params_.entry_of(params_.v, task.batch));
     }
   }
 

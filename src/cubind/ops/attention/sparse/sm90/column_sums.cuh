@@ -23,6 +23,21 @@ __device__ __forceinline__ void take_columns(Smem& smem, const Sum& sum, const F
   }
 }
 
+/// Sums that start so need no subtraction afterwards. `pair_of(group)` points to this thread's two of each 8 queries.
+template <int kCount, class PairOf>
+__device__ __forceinline__ void start_at_minus_delta(const Params& params, float (&d_weights)[kCount],
+                                                     const PairOf& pair_of) {
+#pragma unroll
+  for (int i = 0; i < kCount; i += 4) {
+    const float2 start = load_afresh(pair_of(i / 4));
+    d_weights[i] = start.x;
+    d_weights[i + 1] = start.y;
+    // Plain copies would make ptxas serialize the products, and shared memory has no time for a second load.
+    d_weights[i + 2] = fmaf(params.rule.scale, 0, start.x);
+    d_weights[i + 3] = fmaf(params.rule.scale, 0, start.y);
+  }
+}
+
 /// Writes a warpgroup's sums of dv or dk, which are those of the features from `first`.
 template <bool kOfValues, int kCount>
 __device__ __forceinline__ void store_sums(const Params& params, const Gradients& gradients, const ColumnTask& task,

@@ -239,7 +239,6 @@ std::vector<Knob> sm90_knobs() {
           {"backward_dq", {0, 1, 2}},
           {"backward_stages", {2, 3, 4, 5}},
           {"backward_split_columns", {0, 1}},
-          {"x_v", {0, 1, 2, 3, 4, 5, 6, 7}},
           {"backward_chain_columns", {0, 1}},
           {"backward_short", {0, 1}},
           {"dq_stages", {2, 3, 4, 5, 6, 7, 8}},

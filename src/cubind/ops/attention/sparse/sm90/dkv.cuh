@@ -149,13 +149,16 @@ class ColumnMath {
   __device__ __forceinline__ auto add_dk_and_dv(Step& step) {
     const HeadTile<kTileQ>& d_out = smem_.d_out[step.slot];
     float d_weights[kScores];
-    start_at_minus_delta(params_, d_weights, [&](int group) { return pair_in(smem_.minus_delta, step.slot, kPart, group); });
+    start_at_minus_delta(params_, d_weights,
+                         [&](int group) { return pair_in(smem_.minus_delta, step.slot, kPart, group); });
     const auto fence = hand_over<kPart>();
     float (&scores)[kScores] = step.scores;
     await_products<0>(scores);
-    start_product<Element, kValueWidth, true>(d_weights, rows_of(smem_.v, key_slot_ % kValueSlots * kBlock + first_row()), rows_of(d_out, kPart * kPartQ));
+    start_product<Element, kValueWidth, true>(
+        d_weights, rows_of(smem_.v, key_slot_ % kValueSlots * kBlock + first_row()), rows_of(d_out, kPart * kPartQ));
     params_.rule.score(scores);
-    if (uniform(step.info.is_partial)) hide_queries(params_, smem_.task_in(key_slot_), first_row(), step.info.first_query + kPart * kPartQ, scores);
+    if (uniform(step.info.is_partial))
+      hide_queries(params_, smem_.task_in(key_slot_), first_row(), step.info.first_query + kPart * kPartQ, scores);
 
     // `scores` goes on as the slope of each weight by its score, in fp32: rounded twice, dq would be less accurate.
     uint32_t weights[kScores / 2];
@@ -322,10 +325,11 @@ __global__ void __launch_bounds__(kThreads, 1)
     backward_keys(const __grid_constant__ TensorMaps maps, const __grid_constant__ Params params,
                   const __grid_constant__ Queue queue, const __grid_constant__ Columns columns,
                   const __grid_constant__ RowStatistics statistics, const __grid_constant__ Gradients gradients) {
-  run_roles<ColumnSmem>([&](ColumnSmem& smem) { ColumnLoader<QueryStream>(params, maps, statistics, smem).run(queue, columns); },
-                        [&](ColumnSmem& smem, int warpgroup) {
-                          ColumnMath<ColumnSmem>(params, statistics, gradients, smem, warpgroup).run();
-                        });
+  run_roles<ColumnSmem>(
+      [&](ColumnSmem& smem) { ColumnLoader<QueryStream>(params, maps, statistics, smem).run(queue, columns); },
+      [&](ColumnSmem& smem, int warpgroup) {
+        ColumnMath<ColumnSmem>(params, statistics, gradients, smem, warpgroup).run();
+      });
 }
 
 }  // namespace cubind::attention

@@ -1,7 +1,6 @@
 // A warpgroup's 64 keys, as the rows of its scores and of its sums. `first_row` is that of the first in their block.
 #pragma once
 
-#include "cubind/device/wgmma.cuh"
 #include "cubind/ops/attention/sparse/sm90/params.cuh"
 #include "cubind/ops/attention/sparse/visibility.cuh"
 
@@ -30,21 +29,6 @@ __device__ __forceinline__ void hide_queries(const Params& params, const KeyBloc
     const Span visible = params.rule.visible_queries<kQueries>(tile, row);
     return Span{row < pad ? kQueries : visible.begin, visible.end};
   });
-}
-
-/// Sums that start so need no subtraction afterwards. `pair_of(group)` points to this thread's two of each 8 queries.
-template <int kCount, class PairOf>
-__device__ __forceinline__ void start_at_minus_delta(const Params& params, float (&d_weights)[kCount],
-                                                     const PairOf& pair_of) {
-#pragma unroll
-  for (int i = 0; i < kCount; i += 4) {
-    const float2 start = load_afresh(pair_of(i / 4));
-    d_weights[i] = start.x;
-    d_weights[i + 1] = start.y;
-    // Plain copies would make ptxas serialize the products, and shared memory has no time for a second load.
-    d_weights[i + 2] = fmaf(params.rule.scale, 0, start.x);
-    d_weights[i + 3] = fmaf(params.rule.scale, 0, start.y);
-  }
 }
 
 /// Rounds a warp's sums of dv or dk, which are those of the features from `first`. `row` is the lane's upper one.

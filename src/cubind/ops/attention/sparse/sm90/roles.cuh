@@ -80,10 +80,12 @@ __device__ __forceinline__ void load_queries(SharedTile& tile, const TensorMap& 
 /// The map has tokens as [block, place in the block], so that a place before 0 is outside it and reads as zeros.
 template <class SharedTile, class Done>
 __device__ __forceinline__ void load_keys(SharedTile& tile, int first_row, const TensorMap& map, Done& done, int entry,
-                                          int kv_head, int block, int pad, int panels = SharedTile::kPanels, int first_feature = 0) {
+                                          int kv_head, int block, int pad, int panels = SharedTile::kPanels,
+                                          int first_feature = 0) {
 #pragma unroll
   for (int panel = 0; panel < panels; ++panel) {
-    load_box({tile.at(panel, first_row), done}, map, first_feature + panel * kPanelColumns, -pad, block, kv_head, entry);
+    load_box({tile.at(panel, first_row), done}, map, first_feature + panel * kPanelColumns, -pad, block, kv_head,
+             entry);
   }
 }
 

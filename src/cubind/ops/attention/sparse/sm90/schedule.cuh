@@ -92,7 +92,8 @@ __global__ void __launch_bounds__(kScheduleThreads, 1)
 }
 
 __global__ void __launch_bounds__(kScheduleThreads, 1)
-    schedule_columns(const __grid_constant__ Params params, const Queue queue, const Columns columns, const Pieces pieces) {
+    schedule_columns(const __grid_constant__ Params params, const Queue queue, const Columns columns,
+                     const Pieces pieces) {
   join_chain_of_kernels();
   const auto cost_of = [&](int item) {
     const auto [batch, kv_head, block] = place_of(queue, item, params.kv_heads, params.kv_blocks);

@@ -65,14 +65,15 @@ class ShortMath {
     const uint32_t slot = smem_.ring.take(at_);
     smem_.has_statistics[slot].wait(parity);
     add_dk_and_dv<kQueries>(slot, first);
-    constexpr bool kEager = (Config::v & 1) && kDim == 64;
-    if (!kEager) await_products<0>(dk_[kKeyTiles - 1], dv_[kKeyTiles - 1]);
+    // At dim 128, dq needs the registers that those products still read.
+    constexpr bool kQueuesDq = kDim == 64;
+    if (!kQueuesDq) await_products<0>(dk_[kKeyTiles - 1], dv_[kKeyTiles - 1]);
     const ProxyFence fence;
-    if (!kEager) smem_.ring.release(slot, fence);
+    if (!kQueuesDq) smem_.ring.release(slot, fence);
     sync_named(barrier(), kWarpgroupThreads, fence);
     float dq[kKeyWidth / 2];
     start_product<Element, kOwnKeys, false>(dq, columns_of(smem_.d_scores[warpgroup_]), columns_of(smem_.k[key_slot_]));
-    if (kEager) {
+    if (kQueuesDq) {
       await_products<1>(dk_[kKeyTiles - 1], dv_[kKeyTiles - 1]);
       smem_.ring.release(slot, fence);
     }
@@ -88,28 +89,21 @@ class ShortMath {
     __syncwarp();
   }
 
-  /// Also leaves the scores' gradients in shared memory.
+  /// Leaves its last products running, and the scores' gradients in shared memory.
   template <int kQueries>
   __device__ __forceinline__ void add_dk_and_dv(uint32_t slot, int first) {
-    const auto pair_in = [&](const float (&row)[kTileQ], int group) { return &row[8 * group + fragment_column()]; };
+    const auto pair_in = [&](const float (&row)[kTileQ], int i) {
+      return *reinterpret_cast<const float2*>(&row[i / 2 * 8 + fragment_column()]);
+    };
 #pragma unroll
     for (int own = 0; own < kKeyTiles; ++own) {
-      // Shared memory answers slowly while products run.
-      float2 held_lse[kQueries / 8];
-#pragma unroll
-      for (int i = 0; i < kQueries / 8; ++i) if (Config::v & 2) held_lse[i] = load_afresh(pair_in(smem_.lse[slot], i));
       float scores[kQueries / 2];
       float d_weights[kQueries / 2];
-      const auto start_d_weights = [&] {
-        start_at_minus_delta(params_, d_weights, [&](int group) { return pair_in(smem_.minus_delta[slot], group); });
-      };
-      if ((Config::v & 4) && own == 0) start_d_weights();
       start_product<Element, kKeyWidth, false>(scores, rows_of(smem_.k[key_slot_], own * kFragmentRows),
                                                rows_of(smem_.q[slot]));
       // That frees the registers which the tile before multiplies.
       if (own > 0) await_products<1>(dk_[0], dv_[0]);
-      if ((Config::v & 4) && own > 0) start_d_weights();
-      start_product<Element, kValueWidth, (Config::v & 4) != 0>(d_weights, rows_of(smem_.v[key_slot_], own * kFragmentRows),
+      start_product<Element, kValueWidth, false>(d_weights, rows_of(smem_.v[key_slot_], own * kFragmentRows),
                                                  rows_of(smem_.d_out[slot]));
       await_products<1>(scores);
       params_.rule.score(scores);
@@ -120,7 +114,7 @@ class ShortMath {
       uint32_t weights[kQueries / 4];
 #pragma unroll
       for (int i = 0; i < kQueries / 4; ++i) {
-        const float2 lse = Config::v & 2 ? held_lse[i / 2] : *reinterpret_cast<const float2*>(pair_in(smem_.lse[slot], i / 2));
+        const float2 lse = pair_in(smem_.lse[slot], i);
         const float left = fast_exp2(fmaf(scores[2 * i], params_.rule.exp2_scale, -lse.x));
         const float right = fast_exp2(fmaf(scores[2 * i + 1], params_.rule.exp2_scale, -lse.y));
         if (kHasSlope) weights[i] = Element::pack(left, right);
@@ -133,7 +127,7 @@ class ShortMath {
       uint32_t d_scores[kQueries / 4];
 #pragma unroll
       for (int i = 0; i < kQueries / 4; ++i) {
-        const float2 start = Config::v & 4 ? float2{-0.f, -0.f} : *reinterpret_cast<const float2*>(pair_in(smem_.minus_delta[slot], i / 2));
+        const float2 start = pair_in(smem_.minus_delta[slot], i);
         if (!kHasSlope) weights[i] = Element::pack(scores[2 * i], scores[2 * i + 1]);
         d_scores[i] = Element::pack(scores[2 * i] * (d_weights[2 * i] + start.x),
                                     scores[2 * i + 1] * (d_weights[2 * i + 1] + start.y));
