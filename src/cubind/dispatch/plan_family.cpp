@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <ranges>
 
 #include "cubind/base/error.h"
 #include "cubind/plan/trace.h"
@@ -32,9 +33,9 @@ std::optional<Shape> strides_in_order_of(const Shape& model, const Shape& shape)
   if (std::ranges::is_sorted(order)) return std::nullopt;
   Shape strides(shape.size());
   Expr stride = 1;
-  for (auto axis = order.rbegin(); axis != order.rend(); ++axis) {
-    strides[*axis] = stride;
-    stride = stride * shape[*axis];
+  for (const size_t axis : std::views::reverse(order)) {
+    strides[axis] = stride;
+    stride = stride * shape[axis];
   }
   return strides;
 }

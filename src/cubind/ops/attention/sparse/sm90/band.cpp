@@ -12,12 +12,12 @@ namespace {
 constexpr int64_t kRowBytes = 128;
 /// The widths of wgmma.cuh's products, in steps that bound the number of kernels.
 constexpr std::array kStepKeys = {64, 96, 144, 192, 256};
-constexpr int64_t kBookkeepingBytes = 1024;
+constexpr int64_t kBandBarrierBytes = 1024;
 
 /// Gives each warpgroup `rounds` steps of a task. False if that leaves no room to load its queries ahead.
 bool fit_task(BandConfig& config, int rounds) {
   config.tokens = 64 * config.warpgroups * rounds / config.heads;
-  const int64_t fixed_bytes = int64_t{2} * config.stages * config.held_keys() * kRowBytes + kBookkeepingBytes;
+  const int64_t fixed_bytes = int64_t{2} * config.stages * config.held_keys() * kRowBytes + kBandBarrierBytes;
   const int64_t stage_bytes = 64 * kRowBytes * config.warpgroups;
   config.query_stages = static_cast<int>(std::min<int64_t>((kHopperSmemBytes - fixed_bytes) / stage_bytes, 3));
   config.smem_bytes = fixed_bytes + config.query_stages * stage_bytes;
