@@ -75,14 +75,18 @@ class Chooser {
     share_registers(config, "forward_q_in_registers", math_warpgroups < 3 && dim_ <= 128, roomy_loader);
     require(!config.queries_in_registers || dim_ <= 128, "forward_q_in_registers", "q fits them only up to dim 128");
     config.ping_pong = knob("forward_take_turns", 1) != 0 && config.warpgroups > 1 && tiling_.pipelines == 1;
+    // Chains and staged results measured no faster under masks with blocks of 128.
+    const bool shortcuts_pay = problem_.block_size != 128;
     // Unless q is in registers, a chain needs a second tile of it, which must not crowd out the keys.
     const bool has_room = dim_ == 64 ? tiling_.pipelines != 3 : dim_ == 128 && tiling_.pipelines == 1;
-    config.chains_tasks = knob("forward_chain_tasks", config.queries_in_registers || has_room ? 1 : 0) != 0;
+    config.chains_tasks =
+        knob("forward_chain_tasks", (config.queries_in_registers || has_room) && shortcuts_pay ? 1 : 0) != 0;
     require(!config.chains_tasks || dim_ <= 128, "forward_chain_tasks", "shared memory allows that only up to dim 128");
     config.query_stages = config.chains_tasks && !config.queries_in_registers ? 2 : 1;
     const int64_t rows = int64_t{64} * config.warpgroups;
     const bool can_stage = dim_ <= 128 && rows / tiling_.heads % 16 == 0 && !tiling_.is_surely_split;
-    config.stages_output = can_stage && knob("forward_stage_output", dim_ == 64 && tiling_.pipelines < 3 ? 1 : 0) != 0;
+    config.stages_output =
+        can_stage && knob("forward_stage_output", dim_ == 64 && tiling_.pipelines < 3 && shortcuts_pay ? 1 : 0) != 0;
     const int64_t output_bytes = config.stages_output ? 2 * rows * round_up(v_dim, 64).evaluate({}) : 0;
     fit_stages(config, "forward_stages", 2, dim_ == 64 ? 8 : 6, config.query_stages * tile_bytes(rows) + output_bytes,
                tile_bytes(tiling_.step_keys));

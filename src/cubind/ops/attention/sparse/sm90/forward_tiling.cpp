@@ -11,6 +11,9 @@ namespace {
 /// The most splits of a tile, and the most times that their tasks fill the card. That bounds their scratch.
 constexpr int kMostSplits = 256;
 constexpr int kMostWaves = 4;
+/// merge_splits takes as long as so many steps to start, and as one more for so many rows.
+constexpr int kMergeSteps = 2;
+constexpr int kMergedRowsPerStep = 700;
 
 class Tiler {
  public:
@@ -104,6 +107,7 @@ class Tiler {
   }
 
   [[nodiscard]] int usual_pipelines() const {
+    if (dim_ == 64 && p_.block_size == 64 && !has_many_rules(p_) && !fits_one_tile(1)) return 3;
     if (!suits_many_warpgroups() || knob("forward_step_keys", 0) == 128) return t_.warpgroups == 1 ? 2 : 1;
     if (t_.warpgroups > 1) return t_.warpgroups == 2 ? 2 : 1;
     if (has_few_keys()) return 4;
@@ -158,9 +162,15 @@ class Tiler {
     return ceil_div(keys, t_.step_keys);
   }
 
-  /// As many as fill so many SMs `waves` times, if each still has two steps.
+  [[nodiscard]] Expr merge_steps() const {
+    return kMergeSteps + product(p_.batch) * p_.heads * p_.q_len / kMergedRowsPerStep;
+  }
+
+  /// As many as fill so many SMs `waves` times, if each still has two steps, and halving them would pay for the merge.
   [[nodiscard]] Expr splits_for(int waves, const Expr& sms) const {
-    return min(max(min(waves * tasks_per_sm() * sms / tiles(), longest_steps() / 2), 1), kMostSplits);
+    const Expr half = longest_steps() / 2;
+    const Expr most = min(half, kMostSplits) * (half > merge_steps()).value();
+    return max(min(waves * tasks_per_sm() * sms / tiles(), most), 1);
   }
 
   /// In steps, if each task costs `task_steps` besides its own.
@@ -170,18 +180,19 @@ class Tiler {
     if (p_.right && !p_.left && !p_.has_mask()) mean = max(longest - p_.q_len / (2 * t_.step_keys), longest / 2);
     // The lengths are on the device, and seldom all the longest.
     if (p_.call.has_input("kv_lengths")) mean = mean / 2;
-    const Expr in_waves = ceil_div(tiles() * splits, tasks_per_wave()) * (ceil_div(mean, splits) + task_steps);
-    return max(in_waves, ceil_div(longest, splits) + task_steps);
+    const Expr tasks = tiles() * splits;
+    const Expr each = ceil_div(mean, splits) + task_steps;
+    const Expr in_waves = ceil_div(tasks, gpu_.sm_count * t_.pipelines) * each;
+    return max(max(in_waves, tasks * each / tasks_per_wave()), ceil_div(longest, splits) + task_steps);
   }
 
   /// How many times the tasks of split keys should fill the card, or 0 if whole keys end first.
   [[nodiscard]] int best_waves() const {
-    constexpr int kMergeSteps = 2;
     if ((tiles() > kMostWaves * tasks_per_wave() / 2).surely() || (longest_steps() < 4).surely()) return 0;
     int best = 0;
     Expr best_time = time_with(1, 1);
     for (int waves = 1; waves <= kMostWaves; ++waves) {
-      const Expr time = time_with(splits_for(waves, gpu_.sm_count), 2) + kMergeSteps;
+      const Expr time = time_with(splits_for(waves, gpu_.sm_count), 2) + merge_steps();
       const Condition is_sooner = time < best_time;
       if (is_sooner.surely_not()) continue;
       // The sizes of a shard come at launch, where one wave comes to a single split if the tiles are many.
