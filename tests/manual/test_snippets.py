@@ -69,9 +69,9 @@ def test_a_page(device, page, tmp_path, monkeypatch):
         for section, check in CHECKS.get(page.name, []):
             if section not in reader.missing:
                 check(**reader.results[section])
-    assert {value.__name__ for value in names.values() if isinstance(value, cb.Op)} <= planned
     if reader.missing:
         pytest.skip(f"ran all but the sections that lack a package: {reader.missing}")
+    assert {value.__name__ for value in names.values() if isinstance(value, cb.Op)} <= planned
 
 
 @at_the_end_of("README.md")

@@ -3,6 +3,7 @@
 import re
 import types
 
+import jax
 import numpy as np
 import pytest
 
@@ -93,3 +94,12 @@ def test_split_keys_give_the_same_bits_every_time():
     for _ in range(3):
         for name, again in run(case).items():
             np.testing.assert_array_equal(again, first[name])
+
+
+def test_keys_that_may_be_split_export_with_symbolic_sizes(for_hopper):
+    """JAX does not finish simplifying the exact size of the splits' scratch."""
+    q = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, length, 2, 64"), "bfloat16")
+    checks = [jax.export.DisabledSafetyCheck.custom_call(cb._core.xla_gpu_target()[0])]
+    attend = jax.jit(lambda q: cb.attention(q, q, q, causal=True))
+    exported = jax.export.export(attend, platforms=["cuda"], disabled_checks=checks)(q)
+    assert "merge_splits" in exported.mlir_module()

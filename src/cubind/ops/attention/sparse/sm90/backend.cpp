@@ -28,8 +28,9 @@ class Sm90Planner final : public Planner {
     Fields<SplitResults> results;
     results.set(results->splits, splits);
     if (may_split) {
-      results.set(results->sums, add_vector_scratch("split_sums", {split_rows, splits, p.v_dim}, DType::kFloat32))
-          .set(results->weights, add_vector_scratch("split_weights", {split_rows, splits, 2}, DType::kFloat32));
+      const Expr& rows = config_.forward.scratch_rows;
+      results.set(results->sums, add_vector_scratch("split_sums", {rows, p.v_dim}, DType::kFloat32))
+          .set(results->weights, add_vector_scratch("split_weights", {rows, 2}, DType::kFloat32));
     } else {
       results.clear(results->sums).clear(results->weights);
     }

@@ -63,6 +63,7 @@ class Chooser {
     config.blocks_per_step = tiling_.step_keys / tiling_.block;
     config.tile_heads = tiling_.heads;
     config.splits = tiling_.splits;
+    config.scratch_rows = tiling_.scratch_rows;
     if (dim_ > 256) {
       config.shares_queries = true;
       fit_chunks(config, dim_ / 2, 2, tile_bytes(64) + 32 * kKib);

@@ -33,6 +33,7 @@ struct RowConfig : BlockConfig {
   int query_stages = 1;
   int tile_heads = 1;
   Expr splits = 1;
+  Expr scratch_rows;
 };
 
 /// Of the kernel that holds keys and streams queries.

@@ -34,6 +34,10 @@ class Tiler {
     // A stored Plan may run on another card than it was made for.
     t_.splits = splits_on(Expr::sm_count());
     t_.is_surely_split = (splits_on(gpu_.sm_count) > 1).surely();
+    // JAX takes minutes to simplify the exact size in symbolic dimensions, so those get its bound.
+    const bool is_exact = waves == 0 || (tiles().is_known() && longest_steps().is_known() && merge_steps().is_known());
+    t_.scratch_rows = is_exact ? product(p_.batch) * p_.heads * p_.q_len * (t_.splits > 1).value() * t_.splits
+                               : waves * tasks_per_sm() * 64 * t_.warpgroups * Expr::sm_count();
     return t_;
   }
 

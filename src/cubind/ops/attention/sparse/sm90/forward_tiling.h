@@ -12,6 +12,7 @@ struct ForwardTiling {
   int block = 0;  ///< The keys of one load.
   int step_keys = 0;
   Expr splits = 1;
+  Expr scratch_rows;  ///< At least the rows of all splits, if there are several.
   bool is_surely_split = false;
 };
 
