@@ -94,6 +94,6 @@ def test_attention_without_its_proxy_fence_is_caught_at_the_line(tmp_path):
     assert kind == "missing proxy fence", message
     header = "cubind/ops/attention/sparse/sm90/row_loader.cuh"
     lines = (ROOT / "src" / header).read_text().splitlines()
-    for code in ("load_fragment(pairs, tile, first_row)", "load_queries(smem_.queries[0]"):
+    for code in ("load_fragment(pairs, tile, first_row)", "load_queries(smem_.queries[slot]"):
         (number,) = (at for at, line in enumerate(lines, 1) if code in line)
         assert f"{header}:{number}" in message

@@ -75,8 +75,8 @@ def test_a_reference_is_no_plan(monkeypatch):
 
 
 def test_what_is_no_array_is_refused():
-    with pytest.raises(cb.InvalidArgument, match=r"scaled: an input is a tuple; pass a cubind\.Spec"):
-        scaled.plan((4, 8), factor=2.0)
+    with pytest.raises(cb.InvalidArgument, match=r"scaled: an input is a str; pass a cubind\.Spec"):
+        scaled.plan("float32[4, 8]", factor=2.0)
     with pytest.raises(cb.InvalidArgument, match="x is a ndarray that is not on a GPU"):
         shifted.plan(X).run(np.zeros((4, 8), np.float32))
     with pytest.raises(cb.InvalidArgument, match=r"got 0 inputs; pass these: x: float32\[4, 8\]"):

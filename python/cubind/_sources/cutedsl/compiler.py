@@ -51,9 +51,9 @@ def compile_launcher(
     types = [_element_type(name, view, convention) for view in views]
 
     def body(stream: Any, arguments: Sequence[Any]) -> None:
-        sizes = iter(arguments[len(views) :])
-        tensors = [_argument(*pair, sizes, convention) for pair in zip(views, arguments, strict=False)]
-        launcher(stream, *convention.arrange([*tensors, *sizes]), **constants)
+        numbers = iter(arguments[len(views) :][: len(sizes)])  # Workspaces may follow them.
+        tensors = [_argument(*pair, numbers, convention) for pair in zip(views, arguments, strict=False)]
+        launcher(stream, *convention.arrange([*tensors, *numbers]), **constants)
         module = ir.InsertionPoint.current.block.owner.operation.parent
         functions = [op for op in module.regions[0].blocks[0].operations if op.operation.name == "func.func"]
         launches = [launch for function in functions for launch in _launches(function)]
