@@ -71,7 +71,7 @@ fill-test-cache: $(call needs,test) build
 # For a GPU machine without CuTe DSL's compiler, where test-gpu then takes CUBIND_TEST_SAVED_DIR=build/saved.
 save-for-gpu: $(call needs,test) build
 	rm -rf build/saved
-	CUBIND_TEST_SAVED_DIR=build/saved $(PYTHON) -m pytest -q -m saves $$(grep -rl --include='test_*.py' mark.saves tests) $(ARGS)
+	CUBIND_TEST_SAVED_DIR=build/saved $(PYTHON) -m pytest -q --long -m saves $$(grep -rl --include='test_*.py' mark.saves tests) $(ARGS)
 
 # These two make environments of their own, so they download packages even with PYTHON. The first packs what is built.
 test-wheel: build-stand-in

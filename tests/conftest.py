@@ -14,6 +14,7 @@ from tests.support.stand_in_driver import environment_of_child
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run on the GPU, and fail if there is none")
+    parser.addoption("--long", action="store_true", help="with no GPU, also run the tests that are marked long")
     parser.addoption("--alone", action="store_true", help="this process was started for one test")
     parser.addoption("--mock-gpus", action="store_true", help="JAX sees eight GPUs, of which one is real")
     parser.addoption("--no-skips", action="store_true", help="a skip fails, unless the test is marked may_skip")
@@ -57,7 +58,9 @@ def pytest_collection_modifyitems(config, items):
 
     def wanted(item):
         marked = item.get_closest_marker("gpu") is not None
-        return marked or "device" in item.fixturenames if config.getoption("gpu") else not marked
+        if config.getoption("gpu"):
+            return marked or "device" in item.fixturenames
+        return not marked and (config.getoption("long") or item.get_closest_marker("long") is None)
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
     items[:] = [item for item in items if wanted(item)]

@@ -31,7 +31,12 @@ def run(name, monkeypatch, **options):
 @pytest.mark.parametrize(
     ("name", "kernel"),
     [
-        *(pytest.param(*pair, marks=[pytest.mark.saves, needs_dsl_or_saved]) for pair in DSL.items()),
+        *(
+            pytest.param(
+                name, kernel, marks=[pytest.mark.saves, needs_dsl_or_saved, *[pytest.mark.long] * ("cudnn" in name)]
+            )
+            for name, kernel in DSL.items()
+        ),
         ("fla_delta_rule", "chunk_fwd_kernel_o"),
     ],
 )

@@ -49,6 +49,7 @@ def test_the_manual_lists_them():
     assert [name for name in CASES | READ_DEVICE_DATA if f"`{name.rpartition('.')[2]}`" not in page] == []
 
 
+@pytest.mark.long
 @pytest.mark.saves
 @needs_dsl_or_saved
 @pytest.mark.parametrize("case", DSL if FOLDER else ["quack.gemm", "quack.cross_entropy"], indirect=True)

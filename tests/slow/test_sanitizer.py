@@ -56,6 +56,7 @@ def test_a_planted_fault_is_found(tool):
     assert FOUND[tool] in printed, printed
 
 
+@pytest.mark.long
 def test_every_workload_launches_something():
     program = f"""
         from functools import partial

@@ -49,7 +49,7 @@ OPS = {
 }
 
 
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.long] * (name == "cute_gemm")) for name in OPS])
 def test_matches_under_jit_and_vmap_and_in_a_graph_between_collections(device, name, tmp_path):
     op_name, make_case, rtol, corners = OPS[name]
     op, rng = example(name)[op_name], np.random.default_rng(0)
@@ -77,6 +77,7 @@ def test_matches_under_jit_and_vmap_and_in_a_graph_between_collections(device, n
         assert re.search("CommandBuffer|command_buffer", thunks), thunks or sorted(tmp_path.iterdir())
 
 
+@pytest.mark.long
 def test_the_gemm_lowers_to_one_launch_with_tma_and_wgmma(monkeypatch):
     variables = example("cute_gemm")
     monkeypatch.setenv("CUBIND_ARCH", "sm_90a")

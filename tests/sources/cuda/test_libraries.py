@@ -21,6 +21,7 @@ def cub_sort():
     return runpy.run_path(str(ROOT / "examples" / "cub_sort.py"))["sort"]
 
 
+@pytest.mark.long
 def test_the_sort_is_one_call_that_xla_may_record(for_hopper):
     assert "@cubind_plan_v1(" in lower_for_gpu(cub_sort())
     assert "call    sort<float>(stream, keys, out, 1000, scratch0, " in str(cub_sort().plan(cb.Spec(1000, "float32")))
@@ -47,6 +48,7 @@ def gemm_plan(k):
     return saved(("cutlass_gemm", k), lambda: gemm.plan(cb.Spec((M, k), "bfloat16"), cb.Spec((N, k), "bfloat16")))
 
 
+@pytest.mark.long
 @pytest.mark.saves
 def test_the_gemm_is_one_call(for_hopper):
     for k in (K, K + 1):
