@@ -31,7 +31,7 @@ class Needs:
     modules: tuple[str, ...] = ()
     hopper: bool = False  # On a GPU.
     gpu: bool = False
-    nvcc: bool = False  # On a GPU.
+    nvcc: bool = False
 
 
 NEEDS = {
@@ -104,7 +104,7 @@ def python_example(program: Path, arch: str | None, scratch: Path) -> Verdict:
     lacks = [module for module in needs.modules if importlib.util.find_spec(module) is None]
     if (needs.gpu or (needs.hopper and arch)) and arch != HOPPER:
         lacks.append("a Hopper GPU")
-    if needs.nvcc and arch and not shutil.which("nvcc"):
+    if needs.nvcc and not shutil.which("nvcc"):
         lacks.append("nvcc")
     if lacks:
         return Verdict("skipped", f"needs {' and '.join(lacks)}")
