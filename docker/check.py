@@ -104,7 +104,7 @@ def python_example(program: Path, arch: str | None, scratch: Path) -> Verdict:
     lacks = [module for module in needs.modules if importlib.util.find_spec(module) is None]
     if (needs.gpu or (needs.hopper and arch)) and arch != HOPPER:
         lacks.append("a Hopper GPU")
-    if needs.nvcc and not shutil.which("nvcc"):
+    if needs.nvcc and subprocess.run("nvcc --version", shell=True, capture_output=True).returncode != 0:
         lacks.append("nvcc")
     if lacks:
         return Verdict("skipped", f"needs {' and '.join(lacks)}")
