@@ -2,16 +2,13 @@
 #pragma once
 
 #include "cubind/device/latency.cuh"
+#include "cubind/ops/attention/shared/sm90/attender.cuh"
 #include "cubind/ops/attention/sparse/sm90/forward_epilogue.cuh"
 
 namespace cubind::attention {
 
-/// The warpgroups of a block alternate at the tensor cores, so that one multiplies while another is in its softmax.
-inline constexpr bool kPingPong = Config::ping_pong && kWarpgroups > 1;
 /// The widest sums leave no registers for the weights of the step before.
 inline constexpr bool kValuesLag = kDim < 256;
-inline constexpr bool kChainsTasks = Config::chains_tasks;
-static_assert(kValuesLag || !kChainsTasks);
 
 template <bool kStagesOutput>
 struct SmemWithOutput : RowSmem<1> {
@@ -25,221 +22,37 @@ struct SmemWithOutput<true> : RowSmem<1> {
 };
 using ForwardSmem = SmemWithOutput<Config::stages_output>;
 
-class PingPong {
- public:
-  __device__ __forceinline__ explicit PingPong(int warpgroup) : own_(warpgroup) {
-    if (own_ == kWarpgroups - 1) pass();
-  }
-  __device__ __forceinline__ void wait() const {
-    if constexpr (kPingPong) wait_for_turn(1 + own_, 2 * kWarpgroupThreads);
-  }
-  __device__ __forceinline__ void pass() const {
-    if constexpr (kPingPong) pass_turn(own_ == kWarpgroups - 1 ? 1 : 2 + own_, 2 * kWarpgroupThreads);
-  }
-  /// Takes the turn that is left over, so that no barrier is half full when the block ends.
-  __device__ __forceinline__ void finish() const {
-    if (own_ == 0) wait();
-  }
-
- private:
-  int own_;
-};
-
-/// A math warpgroup, from its first task to its last.
-class Attender {
- public:
-  __device__ __forceinline__ Attender(const Params& params, ForwardSmem& smem, int warpgroup,
-                                      const ForwardResults& results, const TensorMap& out_map)
-      : params_(params),
-        smem_(smem),
-        results_(results),
-        out_map_(out_map),
-        warpgroup_(warpgroup),
-        ping_pong_(warpgroup) {}
-
-  __device__ __forceinline__ void run() {
-    RowTask task = next_task();
-    while (task.status != Status::kFinished) {
-      if (is_idle(task)) {
-        if (task.status == Status::kBusy) sit_out(task);
-        task = next_task();
-        continue;
-      }
-      Softmax softmax;
-      Sums sums;
-      RowTask next;
-      const bool is_busy = task.status == Status::kBusy;
-      if (!is_busy) {
-        clear(sums);
-      } else if constexpr (kValuesLag) {
-        attend_pipelined(task, next, softmax, sums);
-      } else {
-        attend_in_order(task, softmax, sums);
-      }
-      store(task, softmax, sums);
-      if (!kChainsTasks || !is_busy) next = next_task();
-      task = next;
-    }
-    ping_pong_.finish();
-    if constexpr (Config::stages_output) wait_for_bulk_reads();
-  }
-
- private:
-  using Scores = float[kTileKv / 2];
-  using Weights = uint32_t[kTileKv / 4];
-  using Sums = float[kValueWidth / 2];
+/// For Attender.
+struct ForwardPass {
+  using Element = attention::Element;
+  using Smem = ForwardSmem;
+  using Task = RowTask;
+  using Step = RowStep;
   using Queries = QueryOperand<kKeyWidth>;
+  static constexpr int kTileKv = attention::kTileKv;
+  static constexpr int kValueWidth = attention::kValueWidth;
+  static constexpr bool kValuesLag = attention::kValuesLag;
+  static constexpr int kQueryStages = attention::kQueryStages;
 
-  __device__ __forceinline__ RowTask next_task() { return take_task(smem_, warpgroup_, task_at_); }
+  const Params& params;
+  const ForwardResults& results;
+  const TensorMap& out_map;
 
-  static __device__ __forceinline__ bool is_idle(const RowTask& task) {
-    return Config::skips_idle_rows && uniform(task.first_query < 0);
+  __device__ __forceinline__ Task take_task(Smem& smem, int warpgroup, RingPosition<kQueryStages>& at) const {
+    return attention::take_task(smem, warpgroup, at);
   }
-  static __device__ __forceinline__ bool has_work(const RowTask& task) {
-    return task.status == Status::kBusy && !is_idle(task);
+  __device__ __forceinline__ float exp2_scale() const { return params.rule.exp2_scale; }
+  __device__ __forceinline__ void score_and_hide(const Task& task, const Step& step, float (&scores)[kTileKv / 2]) {
+    attention::score_and_hide(params, task, step, scores);
   }
-
-  __device__ __forceinline__ void store(const RowTask& task, const Softmax& softmax, const Sums& sums) {
-    if (Config::stages_output && !(Config::may_split && results_.of_splits.splits > 1)) {
-      store_staged(params_, out_map_, results_.lse, *smem_.output(), task, warpgroup_, softmax, sums);
+  __device__ __forceinline__ void store(Smem& smem, const Task& task, int warpgroup, const Softmax& softmax,
+                                        const float (&sums)[kValueWidth / 2]) {
+    if (Config::stages_output && !(Config::may_split && results.of_splits.splits > 1)) {
+      store_staged(params, out_map, results.lse, *smem.output(), task, warpgroup, softmax, sums);
     } else {
-      store_results(params_, results_, task, warpgroup_, softmax, sums);
-    }
-    __syncwarp();
-  }
-
-  /// For a warpgroup that has none of a task's queries.
-  __device__ __forceinline__ void sit_out(const RowTask& task) {
-    smem_.resident_ring.release(task.slot);
-    // The last step comes with its k, and again with its v. Each step has one turn.
-    for (int ends = 0, taken = 0; ends < 2; ++taken) {
-      const uint32_t slot = smem_.ring.take(at_);
-      if (taken % 2 == 0) {
-        ping_pong_.wait();
-        ping_pong_.pass();
-      }
-      ends += uniform(smem_.steps[slot].is_last);
-      smem_.ring.release(slot);
+      store_results(params, results, task, warpgroup, softmax, sums);
     }
   }
-
-  /// These two give the slot that their product reads.
-  __device__ __forceinline__ uint32_t start_scores(Scores& scores, const Queries& q) {
-    const uint32_t slot = smem_.ring.take(at_);
-    q.start_times(scores, smem_.stages[slot]);
-    return slot;
-  }
-  __device__ __forceinline__ uint32_t start_sums(Sums& sums, const Weights& weights) {
-    const uint32_t slot = smem_.ring.take(at_);
-    start_product<Element, kTileKv, true>(sums, weights, columns_of(smem_.stages[slot]));
-    return slot;
-  }
-
-  /// Starts q.k for its own keys and p.v for those of the step before, and then takes the softmax. True if it is the
-  /// task's last step.
-  __device__ __forceinline__ bool lagging_step(const RowTask& task, const Queries& q, Softmax& softmax,
-                                               Weights& weights, Sums& sums) {
-    Scores scores;
-    const uint32_t k_slot = smem_.ring.take(at_);
-    ping_pong_.wait();
-    q.start_times(scores, smem_.stages[k_slot]);
-    const uint32_t v_slot = start_sums(sums, weights);
-    ping_pong_.pass();
-    const RowStep step = smem_.steps[k_slot];
-    await_products<1>(scores);
-    smem_.ring.release(k_slot);
-    score_and_hide(params_, task, step, scores);
-    await_products<0>(sums);
-    smem_.ring.release(v_slot);
-    softmax.weigh_on_trust<Element>(scores, params_.rule.exp2_scale, weights, sums);
-    return step.is_last;
-  }
-
-  /// Each p.v lags a step behind its q.k. If tasks are chained, the next one's first q.k runs while this one's results
-  /// are stored. `task` then ends as the last of the chain, with its results still to store, and `next` follows it.
-  __device__ __forceinline__ void attend_pipelined(RowTask& task, RowTask& next, Softmax& softmax, Sums& sums) {
-    Queries q(smem_.queries[task.slot], warpgroup_);
-    Scores scores;
-    Weights weights;
-    if constexpr (kChainsTasks) ping_pong_.wait();
-    uint32_t k_slot = start_scores(scores, q);
-    if constexpr (kChainsTasks) ping_pong_.pass();
-    if constexpr (kQueriesInRegisters) smem_.resident_ring.release(task.slot);
-    RowStep step = smem_.steps[k_slot];
-    await_products<0>(scores);
-#pragma unroll 1
-    while (true) {
-      smem_.ring.release(k_slot);
-      softmax = {};
-      score_and_hide(params_, task, step, scores);
-      softmax.follow(scores, params_.rule.exp2_scale);
-      softmax.weigh(scores, params_.rule.exp2_scale);
-      pack_fragment<Element>(weights, scores);
-      clear(sums);
-#pragma unroll 1
-      for (int is_last = step.is_last; !uniform(is_last);) is_last = lagging_step(task, q, softmax, weights, sums);
-      if constexpr (!kQueriesInRegisters) smem_.resident_ring.release(task.slot);
-      if constexpr (!kChainsTasks) break;
-      next = next_task();
-      if (!has_work(next)) break;
-      q = Queries(smem_.queries[next.slot], warpgroup_);
-      ping_pong_.wait();
-      const uint32_t v_slot = start_sums(sums, weights);
-      k_slot = start_scores(scores, q);
-      ping_pong_.pass();
-      if constexpr (kQueriesInRegisters) smem_.resident_ring.release(next.slot);
-      step = smem_.steps[k_slot];
-      await_products<1>(sums);
-      smem_.ring.release(v_slot);
-      store(task, softmax, sums);
-      await_products<0>(scores);
-      task = next;
-    }
-    const uint32_t v_slot = start_sums(sums, weights);
-    await_products<0>(sums);
-    smem_.ring.release(v_slot);
-  }
-
-  /// Each step ends before the next begins. The weights then take the registers of the scores, which leaves room for
-  /// the widest sums, and only the other warpgroup's products run beside the softmax.
-  __device__ __forceinline__ void attend_in_order(const RowTask& task, Softmax& softmax, Sums& sums) {
-    static_assert(kValuesLag || !kQueriesInRegisters, "ptxas would put the weights in the registers of q");
-    const Queries q(smem_.queries[task.slot], warpgroup_);
-    clear(sums);
-    RowStep step;
-#pragma unroll 1
-    do {
-      Scores scores;
-      const uint32_t k_slot = smem_.ring.take(at_);
-      ping_pong_.wait();
-      q.start_times(scores, smem_.stages[k_slot]);
-      ping_pong_.pass();
-      step = smem_.steps[k_slot];
-      await_products<0>(scores);
-      smem_.ring.release(k_slot);
-      if (step.is_last) smem_.resident_ring.release(task.slot);
-      score_and_hide(params_, task, step, scores);
-      if (softmax.follow(scores, params_.rule.exp2_scale)) softmax.rescale(sums);
-      softmax.weigh(scores, params_.rule.exp2_scale);
-      Weights weights;
-      pack_fragment<Element>(weights, scores);
-      const uint32_t v_slot = smem_.ring.take(at_);
-      ping_pong_.wait();
-      start_product<Element, kTileKv, true>(sums, weights, columns_of(smem_.stages[v_slot]));
-      ping_pong_.pass();
-      await_products<0>(sums);
-      smem_.ring.release(v_slot);
-    } while (!uniform(step.is_last));
-  }
-
-  const Params& params_;
-  ForwardSmem& smem_;
-  const ForwardResults& results_;
-  const TensorMap& out_map_;
-  int warpgroup_;
-  PingPong ping_pong_;
-  RingPosition<kStages> at_;
-  RingPosition<kQueryStages> task_at_;
 };
 
 __global__ void __launch_bounds__(kThreads, 1)
@@ -257,7 +70,9 @@ __global__ void __launch_bounds__(kThreads, 1)
       },
       [&](ForwardSmem& smem, int warpgroup) {
         wait_for_previous_kernel();
-        Attender(params, smem, warpgroup, {out, lse, split_results}, out_map).run();
+        const ForwardResults results = {out, lse, split_results};
+        Attender<ForwardPass>({params, results, out_map}, smem, warpgroup).run();
+        if constexpr (Config::stages_output) wait_for_bulk_reads();
       });
 }
 

@@ -40,7 +40,4 @@ __device__ __forceinline__ RowPlace place_of(const Params& params, const Queue& 
   return {batch, head, static_cast<int>(tiles - 1 - from_end / splits), static_cast<int>(from_end % splits)};
 }
 
-/// What a loader tells the math warps about a task.
-enum class Status : int { kBusy, kEmpty, kFinished };
-
 }  // namespace cubind::attention

@@ -241,24 +241,7 @@ class RowLoader {
 
 /// A warpgroup's rows of q or d_out, as wgmma's first operand.
 template <int kWidth>
-struct QueryOperand {
-  uint32_t pairs[kWidth / 4];
-  const QueryTile* tile;
-  int first_row;
-
-  __device__ __forceinline__ QueryOperand(const QueryTile& tile, int warpgroup)
-      : tile(&tile), first_row(warpgroup * kFragmentRows) {
-    if constexpr (kQueriesInRegisters) load_fragment(pairs, tile, first_row);
-  }
-
-  __device__ __forceinline__ void start_times(float (&scores)[kTileKv / 2], const HeadTile<kTileKv>& keys) const {
-    if constexpr (kQueriesInRegisters) {
-      start_product<Element, kWidth, false>(scores, pairs, rows_of(keys));
-    } else {
-      start_product<Element, kWidth, false>(scores, rows_of(*tile, first_row), rows_of(keys));
-    }
-  }
-};
+using QueryOperand = HeldRows<Element, kWidth, kQueriesInRegisters, QueryTile>;
 
 /// For a tile whose first `pad` columns are padding. `task.first_query` is that of the calling warpgroup.
 template <int kColumns>
