@@ -7,7 +7,7 @@
 
 #include "cubind/ops/attention/sparse/lists.cuh"
 #include "cubind/ops/attention/sparse/portable/tiles.cuh"
-#include "cubind/ops/attention/sparse/walk.cuh"
+#include "cubind/ops/attention/shared/walk.cuh"
 
 namespace cubind::attention {
 

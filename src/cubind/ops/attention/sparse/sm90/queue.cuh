@@ -3,7 +3,7 @@
 
 #include "cubind/device/barrier.cuh"
 #include "cubind/ops/attention/sparse/sm90/params.cuh"
-#include "cubind/ops/attention/sparse/walk.cuh"
+#include "cubind/ops/attention/shared/walk.cuh"
 
 namespace cubind::attention {
 
