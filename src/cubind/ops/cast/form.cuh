@@ -1,7 +1,7 @@
 // The options of a cast, and what a fused one computes before it quantizes, for the host and the device alike.
 #pragma once
 
-#include "cubind/formats/encoding.cuh"
+#include "cubind/formats/blockwise.cuh"
 #include "cubind/formats/scale_layout.cuh"
 #include "cubind/ops/cast/activation.cuh"
 
@@ -19,6 +19,13 @@ struct Options {
   Rounding rounding = Rounding::kRceil;
   bool swizzled = false;
   bool grouped = false;  ///< Strips of 32 rows start anew with each group of rows.
+};
+
+/// Blockwise fp8 takes `Options` for its directions, blocks and groups, and these. Its colwise side is transposed.
+struct Blockwise {
+  cubind::fp8::Rounding rounding = cubind::fp8::Rounding::kRceil;
+  bool shows_infinity = false;
+  bool block_major = false;  ///< Scales of rows are [blocks, lines], which TMA can load a column of.
 };
 
 enum class Normalization : unsigned char { kNone, kRms, kLayer };

@@ -4,6 +4,13 @@ namespace cubind::mxfp8 {
 
 Spec Problem::scales_spec(const Side& side) const {
   Shape dims = shape;
+  if (blockwise) {
+    auto [lines, blocks] = scales(side);
+    if (!side.colwise && !options.block_2d && !is_vector) lines = shape[shape.size() - 2];
+    dims.back() = blockwise->block_major ? lines : blocks;
+    if (!is_vector) dims[dims.size() - 2] = blockwise->block_major ? blocks : lines;
+    return {dims, DType::kFloat32};
+  }
   if (padded && is_vector) dims.emplace_back();
   return scales(side).spec(dims, side.colwise, padded);
 }
@@ -30,6 +37,12 @@ Problem problem_of(Cast cast, const Call& call) {
   const bool joins_rows = options.colwise || options.block_2d || form.dbias;
   options.swizzled = call.text("scale_layout") == "swizzled";
   options.grouped = call.has_input("group_sizes") && joins_rows;
+  if (is_blockwise(call)) {
+    options.rounding = Rounding::kRceil;
+    problem.blockwise = {.rounding = static_cast<cubind::fp8::Rounding>(call.choice("rounding")),
+                         .shows_infinity = call.flag("shows_infinity"),
+                         .block_major = call.flag("block_major") && !options.block_2d};
+  }
   problem.padded = call.choice("scale_layout") != 0;
   problem.wide = cast == Cast::kDequantize ? operands_of(call).outputs[0].dtypes[0] : spec.dtype;
   if (options.grouped) problem.groups = call.input("group_sizes").dim(-1);
@@ -41,7 +54,7 @@ Problem problem_of(Cast cast, const Call& call) {
   problem.shape.back() = problem.n;
   const int gamma_rank = problem.is_norm() ? call.mapped_rank : 0;
   problem.gammas = product(dims.first(gamma_rank));
-  const bool has_matrices = joins_rows || problem.padded;
+  const bool has_matrices = joins_rows || problem.padded || call.flag("block_major");
   const int batch_rank = has_matrices ? spec.rank() - (problem.is_vector ? 1 : 2) : gamma_rank;
   problem.batch = product(dims.first(batch_rank));
   problem.m = product(dims.subspan(batch_rank, spec.rank() - batch_rank - 1));

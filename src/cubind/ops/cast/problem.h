@@ -17,6 +17,7 @@ struct Problem {
   Expr n;
   DType wide = DType::kFloat32;  ///< The type of the operands, or the one that is dequantized to.
   Options options;
+  std::optional<Blockwise> blockwise;  ///< Nothing for MXFP8.
   bool padded = false;  ///< Swizzled scales are too.
   Form form;
   Expr groups;      ///< In each matrix, if `options.grouped`.
@@ -27,8 +28,11 @@ struct Problem {
   [[nodiscard]] bool has_prologue() const { return form.activation != Activation::kNone || form.dbias || is_norm(); }
   /// The operand of the plain cast, or the one that a prologue takes as x.
   [[nodiscard]] const char* source() const { return form.backward && form.activation == Activation::kNone ? "g" : "x"; }
-  /// The runs of up to 32 rows that a matrix can have. With groups, the last ones may be unused.
-  [[nodiscard]] Expr strips() const { return ceil_div(m, kBlock) + groups; }
+  [[nodiscard]] int block() const { return blockwise ? cubind::fp8::kBlock : kBlock; }
+  /// The runs of up to a block of rows that a matrix can have. With groups, the last ones may be unused.
+  [[nodiscard]] Expr strips() const { return ceil_div(m, block()) + groups; }
+  /// The length of a row of transposed data. With groups, each strip is padded with zeros to a whole block.
+  [[nodiscard]] Expr transposed_length() const { return options.grouped ? strips() * block() : m; }
 
   [[nodiscard]] bool has(const Side& side) const { return side.colwise ? options.colwise : options.rowwise; }
   /// The operands of dequantize.
@@ -38,16 +42,20 @@ struct Problem {
   /// The size that the scales cover, of a side of the matrix.
   [[nodiscard]] Expr covered(const Expr& size) const { return padded ? round_up(size, kPaddedSide) : size; }
   [[nodiscard]] ScaleShape scales(const Side& side) const {
-    const ScaleShape plain = side.colwise ? ScaleShape{n, strips()} : ScaleShape{m, ceil_div(n, kBlock)};
+    ScaleShape plain = side.colwise ? ScaleShape{n, strips()} : ScaleShape{m, ceil_div(n, block())};
+    if (blockwise && options.block_2d) plain.lines = ceil_div(plain.lines, block());
     return padded ? plain.padded() : plain;
   }
   [[nodiscard]] Spec scales_spec(const Side& side) const;
 };
 
+inline bool is_blockwise(const Call& call) { return call.op.starts_with("fp8."); }
 Problem problem_of(Cast cast, const Call& call);
 
 void quantize_on_cpu(Cast cast, const Call& call, const HostTensors& tensors);
 void dequantize_on_cpu(Cast cast, const Call& call, const HostTensors& tensors);
+void quantize_blockwise_on_cpu(Cast cast, const Call& call, const HostTensors& tensors);
+void dequantize_blockwise_on_cpu(Cast cast, const Call& call, const HostTensors& tensors);
 std::vector<GpuBackend> gpu_backends(Cast cast);
 std::vector<Knob> cast_knobs(Cast cast);
 

@@ -153,7 +153,8 @@ void Prologue::find_stats(float* mean, float* rstd) {
 
 Source Prologue::operator()(const Tile& tile) {
   if (!problem_.has_prologue()) return (problem_.form.backward ? g_ : x_).at(tile);
-  thread_local std::vector<std::byte> values(kBlock * kTileColumns * sizeof(float));
+  thread_local std::vector<std::byte> values;
+  values.resize(std::max(values.size(), sizeof(float) * tile.rows * tile.columns));
   const Tile place = moved(tile, 0, tile.columns);
   problem_.is_norm() ? normalize(tile, place, values.data()) : activate(tile, place, values.data());
   return {.data = values.data(), .dtype = problem_.is_norm() ? DType::kFloat32 : problem_.wide, .tile = place};

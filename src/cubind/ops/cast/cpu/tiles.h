@@ -22,7 +22,7 @@ using Block = std::array<Element, kBlock>;
 template <class Element>
 using Row = std::array<Block<Element>, kTileBlocks>;
 
-/// Up to 32 rows of up to kTileColumns columns.
+/// Up to a block of rows, of up to kTileColumns columns.
 struct Tile {
   Index matrix;
   Index row;
@@ -36,7 +36,7 @@ struct Tile {
   [[nodiscard]] int blocks() const { return (columns + kBlock - 1) / kBlock; }
 };
 
-/// Up to 32 rows of one group. The rows that the sizes leave over are one more group.
+/// Up to a block of rows of one group. The rows that the sizes leave over are one more group.
 struct Strip {
   Index row = 0;
   int rows = 0;

@@ -1,0 +1,1 @@
+"""What `cubind.fp8` exports."""

@@ -1,0 +1,35 @@
+// The arithmetic of blockwise fp8's scales, for the host and the device alike. Elements are E4M3, as in encoding.cuh.
+#pragma once
+
+#include "cubind/formats/encoding.cuh"
+
+namespace cubind::fp8 {
+
+/// The elements of a row that share a scale, and the side of a 2D block.
+inline constexpr int kBlock = 128;
+
+struct Scaling {
+  Rounding rounding = Rounding::kRceil;
+  /// "rceil" saturates Inf, which a small factor can then hide in a product. With this it becomes NaN, as under "none".
+  bool shows_infinity = false;
+};
+
+/// An element is stored as E4M3(x * inverse), saturated, and stands for that times `value`.
+struct Scale {
+  float value;
+  float inverse;
+};
+
+/// `largest` is a block's largest magnitude, in which NaN counts as 0.
+CUBIND_HOST_DEVICE Scale scale_of(float largest, Scaling scaling) {
+  if (scaling.rounding != Rounding::kRceil) {
+    const float ratio = largest / 448.0F;
+    const float value = ratio > 0x1p-126F ? ratio : 0x1p-126F;
+    return {value, 1.0F / value};
+  }
+  const int code = mxfp8::scale_code(largest, mxfp8::Format::kE4m3);
+  const bool is_shown = scaling.shows_infinity && code == 254;
+  return {mxfp8::scale_value(code), is_shown ? 0.0F : mxfp8::inverse_scale(code)};
+}
+
+}  // namespace cubind::fp8

@@ -1,0 +1,99 @@
+// Declares blockwise fp8's casts: fp8.quantize, quantize_gradient, quantize_norm and dequantize.
+#include "cubind/base/error.h"
+#include "cubind/dispatch/op_shapes.h"
+#include "cubind/ops/cast/rules.h"
+
+namespace cubind::mxfp8 {
+namespace {
+
+std::vector<AttributeRule> blockwise_attributes(Cast cast) {
+  using Rule = AttributeRule;
+  if (cast == Cast::kDequantize) {
+    return {Rule::flag("block_2d"), Rule::choice("dtype", {"float32", "bfloat16", "float16"})};
+  }
+  std::vector<Rule> rules = {Rule::flag("block_2d"), Rule::choice("direction", {"rowwise", "transposed", "both"}),
+                             Rule::choice("rounding", {"rceil", "none"}), Rule::flag("shows_infinity"),
+                             Rule::flag("block_major")};
+  add_prologue_attributes(cast, rules);
+  return rules;
+}
+
+OperandRules blockwise_operands(Cast cast, const Call& call) {
+  const int direction = call.choice("direction");
+  const bool has_groups = call.has_input("group_sizes");
+  const bool may_be_vector = direction == 0 && !has_groups && !call.flag("block_2d") && !call.flag("block_major");
+  const std::string rows = may_be_vector ? "... m? " : "... m ";
+  OperandRules operands{.inputs = cast_inputs(cast, call, rows)};
+  std::vector<OperandRule>& outputs = operands.outputs;
+  if (cast == Cast::kDequantize) {
+    outputs.push_back({"y", rows + "n", {wide_dtypes().at(call.choice("dtype"))}});
+    return operands;
+  }
+  for (const Side& side : {kRows, kColumns}) {
+    if (direction == (side.colwise ? 0 : 1)) continue;
+    const bool is_exact = cast != Cast::kNorm;
+    const std::string transposed = has_groups ? "... n padded_m" : "... n m";
+    outputs.push_back({.name = side.data,
+                       .axes = side.colwise ? transposed : rows + "n",
+                       .dtypes = {DType::kFloat8E4m3},
+                       .scales = side.scales,
+                       .is_exact = is_exact});
+    // Each axis is named for the side of x that it runs along.
+    const bool starts_with_m = side.colwise == (call.flag("block_major") && !call.flag("block_2d"));
+    outputs.push_back({.name = side.scales,
+                       .axes = starts_with_m ? concat("... ", side.scales, "_m? ", side.scales, "_n")
+                                             : concat("... ", side.scales, "_n ", side.scales, "_m"),
+                       .dtypes = {DType::kFloat32},
+                       .is_exact = is_exact});
+  }
+  add_prologue_outputs(call, rows, outputs);
+  return operands;
+}
+
+void check_blockwise(Cast cast, const Call& call, Sizes& sizes, Guards& guards) {
+  const Problem problem = check_inputs(cast, call, sizes, guards);
+  if (problem.options.grouped && problem.options.block_2d) {
+    throw InvalidArgument(call.op, ": block_2d is True, but groups have blocks of 1 x 128; leave one of them out");
+  }
+  if (cast == Cast::kDequantize) {
+    const Spec expected = problem.scales_spec(problem.dequantized_side());
+    require_shape(guards, call.input("scales"), expected.shape, 0,
+                  concat("scales is ", call.input("scales"), ", but data ", call.input("data"), " needs ", expected,
+                         "; check the block_2d of the Fp8"));
+    return;
+  }
+  sizes.set("padded_m", problem.transposed_length());
+  for (const Side& side : {kRows, kColumns}) {
+    const auto [lines, blocks] = problem.scales(side);
+    const bool counts_rows = !side.colwise && !problem.options.block_2d;
+    if (!problem.is_vector) sizes.set(concat(side.scales, "_m"), counts_rows ? sizes["m"] : side.colwise ? blocks : lines);
+    sizes.set(concat(side.scales, "_n"), side.colwise ? lines : blocks);
+  }
+}
+
+/// A part must hold whole blocks.
+std::vector<Independent> blockwise_splits(Cast cast, const Call& call, const Sizes& /*sizes*/) {
+  const Problem problem = problem_of(cast, call);
+  const Options& options = problem.options;
+  if (problem.is_vector || options.grouped || problem.form.dbias) return {};
+  return {{.axes = {"m", "scales_m", "row_scales_m", "column_scales_m"},
+           .unit = options.colwise || options.block_2d ? problem.block() : 1}};
+}
+
+bool register_blockwise(Cast cast, std::string name) {
+  const auto run_cpu = cast == Cast::kDequantize ? dequantize_blockwise_on_cpu : quantize_blockwise_on_cpu;
+  return register_op({.name = std::move(name),
+                      .attributes = blockwise_attributes(cast),
+                      .operands = std::bind_front(blockwise_operands, cast),
+                      .check = std::bind_front(check_blockwise, cast),
+                      .independent = std::bind_front(blockwise_splits, cast),
+                      .run_cpu = std::bind_front(run_cpu, cast)});
+}
+
+const bool kBlockwiseRegistered = register_blockwise(Cast::kQuantize, "fp8.quantize") &&
+                                  register_blockwise(Cast::kGradient, "fp8.quantize_gradient") &&
+                                  register_blockwise(Cast::kNorm, "fp8.quantize_norm") &&
+                                  register_blockwise(Cast::kDequantize, "fp8.dequantize");
+
+}  // namespace
+}  // namespace cubind::mxfp8

@@ -1,0 +1,164 @@
+// The CPU backend of blockwise fp8's casts.
+#include "cubind/ops/cast/cpu/encoders.h"
+#include "cubind/ops/cast/cpu/prologue.h"
+
+namespace cubind::mxfp8 {
+namespace cpu {
+namespace {
+
+constexpr int kSide = cubind::fp8::kBlock;
+/// The Blocks of a Row that share a rowwise scale.
+constexpr int kRun = kSide / kBlock;
+
+/// One direction of a batch of matrices.
+struct BlockwiseSide {
+  uint8_t* data;
+  float* scales;
+  ScaleGrid grid;
+  Index length;  ///< Of a line of data.
+  bool block_2d;
+  bool block_major;
+
+  BlockwiseSide(const Problem& problem, Blockwise blockwise, const Side& side, const HostTensors& tensors)
+      : data(tensors.get<uint8_t>(side.data)),
+        scales(tensors.get<float>(side.scales)),
+        grid{value_of(problem.scales(side).lines), value_of(problem.scales(side).blocks)},
+        length(value_of(side.colwise ? problem.transposed_length() : problem.n)),
+        block_2d(problem.options.block_2d),
+        block_major(blockwise.block_major) {}
+
+  [[nodiscard]] float& scale(Index matrix, Index line, Index block) const {
+    const Index place = scale_offset(grid, block_2d ? line / kSide : line, block, block_major, false);
+    return scales[matrix * grid.lines * grid.blocks + place];
+  }
+};
+
+/// Gives each element the largest magnitude of its 128 columns.
+void spread_maxima(Row<int>& maxima, int blocks) {
+  for (int first = 0; first < blocks; first += kRun) {
+    const int end = std::min(first + kRun, blocks);
+    int largest = 0;
+    for (int block = first; block < end; ++block) {
+      for (const int magnitude : maxima[block]) largest = std::max(largest, magnitude);
+    }
+    for (int block = first; block < end; ++block) maxima[block].fill(largest);
+  }
+}
+
+/// Of the rows from `first` up to below `end`.
+void find_maxima(const Source& x, int first, int end, Row<int>& maxima) {
+  std::fill_n(maxima.begin(), x.tile.blocks(), Block<int>{});
+  Row<float> values;
+  for (int row = first; row < end; ++row) {
+    FloatEncoder::read(x, row, values);
+    for (int block = 0; block < x.tile.blocks(); ++block) {
+      for (int i = 0; i < kBlock; ++i) {
+        maxima[block][i] = std::max({maxima[block][i], FloatEncoder::magnitude_of(values[block][i])});
+      }
+    }
+  }
+}
+
+/// `inverse_of` takes a block and a place in it.
+template <class InverseOf>
+void scale_and_encode(const Source& x, int row, InverseOf inverse_of, Row<uint8_t>& bytes) {
+  Row<float> values;
+  FloatEncoder::read(x, row, values);
+  for (int block = 0; block < x.tile.blocks(); ++block) {
+    for (int i = 0; i < kBlock; ++i) {
+      bytes[block][i] = static_cast<uint8_t>(encode(values[block][i] * inverse_of(block, i), Format::kE4m3));
+    }
+  }
+}
+
+void quantize_rows(const Source& x, cubind::fp8::Scaling scaling, const BlockwiseSide& to, const Tile& tile) {
+  Row<int> maxima;
+  Row<uint8_t> bytes;
+  std::array<float, kTileBlocks / kRun> inverses;
+  for (int row = 0; row < tile.rows; ++row) {
+    if (row == 0 || !to.block_2d) {
+      find_maxima(x, row, to.block_2d ? tile.rows : row + 1, maxima);
+      spread_maxima(maxima, tile.blocks());
+      for (int block = 0; block < tile.blocks(); block += kRun) {
+        const cubind::fp8::Scale scale = scale_of(float_of(maxima[block][0]), scaling);
+        to.scale(tile.matrix, tile.row + row, tile.column / kSide + block / kRun) = scale.value;
+        inverses[block / kRun] = scale.inverse;
+      }
+    }
+    scale_and_encode(x, row, [&](int block, int /*i*/) { return inverses[block / kRun]; }, bytes);
+    std::memcpy(to.data + tile.start + row * tile.stride, bytes.data(), tile.columns);
+  }
+}
+
+void quantize_columns(const Source& x, cubind::fp8::Scaling scaling, const BlockwiseSide& to, const Tile& tile) {
+  Row<int> maxima;
+  find_maxima(x, 0, tile.rows, maxima);
+  if (to.block_2d) spread_maxima(maxima, tile.blocks());
+  Row<float> inverses;
+  inverses[tile.blocks() - 1] = {};
+  for (int column = 0; column < tile.columns; ++column) {
+    const cubind::fp8::Scale scale = scale_of(float_of(maxima[column / kBlock][column % kBlock]), scaling);
+    to.scale(tile.matrix, tile.column + column, tile.strip) = scale.value;
+    inverses[column / kBlock][column % kBlock] = scale.inverse;
+  }
+  // A band of rows at a time, so that each line of the result is written in runs.
+  std::array<Row<uint8_t>, kBlock> band;
+  uint8_t* corner = to.data + (tile.matrix * tile.stride + tile.column) * to.length + tile.strip * kSide;
+  for (int top = 0; top < tile.rows; top += kBlock) {
+    const int rows = std::min(kBlock, tile.rows - top);
+    for (int row = 0; row < rows; ++row) {
+      scale_and_encode(x, top + row, [&](int block, int i) { return inverses[block][i]; }, band[row]);
+    }
+    for (int column = 0; column < tile.columns; ++column) {
+      uint8_t* line = corner + column * to.length + top;
+      for (int row = 0; row < rows; ++row) line[row] = band[row][column / kBlock][column % kBlock];
+    }
+  }
+}
+
+void dequantize_rows(const BlockwiseSide& from, void* y, DType dtype, const Tile& tile) {
+  Row<float> values;
+  std::array<float, kTileBlocks> scales;
+  for (int row = 0; row < tile.rows; ++row) {
+    for (int block = 0; block < tile.blocks(); ++block) {
+      scales[block] = from.scale(tile.matrix, tile.row + row, tile.column / kSide + block / kRun);
+    }
+    read_row<uint8_t>(from.data, tile, row, values, [](uint8_t byte) { return decode(byte, Format::kE4m3); });
+    narrow_row(y, dtype, tile, row, [&](int block, int i) { return values[block][i] * scales[block]; });
+  }
+}
+
+}  // namespace
+}  // namespace cpu
+
+void quantize_blockwise_on_cpu(Cast cast, const Call& call, const HostTensors& tensors) {
+  const Problem problem = problem_of(cast, call);
+  const Blockwise blockwise = problem.blockwise.value_or(Blockwise{});
+  const cubind::fp8::Scaling scaling = {.rounding = blockwise.rounding, .shows_infinity = blockwise.shows_infinity};
+  const cpu::BlockwiseSide rows(problem, blockwise, kRows, tensors);
+  const cpu::BlockwiseSide columns(problem, blockwise, kColumns, tensors);
+  if (problem.options.grouped && problem.options.colwise) {
+    std::fill_n(columns.data, value_of(problem.batch * problem.n) * columns.length, 0);
+    std::fill_n(columns.scales, value_of(problem.scales_spec(kColumns).size()), scale_of(0, scaling).value);
+  }
+  const std::vector<cpu::Strip> strips = cpu::find_strips(problem, call, tensors);
+  cpu::Prologue prologue(problem, call, tensors);
+  cpu::for_each_tile(problem, strips, [&](const cpu::Tile& tile) {
+    with_best_isa([&, x = prologue(tile)](Isa) {
+      if (problem.options.rowwise) cpu::quantize_rows(x, scaling, rows, tile);
+      if (problem.options.colwise) cpu::quantize_columns(x, scaling, columns, tile);
+    });
+  });
+  if (problem.form.dbias) prologue.sum_dbias(strips, tensors.get<float>("dbias"));
+}
+
+void dequantize_blockwise_on_cpu(Cast cast, const Call& call, const HostTensors& tensors) {
+  const Problem problem = problem_of(cast, call);
+  const cpu::BlockwiseSide from(problem, {}, problem.dequantized_side(), tensors);
+  void* y = tensors.get("y");
+  cpu::for_each_tile(problem, {}, [&](const cpu::Tile& tile) {
+    with_best_isa([&](Isa) { cpu::dequantize_rows(from, y, problem.wide, tile); });
+  });
+}
+
+}  // namespace cubind::mxfp8
