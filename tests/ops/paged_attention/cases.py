@@ -1,6 +1,7 @@
 """Seeded cases of paged attention, and its reference in NumPy, written from docs/guides/paged-attention.md."""
 
 import dataclasses
+import itertools
 
 import ml_dtypes
 import numpy as np
@@ -20,32 +21,51 @@ class Case:
     mask: cb.BlockMask | None = None
     sinks: np.ndarray | None = None
     options: dict = dataclasses.field(default_factory=dict)
+    q_offsets: np.ndarray | None = None
+    k_scales: np.ndarray | None = None
+    v_scales: np.ndarray | None = None
 
     def arguments(self):
         return self.q, self.k_pages, self.v_pages, self.page_table, self.kv_lengths, self.mask
 
+    def keywords(self):
+        """The arrays that are passed by name."""
+        return {name: getattr(self, name) for name in ("sinks", "q_offsets", "k_scales", "v_scales")}
+
     def arrays(self):
         """In the order of the Plan's inputs."""
         mask = () if self.mask is None else (self.mask.indices, self.mask.counts, self.mask.kv_block_sizes)
-        return [x for x in (*self.arguments()[:-1], self.sinks, *mask) if x is not None]
+        sinks, *later = self.keywords().values()
+        return [x for x in (*self.arguments()[:-1], sinks, *mask, *later) if x is not None]
 
     def plan(self, **keywords):
-        return cb.paged_attention.plan(*self.arguments(), sinks=self.sinks, return_lse=True, **self.options, **keywords)
+        return cb.paged_attention.plan(*self.arguments(), **self.keywords(), return_lse=True, **self.options, **keywords)
 
     def run(self, device="cpu", **keywords):
         """out and lse. On the card it uses no framework, so each array is an allocation of its own."""
         if device == "cpu":
-            return cb.paged_attention(*self.arguments(), sinks=self.sinks, return_lse=True, **self.options)
+            return self.call()
         return [x.numpy() for x in self.plan(**keywords).run(*map(cb.DeviceArray.from_numpy, self.arrays()))]
 
-    def seen(self, entry, token, head):
-        """The page and the slot of each key that a query sees, as often as it does."""
+    def call(self, **keywords):
+        return cb.paged_attention(*self.arguments(), **self.keywords(), return_lse=True, **self.options, **keywords)
+
+    def sequences(self):
+        """Each one's rows of q, counted through the batch."""
+        if self.q_offsets is None:
+            batch, q_len = self.q.shape[:2]
+            return [range(entry * q_len, (entry + 1) * q_len) for entry in range(batch)]
+        offsets = np.maximum.accumulate(self.q_offsets.clip(0, len(self.q)))
+        return list(map(range, offsets[:-1], offsets[1:]))
+
+    def seen(self, entry, head):
+        """The page and the slot of each listed key, as often as it is, and which queries of the sequence see it."""
         pages, page_size = self.k_pages.shape[:2]
         kv_len = self.page_table.shape[1] * page_size
         positions = np.arange(kv_len)
         if (mask := self.mask) is not None:
             batch, heads = mask.counts.shape[:2]
-            row = entry % batch, head * heads // self.q.shape[2], 0
+            row = entry % batch, head * heads // self.q.shape[-2], 0
             blocks = [positions[:0]]
             for block in mask.indices[row][: max(mask.counts[row], 0)].tolist():
                 if 0 <= block * mask.block_size < kv_len:
@@ -55,12 +75,21 @@ class Case:
                         real = real[: max(sizes[entry % len(sizes), block], 0)]
                     blocks.append(real)
             positions = np.concatenate(blocks)
-        own = np.clip(int(self.kv_lengths[entry]), 0, kv_len) - self.q.shape[1] + token
-        left = (self.options.get("window") or (None, None))[0]
-        positions = positions[(positions <= own) & (left is None or positions >= own - left)]
         page = self.page_table[entry, positions // page_size]
         exists = (page >= 0) & (page < pages)
-        return page[exists], positions[exists] % page_size
+        positions, page = positions[exists], page[exists]
+        own = np.clip(int(self.kv_lengths[entry]), 0, kv_len) + np.arange(-len(self.sequences()[entry]), 0)[:, None]
+        left = (self.options.get("window") or (None, None))[0]
+        visible = (positions <= own) & (left is None or positions >= own - min(left, kv_len))
+        by_any = visible.any(0)
+        return page[by_any], positions[by_any] % page_size, visible[:, by_any]
+
+    def dequantized(self, dtype):
+        k, v = (
+            None if x is None else x.astype(dtype) * (1 if scales is None else scales[:, None].astype(dtype))
+            for x, scales in ((self.k_pages, self.k_scales), (self.v_pages, self.v_scales))
+        )
+        return k, k[..., : self.options["v_dim"]] if v is None else v
 
     def reference(self, plain=False):
         """In fp64, unless `plain`: then each step's result is rounded to the input type, and softmax is in fp32."""
@@ -69,29 +98,35 @@ class Case:
         def rounded(x):
             return x.astype(self.q.dtype).astype(wide) if plain else x
 
-        batch, q_len, heads, dim = self.q.shape
+        heads, dim = self.q.shape[-2:]
         scale, softcap = self.options.get("scale", dim**-0.5), self.options.get("softcap")
-        q, k, v = (x.astype(wide) for x in (self.q, self.k_pages, self.v_pages))
-        out, lse = np.zeros(q.shape), np.full((batch, heads, q_len), -np.inf)
-        for entry, token, head in np.ndindex(batch, q_len, heads):
-            keys = *self.seen(entry, token, head), head * k.shape[2] // heads
-            logits = rounded(rounded(k[keys] @ q[entry, token, head]) * scale)
+        q, (k, v) = self.q.astype(wide).reshape(-1, heads, dim), self.dequantized(wide)
+        sinks = np.full(heads, -np.inf, wide) if self.sinks is None else self.sinks.astype(wide)
+        out, lse = np.zeros((len(q), heads, v.shape[-1])), np.tile(sinks.astype(float), (len(q), 1))
+        for (entry, rows), head in itertools.product(enumerate(self.sequences()), range(heads)):
+            *place, visible = self.seen(entry, head)
+            keys = *place, head * k.shape[2] // heads
+            rows, visible = np.array(rows, int)[visible.any(1)], visible[visible.any(1)]
+            logits = rounded(rounded(q[rows, head] @ k[keys].T) * scale)
             if softcap is not None:
                 logits = rounded(softcap * rounded(np.tanh(rounded(logits / softcap))))
-            with_sink = logits if self.sinks is None else np.append(logits, self.sinks[head])
-            if with_sink.size:
-                top = with_sink.max()
-                total = np.exp(with_sink - top).sum()
-                out[entry, token, head] = rounded(rounded(np.exp(logits - top) / total) @ v[keys])
-                lse[entry, head, token] = top + np.log(total)
-        return out, lse
+            logits = np.where(visible, logits, -np.inf)
+            top = logits.max(1, initial=sinks[head], keepdims=True)
+            total = np.exp(logits - top).sum(1, keepdims=True) + np.exp(sinks[head] - top)
+            out[rows, head] = rounded(rounded(np.exp(logits - top) / total) @ v[keys])
+            lse[rows, head] = (top + np.log(total))[:, 0]
+        return out.reshape(*self.q.shape[:-1], v.shape[-1]), lse.reshape(self.q.shape[:-1]).swapaxes(-1, -2)
 
     def poisoned(self):
         """With NaN in every key and value that no query sees."""
         unseen = np.ones(self.k_pages.shape[:3], bool)
-        for entry, token, head in np.ndindex(self.q.shape[:3]):
-            unseen[(*self.seen(entry, token, head), head * unseen.shape[2] // self.q.shape[2])] = False
-        k, v = (np.where(unseen[..., None], np.array(np.nan, x.dtype), x) for x in (self.k_pages, self.v_pages))
+        heads = self.q.shape[-2]
+        for entry, head in np.ndindex(len(self.kv_lengths), heads):
+            unseen[(*self.seen(entry, head)[:2], head * unseen.shape[2] // heads)] = False
+        k, v = (
+            None if x is None else np.where(unseen[..., None], np.array(np.nan, x.dtype), x)
+            for x in (self.k_pages, self.v_pages)
+        )
         return dataclasses.replace(self, k_pages=k, v_pages=v)
 
     def assert_accurate(self, results):
@@ -109,6 +144,9 @@ def random_case(
     q_len=1,
     heads=(4, 2),
     dim=128,
+    v_dim=None,
+    shares_values=False,
+    fp8=False,
     page_size=16,
     max_pages=None,
     dtype=ml_dtypes.bfloat16,
@@ -123,7 +161,7 @@ def random_case(
     """Sequences in shuffled pages, with NaN wherever it may be.
 
     `lists` is the mask's (batch, heads, max_count), and `padding` the batch shape of its kv_block_sizes. A `wild` case
-    has bad pages, indices, counts and block sizes, and duplicates.
+    has bad pages, indices, counts and block sizes, and duplicates. A list for `q_len` gives offsets, with rows to spare.
     """
     rng = np.random.default_rng(seed)
     batch = len(lengths)
@@ -142,7 +180,17 @@ def random_case(
         counts = spoiled(rng.integers(lists[2] * 2 // 3, lists[2] + 1, shape), 0.2, 0, lists[2] + 1)
         sizes = None if padding is None else spoiled(rng.integers(1, block_size + 1, (*padding, blocks)), 0.3, 0)
         mask = cb.BlockMask(spoiled(indices, 0.25, blocks, 0), counts, block_size, sizes)
-    shapes = (batch, q_len, heads[0], dim), *[(pages, page_size, heads[1], dim)] * 2
-    arrays = (rng.standard_normal(shape, np.float32).astype(dtype) for shape in shapes)
+    more, rows = {}, (batch, q_len)
+    if isinstance(q_len, list):
+        offsets = np.cumsum([2 * wild, *q_len])
+        more["q_offsets"], rows = spoiled(offsets, 0.1, 0), (offsets[-1] + 3,)
+    pool = pages, page_size, heads[1]
+    shapes = (*rows, heads[0], dim), (*pool, dim), (*pool, v_dim or dim)
+    q, k, v = (rng.standard_normal(shape, np.float32).astype(dtype) for shape in shapes)
     sinks = rng.normal(2, 3, heads[0]).astype(np.float32) if sinks else None
-    return Case(*arrays, table, np.array(lengths, np.int32), mask, sinks, options).poisoned()
+    if fp8:
+        k, v = ((32 * x.astype(np.float32)).astype(ml_dtypes.float8_e4m3fn) for x in (k, v))
+        more["k_scales"], more["v_scales"] = rng.uniform(0.02, 0.04, (2, heads[1])).astype(np.float32)
+    if shares_values:
+        v, more["v_scales"], options["v_dim"] = None, None, v_dim
+    return Case(q, k, v, table, np.array(lengths, np.int32), mask, sinks, options, **more).poisoned()

@@ -9,13 +9,16 @@ namespace cubind::attention {
 struct PagedInputs {
   Spec q;
   Spec k_pages;
-  Spec v_pages;
+  Spec v_pages;  ///< Left out, whatever it holds, if the options have `v_dim`.
   Spec page_table;
   Spec kv_lengths;
   std::optional<Spec> sinks{};
   std::optional<Spec> indices{};  ///< With counts, the block mask.
   std::optional<Spec> counts{};
   std::optional<Spec> kv_block_sizes{};
+  std::optional<Spec> q_offsets{};  ///< With it, q is [tokens, heads, dim].
+  std::optional<Spec> k_scales{};   ///< For pages of e4m3.
+  std::optional<Spec> v_scales{};
 };
 
 struct PagedOptions {
@@ -25,6 +28,7 @@ struct PagedOptions {
   std::optional<double> softcap{};
   bool return_lse = false;
   BackendOptions backend{};
+  std::optional<int64_t> v_dim{};  ///< The values are so many first features of the keys, as in MLA.
 };
 
 /// Gives out and, with `return_lse`, lse.

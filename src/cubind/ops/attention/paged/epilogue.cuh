@@ -1,4 +1,4 @@
-// Normalizes and stores the result. A thread has one item: four columns of one row.
+// Normalizes and stores the result.
 #pragma once
 
 #include "cubind/ops/attention/paged/query_tile.cuh"
@@ -6,36 +6,47 @@
 
 namespace cubind::attention::paged {
 
-/// Where an item of the result goes. Make it before waiting for the item, which hides the work and the load.
-template <class Kernel>
+/// Where a row of the result goes, from `column` on. Make it before waiting for the sums, which hides the work and the
+/// loads.
 class Output {
  public:
-  __device__ __forceinline__ Output(const QueryTile& q_tile, uint32_t item) {
+  __device__ __forceinline__ Output(const QueryTile& q_tile, int row, int column) : params_(q_tile.params) {
     const Params& params = q_tile.params;
-    const int row = item / (Kernel::kTiling.dim / 4);
-    const int column = item % (Kernel::kTiling.dim / 4) * 4;
     const uint32_t head = q_tile.head(row);
-    const uint32_t token = q_tile.token(row);
-    const int64_t first_row = int64_t{q_tile.entry} * (params.q_len * params.heads);
-    out_ = params.out + (first_row + (token * params.heads + head)) * params.dim + column;
+    const uint32_t token = q_tile.place.q_begin + q_tile.token(row);
+    const uint32_t entry = params.has_offsets ? params.batch_sizes[0].quotient(q_tile.place.entry) : q_tile.place.entry;
+    const int64_t first_row = int64_t{entry} * (params.q_len * params.heads);
+    out_ = params.out + (first_row + (token * params.heads + head)) * params.v_dim + column;
     lse_ = params.lse == nullptr || column != 0 ? nullptr : params.lse + first_row + (head * params.q_len + token);
     sink_ = params.sinks.data == nullptr ? -infinity() : q_tile.of(params.sinks)[head];
-    is_padding_ = column >= params.dim;
+    v_scale_ = q_tile.scale_in(params.v_scales);
+    is_padding_ = column >= params.v_dim;
   }
 
+  __device__ __forceinline__ Half* out() const { return out_; }
+
+  /// Stores lse if `wanted`, and gives the factor of the sums.
+  __device__ __forceinline__ float finish(float2 weight, bool wanted = true) const {
+    const auto [factor, lse] = normalizer(weight, sink_ != -infinity(), sink_);
+    if (wanted && lse_ != nullptr) *lse_ = lse;
+    return factor == 0 ? 0 : factor * v_scale_;
+  }
+
+  /// For a thread that has one item: four columns.
   __device__ __forceinline__ void store(const Partial& whole) const {
-    using Element = typename Kernel::Element;
     if (is_padding_) return;
-    const auto [factor, lse] = normalizer(whole.weight, sink_ != -infinity(), sink_);
-    *reinterpret_cast<uint2*>(out_) = {Element::pack(whole.sums.x * factor, whole.sums.y * factor),
-                                       Element::pack(whole.sums.z * factor, whole.sums.w * factor)};
-    if (lse_ != nullptr) *lse_ = lse;
+    const float factor = finish(whole.weight);
+    const auto pack = [&](float first, float second) {
+      return params_.is_bf16 ? Bf16::pack(first * factor, second * factor) : Fp16::pack(first * factor, second * factor);
+    };
+    *reinterpret_cast<uint2*>(out_) = {pack(whole.sums.x, whole.sums.y), pack(whole.sums.z, whole.sums.w)};
   }
 
  private:
+  const Params& params_;
   Half* out_;
   float* lse_;
-  float sink_;
+  float sink_, v_scale_;
   bool is_padding_;
 };
 

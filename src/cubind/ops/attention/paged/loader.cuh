@@ -7,11 +7,14 @@
 namespace cubind::attention::paged {
 
 /// 16 keys or values. Chunk c of row r lies in place c ^ (r % 8), which spreads a column over all the banks.
-template <int kDim>
+template <int kUsedBytes>
 struct Tile {
-  static constexpr int kRowBytes = 2 * kDim;
+  static constexpr int kChunks = kUsedBytes / 16;
+  static constexpr int kRowBytes = (kUsedBytes + 127) / 128 * 128;
+  /// So many lanes copy a row.
+  static constexpr int kRowLanes = kRowBytes % 256 == 0 ? 16 : 8;
 
-  uint4 chunks[kTileKeys][kDim / 8];
+  uint4 chunks[kTileKeys][kRowBytes / 16];
 
   /// The offset of a lane's own row and chunk.
   static __device__ __forceinline__ uint32_t offset_of(uint32_t row, uint32_t chunk) {
@@ -26,9 +29,19 @@ struct Tile {
   }
 };
 
-template <int kDim>
+template <class Kernel>
 struct Stage {
-  Tile<kDim> k, v;
+  static constexpr Tiling kTiling = Kernel::kTiling;
+  using KeyTile = Tile<kTiling.dim * kTiling.element_bytes>;
+  using ValueTile = Tile<kTiling.v_dim * kTiling.element_bytes>;
+
+  char bytes[sizeof(KeyTile) + kTiling.has_values * sizeof(ValueTile)];
+
+  __device__ __forceinline__ const KeyTile& k() const { return *reinterpret_cast<const KeyTile*>(bytes); }
+  /// Values that are part of the keys have tiles of the same width.
+  __device__ __forceinline__ const ValueTile& v(const Params& params) const {
+    return *reinterpret_cast<const ValueTile*>(bytes + (params.shares_values ? 0 : sizeof(KeyTile)));
+  }
 };
 
 /// Key tiles `begin`, `begin + stride` and so on of a query tile, up to `limit` or to its last.
@@ -38,55 +51,74 @@ struct Share {
   int limit;
 };
 
+/// The positions of a tile's real keys. An `end` of 0 means that there is no tile.
+struct Loaded : Span {
+  uint32_t holes;  ///< Of small pages: a bit for each key that is in none.
+};
+
 /// Each lane looks up one tile, so the chain from list to page table to keys is paid for once in 32 tiles. The lookup
 /// does not wait for the count or the length: it follows whatever is in range, and they then say what was real.
 template <class Kernel>
 class Loader {
-  static constexpr int kDim = Kernel::kTiling.dim;
-  static constexpr int kRowLanes = kDim % 128 == 0 ? 16 : 8;
+  static constexpr Tiling kTiling = Kernel::kTiling;
+  using KeyTile = typename Stage<Kernel>::KeyTile;
+  using ValueTile = typename Stage<Kernel>::ValueTile;
 
  public:
-  __device__ __forceinline__ Loader(const QueryTile& q_tile, const Keys& keys, Share share)
-      : q_tile_(q_tile), keys_(keys), share_(share) {
-    const Params& params = q_tile.params;
-    const int64_t offset_bytes = lane_index() / kRowLanes * params.token_bytes + lane_index() % kRowLanes * 16 +
-                                 params.groups_per_kv_head.quotient(q_tile.group) * params.kv_head_bytes;
-    k_ = reinterpret_cast<const char*>(q_tile.of(params.k_pages)) + offset_bytes;
-    v_ = reinterpret_cast<const char*>(q_tile.of(params.v_pages)) + offset_bytes;
+  /// It loads the features from `first_feature`.
+  __device__ __forceinline__ Loader(const QueryTile& q_tile, const Keys& keys, Share share, int first_feature)
+      : q_tile_(q_tile),
+        keys_(keys),
+        share_(share),
+        first_feature_(first_feature),
+        k_(start_of<KeyTile>(q_tile.params.k)),
+        v_(start_of<ValueTile>(q_tile.params.v)) {
     look_up();
   }
 
-  /// Starts to copy the next tile that has real keys, and gives their positions. An `end` of 0 means there is none.
-  __device__ __forceinline__ Span load_next(Stage<kDim>& stage) {
+  /// Starts to copy the next tile that has real keys.
+  __device__ __forceinline__ Loaded load_next(Stage<Kernel>& stage) {
     while (pending_ == 0) {
-      if (share_.begin >= min(share_.limit, keys_.tiles)) return {0, 0};
+      if (share_.begin >= min(share_.limit, keys_.tiles)) return {};
       look_up();
     }
     const int lane = __ffs(pending_) - 1;
     pending_ &= pending_ - 1;
     const Span span = {__shfl_sync(kWholeWarp, span_.begin, lane), __shfl_sync(kWholeWarp, span_.end, lane)};
-    const uint64_t offset = uint64_t{__shfl_sync(kWholeWarp, place_, lane)} * (kTileKeys * q_tile_.params.token_bytes);
-    copy(stage.k, k_ + offset, span);
-    copy(stage.v, v_ + offset, span);
-    return span;
+    if (!q_tile_.params.has_small_pages) {
+      copy_both<false>(stage, __shfl_sync(kWholeWarp, place_, lane), span);
+      return {span, 0};
+    }
+    const int position = span.begin + lane_index() % kTileKeys;
+    const int slot = slot_of(q_tile_, position >= keys_.first && position < span.end, position);
+    copy_both<true>(stage, slot, span);
+    return {span, __ballot_sync(kWholeWarp, slot < 0)};
   }
 
  private:
+  template <class SharedTile>
+  __device__ __forceinline__ const char* start_of(const Pool& pool) const {
+    const uint32_t row = q_tile_.params.has_small_pages ? 0 : lane_index() / SharedTile::kRowLanes;
+    return q_tile_.head_in(pool) + (row * pool.token_bytes + lane_index() % SharedTile::kRowLanes * 16 +
+                                    first_feature_ * kTiling.element_bytes);
+  }
+
   __device__ __forceinline__ void look_up() {
     const Params& params = q_tile_.params;
     const int tile = share_.begin + lane_index() * share_.stride;
     share_.begin += 32 * share_.stride;
     bool exists = tile < share_.limit;
     uint32_t logical = keys_.first / kTileKeys + tile;
-    int end = keys_.length;
-    int block_end = end;
+    int block_end = keys_.end;
     uint32_t block = 0;
     if (params.has_mask) {
       block = load_if(exists, q_tile_.list() + (tile >> params.block_shift), -1);
       exists = block < params.kv_blocks;
       logical = (block << params.block_shift) + (tile & ((1 << params.block_shift) - 1));
     }
-    const uint32_t slot = params.page_tiles.quotient(logical);
+    const uint32_t position = logical * kTileKeys;
+    const uint32_t slot =
+        params.has_small_pages ? params.page_size.quotient(position) : params.page_tiles.quotient(logical);
     const uint32_t page = load_if(exists && slot < params.max_pages, q_tile_.of(params.page_table) + slot, -1);
     if (params.has_mask) {
       const int size = kTileKeys << params.block_shift;
@@ -94,34 +126,52 @@ class Loader {
       block_end = block * size + clamp(load_if(padded, q_tile_.of(params.kv_block_sizes) + block, size), 0, size);
     }
     place_ = page * params.page_stride - slot * params.page_tiles.value + logical;
-    const uint32_t position = logical * kTileKeys;
-    span_ = {static_cast<int>(position), min(min(end, block_end), static_cast<int>(position + kTileKeys))};
-    pending_ = __ballot_sync(
-        kWholeWarp, (page < params.pages) & (tile < keys_.tiles) & (max(span_.begin, keys_.first) < span_.end));
+    span_ = {static_cast<int>(position), min(min(keys_.end, block_end), static_cast<int>(position + kTileKeys))};
+    // Small pages are looked up again for each key, and this load has brought their entries near.
+    const bool is_there = params.has_small_pages ? exists : page < params.pages;
+    pending_ = __ballot_sync(kWholeWarp, is_there & (tile < keys_.tiles) & (max(span_.begin, keys_.first) < span_.end));
+  }
+
+  /// `place` is that of the tile, or with kByKey the slot of this lane's key.
+  template <bool kByKey>
+  __device__ __forceinline__ void copy_both(Stage<Kernel>& stage, uint32_t place, Span span) const {
+    const Params& params = q_tile_.params;
+    copy<kByKey>(stage.k(), k_, params.k.token_bytes, params.dim, place, span);
+    if (!params.shares_values) copy<kByKey>(stage.v(params), v_, params.v.token_bytes, params.v_dim, place, span);
   }
 
   /// Keys that no query sees arrive as zeros, so that NaN in them reaches nothing. So do the columns that pad dim.
-  __device__ __forceinline__ void copy(Tile<kDim>& tile, const char* from, Span span) const {
-    const Params& params = q_tile_.params;
-    // Read here, since reading them after `&&` would put a branch around each copy of the portable kernels.
-    const bool has_left = params.rule.has_left;
-    const int dim = params.dim;
-    const uint32_t offset = Tile<kDim>::offset_of(lane_index() / kRowLanes, lane_index() % kRowLanes);
+  template <bool kByKey, class SharedTile>
+  __device__ __forceinline__ void copy(const SharedTile& tile, const char* start, uint32_t token_bytes, int dim,
+                                       uint32_t place, Span span) const {
+    constexpr int kRowLanes = SharedTile::kRowLanes;
+    // Read here, since reading it after `&&` would put a branch around each copy of the portable kernels.
+    const bool has_left = q_tile_.params.rule.has_left;
+    const int chunks = (dim - first_feature_) * kTiling.element_bytes / 16;
+    const bool is_full = kTiling.slices * SharedTile::kChunks * 16 == dim * kTiling.element_bytes &&
+                         SharedTile::kChunks % kRowLanes == 0;
+    const uint32_t offset = SharedTile::offset_of(lane_index() / kRowLanes, lane_index() % kRowLanes);
+    const char* const first_key = start + uint64_t{place} * (kTileKeys * token_bytes);
 #pragma unroll
     for (int first_row = 0; first_row < kTileKeys; first_row += 32 / kRowLanes) {
       const int row = first_row + lane_index() / kRowLanes;
       const int position = span.begin + row;
-      const bool real = position < span.end && (!has_left || position >= keys_.first);
+      bool real = position < span.end && (!has_left || position >= keys_.first);
+      const char* from = first_key + uint64_t{token_bytes} * first_row;
+      if constexpr (kByKey) {
+        const int slot = __shfl_sync(kWholeWarp, place, row);
+        real = slot >= 0;
+        from = start + uint64_t{token_bytes} * max(slot, 0);
+      }
 #pragma unroll
-      for (int first_chunk = 0; first_chunk < kDim / 8; first_chunk += kRowLanes) {
+      for (int first_chunk = 0; first_chunk < SharedTile::kChunks; first_chunk += kRowLanes) {
         const int chunk = first_chunk + lane_index() % kRowLanes;
         const uint32_t to = shared_address(&tile.at(offset, first_row, first_chunk));
-        const char* source = from + uint64_t{params.token_bytes} * first_row + 16 * first_chunk;
-        const int size_bytes = real && (dim == kDim || 8 * chunk < dim) ? 16 : 0;
+        const int size_bytes = real && (is_full || chunk < min(chunks, SharedTile::kChunks)) ? 16 : 0;
         if constexpr (Kernel::kWideFetch) {
-          copy_async_fetching_256(to, source, size_bytes);
+          copy_async_fetching_256(to, from + 16 * first_chunk, size_bytes);
         } else {
-          copy_async_or_zeros(to, source, size_bytes);
+          copy_async_or_zeros(to, from + 16 * first_chunk, size_bytes);
         }
       }
     }
@@ -130,6 +180,7 @@ class Loader {
   const QueryTile& q_tile_;
   const Keys& keys_;
   Share share_;
+  int first_feature_;
   const char* k_;
   const char* v_;
   uint32_t pending_;  ///< The lanes whose tiles are real, and have not been loaded.

@@ -49,7 +49,7 @@ __device__ __forceinline__ void attend_in_cluster(const Params& params, uint32_t
   auto& smem = dynamic_smem<SplitSmem<Kernel>>();
   if constexpr (kSplits != kAnySplits) splits = kSplits;
   const uint32_t split = blockIdx.x % splits;
-  const QueryTile q_tile(params, Block::kRows, blockIdx.x / splits);
+  const QueryTile q_tile = QueryTile::at(params, Block::kRows, blockIdx.x / splits);
   const uint32_t items = q_tile.rows * Block::kRowItems;
   prefetch_tables(q_tile, split * Block::kThreads + threadIdx.x);
   if constexpr (kClustered) {
@@ -59,7 +59,7 @@ __device__ __forceinline__ void attend_in_cluster(const Params& params, uint32_t
     __syncwarp();
     arrive_in_cluster();
   }
-  const Share share = {int(split * Block::kWarps), int(splits * Block::kWarps), params.max_kv_tiles};
+  const Share share = {int(split * Block::kStepTiles), int(splits * Block::kStepTiles), params.max_kv_tiles};
   start_kernel<Kernel>();
   smem.block.attend(q_tile, Keys(q_tile), share);
   near_end_of_kernel<Kernel>();
@@ -77,7 +77,7 @@ __device__ __forceinline__ void attend_in_cluster(const Params& params, uint32_t
     });
 #pragma unroll 1
     for (uint32_t at = threadIdx.x; at < q_tile.rows * width; at += Block::kThreads) {
-      const Output<Kernel> output(q_tile, at / width * Block::kRowItems + split * width + at % width);
+      const Output output = Block::output_of(q_tile, at / width * Block::kRowItems + split * width + at % width);
       smem.received.wait(0);
       output.store(merge<kSplits == kAnySplits ? kMaxSplits : kSplits>(splits, [&](int sender) {
         return Partial{(smem.sums + at)[sender * sender_stride], (smem.weights + at)[sender * sender_stride]};
@@ -85,7 +85,7 @@ __device__ __forceinline__ void attend_in_cluster(const Params& params, uint32_t
     }
   } else {
     smem.block.merge_warps(q_tile,
-                           [&](uint32_t item, const Partial& whole) { Output<Kernel>(q_tile, item).store(whole); });
+                           [&](uint32_t item, const Partial& whole) { Block::output_of(q_tile, item).store(whole); });
   }
 }
 

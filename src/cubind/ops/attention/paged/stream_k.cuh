@@ -1,5 +1,5 @@
 // Stream-K, for any mix of lengths. The key tiles of all query tiles are laid end to end, and each block takes an equal
-// range. A second launch merges each query tile's partial results. Every block finds its range itself, on the device.
+// range. A second launch merges the query tiles that were cut. Every block finds its range itself, on the device.
 #pragma once
 
 #include "cubind/ops/attention/paged/block.cuh"
@@ -23,19 +23,21 @@ struct StreamKSmem {
 
 /// Gives the length of each block's range, and sets `first` to the query tile in which this block's begins.
 template <class Kernel>
-__device__ __forceinline__ int64_t find_range(const Params& params, Cursor& first) {
+__device__ __forceinline__ int64_t find_range(const Params& params, uint32_t q_tiles, uint32_t blocks, Cursor& first) {
   const auto cost_of = [&](uint32_t q_tile) {
-    return kOverheadTiles + Keys(QueryTile(params, Kernel::kTiling.rows, q_tile)).tiles;
+    return kOverheadTiles + Keys(QueryTile::at(params, Kernel::kTiling.rows, q_tile)).tiles;
   };
-  const uint32_t run = ceil_div(params.q_tiles, Block<Kernel>::kThreads);
+  const uint32_t run = ceil_div(q_tiles, Block<Kernel>::kThreads);
   const uint32_t begin = threadIdx.x * run;
-  const uint32_t end = min(begin + run, params.q_tiles);
-  if (threadIdx.x == 0) first.q_tile = params.q_tiles;
+  const uint32_t end = min(begin + run, q_tiles);
+  if (threadIdx.x == 0) first.q_tile = q_tiles;
   int64_t cost = 0;
 #pragma unroll 1
   for (uint32_t q_tile = begin; q_tile < end; ++q_tile) cost += cost_of(q_tile);
   const Scan<int64_t> scan = scan_block(cost);
-  const int64_t per_block = (scan.total + gridDim.x - 1) / gridDim.x;
+  // With offsets, the grid was chosen for more work than there may be.
+  const int64_t shortest = params.has_offsets ? kOverheadTiles + 2 * Block<Kernel>::kStepTiles : 1;
+  const int64_t per_block = max((scan.total + blocks - 1) / blocks, shortest);
   const int64_t start = blockIdx.x * per_block;
   if (scan.before <= start && start < scan.before + cost) {
     Cursor cursor = {scan.before, begin};
@@ -51,27 +53,38 @@ __device__ __forceinline__ int64_t find_range(const Params& params, Cursor& firs
   return per_block;
 }
 
+/// Only a block's first and last query tiles can be cut. Block b has slot b for one that an earlier block began, and
+/// slot gridDim.x + b and Cut b for one that it begins.
 template <class Kernel>
 __device__ __forceinline__ void attend_to_range(const Params& params, const Partials& partials) {
   using Block = paged::Block<Kernel>;
   auto& smem = dynamic_smem<StreamKSmem<Kernel>>();
   start_kernel<Kernel>();
-  const int64_t per_block = find_range<Kernel>(params, smem.first);
-  if (smem.first.q_tile == params.q_tiles) return;
+  if (threadIdx.x == 0) partials.cuts[blockIdx.x].pieces = 0;
+  const uint32_t q_tiles = params.has_offsets ? params.schedule.counts->q_tiles : params.q_tiles;
+  const uint32_t blocks = params.has_offsets ? params.schedule.counts->blocks : gridDim.x;
+  if (blockIdx.x >= blocks) return;
+  const int64_t per_block = find_range<Kernel>(params, q_tiles, blocks, smem.first);
+  if (smem.first.q_tile == q_tiles) return;
   // Both count from the start of the present query tile.
   int begin = blockIdx.x * per_block - smem.first.start;
   int64_t end = begin + per_block;
 #pragma unroll 1
-  for (uint32_t index = smem.first.q_tile; index < params.q_tiles && end > 0; ++index, begin = 0) {
-    const QueryTile q_tile(params, Block::kRows, index);
+  for (uint32_t index = smem.first.q_tile; index < q_tiles && end > 0; ++index, begin = 0) {
+    const QueryTile q_tile = QueryTile::at(params, Block::kRows, index);
     const Keys keys(q_tile);
     const int cost = kOverheadTiles + keys.tiles;
-    if (threadIdx.x == 0 && begin == 0) partials.blocks[index].x = blockIdx.x;
-    if (threadIdx.x == 0 && end >= cost) partials.blocks[index].y = blockIdx.x;
+    const int slot = begin == 0 ? gridDim.x + blockIdx.x : blockIdx.x;
+    const bool is_whole = begin == 0 && end >= cost;
+    if (threadIdx.x == 0 && begin == 0 && !is_whole) {
+      const int pieces = 1 + ceil_div(cost - end, min(per_block, int64_t{cost}));
+      partials.cuts[blockIdx.x] = {q_tile.place, q_tile.group, pieces, slot, int(blockIdx.x) + 1};
+    }
     const int limit = static_cast<int>(min(end, int64_t{params.max_kv_tiles + kOverheadTiles})) - kOverheadTiles;
-    smem.block.attend(q_tile, keys, {max(begin - kOverheadTiles, 0), Block::kWarps, limit});
-    const int64_t first_row = int64_t{index + blockIdx.x} * partials.rows;
+    smem.block.attend(q_tile, keys, {max(begin - kOverheadTiles, 0), Block::kStepTiles, limit});
+    const int first_row = slot * partials.rows;
     smem.block.merge_warps(q_tile, [&](uint32_t item, const Partial& partial) {
+      if (is_whole) return Block::output_of(q_tile, item).store(partial);
       partials.sums[first_row * Block::kRowItems + item] = partial.sums;
       if (item % Block::kRowItems == 0) partials.weights[first_row + item / Block::kRowItems] = partial.weight;
     });
@@ -79,32 +92,6 @@ __device__ __forceinline__ void attend_to_range(const Params& params, const Part
     end -= cost;
   }
   near_end_of_kernel<Kernel>();
-}
-
-/// One thread for each item of each query tile.
-template <class Kernel>
-__device__ __forceinline__ void merge_partials(const Params& params, const Partials& partials) {
-  constexpr int kRowItems = Block<Kernel>::kRowItems;
-  constexpr int kAtOnce = 12;
-  const int64_t thread = int64_t{blockIdx.x} * kMergeThreads + threadIdx.x;
-  const uint32_t index = static_cast<uint32_t>(thread / kRowItems) / partials.rows;
-  const int row = static_cast<uint32_t>(thread / kRowItems) % partials.rows;
-  const int chunk = thread % kRowItems;
-  const QueryTile q_tile(params, Kernel::kTiling.rows, index);
-  start_kernel<Kernel>();
-  near_end_of_kernel<Kernel>();
-  if (index >= params.q_tiles || row >= q_tile.rows) return;
-  const Output<Kernel> output(q_tile, row * kRowItems + chunk);
-  const int2 blocks = partials.blocks[index];
-  Partial whole;
-#pragma unroll 1
-  for (int first = blocks.x; first <= blocks.y; first += kAtOnce) {
-    whole = merge(whole, merge<kAtOnce>(blocks.y + 1 - first, [&](int i) {
-                    const int64_t at = int64_t{index + first + i} * partials.rows + row;
-                    return Partial{partials.sums[at * kRowItems + chunk], partials.weights[at]};
-                  }));
-  }
-  output.store(whole);
 }
 
 }  // namespace cubind::attention::paged

@@ -9,7 +9,7 @@ namespace cubind::attention::paged {
 using generated::Config;
 
 struct Tuned {
-  using Element = decltype(element_of<Config::is_bf16>());
+  using Element = decltype(element_of<Params::is_bf16>());
   static constexpr Tiling kTiling = generated::Tiling::as<Tiling>();
   static constexpr Overlap kOverlap = Overlap{Config::overlap};
   static constexpr bool kWideFetch = Config::wide_fetch;
@@ -28,12 +28,6 @@ template <class Kernel = Tuned>
 __global__ void __launch_bounds__(Block<Kernel>::kThreads, 1)
     attend_stream_k(const __grid_constant__ Params params, Partials partials) {
   attend_to_range<Kernel>(params, partials);
-}
-
-template <class Kernel = Tuned>
-__global__ void __launch_bounds__(kMergeThreads)
-    merge_stream_k(const __grid_constant__ Params params, Partials partials) {
-  merge_partials<Kernel>(params, partials);
 }
 
 }  // namespace cubind::attention::paged

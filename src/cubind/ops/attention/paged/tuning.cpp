@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cubind/base/error.h"
+#include "cubind/ops/attention/shared/latent.cuh"
 
 namespace cubind::attention::paged {
 namespace {
@@ -15,8 +16,37 @@ constexpr int64_t kUsualRingBytes = 96 * kKib;
 /// A block that has no more than this to read is done before a second launch would pay off.
 constexpr int64_t kShortShareBytes = 256 * kKib;
 
-/// Of k and v together.
-int64_t tile_bytes(int dim) { return int64_t{4} * kTileKeys * dim; }
+/// Of a warp's k and v together.
+int64_t tile_bytes(const Tiling& tiling) {
+  const auto row_bytes = [&](int64_t dim) { return (dim * tiling.element_bytes + 127) / 128 * 128; };
+  return kTileKeys * (row_bytes(tiling.dim) + tiling.has_values * row_bytes(tiling.v_dim));
+}
+
+int padded(const Expr& dim) { return static_cast<int>(round_up(dim, 64).evaluate({})); }
+
+/// The largest box of TMA that lies in one page and in one step, if it covers the eight rows of a swizzle.
+int box_keys_of(const Problem& problem, int step_keys) {
+  if (problem.is_fp8() || !(problem.pages > 0).surely()) return 0;
+  for (int keys = step_keys; keys >= 8; keys /= 2) {
+    if ((problem.page_size % keys == 0).surely()) return keys;
+  }
+  return 0;
+}
+
+/// Fills what only the kernel for dims up to 256 has.
+void fit_whole_tiles(const Problem& problem, const DeviceInfo& gpu, PromptTiling& tiling) {
+  const int dim = padded(max(problem.dim, problem.v_dim));
+  tiling.step_keys = dim <= 128 ? 128 : 64;
+  tiling.box_keys = problem.call.knob("prompt_tma", 1) != 0 ? box_keys_of(problem, tiling.step_keys) : 0;
+  tiling.queries_in_registers = dim <= 128 && problem.call.knob("prompt_q_in_registers", 0) != 0;
+  tiling.loader_registers = tiling.queries_in_registers || padded(problem.v_dim) > 128 ? 40 : 56;
+  tiling.chains_tasks = dim <= 128;
+  tiling.query_stages = tiling.chains_tasks && !tiling.queries_in_registers ? 2 : 1;
+  const int64_t fixed_bytes = int64_t{2} * tiling.query_stages * tiling.rows * dim + kKib;
+  const int64_t stage_bytes = int64_t{2} * tiling.step_keys * dim;
+  tiling.stages = static_cast<int>(std::min<int64_t>((gpu.smem_bytes - fixed_bytes) / stage_bytes, 8));
+  tiling.smem_bytes = fixed_bytes + tiling.stages * stage_bytes;
+}
 
 /// Whether the largest clusters would take more than half the card.
 Condition crowds(const Expr& q_tiles, const DeviceInfo& gpu) { return 2 * kMaxSplits * q_tiles > gpu.sm_count; }
@@ -28,22 +58,28 @@ std::vector<Knob> knobs() {
           {"warps", {2, 4, 8}},
           {"stages", {2, 3, 4, 6}},
           {"overlap", {0, 1, 2}},
-          {"wide_fetch", {0, 1}}};
+          {"wide_fetch", {0, 1}},
+          {"prompts", {0, 1, 2}},
+ {"prompt_tma", {0, 1}}, {"prompt_q_in_registers", {0, 1}}, {"lookahead", {0, 1, 2, 3}}, {"decoding_weight", {0, 6, 9, 12, 16, 24}}};
 }
 
 Expr q_tile_count(const Problem& problem, int rows) {
+  if (problem.has_offsets()) {
+    return problem.mapped() * problem.groups() * (problem.batch.back() + problem.group_rows() / rows);
+  }
   return product(problem.batch) * problem.groups() * ceil_div(problem.group_rows(), rows);
 }
 
 Expr max_kv_tiles(const Problem& problem) {
-  return problem.has_mask() ? problem.max_count * (problem.block_size / kTileKeys) : problem.kv_len / kTileKeys;
+  return problem.has_mask() ? problem.max_count * (problem.block_size / kTileKeys) : ceil_div(problem.kv_len, kTileKeys);
 }
 
 int64_t smem_bytes(const Tiling& tiling) {
-  const int64_t sums_bytes = int64_t{4} * tiling.rows * (tiling.dim + 8);
-  const int64_t warp_bytes = std::max(tiling.stages * tile_bytes(tiling.dim), sums_bytes) + int64_t{8} * tiling.rows;
-  const int64_t inbox_bytes = tiling.splits != 1 ? int64_t{6} * tiling.rows * tiling.dim : 0;
-  return tiling.warps * warp_bytes + inbox_bytes + 128;
+  const int64_t sums_bytes = int64_t{4} * tiling.rows * (tiling.v_dim + 8);
+  const int64_t warp_bytes = std::max(tiling.stages * tile_bytes(tiling), sums_bytes) + int64_t{8} * tiling.rows;
+  const int64_t inbox_bytes = tiling.splits != 1 ? int64_t{6} * tiling.rows * tiling.v_dim : 0;
+  const int64_t exchange_bytes = tiling.slices > 1 ? 2 * kKib * tiling.slices : 0;
+  return tiling.warps * warp_bytes + inbox_bytes + exchange_bytes + 128;
 }
 
 int blocks_per_sm(const Tiling& tiling, const DeviceInfo& gpu) {
@@ -52,15 +88,24 @@ int blocks_per_sm(const Tiling& tiling, const DeviceInfo& gpu) {
       std::clamp<int64_t>((gpu.smem_bytes + kKib) / (smem_bytes(tiling) + kReservedBytes), 1, 8 / tiling.warps));
 }
 
-Tiling tuned_tiling(const Problem& problem, const DeviceInfo& gpu, int splits) {
-  const auto dim = static_cast<int>(round_up(problem.dim, 64).evaluate({}));
+Tiling tuned_tiling(const Problem& problem, const DeviceInfo& gpu, int splits, bool beside_prompts) {
+  const int widest = padded(max(problem.dim, problem.v_dim));
+  const int slices = widest > 256 ? (widest + kSliceDim - 1) / kSliceDim : 1;
   // The rows of a shard are not known, but few models have more than 16 heads to a KV head.
-  const bool few_rows = (problem.group_rows().known_or(problem.q_len.is(1) ? 1 : 32) <= 16).surely();
-  Tiling tiling{.dim = dim,
-                .rows = few_rows || dim > 128 ? 16 : 32,
-                .warps = static_cast<int>(problem.call.knob("warps", dim == 256 ? 2 : 4)),
-                .splits = splits};
-  tiling.stages = static_cast<int>(std::clamp<int64_t>(kUsualRingBytes / (tiling.warps * tile_bytes(dim)), 2, 6));
+  const Expr rows = problem.has_offsets() ? problem.group_heads().known_or(1)
+                                          : problem.group_rows().known_or(problem.q_len.is(1) ? 1 : 32);
+  const int usual_warps = (widest == 256 ? 2 : 4) * (beside_prompts ? 2 : 1);
+  Tiling tiling{.dim = slices > 1 ? kSliceDim : padded(problem.dim),
+                .v_dim = slices > 1 ? kSliceDim : padded(problem.shares_values() ? problem.dim : problem.v_dim),
+                .rows = (rows <= 16).surely() || widest > 128 ? 16 : 32,
+                .warps = slices > 1 ? slices : static_cast<int>(problem.call.knob("warps", usual_warps)),
+                .splits = splits,
+                .slices = slices,
+                .element_bytes = problem.element_bytes(),
+                .has_values = problem.shares_values() ? 0 : 1};
+  const int64_t ring_bytes = std::min(kUsualRingBytes, gpu.smem_bytes - 8 * kKib * (slices > 1 ? 1 : 0)) *
+                             (beside_prompts && slices == 1 ? 2 : 1);
+  tiling.stages = static_cast<int>(std::clamp<int64_t>(ring_bytes / (tiling.warps * tile_bytes(tiling)), 2, 6));
   // The largest clusters all run at once only if an SM holds two blocks.
   while (splits != 1 && tiling.stages > 2 && blocks_per_sm(tiling, gpu) == 1) --tiling.stages;
   tiling.stages = static_cast<int>(problem.call.knob("stages", tiling.stages));
@@ -76,18 +121,24 @@ Expr tuned_splits(const Problem& problem, const DeviceInfo& gpu) {
     throw InvalidArgument(problem.call.op, ": config sets splits to ", wanted, ", but the clusters of sm_", gpu.arch.sm,
                           " allow at most ", gpu.largest_cluster());
   }
+  const bool may_split = !problem.has_offsets() && alone.slices == 1;
+  if (wanted > 0 && !may_split) {
+    throw InvalidArgument(problem.call.op, ": config sets splits to ", wanted,
+                          ", but only stream-K serves q_offsets and dims past 256; set it to 0");
+  }
   if (const Tiling& tiling = wanted > 1 ? clustered : alone; !fits(tiling)) {
     throw InvalidArgument(problem.call.op, ": config gives ", tiling.warps, " warps ", tiling.stages,
                           " stages each, which need ", smem_bytes(tiling), " bytes of shared memory, but the card has ",
                           gpu.smem_bytes, "; lower warps or stages");
   }
   if (wanted >= 0) return wanted;
+  if (!may_split) return 0;
 
   // As many as leave each block an SM of its own, and each warp a tile.
   const Expr q_tiles = max(q_tile_count(problem, alone.rows), 1);
   const Expr tiles = max_kv_tiles(problem);
   const Expr room = min(gpu.sm_count / q_tiles, tiles / alone.warps);
-  const auto is_short = [&](const Expr& blocks) { return tiles * tile_bytes(alone.dim) <= blocks * kShortShareBytes; };
+  const auto is_short = [&](const Expr& blocks) { return tiles * tile_bytes(alone) <= blocks * kShortShareBytes; };
   Expr splits = 1;
   for (int half = 1; fits(clustered) && half < gpu.largest_cluster(); half *= 2) {
     Condition doubles = room >= 2 * half;
@@ -101,6 +152,35 @@ Expr tuned_splits(const Problem& problem, const DeviceInfo& gpu) {
   const Condition fills =
       (4 * q_tiles * splits >= 3 * gpu.sm_count) & (q_tiles <= blocks_per_sm(alone, gpu) * gpu.sm_count);
   return splits * (is_short(splits) | (alike & fills)).value();
+}
+
+std::optional<PromptTiling> prompt_tiling(const Problem& problem, const DeviceInfo& gpu) {
+  const int64_t mode = problem.call.knob("prompts", problem.call.knob("splits", -1) < 0 ? 1 : 0);
+  if (gpu.arch.sm != 90 || mode == 0 || problem.has_mask() || problem.call.mapped_rank > 0) return std::nullopt;
+  PromptTiling tiling;
+  tiling.is_latent = problem.shares_values() && !problem.is_fp8() && problem.v_dim.is(kLatentValues) &&
+                     (problem.dim.is(kLatentValues) || problem.dim.is(kLatentValues + 64));
+  if (tiling.is_latent) {
+    tiling.fewest_queries = 1;
+    tiling.fewest_rows = 17;
+    tiling.rows = tiling.step_keys = 64;
+    tiling.threads = kLatentThreads;
+    tiling.smem_bytes = kLatentSmemBytes;
+  } else if (padded(max(problem.dim, problem.v_dim)) <= 256) {
+    // In a mix, stream-K has tiles of 16 rows, and reads the keys once for each.
+    tiling.fewest_queries = problem.has_offsets() ? 2 : 9;
+    tiling.fewest_rows = problem.has_offsets() ? 33 : 65;
+    tiling.decoding_weight = static_cast<int>(problem.call.knob("decoding_weight", 12));
+    fit_whole_tiles(problem, gpu, tiling);
+  } else {
+    return std::nullopt;
+  }
+  if (mode == 2) tiling.fewest_queries = tiling.fewest_rows = 1;
+  const Expr queries = problem.has_offsets() ? 1 : problem.q_len;
+  tiling.takes_all = ((queries >= tiling.fewest_queries) & (queries * problem.group_heads() >= tiling.fewest_rows)).surely();
+  const Condition may_take = (problem.q_len >= tiling.fewest_queries) & (problem.group_rows() >= tiling.fewest_rows);
+  if (!tiling.takes_all && (!problem.has_offsets() || may_take.surely_not())) return std::nullopt;
+  return tiling;
 }
 
 int usual_overlap(const Expr& splits, const Expr& q_tiles, const DeviceInfo& gpu) {

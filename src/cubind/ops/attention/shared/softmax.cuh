@@ -34,6 +34,18 @@ __device__ __forceinline__ void hide_scores(float* scores, int row, const ScoreB
   }
 }
 
+/// Leaves one of this thread's two rows as Partials, for a merge. The sums are those of the features from `first`.
+template <int kCount>
+__device__ __forceinline__ void store_partial_row(float4* to_sums, float2& to_weight, int v_dim, float2 weight,
+                                                  const float (&sums)[kCount], int half, int first) {
+  float2* pairs = reinterpret_cast<float2*>(to_sums) + (first + fragment_column()) / 2;
+#pragma unroll
+  for (int j = 0; j < kCount / 4; ++j) {
+    if (first + 8 * j < v_dim) pairs[4 * j] = {sums[4 * j + 2 * half], sums[4 * j + 2 * half + 1]};
+  }
+  if (first + fragment_column() == 0) to_weight = weight;
+}
+
 /// The running softmax of this thread's two rows. The reference that is subtracted from the scores follows their
 /// maximum only when that outgrows it by kSlack, so most steps rescale nothing.
 class Softmax {

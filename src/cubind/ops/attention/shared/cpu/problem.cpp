@@ -20,7 +20,9 @@ HostProblem::HostProblem(const Problem& validated, const HostTensors& tensors)
       softcap(static_cast<float>(problem.softcap.value_or(0))) {
   const Call& call = problem.call;
   for (const Operand& input : call.inputs) place(tensors, input, batch_shape_of(call, input.name));
-  for (const Operand& output : infer_outputs(call)) place(tensors, output, problem.batch);
+  Shape batch = problem.batch;
+  if (problem.has_offsets()) batch.back() = 1;
+  for (const Operand& output : infer_outputs(call)) place(tensors, output, batch);
 }
 
 void HostProblem::place(const HostTensors& tensors, const Operand& operand, const Shape& batch) {

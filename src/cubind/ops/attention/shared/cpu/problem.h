@@ -31,6 +31,7 @@ struct Tokens {
   int64_t dim;
   int64_t vector_bytes;
   int64_t heads = 1;
+  std::optional<float> e4m3_scale{};  ///< If they are of e4m3, and not of the problem's type.
 
   [[nodiscard]] std::byte* at(int64_t index) const {
     return data + index / heads * stride_bytes + index % heads * vector_bytes;
@@ -87,6 +88,8 @@ class HostProblem {
   [[nodiscard]] Tokens keys(std::string_view name, int64_t entry, int64_t kv_head) const;
   /// Needs a mask.
   [[nodiscard]] Lists lists(int64_t entry, int64_t head) const;
+  /// Each offset is kept within the length, and raised to those before it.
+  [[nodiscard]] std::vector<int64_t> ordered_offsets(std::string_view name, int64_t entry, int64_t len) const;
 
   /// Runs a task for each tile of each head and batch entry, on all threads.
   void for_each_share(Held held, int64_t head_count, int64_t len, const std::function<void(const Share&)>& task) const;
@@ -109,8 +112,6 @@ class HostProblem {
     std::vector<int64_t> batch_strides_bytes;  ///< 0 where it is broadcast.
   };
 
-  /// Each offset is kept within the length, and raised to those before it.
-  [[nodiscard]] std::vector<int64_t> ordered_offsets(std::string_view name, int64_t entry, int64_t len) const;
   /// They cover all the tokens of both sides.
   [[nodiscard]] std::vector<Sequence> sequences(int64_t entry) const;
   void place(const HostTensors& tensors, const Operand& operand, const Shape& batch);

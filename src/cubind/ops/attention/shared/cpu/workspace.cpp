@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "cubind/base/float16.h"
+#include "cubind/formats/encoding.cuh"
 
 namespace cubind::attention {
 namespace {
@@ -31,7 +32,14 @@ Matrix RowTokens::gather(Tokens source, std::span<const int64_t> tokens) {
   const int64_t pitch = source.dim + kCacheLineFloats;
   const auto widen = tile_math().widen;
   for (int row = 0; row < std::ssize(tokens); ++row) {
-    widen(source.at(tokens[row]), host_.problem.dtype, source.dim, &data_[row * pitch]);
+    const std::byte* token = source.at(tokens[row]);
+    if (const std::optional<float> scale = source.e4m3_scale) {
+      std::transform(token, token + source.dim, &data_[row * pitch], [&](std::byte byte) {
+        return mxfp8::decode(std::to_integer<int>(byte), mxfp8::Format::kE4m3) * *scale;
+      });
+    } else {
+      widen(token, host_.problem.dtype, source.dim, &data_[row * pitch]);
+    }
   }
   return {.data = data_.data(), .row_stride = pitch, .column_stride = 1};
 }

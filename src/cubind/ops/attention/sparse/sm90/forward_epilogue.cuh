@@ -12,18 +12,6 @@ struct ForwardResults {
   const SplitResults& of_splits;
 };
 
-template <int kCount>
-__device__ __forceinline__ void store_partial_row(const SplitResults& results, int64_t slot, float2 weight,
-                                                  const float (&sums)[kCount], int half, int first) {
-  float2* pairs =
-      reinterpret_cast<float2*>(results.sums + slot * (Params::v_dim / 4)) + (first + fragment_column()) / 2;
-#pragma unroll
-  for (int j = 0; j < kCount / 4; ++j) {
-    if (first + 8 * j < Params::v_dim) pairs[4 * j] = {sums[4 * j + 2 * half], sums[4 * j + 2 * half + 1]};
-  }
-  if (first + fragment_column() == 0) results.weights[slot] = weight;
-}
-
 /// The sums are those of the features from `first`.
 template <int kCount>
 __device__ __forceinline__ void store_results(const Params& params, const ForwardResults& results, const RowTask& task,
@@ -40,8 +28,12 @@ __device__ __forceinline__ void store_results(const Params& params, const Forwar
     const int64_t row = int64_t{task.batch * params.heads + head} * params.q_len + token;
     const float2 weight = softmax.weight(half);
     if (Config::may_split && results.of_splits.splits > 1) {
-      if (exists)
-        store_partial_row(results.of_splits, row * results.of_splits.splits + task.split, weight, sums, half, first);
+      const SplitResults& splits = results.of_splits;
+      const int64_t slot = row * splits.splits + task.split;
+      if (exists) {
+        store_partial_row(splits.sums + slot * (Params::v_dim / 4), splits.weights[slot], Params::v_dim, weight, sums,
+                          half, first);
+      }
       __syncwarp();
       continue;
     }
