@@ -17,7 +17,7 @@ def test_the_bytes_are_those_of_the_visible_keys_and_values(selected):
     pages = np.empty(problem.pages_shape, np.float16)
     mask = cb.BlockMask(*problem.lists(1), BLOCK) if selected else None
     case = Case(np.empty(problem.q_shape), pages, pages, problem.page_table(1), problem.lengths(), mask)
-    keys = sum(len(set(zip(*case.seen(entry, 0, head), strict=True))) for entry in (0, 1) for head in range(0, 32, 4))
+    keys = sum(len(set(zip(*case.seen(entry, head)[:2], strict=True))) for entry in (0, 1) for head in range(0, 32, 4))
     assert problem.kv_bytes == 2 * keys * pages[0, 0, 0].nbytes
 
 

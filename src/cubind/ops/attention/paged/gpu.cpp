@@ -15,7 +15,7 @@ struct Compiler {
   int64_t overlap;
 
   [[nodiscard]] Binary compile(std::string_view file, const std::string& kernel, std::vector<Constants> own) const {
-    own.insert(own.end(), {features_of(problem).constants(), plan_rule(problem).constants});
+    own.insert(own.end(), {features_of(problem).constants(), plan_rule(problem, true).constants});
     return tuned_binary(concat("cubind/ops/attention/paged/", file, ".cuh"), kernel, gpu.arch, own);
   }
 

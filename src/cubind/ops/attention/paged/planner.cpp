@@ -158,7 +158,7 @@ Argument params_of(const Problem& p, int rows, bool is_scheduled, Plan& plan) {
       .set(params->kv_blocks, ceil_div(p.kv_len, block_size))
       .set(params->max_count, p.max_count)
       .set(params->list_stride, (p.mask_heads > 1).value())
-      .set(params->rule, plan_rule(p).fields);
+      .set(params->rule, plan_rule(p, true).fields);
 }
 
 void launch_chain(const Problem& p, const DeviceInfo& gpu, const Chain& chain, Plan& plan) {
