@@ -41,8 +41,9 @@ std::optional<std::string> instead_of(const Attribute& value, const AttributeRul
   using enum AttributeRule::Kind;
   if (std::holds_alternative<bool>(value) && (rule.kind == kFlag || rule.kind == kFlagOrChoice)) return std::nullopt;
   if (rule.kind == kFlag) return "True or False";
-  if (!rule.choices.empty()) {
+  if (rule.kind == kChoice || rule.kind == kFlagOrChoice) {
     const auto* text = std::get_if<std::string>(&value);
+    if (rule.choices.empty()) return text == nullptr ? std::optional("a text") : std::nullopt;
     if (text != nullptr && std::ranges::count(rule.choices, normalize_choice(*text)) != 0) return std::nullopt;
     return concat(rule.kind == kChoice ? "" : "True, False or ", "one of \"", join(rule.choices, "\", \""), "\"");
   }

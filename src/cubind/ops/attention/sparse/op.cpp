@@ -1,7 +1,9 @@
 // Declares attention and its gradient, and their typed entries.
 #include "cubind/base/error.h"
+#include "cubind/base/hash.h"
 #include "cubind/dispatch/gradient.h"
 #include "cubind/dispatch/tunings.h"
+#include "cubind/ops/attention/shared/function/functions.h"
 #include "cubind/ops/attention/shared/problem.h"
 #include "cubind/ops/attention/sparse/api.h"
 #include "cubind/ops/attention/sparse/backends.h"
@@ -11,13 +13,14 @@ namespace {
 
 std::vector<AttributeRule> attributes() {
   const std::vector<std::string> diagonals = {"top_left", "bottom_right"};
-  return with_shared_attributes({
+  return with_shared_attributes(with_function_attributes({
       AttributeRule::choice("causal", diagonals, AttributeRule::Kind::kFlagOrChoice),
       // False says that the caller named none. A stored call may lack it, and then has its window at the top left.
       AttributeRule::choice("align", diagonals, AttributeRule::Kind::kFlagOrChoice),
       AttributeRule::choice("layout", {"bshd", "bhsd"}),
       AttributeRule::flag("deterministic"),
-  });
+      AttributeRule::flag("return_max_logit"),
+  }));
 }
 
 OperandRules forward_operands(const Call& call) {
@@ -45,6 +48,16 @@ OperandRules forward_operands(const Call& call) {
                                     {.name = "lse", .axes = batch + "heads q_len", .dtypes = {DType::kFloat32}}}};
   rules.inputs.push_back({.name = "q_offsets", .axes = "offsets", .dtypes = {DType::kInt32}, .optional = !has_offsets});
   rules.inputs.push_back({.name = "kv_offsets", .axes = "offsets", .dtypes = {DType::kInt32}, .optional = true});
+  rules.inputs = with_function_inputs(call, std::move(rules.inputs));
+  if (has_functions(call) && call.has_input("indices")) {
+    rules.inputs.push_back({.name = "whole_blocks",
+                            .axes = "mask_batch mask_heads q_blocks kv_words",
+                            .dtypes = {DType::kInt32},
+                            .optional = true});
+  }
+  if (call.flag("return_max_logit")) {
+    rules.outputs.push_back({.name = "max_logit", .axes = batch + "heads", .dtypes = {DType::kFloat32}});
+  }
   if (has_offsets)
     rules.inputs.front().hint = "with q_offsets, the tokens of all sequences lie on one axis, with no batch";
   return rules;
@@ -75,13 +88,13 @@ OperandRules backward_operands(const Call& call) {
                          .dtypes = {DType::kFloat32},
                          .gradient_of = "sinks"});
   }
-  for (OperandRule& result : results) {
+  for (OperandRule& result : std::span(results).first(2)) {
     inputs.push_back(result);
     result.optional = result.name == "lse";
     result.name.insert(0, "d_");
     inputs.push_back(result);
   }
-  return {std::move(inputs), std::move(gradients)};
+  return {std::move(inputs), with_function_gradients(call, std::move(gradients))};
 }
 
 void check_diagonal(const Call& call, const Sizes& sizes, Guards& guards) {
@@ -132,7 +145,13 @@ void check(const Call& call, Sizes& sizes, Guards& guards) {
                    "indices must have one list for each of the ceil(q_len / block_size) query blocks",
                    {{"its lists", sizes["q_blocks"]}, {"q_len", sizes["q_len"]}, {"block_size", block_size}});
   }
+  if (sizes.has("kv_words")) {
+    guards.require(sizes["kv_words"] == ceil_div(sizes["kv_len"], 32 * call.integer("block_size", 128)),
+                   "whole_blocks must have a bit for each KV block",
+                   {{"its words", sizes["kv_words"]}, {"kv_len", sizes["kv_len"]}});
+  }
   check_diagonal(call, sizes, guards);
+  check_functions(call, sizes, guards);
 }
 
 /// Calls that run the same kernels share a key: the layout and the scale are left out, and the band has one spelling.
@@ -155,8 +174,12 @@ std::vector<std::string> tuning_key(const Call& call) {
        {"layout", "scale", "softcap", "block_size", "causal", "align", "window_left", "window_right"}) {
     others.erase(name);
   }
+  if (call.op == "attention") others.erase("gradients");
+  for (const char* name : {"score_mod", "mask_mod"}) {
+    if (call.has(name)) others[name] = to_hex(digest_of(std::get<std::string>(others[name]))).substr(0, 12);
+  }
   std::ranges::move(attribute_key(others), std::back_inserter(key));
-  for (const char* name : {"kv_block_sizes", "kv_lengths", "q_segment_ids", "sinks", "q_offsets", "kv_offsets"}) {
+  for (const char* name : {"kv_block_sizes", "kv_lengths", "q_segment_ids", "sinks", "q_offsets", "kv_offsets", "bias"}) {
     if (call.has_input(name)) key.emplace_back(name);
   }
   return key;
@@ -167,7 +190,7 @@ bool register_pass(Op op) {
   op.check = check;
   op.broadcasts = true;
   op.independent = [](const Call& call, const Sizes& /*sizes*/) {
-    return is_varlen(call) ? std::vector{head_axes()} : std::vector{batch_axes(), head_axes()};
+    return where_functions_allow(call, is_varlen(call) ? std::vector{head_axes()} : std::vector{batch_axes(), head_axes()});
   };
   op.knobs = sm90_knobs();
   op.tuning_key = tuning_key;
@@ -196,7 +219,18 @@ Call forward_call(const Inputs& inputs, const Options& options) {
                                       {"q_segment_ids", inputs.q_segment_ids},
                                       {"kv_segment_ids", inputs.kv_segment_ids},
                                       {"q_offsets", inputs.q_offsets},
-                                      {"kv_offsets", inputs.kv_offsets}});
+                                      {"kv_offsets", inputs.kv_offsets},
+                                      {"bias", inputs.bias},
+                                      {"seed", inputs.seed},
+                                      {"whole_blocks", inputs.whole_blocks},
+                                      {"q_sequences", inputs.q_sequences},
+                                      {"q_positions", inputs.q_positions},
+                                      {"kv_positions", inputs.kv_positions}});
+  add_function(call, "score", options.score_mod, inputs.score_arrays);
+  add_function(call, "mask", options.mask_mod, inputs.mask_arrays);
+  if (options.dropout != 0) call.set("dropout", options.dropout);
+  if (options.gradients != 0) call.set("gradients", int64_t{options.gradients});
+  if (options.return_max_logit) call.set("return_max_logit", true);
   const auto diagonal = [](auto value) {
     return static_cast<int>(value) == 0 ? Attribute(false) : spell(value, {"", "top_left", "bottom_right"});
   };

@@ -3,6 +3,7 @@
 #include "cubind/base/parallel.h"
 #include "cubind/dispatch/dispatch.h"
 #include "cubind/dispatch/op_shapes.h"
+#include "cubind/ops/attention/shared/function/functions.h"
 
 namespace cubind::attention {
 
@@ -20,7 +21,11 @@ HostProblem::HostProblem(const Problem& validated, const HostTensors& tensors)
       softcap(static_cast<float>(problem.softcap.value_or(0))) {
   const Call& call = problem.call;
   for (const Operand& input : call.inputs) place(tensors, input, batch_shape_of(call, input.name));
-  for (const Operand& output : infer_outputs(call)) place(tensors, output, problem.batch);
+  for (const Operand& output : infer_outputs(call)) {
+    Shape batch = problem.batch;
+    if (is_read_by_functions(output.name)) batch.back() = 1;
+    place(tensors, output, batch);
+  }
 }
 
 void HostProblem::place(const HostTensors& tensors, const Operand& operand, const Shape& batch) {
@@ -35,7 +40,7 @@ std::byte* HostProblem::address(std::string_view name, int64_t entry) const {
   const auto found = placements_.find(name);
   if (found == placements_.end()) return nullptr;
   std::byte* data = found->second.data;
-  for (size_t axis = problem.batch.size(); axis-- > 0;) {
+  for (size_t axis = problem.batch.size(); entry > 0 && axis-- > 0;) {
     const int64_t size = value_of(problem.batch[axis]);
     data += entry % size * found->second.batch_strides_bytes[axis];
     entry /= size;
@@ -96,8 +101,7 @@ std::vector<Sequence> HostProblem::sequences(int64_t entry) const {
   return all;
 }
 
-void HostProblem::for_each_share(Held held, int64_t head_count, int64_t len,
-                                 const std::function<void(const Share&)>& task) const {
+std::vector<Share> HostProblem::shares(Held held, int64_t head_count, int64_t len) const {
   std::vector<Share> tiles;
   for (int64_t entry = 0; entry < entries; ++entry) {
     for (const Sequence& sequence : sequences(entry)) {
@@ -107,11 +111,17 @@ void HostProblem::for_each_share(Held held, int64_t head_count, int64_t len,
       });
     }
   }
-  parallel_for(head_count * std::ssize(tiles), [&](int64_t index) {
-    Share share = tiles[index % std::ssize(tiles)];
-    share.head = index / std::ssize(tiles);
-    task(share);
-  });
+  std::vector<Share> all;
+  for (int64_t head = 0; head < head_count; ++head) {
+    for (const Share& tile : tiles) all.emplace_back(tile).head = head;
+  }
+  return all;
+}
+
+void HostProblem::for_each_share(Held held, int64_t head_count, int64_t len,
+                                 const std::function<void(const Share&)>& task) const {
+  const std::vector<Share> all = shares(held, head_count, len);
+  parallel_for(std::ssize(all), [&](int64_t index) { task(all[index]); });
 }
 
 }  // namespace cubind::attention

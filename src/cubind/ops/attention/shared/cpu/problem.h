@@ -88,7 +88,9 @@ class HostProblem {
   /// Needs a mask.
   [[nodiscard]] Lists lists(int64_t entry, int64_t head) const;
 
-  /// Runs a task for each tile of each head and batch entry, on all threads.
+  /// One for each tile of each head and batch entry.
+  [[nodiscard]] std::vector<Share> shares(Held held, int64_t head_count, int64_t len) const;
+  /// Runs a task for each of them, on all threads.
   void for_each_share(Held held, int64_t head_count, int64_t len, const std::function<void(const Share&)>& task) const;
 
   const Problem& problem;

@@ -102,8 +102,9 @@ void HostSoftmax::add_sink(int lane, float sink) {
   denominator_.lanes[lane] = sink == -INFINITY ? 0 : 1;
 }
 
-void HostSoftmax::add(Tile logits, Matrix values) {
+void HostSoftmax::add(Tile logits, Matrix values, const std::function<void(Tile)>& drop) {
   tile_math().to_weights(logits, maximum_, denominator_, numerator_.tile());
+  if (drop) drop(logits);
   numerator_.add(values, logits);
 }
 

@@ -67,7 +67,8 @@ class HostSoftmax {
 
   /// A sink is a first key whose value is 0.
   void add_sink(int lane, float sink);
-  void add(Tile logits, Matrix values);
+  /// `drop` may change the weights once the denominator has counted them.
+  void add(Tile logits, Matrix values, const std::function<void(Tile)>& drop = nullptr);
   void store(Tokens out) const;
   [[nodiscard]] float lse(int lane) const;
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cubind/dispatch/op.h"
-#include "cubind/ops/attention/shared/function/program.h"
+#include "cubind/ops/attention/shared/function/interpreter.h"
 
 namespace cubind::attention {
 
@@ -37,10 +37,15 @@ struct Functions {
   [[nodiscard]] bool empty() const { return score == ir::kNone && visible == ir::kNone && kept == ir::kNone; }
 };
 
+/// True for the name of an input that may be among Functions::arrays, or of its gradient.
+bool is_read_by_functions(std::string_view operand);
 /// True if functions_of would not be empty. It parses nothing.
 bool has_functions(const Call& call);
 /// The call must have passed its op's checks.
 Functions functions_of(const Call& call);
+/// For the interpreter. `data_of` finds one entry of vmap by the array's name.
+std::vector<ir::HostArray> host_arrays(const Functions& functions,
+                                       const std::function<const void*(const std::string&)>& data_of);
 
 /// For the ops' declarations. These add to what they are given.
 std::vector<AttributeRule> with_function_attributes(std::vector<AttributeRule> own);
@@ -49,5 +54,8 @@ std::vector<OperandRule> with_function_gradients(const Call& call, std::vector<O
 void check_functions(const Call& call, const Sizes& sizes, Guards& guards);
 /// Those of `axes` along which the functions allow a call to be cut.
 std::vector<Independent> where_functions_allow(const Call& call, std::vector<Independent> axes);
+
+/// For the typed entries. `side` is "score" or "mask", and an empty text is no function.
+void add_function(Call& call, std::string_view side, const std::string& text, const std::vector<Spec>& arrays);
 
 }  // namespace cubind::attention

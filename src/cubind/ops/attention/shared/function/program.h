@@ -1,9 +1,9 @@
 // The scalar IR of score and mask functions: a list of nodes, each of which reads only earlier ones.
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -44,6 +44,9 @@ struct Node {
 
 /// The name of a Kind in the stored form. Its function in scalar.cuh has it too.
 std::string_view name_of(Kind kind);
+std::optional<Kind> kind_named(std::string_view name);
+/// As C++ spells it.
+std::string_view name_of(Type type);
 
 /// Its methods check types, fold constants, and never add a node twice. So a Program that exists is sound.
 class Program {
@@ -74,7 +77,8 @@ class Program {
   Id add(Node node);
   Id simplified(const Node& node);
   Id with_diagonal(const Node& node);
-  [[nodiscard]] Affine affine(Id id);
+  Affine affine(Id id);
+  Affine combined(const Node& node);
 
   std::vector<Node> nodes_;
   std::map<Node, Id> ids_;

@@ -8,6 +8,7 @@
 #include "cubind/dispatch/op_shapes.h"
 #include "cubind/ops/attention/shared/cpu/workspace.h"
 #include "cubind/ops/attention/sparse/backends.h"
+#include "cubind/ops/attention/sparse/cpu/functions.h"
 
 namespace cubind::attention {
 namespace {
@@ -38,10 +39,10 @@ class HostColumns {
 
 class Backward {
  public:
-  explicit Backward(const HostProblem& host) : host_(host), deltas_(host.entries * host.heads * host.q_len) {}
+  explicit Backward(const HostProblem& host) : host_(host), functions_(functions_of(host.problem.call)), deltas_(host.entries * host.heads * host.q_len) {}
 
   void run() {
-    host_.for_each_share(Held::kQueries, host_.heads, host_.q_len, [&](const Share& share) { query_gradients(share); });
+    for_each_share_with_sums(host_, functions_, [&](const Share& share, Sums sums) { query_gradients(share, sums); });
     if (host_.problem.has_mask()) transpose_lists();
     host_.for_each_share(Held::kKeys, host_.kv_heads, host_.kv_len, [&](const Share& share) { key_gradients(share); });
     if (host_.find<float>("sinks", 0) == nullptr) return;
@@ -77,7 +78,7 @@ class Backward {
     return delta;
   }
 
-  void query_gradients(const Share& share) {
+  void query_gradients(const Share& share, Sums sums) {
     const auto [entry, head, queries, sequence] = share;
     const HostRule rule(host_, entry, sequence);
     const Tokens k = host_.keys("k", entry, head / host_.group);
@@ -93,11 +94,12 @@ class Backward {
     RowTokens streamed(host_);
     PairTile logit_pairs(host_);
     PairTile gradient_pairs(host_);
+    TileFunctions mods(host_, functions_, entry, head, queries, TileFunctions::Side::kQueries);
     rule.for_each_key_tile(head, queries, [&](Range keys) {
       const Tile gradients = gradient_pairs.dot_products(streamed.load(v, keys), keys, d_out);
       const Matrix k_rows = streamed.load(k, keys);
       const Tile logits = logit_pairs.logits(k_rows, keys, q, PairTile::Lanes::kQueries, rule);
-      tile_math().to_gradients(logits, gradients.rows, {.lse = lse.lanes, .delta = delta.lanes}, host_.softcap);
+      mods.to_gradients(logits, gradients, keys, {.lse = lse.lanes, .delta = delta.lanes}, sums);
       dq.add(k_rows, gradients);
     });
     dq.store(host_.queries("dq", entry, head), host_.scale);
@@ -138,13 +140,15 @@ class Backward {
       const Tokens d_out = host_.queries("d_out", entry, head);
       const float* lse = host_.per_query("lse", entry, head);
       const float* delta = deltas(entry, head);
+      TileFunctions mods(host_, functions_, entry, head, keys, TileFunctions::Side::kKeys);
       for_each_query_tile({entry, head, keys, sequence}, rule, [&](Range queries) {
         const Matrix q_rows = streamed_q.load(q, queries);
         const Matrix d_out_rows = streamed_d_out.load(d_out, queries);
         const Tile weights = logit_pairs.logits(q_rows, queries, k, PairTile::Lanes::kKeys, rule);
         const Tile gradients = gradient_pairs.dot_products(d_out_rows, queries, v);
         const QueryTerms terms{.lse = lse + queries.begin, .delta = delta + queries.begin, .by_row = true};
-        tile_math().to_gradients(weights, gradients.rows, terms, host_.softcap);
+        mods.to_gradients(weights, gradients, queries, terms);
+        mods.drop(weights);
         dv.add(d_out_rows, weights);
         dk.add(q_rows, gradients);
       });
@@ -173,6 +177,7 @@ class Backward {
   }
 
   const HostProblem& host_;
+  Functions functions_;
   std::vector<float> deltas_;
   std::map<std::pair<const int32_t*, const int32_t*>, HostColumns> columns_;
 };
