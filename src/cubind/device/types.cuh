@@ -42,6 +42,11 @@ struct Fp16 {
   }
 };
 
+struct E4m3 {
+  static constexpr bool kIsBf16 = false;
+  unsigned char bits;
+};
+
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }

@@ -26,7 +26,7 @@ struct SharedOperand {
     return moved;
   }
 
-  /// For the 16 terms of `step`.
+  /// For the 16 terms of `step`, or its 32 of fp8.
   __device__ __forceinline__ uint64_t descriptor(int step) const {
     const int offset_bytes = kTransposed ? step * 16 * 128 : step % 4 * 32 + step / 4 * kPanelBytes;
     // Volatile, or the compiler keeps every step's descriptor in registers across the loop.
@@ -69,12 +69,17 @@ __device__ __forceinline__ auto columns_of(const SharedTile& tile, int first_pan
 #define CUBIND_SIXTY CUBIND_THIRTY CUBIND_TEN(3) CUBIND_TEN(4) CUBIND_TEN(5)
 #define CUBIND_NINETY CUBIND_SIXTY CUBIND_TEN(6) CUBIND_TEN(7) CUBIND_TEN(8)
 #define CUBIND_WGMMA_OF(count, columns, registers, operands, ...) \
-  if constexpr (kCount == count && Element::kIsBf16) \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.bf16.bf16 {" registers "}, " operands ";" \
+  CUBIND_WGMMA_WITH(count, columns, registers, operands, __VA_ARGS__)
+#define CUBIND_WGMMA_WITH(count, columns, registers, operands, transposes, ...) \
+  if constexpr (kCount == count && sizeof(Element) == 1) \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k32.f32.e4m3.e4m3 {" registers "}, " operands ";" \
                  : CUBIND_SUMS_##count(0) : __VA_ARGS__); \
+  else if constexpr (kCount == count && Element::kIsBf16) \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.bf16.bf16 {" registers "}, " operands \
+                 transposes ";" : CUBIND_SUMS_##count(0) : __VA_ARGS__); \
   else if constexpr (kCount == count) \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.f16.f16 {" registers "}, " operands ";" \
-                 : CUBIND_SUMS_##count(0) : __VA_ARGS__); \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.f16.f16 {" registers "}, " operands \
+                 transposes ";" : CUBIND_SUMS_##count(0) : __VA_ARGS__); \
   else
 #define CUBIND_WGMMA(form, ...) \
   CUBIND_WGMMA_OF(4, 8, "%0,%1,%2,%3", form(4, 5, 6, 7, 8, 9, 10), __VA_ARGS__) \
@@ -94,9 +99,9 @@ __device__ __forceinline__ auto columns_of(const SharedTile& tile, int first_pan
                   CUBIND_NINETY CUBIND_TEN(9) CUBIND_TEN(10) CUBIND_TEN(11) "%120,%121,%122,%123,%124,%125,%126,%127", \
                   form(128, 129, 130, 131, 132, 133, 134), __VA_ARGS__) \
   static_assert(kCount == 0, "no wgmma has this many columns")
-#define CUBIND_A_IN_SMEM(a, b, add, a_flag, b_flag, ...) "%" #a ", %" #b ", %" #add ", 1, 1, %" #a_flag ", %" #b_flag
+#define CUBIND_A_IN_SMEM(a, b, add, a_flag, b_flag, ...) "%" #a ", %" #b ", %" #add ", 1, 1", ", %" #a_flag ", %" #b_flag
 #define CUBIND_A_IN_REGISTERS(a0, a1, a2, a3, b, add, b_flag) \
-  "{%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "}, %" #b ", %" #add ", 1, 1, %" #b_flag
+  "{%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "}, %" #b ", %" #add ", 1, 1", ", %" #b_flag
 // clang-format on
 
 template <class Element, bool kAdd, int kCount, int kPanelBytes, bool kTransposed, class B>
@@ -130,13 +135,15 @@ __device__ __forceinline__ void pin(float (&values)[kCount]) {
 }
 
 /// Starts sums = a * b, or with kAdd sums += a * b, over the terms from kFirstTerm up to kTerms, as one group.
+/// Operands of fp8 cannot be transposed, and a panel holds 128 of their terms.
 template <class Element, int kTerms, bool kAdd, int kFirstTerm = 0, int kCount, class A, class B>
 __device__ __forceinline__ void start_product(float (&sums)[kCount], const A& a, B b) {
   if constexpr (kAdd && kFirstTerm == 0) pin(sums);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-  wgmma_step<Element, kAdd>(sums, a, b, kFirstTerm / 16);
+  constexpr int kStep = 32 / sizeof(Element);
+  wgmma_step<Element, kAdd>(sums, a, b, kFirstTerm / kStep);
 #pragma unroll
-  for (int step = kFirstTerm / 16 + 1; step < kTerms / 16; ++step) wgmma_step<Element, true>(sums, a, b, step);
+  for (int step = kFirstTerm / kStep + 1; step < kTerms / kStep; ++step) wgmma_step<Element, true>(sums, a, b, step);
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 

@@ -7,7 +7,6 @@ namespace cubind::mxfp8 {
 
 Product matmul_problem(const Call& call);
 
-void matmul_on_cpu(const Call& call, const HostTensors& tensors);
 std::vector<GpuBackend> matmul_backends();
 std::vector<Knob> matmul_knobs();
 

@@ -1,12 +1,10 @@
 // Declares mxfp8.matmul, and its typed entry.
 #include "cubind/ops/matmul/mxfp8/api.h"
 #include "cubind/ops/matmul/mxfp8/backends.h"
+#include "cubind/ops/matmul/shared/cpu.h"
 
 namespace cubind::mxfp8 {
 namespace {
-
-/// A product whose b has this many times the rows of a is a step of decoding, in which the weights are what is sharded.
-constexpr int kSkinnyRatio = 64;
 
 OperandRules matmul_operands(const Call& call) {
   const std::string hint = call.choice("a_direction") + call.choice("b_direction") == 0
@@ -23,40 +21,15 @@ void check_matmul(const Call& call, Sizes& sizes, Guards& guards) {
   check_product(call, product_of(call, sizes, "a", "b"), guards);
 }
 
-/// The rows of one operand are cut, and only if the other is one matrix. An operand that one split cuts and another
-/// shares would be copied for each device.
-std::vector<Independent> independent_lines(const Call& call, const Sizes& sizes) {
-  const Product problem = product_of(call, sizes, "a", "b");
-  const bool cuts_b =
-      problem.a.is_shared() && (!problem.b.is_shared() || (problem.n >= problem.m * kSkinnyRatio).surely());
-  const Factor& cut = cuts_b ? problem.b : problem.a;
-  // Swizzled scales lie in bands of 128 lines, which for colwise ones are not the columns of the array.
-  if ((!cuts_b && !problem.b.is_shared()) || (cut.swizzled && cut.colwise)) return {};
-  return {
-      {.axes = {cuts_b ? "n" : "m", cuts_b ? "b_scale_lines" : "a_scale_lines"}, .unit = cut.padded ? kPaddedSide : 1}};
-}
-
-/// One tall product fills tiles better than a batch of short ones, and reads b once.
-void fold_batch_into_rows(Product& problem) {
-  Factor& a = problem.a;
-  const auto is_whole = [&](const BatchedInput& input) { return input.matrices.same_as(problem.batch); };
-  if (!a.scales || !problem.b.scales || !problem.b.is_shared()) return;
-  if (a.colwise || a.padded || !is_whole(a.data) || !is_whole(*a.scales)) return;
-  if ((problem.batch * problem.m >= kMaxProductSize).surely()) return;
-  problem.m = a.lines = a.grid.lines = problem.batch * problem.m;
-  problem.batch = 1;
-  a.data = {.name = a.data.name, .matrices = 1};
-  a.scales = {.name = a.scales->name, .matrices = 1};
-}
-
 const bool kMatmulIsRegistered = register_op({
     .name = "mxfp8.matmul",
     .attributes = with_layouts_of({"a", "b"}, {AttributeRule::choice("dtype", {"bfloat16", "float32", "float16"})}),
     .operands = matmul_operands,
     .check = check_matmul,
     .broadcasts = true,
-    .independent = independent_lines,
-    .run_cpu = matmul_on_cpu,
+    .independent = [](const Call& call,
+                      const Sizes& sizes) { return independent_lines(product_of(call, sizes, "a", "b")); },
+    .run_cpu = [](const Call& call, const HostTensors& tensors) { multiply_on_cpu(matmul_problem(call), tensors); },
     .gpu_backends = matmul_backends(),
     .knobs = matmul_knobs(),
 });

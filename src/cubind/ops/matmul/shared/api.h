@@ -15,3 +15,14 @@ struct QuantizedSpec {
 };
 
 }  // namespace cubind::mxfp8
+
+namespace cubind::fp8 {
+
+/// The specs of an array of blockwise fp8. It stands for two tensors: the data, then the scales.
+struct QuantizedSpec {
+  Spec data;
+  Spec scales;
+  bool block_2d = false;  ///< A scale serves 128 rows, and not one.
+};
+
+}  // namespace cubind::fp8

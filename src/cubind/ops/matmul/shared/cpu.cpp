@@ -1,6 +1,7 @@
 // A task widens the operands of one tile of the result, a stretch of k at a time.
 #include "cubind/ops/matmul/shared/cpu.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "cubind/base/float16.h"
@@ -13,12 +14,16 @@ namespace {
 
 constexpr int kDepth = 8 * kBlock;
 constexpr int kRegisterRows = 6;
+constexpr int kCodeOfOne = 127;
 
 template <class Real>
 struct alignas(64) Workspace {
   Real a[kCpuTileSide][kDepth + kCpuRowLength - kCpuTileSide];
   Real b[kDepth][kCpuRowLength];
   Real c[kCpuTileSide][kCpuRowLength];
+  /// Of the stretch's product. MXFP8's scales are in the elements, and these are 1.
+  Real a_scales[kCpuRowLength];
+  Real b_scales[kCpuRowLength];
 };
 
 FactorParams params_of(const Factor& factor, const HostTensors& tensors) {
@@ -30,7 +35,8 @@ FactorParams params_of(const Factor& factor, const HostTensors& tensors) {
           .lines = static_cast<int>(value_of(factor.lines)),
           .colwise = factor.colwise,
           .format = format_of(factor.dtype),
-          .swizzled = factor.swizzled};
+          .swizzled = factor.swizzled,
+          .scaling = factor.scaling};
 }
 
 const std::array<float, 256>& element_values(Format format) {
@@ -65,7 +71,8 @@ int widen(const FactorParams& factor, unsigned entry, int k, Index first_line, i
   for (int block = 0; block < steps; block += kBlock) {
     const int end = std::min(steps, block + kBlock);
     for (int line = 0; line < lines; ++line) {
-      const int code = codes[factor.code_offset(first_line + line, (first_step + block) / kBlock)];
+      const Index at = factor.code_offset(first_line + line, (first_step + block) / kBlock);
+      const int code = factor.scaling == Scaling::kMx ? codes[at] : kCodeOfOne;
       largest = std::max(largest, code % 255);
       const Real scale = scale_value(code);
       const uint8_t* from = factor.data + start + line * line_stride;
@@ -74,6 +81,14 @@ int widen(const FactorParams& factor, unsigned entry, int k, Index first_line, i
     }
   }
   return largest;
+}
+
+template <class Real>
+void read_scales(const FactorParams& factor, unsigned entry, Index first_line, int lines, int first_step, Real* to) {
+  std::fill_n(to, kCpuRowLength, 1);
+  for (int line = 0; factor.scaling != Scaling::kMx && line < lines; ++line) {
+    to[line] = factor.float_scales(entry, first_line + line)[first_step / kWideBlock];
+  }
 }
 
 /// c += a * b, for kRows rows and two vectors of columns.
@@ -86,8 +101,12 @@ template <int kRows, int kVectorBytes, class Real>
 #pragma GCC unroll 12
     for (int at = 0; at < 2 * kRows; ++at) sums[at] += work.a[row + at / 2][step] * b[at % 2];
   }
+  const auto* b_scales = reinterpret_cast<const Vector*>(&work.b_scales[column]);
 #pragma GCC unroll 12
-  for (int at = 0; at < 2 * kRows; ++at) reinterpret_cast<Vector*>(&work.c[row + at / 2][column])[at % 2] += sums[at];
+  for (int at = 0; at < 2 * kRows; ++at) {
+    const Vector scales = work.a_scales[row + at / 2] * b_scales[at % 2];
+    reinterpret_cast<Vector*>(&work.c[row + at / 2][column])[at % 2] += sums[at] * scales;
+  }
 }
 
 template <int kVectorBytes, class Real>
@@ -107,8 +126,11 @@ bool sum_tile(const FactorParams& a, const FactorParams& b, int k, const CpuTile
   std::memset(work.c, 0, tile.rows * sizeof(work.c[0]));
   // The lanes past the last column are summed too, and an old denormal there would be slow.
   if (tile.columns < kCpuTileSide) std::memset(work.b, 0, std::min(k, kDepth) * sizeof(work.b[0]));
-  for (int first = 0; first < k; first += kDepth) {
-    const int steps = std::min(kDepth, k - first);
+  const int depth = a.scaling == Scaling::kMx ? kDepth : kWideBlock;
+  for (int first = 0; first < k; first += depth) {
+    const int steps = std::min(depth, k - first);
+    read_scales(a, tile.entry, tile.row, tile.rows, first, work.a_scales);
+    read_scales(b, tile.entry, tile.column, tile.columns, first, work.b_scales);
     const int a_code = widen<Real>(a, tile.entry, k, tile.row, tile.rows, first, steps,
                                    [&](int line, int step, Real value) { work.a[line][step] = value; });
     const int b_code = widen<Real>(b, tile.entry, k, tile.column, tile.columns, first, steps,
@@ -117,6 +139,16 @@ bool sum_tile(const FactorParams& a, const FactorParams& b, int k, const CpuTile
     with_best_isa([&](auto isa) { multiply_panels<static_cast<int>(isa())>(work, tile, steps); });
   }
   return true;
+}
+
+template <class Element, class Convert>
+void store_rows(const CpuSums& sums, const CpuTile& tile, void* c, Index m, Index n, Convert convert) {
+  Element* to = static_cast<Element*>(c) + (tile.entry * m + tile.row) * n + tile.column;
+  std::array<Element, kCpuTileSide> converted{};
+  for (int row = 0; row < tile.rows; ++row, to += n) {
+    for (int column = 0; column < kCpuTileSide; ++column) converted[column] = convert(sums[row][column]);
+    std::copy_n(converted.begin(), tile.columns, to);
+  }
 }
 
 }  // namespace
@@ -153,6 +185,21 @@ void sum_on_cpu(const Product& problem, const HostTensors& tensors,
         for (int at = 0; at < tile.rows; ++at) std::copy_n(exact->c[at], tile.columns, work->c[at]);
       }
       epilogue(tile, work->c);
+    }
+  });
+}
+
+void multiply_on_cpu(const Product& problem, const HostTensors& tensors) {
+  const Index m = value_of(problem.m);
+  const Index n = value_of(problem.n);
+  void* c = tensors.get("c");
+  sum_on_cpu(problem, tensors, [&](const CpuTile& tile, const CpuSums& sums) {
+    if (problem.dtype == DType::kBfloat16) {
+      store_rows<uint16_t>(sums, tile, c, m, n, [](float value) { return float_to_bf16(value); });
+    } else if (problem.dtype == DType::kFloat16) {
+      store_rows<uint16_t>(sums, tile, c, m, n, [](float value) { return float_to_fp16(value); });
+    } else {
+      store_rows<float>(sums, tile, c, m, n, [](float value) { return value; });
     }
   });
 }

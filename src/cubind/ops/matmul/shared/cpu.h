@@ -23,5 +23,7 @@ BatchMap batch_map_of(const BatchedInput& input);
 /// Sums each tile of the result, and then runs `epilogue` on it, in parallel.
 void sum_on_cpu(const Product& problem, const HostTensors& tensors,
                 const std::function<void(const CpuTile&, CpuSums&)>& epilogue);
+/// Rounds the sums into the tensor c.
+void multiply_on_cpu(const Product& problem, const HostTensors& tensors);
 
 }  // namespace cubind::mxfp8

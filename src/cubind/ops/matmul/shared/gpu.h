@@ -21,7 +21,8 @@ inline Fields<FactorParams> factor_fields(const Factor& factor, const Plan& plan
   to.set(to->grid.lines, factor.grid.lines).set(to->grid.blocks, factor.grid.blocks).set(to->lines, factor.lines);
   return to.set(to->colwise, factor.colwise)
       .set(to->format, format_of(factor.dtype))
-      .set(to->swizzled, factor.swizzled);
+      .set(to->swizzled, factor.swizzled)
+      .set(to->scaling, factor.scaling);
 }
 
 /// `params` lacks only its `product`.

@@ -23,6 +23,10 @@ struct BatchMap {
   }
 };
 
+/// What shares a scale: 32 terms of a line, an E8M0 code; or 128 terms of a line or of 128 lines, a float.
+enum class Scaling : unsigned char { kMx, kRows, kTiles };
+inline constexpr int kWideBlock = 128;
+
 /// One side of a product: `lines` by k, or k by `lines` if colwise.
 struct FactorParams {
   const unsigned char* data;
@@ -34,6 +38,7 @@ struct FactorParams {
   bool colwise;
   Format format;
   bool swizzled;
+  Scaling scaling;
 
   /// The elements from one row in memory to the next.
   [[nodiscard]] CUBIND_HOST_DEVICE int row_length(int k) const { return colwise ? lines : k; }
@@ -46,6 +51,11 @@ struct FactorParams {
   }
   [[nodiscard]] CUBIND_HOST_DEVICE Index code_offset(Index line, Index block) const {
     return scale_offset(grid, line, block, colwise, swizzled);
+  }
+  /// The scales of a line's blocks, unless they are MXFP8's.
+  [[nodiscard]] CUBIND_HOST_DEVICE const float* float_scales(unsigned entry, Index line) const {
+    const Index row = scaling == Scaling::kTiles ? line / kWideBlock : line;
+    return reinterpret_cast<const float*>(scales) + (scales_batch.matrix(entry) * grid.lines + row) * grid.blocks;
   }
 };
 

@@ -6,6 +6,9 @@
 namespace cubind::mxfp8 {
 namespace {
 
+/// A product whose b has this many times the rows of a is a step of decoding, in which the weights are what is sharded.
+constexpr int kSkinnyRatio = 64;
+
 /// `name` starts those of its data, its scales and its attributes.
 Factor factor_of(const Call& call, const Sizes& sizes, const std::string& name) {
   const std::string data = call.has_input(name) ? name : name + "_data";
@@ -82,16 +85,53 @@ Product product_of(const Call& call, const Sizes& sizes, const std::string& a_na
   return {.batch = product(sizes.leading()), .m = a.lines, .n = b.lines, .k = sizes["k"], .a = a, .b = b};
 }
 
+Factor blockwise_factor(const Call& call, const Sizes& sizes, const std::string& name) {
+  const bool tiled = call.flag(name + "_block_2d");
+  const Spec& data = call.input(name + "_data");
+  return {.name = name,
+          .data = batched_input(call, sizes, name + "_data"),
+          .scales = batched_input(call, sizes, name + "_scales"),
+          .scaling = tiled ? Scaling::kTiles : Scaling::kRows,
+          .lines = data.dim(-2),
+          .grid = {tiled ? ceil_div(data.dim(-2), kWideBlock) : data.dim(-2), ceil_div(data.dim(-1), kWideBlock)}};
+}
+
+/// The rows of one operand are cut, and only if the other is one matrix. An operand that one split cuts and another
+/// shares would be copied for each device.
+std::vector<Independent> independent_lines(const Product& problem) {
+  const bool cuts_b =
+      problem.a.is_shared() && (!problem.b.is_shared() || (problem.n >= problem.m * kSkinnyRatio).surely());
+  const Factor& cut = cuts_b ? problem.b : problem.a;
+  // Swizzled scales lie in bands of 128 lines, which for colwise ones are not the columns of the array.
+  if ((!cuts_b && !problem.b.is_shared()) || (cut.swizzled && cut.colwise)) return {};
+  const int unit = cut.padded || cut.scaling == Scaling::kTiles ? kPaddedSide : 1;
+  return {{.axes = {cuts_b ? "n" : "m", cuts_b ? "b_scale_lines" : "a_scale_lines"}, .unit = unit}};
+}
+
+void fold_batch_into_rows(Product& problem) {
+  Factor& a = problem.a;
+  const auto is_whole = [&](const BatchedInput& input) { return input.matrices.same_as(problem.batch); };
+  if (!a.scales || !problem.b.scales || !problem.b.is_shared()) return;
+  if (a.colwise || a.padded || a.scaling == Scaling::kTiles || !is_whole(a.data) || !is_whole(*a.scales)) return;
+  if ((problem.batch * problem.m >= kMaxProductSize).surely()) return;
+  problem.m = a.lines = a.grid.lines = problem.batch * problem.m;
+  problem.batch = 1;
+  a.data = {.name = a.data.name, .matrices = 1};
+  a.scales = {.name = a.scales->name, .matrices = 1};
+}
+
 void check_product(const Call& call, const Product& problem, Guards& guards) {
   for (const Factor& factor : {problem.a, problem.b}) {
     if (!factor.scales) continue;
     const Spec& data = call.input(factor.data.name);
     const Spec& scales = call.input(factor.scales->name);
-    const Spec expected = factor.grid.spec(data.shape, factor.colwise, factor.padded);
+    Spec expected = factor.grid.spec(data.shape, factor.colwise, factor.padded || factor.scaling == Scaling::kTiles);
+    expected.dtype = scales.dtype;
+    const char* options =
+        factor.scaling == Scaling::kMx ? "the direction and scale_layout of the Mxfp8" : "the block_2d of the Fp8";
     require_shape(guards, scales, expected.shape, call.mapped_rank,
                   concat(factor.name, ".scales is ", unmapped(call, scales), ", but ", factor.name, ".data ",
-                         unmapped(call, data), " needs ", unmapped(call, expected),
-                         "; check the direction and scale_layout of the Mxfp8"));
+                         unmapped(call, data), " needs ", unmapped(call, expected), "; check ", options));
   }
   guards.require(max(max(problem.batch, problem.k), max(problem.m, problem.n)) < kMaxProductSize,
                  "each size must be below 2^31 - 1024; split the call",

@@ -1,0 +1,92 @@
+// The knobs of the main loop, and the rules for their defaults.
+#include <algorithm>
+
+#include "cubind/base/error.h"
+#include "cubind/ops/matmul/shared/gemm/plan.h"
+
+namespace cubind::gemm {
+namespace {
+
+constexpr int kMostStages = 8;
+
+bool has_column_scales(const Problem& problem) { return problem.b.scales && !problem.b.scales->block_2d; }
+
+/// How many tiles of a matrix lie one below the other. Each group of rows ends in a tile that is half full, on average.
+Expr tiles_down(const Problem& problem) {
+  return ceil_div(problem.a.lines, kTileRows) + (problem.grouping == Grouping::kRows ? problem.entries / 2 : 0);
+}
+
+/// Wide tiles load less for each product, and narrow ones leave fewer SMs idle in the last wave.
+int best_columns(const Problem& problem, const std::vector<int>& choices, const DeviceInfo& gpu) {
+  const Expr down = tiles_down(problem) * (problem.grouping == Grouping::kRows ? 1 : problem.entries);
+  const auto cost = [&](int columns) {
+    return (ceil_div(down * ceil_div(problem.b.lines, columns), gpu.sm_count) * (columns + 48)).known_or(0);
+  };
+  return std::ranges::min(
+      choices, [](const Expr& one, const Expr& other) { return (one < other).surely(); }, cost);
+}
+
+Constants constants_of(const Call& call, const Problem& problem, const Config& config) {
+  Constants constants("Config");
+  constants.set("columns", config.columns).set("pingpong", config.pingpong).set("cluster", config.cluster);
+  constants.set("stages", config.stages).set("pieces", config.pieces).set("smem_bytes", config.smem_bytes);
+  constants.set("grouping", problem.grouping).set("gated", problem.gated);
+  constants.set("colwise_a", problem.a.colwise).set("colwise_b", problem.b.colwise);
+  constants.set("gathers_a", problem.a.gathered).set("gathers_b", problem.b.gathered);
+  constants.set("fp16", problem.a.data.dtype == DType::kFloat16).set("scaled", problem.a.scales.has_value());
+  constants.set("turns", call.knob("turns", 0)).set("a_in_registers", call.knob("a_in_registers", 0));
+  constants.set("hold", call.knob("hold", 0)).set("early", call.knob("early", config.columns == 128 ? 8 : 2));
+  return constants.set("column_scales", has_column_scales(problem));
+}
+
+}  // namespace
+
+std::vector<Knob> knobs() {
+  return {{"tile_columns", {128, 192, 256}},
+          {"pingpong", {0, 1}},
+          {"cluster", {1, 2}},
+          {"stages", {2, 3, 4, 5, 6, 8}},
+          {"pieces", {1, 2, 3, 4}},
+          {"band", {2, 4, 8, 16}},
+          {"turns", {0, 1}},
+          {"hold", {0, 1}},
+          {"early", {0, 2, 4, 6, 8}},
+          {"a_in_registers", {0, 1, 2}}};
+}
+
+Config choose_config(const Call& call, const Problem& problem, const DeviceInfo& gpu, const Needs& needs) {
+  const auto knob = [&](std::string_view name, int otherwise) { return static_cast<int>(call.knob(name, otherwise)); };
+  Config config;
+  std::vector<int> widths = needs.columns;
+  if (problem.gated && problem.a.scales) widths = {256};
+  // One knob serves all the products of an op, and each takes it only if it can.
+  const int wanted_columns = knob("tile_columns", 0);
+  if (std::ranges::count(widths, wanted_columns) > 0) widths = {wanted_columns};
+  config.pingpong = !problem.a.scales && std::ranges::min(widths) <= 192 &&
+                    knob("pingpong", needs.pingpong.value_or(false) ? 1 : 0) == 1;
+  if (config.pingpong) std::erase(widths, 256);
+  config.columns = best_columns(problem, widths, gpu);
+  config.cluster = knob("cluster", 2);
+  config.band = knob("band", 8);
+
+  const auto bytes = [&](int stages, int pieces) {
+    const int scale_bytes = has_column_scales(problem) ? (stages * config.columns * 4 + 1023) / 1024 * 1024 : 0;
+    return stages * (kTileRows + config.columns) * kStepBytes + scale_bytes + kControlBytes +
+           pieces * kTileRows * kPieceRowBytes + needs.smem_bytes;
+  };
+  const int fewest_pieces = needs.stages_results ? knob("pieces", 1) : 0;
+  int most = kMostStages;
+  while (bytes(most, fewest_pieces) > kHopperSmemBytes) --most;
+  config.stages = knob("stages", most == 7 ? 6 : most);
+  if (config.stages > most) {
+    throw InvalidArgument(call.op, ": config sets stages to ", config.stages, ", but shared memory holds only ", most);
+  }
+  int pieces = config.columns / 64;
+  while (pieces > 1 && bytes(config.stages, pieces) > kHopperSmemBytes) --pieces;
+  config.pieces = needs.stages_results ? knob("pieces", pieces) : 0;
+  config.smem_bytes = bytes(config.stages, config.pieces);
+  config.constants = constants_of(call, problem, config);
+  return config;
+}
+
+}  // namespace cubind::gemm

@@ -1,0 +1,330 @@
+// The main loop of every large product on Hopper: in 16 bits or blockwise fp8, over a batch or over groups.
+//
+// A warp finds the tiles, another loads their operands by TMA, and two copiers bring what TMA cannot. Two warpgroups
+// sum 64 rows of each tile, or with ping-pong whole tiles in turn, which hides each one's epilogue.
+#pragma once
+
+#include "cubind/device/cluster.cuh"
+#include "cubind/ops/matmul/shared/gemm/scales.cuh"
+#include "cubind/ops/matmul/shared/gemm/stage.cuh"
+
+namespace cubind::gemm {
+
+/// It lies in shared memory. It takes the named barriers 1 and 2.
+template <class Config>
+class Mainloop {
+ public:
+  /// Of 64 rows of a tile.
+  using Sums = float[Config::columns / 2];
+
+  /// All threads of the cluster call it, and may then touch global memory. `more_readers` further threads will call
+  /// for_each_work.
+  __device__ __forceinline__ void start(int more_readers = 0) {
+    if (threadIdx.x == 0) {
+      ring_.init(kMathWarps / (Config::pingpong ? 2 : 1) * kCluster, 1 + kCopiers);
+      queue_.init(32 + kCopiers + kMathWarps * 32 + more_readers);
+    }
+    sync_cluster<kCluster>();
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+  }
+
+  /// The first warpgroup calls it. If the Config gathers an operand, the copiers run `gather(work)` for each tile. It
+  /// gives a function of (stage, step), which starts cp.async into that stage.
+  template <class Gather = int>
+  __device__ __forceinline__ void produce(const TensorMap& a, const TensorMap& b, const Params& params,
+                                          Gather gather = {}) {
+    const int warp = uniform(threadIdx.x / 32);
+    if (warp == 0) {
+      load(a, b, params);
+    } else if (warp == 1) {
+      schedule(params);
+    } else if constexpr (kGathers) {
+      copy(params, gather);
+    } else if constexpr (kCopiers > 0) {
+      copy(params, [](const Work&) { return [](Stage<Config>&, int) {}; });
+    }
+  }
+
+  /// The next two call it. It runs `epilogue(work, first_row, sums)` for each 64 rows, if the first of them exists.
+  template <class Epilogue>
+  __device__ __forceinline__ void sum(const Params& params, Epilogue epilogue) {
+    const int warpgroup = uniform(threadIdx.x / kWarpgroupThreads) - 1;
+    if constexpr (Config::scaled) {
+      sum_scaled(params, warpgroup, epilogue);
+    } else if constexpr (Config::pingpong) {
+      sum_in_turns(warpgroup, epilogue);
+    } else {
+      Position at;
+      for_each_work([&](const Work& work) {
+        const int steps = steps_of(work);
+        if (!has_rows(work, warpgroup)) return skip(at, steps);
+        Sums sums[1];
+        multiply(sums, at, steps, warpgroup, [] {});
+        epilogue(work, work.row + warpgroup * kFragmentRows, sums[0]);
+      });
+    }
+  }
+
+  /// Whole warps call it.
+  template <class Body>
+  __device__ __forceinline__ void for_each_work(Body body) {
+    RingPosition<kQueued> at;
+#pragma unroll 1
+    for (uint32_t slot = queue_.take(at); exists(works_[slot]); slot = queue_.take(at)) {
+      body(works_[slot]);
+      queue_.release(slot);
+    }
+  }
+
+ private:
+  using Position = RingPosition<Config::stages>;
+  static constexpr int kCluster = Config::cluster;
+  static constexpr int kQueued = 4;
+  static constexpr bool kGathers = Config::gathers_a || Config::gathers_b;
+  static constexpr int kCopiers = kGathers || Config::column_scales ? kCopierThreads : 0;
+  /// Registers hold the sums, and the product of one block for this many of their columns.
+  static constexpr int kChunk = Config::columns == 256 ? 128 : Config::columns;
+
+  __device__ __forceinline__ static bool exists(const Work& work) { return uniform(work.terms) != kNoWork; }
+  __device__ __forceinline__ static int steps_of(const Work& work) {
+    return ceil_div(uniform(work.terms), Stage<Config>::kTerms);
+  }
+  __device__ __forceinline__ static bool has_rows(const Work& work, int fragment) {
+    return uniform(work.row_end - work.row) > fragment * kFragmentRows;
+  }
+
+  __device__ __forceinline__ void schedule(const Params& params) {
+    RingPosition<kQueued> at;
+    const auto publish = [&](const Work& work) {
+      if (lane_index() == 0) {
+        queue_.wait_until_free(at);
+        works_[at.slot] = work;
+        queue_.filled(at.slot).arrive();
+      }
+      __syncwarp();
+      at.advance();
+    };
+    Scheduler<Config>(params).for_each(publish);
+    publish({0, 0, 0, kNoWork});
+  }
+
+  __device__ __forceinline__ void load(const TensorMap& a, const TensorMap& b, const Params& params) {
+    if (!Config::gathers_a && elect_one()) prefetch_map(a);
+    if (!Config::gathers_b && elect_one()) prefetch_map(b);
+    Position at;
+    for_each_work([&](const Work work) {
+      const int steps = steps_of(work);
+#pragma unroll 1
+      for (int step = 0; step < steps; ++step, at.advance()) {
+        ring_.wait_until_free(at);
+        if (elect_one()) stages_[at.slot].load(a, b, params, work, step, ring_.filled(at.slot));
+      }
+    });
+    // The block must outlive the other block's arrivals on its barriers.
+    for (int slot = 0; kCluster > 1 && slot < Config::stages; ++slot, at.advance()) ring_.wait_until_free(at);
+  }
+
+  template <class Gather>
+  __device__ __forceinline__ void copy(const Params& params, Gather gather) {
+    Position at;
+    for_each_work([&](const Work work) {
+      const int steps = steps_of(work);
+      auto copy_step = gather(work);
+#pragma unroll 1
+      for (int step = 0; step < steps; ++step, at.advance()) {
+        ring_.wait_until_free(at);
+        copy_step(stages_[at.slot], step);
+        if constexpr (Config::column_scales) column_scales_[at.slot].copy(params.b, work, step);
+        ring_.filled(at.slot).arrive_after_copies();
+      }
+    });
+    commit_copies();
+    wait_for_copies<0>();
+  }
+
+  __device__ __forceinline__ uint32_t take(Position& at) {
+    const uint32_t slot = ring_.take(at);
+    if constexpr (kGathers) ProxyFence();
+    return slot;
+  }
+
+  __device__ __forceinline__ void release(uint32_t slot) {
+    if constexpr (kCluster > 1) {
+      if (lane_index() < kCluster) ring_.release_to_block(lane_index(), slot);
+    } else if (lane_index() == 0) {
+      ring_.release(slot);
+    }
+  }
+
+  __device__ __forceinline__ void skip(Position& at, int steps) {
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      const uint32_t slot = ring_.take(at);
+      __syncwarp();
+      release(slot);
+    }
+  }
+
+  template <bool kAdd, int kFragments>
+  __device__ __forceinline__ void start_step(Sums (&sums)[kFragments], const Stage<Config>& stage, int first) const {
+#pragma unroll
+    for (int i = 0; i < kFragments; ++i) {
+      const auto a = stage.a.operand((first + i) * kFragmentRows);
+      if constexpr (Config::fp16) {
+        start_product<Fp16, Stage<Config>::kTerms, kAdd>(sums[i], a, stage.b.operand(0));
+      } else {
+        start_product<Bf16, Stage<Config>::kTerms, kAdd>(sums[i], a, stage.b.operand(0));
+      }
+    }
+  }
+
+  /// Sums a tile's fragments from `first` on, in 16 bits. It calls `all_started` before it waits for the last step.
+  template <int kFragments, class Callback>
+  __device__ __forceinline__ void multiply(Sums (&sums)[kFragments], Position& at, int steps, int first,
+                                           Callback all_started) {
+    if (steps == 0) {
+#pragma unroll
+      for (int i = 0; i < kFragments; ++i) clear(sums[i]);
+      return all_started();
+    }
+    uint32_t slot = take(at);
+    start_step<false>(sums, stages_[slot], first);
+#pragma unroll 1
+    for (int step = 1; step < steps; ++step) {
+      const uint32_t earlier = slot;
+      slot = take(at);
+      start_step<true>(sums, stages_[slot], first);
+      await_products<kFragments>();
+      release(earlier);
+    }
+    all_started();
+    await_products<0>();
+#pragma unroll
+    for (int i = 0; i < kFragments; ++i) pin(sums[i]);
+    release(slot);
+  }
+
+  template <class Epilogue>
+  __device__ __forceinline__ void sum_in_turns(int warpgroup, Epilogue epilogue) {
+    constexpr int kThreads = kMathWarps * 32;
+    Position at;
+    bool is_own = warpgroup == 1;
+    if (warpgroup == 1) pass_turn(1, kThreads);
+    for_each_work([&](const Work& work) {
+      const int steps = steps_of(work);
+      is_own = !is_own;
+      if (!is_own) return at.advance(steps);
+      Sums sums[2];
+      wait_for_turn(1 + warpgroup, kThreads);
+      multiply(sums, at, steps, 0, [&] { pass_turn(2 - warpgroup, kThreads); });
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        if (has_rows(work, i)) epilogue(work, work.row + i * kFragmentRows, sums[i]);
+      }
+    });
+    if (!is_own) wait_for_turn(1 + warpgroup, kThreads);
+  }
+
+  template <class Epilogue>
+  __device__ __forceinline__ void sum_scaled(const Params& params, int warpgroup, Epilogue epilogue) {
+    Position at;
+    RingPosition<kQueued> queued;
+    RowScales<Config> scales;
+    const auto open_next = [&] {
+      const uint32_t slot = queue_.take(queued);
+      scales.open(params, works_[slot], works_[slot].row + warpgroup * kFragmentRows);
+      return slot;
+    };
+    if (Config::turns && warpgroup == 1) pass_turn(1, 256);
+#pragma unroll 1
+    for (uint32_t slot = open_next(), next; exists(works_[slot]); queue_.release(slot), slot = next) {
+      const Work& work = works_[slot];
+      const int steps = steps_of(work);
+      if (!has_rows(work, warpgroup)) {
+        skip(at, steps);
+        next = open_next();
+        continue;
+      }
+      const bool turns = Config::turns && has_rows(work, 1);
+      Sums sums;
+      clear(sums);
+#pragma unroll 1
+      for (int step = 0; step < steps; ++step) {
+        typename RowScales<Config>::Factors factors;
+        add_block(sums, take(at), warpgroup, turns, factors, [&] { scales.get(params, step, steps, factors); });
+      }
+      // The epilogue hides the wait for the next tile's scales.
+      next = open_next();
+      epilogue(work, work.row + warpgroup * kFragmentRows, sums);
+    }
+    if (Config::turns && warpgroup == 0) wait_for_turn(1, 256);
+  }
+
+  /// The tensor cores keep only 13 bits of a sum of fp8, so each block's product is scaled and added in fp32. While one
+  /// warpgroup does that, the other keeps them busy.
+  template <class Callback>
+  __device__ __forceinline__ void add_block(Sums& sums, uint32_t slot, int warpgroup, bool turns,
+                                            const typename RowScales<Config>::Factors& factors, Callback get_factors) {
+    constexpr int kEarly = Config::early;
+    const Stage<Config>& stage = stages_[slot];
+    uint32_t a[16];
+    if constexpr (Config::a_in_registers) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int row = warpgroup * kFragmentRows + threadIdx.x / 32 % 4 * 16 + lane_index() % 16;
+        load_matrices(a + 4 * i, stage.a.chunk_address(0, row, lane_index() / 16) ^ 32 * i);
+      }
+    }
+#pragma unroll
+    for (int first = 0; first < Config::columns; first += kChunk) {
+      const bool is_last = first + kChunk == Config::columns;
+      float product[kChunk / 2];
+      if (turns) wait_for_turn(1 + warpgroup, 256);
+      if constexpr (Config::a_in_registers) {
+        start_product<E4m3, kBlockTerms, false>(product, a, stage.b.operand(first));
+      } else {
+        start_product<E4m3, kBlockTerms, false>(product, stage.a.operand(warpgroup * kFragmentRows),
+                                                stage.b.operand(first));
+      }
+      if (turns) pass_turn(2 - warpgroup, 256);
+      if (first == 0 && Config::a_in_registers == 1) ProxyFence();
+      if (first == 0) get_factors();
+      float4 columns[kChunk / 16];
+      if constexpr (Config::column_scales) {
+#pragma unroll
+        for (int i = 0; i < kEarly; ++i) columns[i] = column_scales_[slot].read(first + 16 * i);
+      }
+      if (first == 0 && Config::hold) keep_before_wait(factors[0][0] + factors[RowScales<Config>::kSpans - 1][1]);
+      await_products<0>(product);
+      if constexpr (Config::column_scales) {
+#pragma unroll
+        for (int i = 0; i < kChunk / 16; ++i) {
+          if (i >= kEarly) columns[i] = column_scales_[slot].read(first + 16 * i);
+          const float of_column[4] = {columns[i].x, columns[i].y, columns[i].z, columns[i].w};
+#pragma unroll
+          for (int j = 0; j < 8; ++j) {
+            sums[first / 2 + 8 * i + j] += product[8 * i + j] * (factors[0][j / 2 % 2] * of_column[j / 4 * 2 + j % 2]);
+          }
+        }
+        if (is_last) __syncwarp(), release(slot);
+      } else {
+        if (is_last && Config::a_in_registers) __syncwarp();
+        if (is_last) release(slot);
+#pragma unroll
+        for (int i = 0; i < kChunk / 2; ++i) {
+          sums[first / 2 + i] += product[i] * factors[(first + 2 * i) / RowScales<Config>::kSpan][i / 2 % 2];
+        }
+      }
+      pin(sums);
+    }
+  }
+
+  Stage<Config> stages_[Config::stages];
+  ColumnScales<Config::column_scales ? Config::columns : 4> column_scales_[Config::stages];
+  Work works_[kQueued];
+  OperandRing<Config::stages> ring_;
+  ThreadRing<kQueued> queue_;
+};
+
+}  // namespace cubind::gemm
