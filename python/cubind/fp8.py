@@ -1,10 +1,12 @@
 """Blockwise fp8: E4M3 elements with one float32 scale for each block of 128. See docs/guides/fp8.md."""
 
 from cubind._ops.fp8.casts import Fp8, dequantize, quantize, quantize_gradient, quantize_norm
+from cubind._ops.fp8.products import matmul
 
 __all__ = [
     "Fp8",
     "dequantize",
+    "matmul",
     "quantize",
     "quantize_gradient",
     "quantize_norm",

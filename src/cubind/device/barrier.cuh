@@ -41,6 +41,10 @@ struct Mbarrier {
         "r"(parity)
         : "memory");
   }
+  /// Arrives once this thread's earlier cp.async have landed.
+  __device__ __forceinline__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  }
   __device__ __forceinline__ void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                  : "memory");
@@ -80,6 +84,10 @@ struct RingPosition {
     slot = 0;
     parity ^= 1;
   }
+  __device__ __forceinline__ void advance(uint32_t steps) {
+    parity ^= (slot + steps) / kSlots % 2;
+    slot = (slot + steps) % kSlots;
+  }
 };
 
 namespace detail {
@@ -112,6 +120,23 @@ class Ring {
   __device__ __forceinline__ void release_to_block(int rank, uint32_t slot) {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(&drained_[slot], rank))
                  : "memory");
+  }
+  /// A whole warp calls it, and counts as one reader in each of the cluster's kBlocks blocks. It does not fence. A
+  /// branch here would cost the loop around it its uniform registers.
+  template <int kBlocks>
+  __device__ __forceinline__ void release_for_warp(uint32_t slot) {
+    const uint32_t lane = threadIdx.x % 32;
+    if constexpr (kBlocks > 1) {
+      asm volatile("{.reg .pred own; setp.lt.u32 own, %1, %2; @own mbarrier.arrive.shared::cluster.b64 _, [%0];}" ::"r"(
+                       address_in_block(&drained_[slot], lane % kBlocks)),
+                   "r"(lane), "n"(kBlocks)
+                   : "memory");
+    } else {
+      asm volatile("{.reg .pred own; setp.eq.u32 own, %1, 0; @own mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(
+                       shared_address(&drained_[slot])),
+                   "r"(lane)
+                   : "memory");
+    }
   }
 
  private:

@@ -61,6 +61,17 @@ __device__ __forceinline__ float max_of_lanes(float value) {
   return value;
 }
 
+/// Over this lane and those before it.
+template <class Number>
+__device__ __forceinline__ Number running_sum_of_lanes(Number value) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const Number earlier = __shfl_up_sync(kWholeWarp, value, distance);
+    if (lane_index() >= distance) value += earlier;
+  }
+  return value;
+}
+
 template <class Number>
 struct Scan {
   Number before;  ///< The sum over the threads before this one.
@@ -71,12 +82,7 @@ struct Scan {
 template <class Number>
 __device__ Scan<Number> scan_block(Number value) {
   __shared__ Number warp_totals[32];
-  Number running = value;
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const Number earlier = __shfl_up_sync(kWholeWarp, running, distance);
-    if (lane_index() >= distance) running += earlier;
-  }
+  const Number running = running_sum_of_lanes(value);
   __syncthreads();
   if (lane_index() == 31) warp_totals[threadIdx.x / 32] = running;
   __syncthreads();

@@ -35,7 +35,7 @@ Constants constants_of(const Call& call, const Problem& problem, const Config& c
   constants.set("gathers_a", problem.a.gathered).set("gathers_b", problem.b.gathered);
   constants.set("fp16", problem.a.data.dtype == DType::kFloat16).set("scaled", problem.a.scales.has_value());
   constants.set("turns", call.knob("turns", 0)).set("a_in_registers", call.knob("a_in_registers", 0));
-  constants.set("hold", call.knob("hold", 0)).set("early", call.knob("early", config.columns == 128 ? 8 : 2));
+  constants.set("early", call.knob("early", config.columns == 128 ? 8 : 2));
   return constants.set("column_scales", has_column_scales(problem));
 }
 
@@ -49,7 +49,6 @@ std::vector<Knob> knobs() {
           {"pieces", {1, 2, 3, 4}},
           {"band", {2, 4, 8, 16}},
           {"turns", {0, 1}},
-          {"hold", {0, 1}},
           {"early", {0, 2, 4, 6, 8}},
           {"a_in_registers", {0, 1, 2}}};
 }

@@ -73,6 +73,7 @@ class Mainloop {
 #pragma unroll 1
     for (uint32_t slot = queue_.take(at); exists(works_[slot]); slot = queue_.take(at)) {
       body(works_[slot]);
+      __syncwarp();
       queue_.release(slot);
     }
   }
@@ -150,11 +151,7 @@ class Mainloop {
   }
 
   __device__ __forceinline__ void release(uint32_t slot) {
-    if constexpr (kCluster > 1) {
-      if (lane_index() < kCluster) ring_.release_to_block(lane_index(), slot);
-    } else if (lane_index() == 0) {
-      ring_.release(slot);
-    }
+    ring_.template release_for_warp<kCluster>(slot);
   }
 
   __device__ __forceinline__ void skip(Position& at, int steps) {
@@ -185,7 +182,7 @@ class Mainloop {
                                            Callback all_started) {
     if (steps == 0) {
 #pragma unroll
-      for (int i = 0; i < kFragments; ++i) clear(sums[i]);
+      for (int i = 0; i < kFragments; ++i) clear(sums[i]), pin(sums[i]);
       return all_started();
     }
     uint32_t slot = take(at);
@@ -231,41 +228,49 @@ class Mainloop {
     Position at;
     RingPosition<kQueued> queued;
     RowScales<Config> scales;
-    const auto open_next = [&] {
-      const uint32_t slot = queue_.take(queued);
-      scales.open(params, works_[slot], works_[slot].row + warpgroup * kFragmentRows);
-      return slot;
-    };
+    const auto aim = [&](const Work& work) { scales.aim(params, work, work.row + warpgroup * kFragmentRows); };
     if (Config::turns && warpgroup == 1) pass_turn(1, 256);
+    uint32_t slot = queue_.take(queued);
+    aim(works_[slot]);
+    scales.advance(params);
 #pragma unroll 1
-    for (uint32_t slot = open_next(), next; exists(works_[slot]); queue_.release(slot), slot = next) {
+    while (exists(works_[slot])) {
       const Work& work = works_[slot];
+      const uint32_t next = queue_.take(queued);
       const int steps = steps_of(work);
-      if (!has_rows(work, warpgroup)) {
-        skip(at, steps);
-        next = open_next();
-        continue;
-      }
+      const bool is_active = has_rows(work, warpgroup);
       const bool turns = Config::turns && has_rows(work, 1);
       Sums sums;
       clear(sums);
+      int left = is_active ? steps : 0;
 #pragma unroll 1
-      for (int step = 0; step < steps; ++step) {
-        typename RowScales<Config>::Factors factors;
-        add_block(sums, take(at), warpgroup, turns, factors, [&] { scales.get(params, step, steps, factors); });
+      do {
+        if (left <= scales.kWindow) aim(works_[next]);
+        scales.advance(params);
+#pragma unroll 1
+        for (int step = 0; step < min(left, scales.kWindow); ++step) {
+          typename RowScales<Config>::Factors factors;
+          scales.get(step, factors);
+          add_block(sums, take(at), warpgroup, turns, factors);
+        }
+        left -= scales.kWindow;
+      } while (left > 0);
+      if (is_active) {
+        epilogue(work, work.row + warpgroup * kFragmentRows, sums);
+      } else {
+        skip(at, steps);
       }
-      // The epilogue hides the wait for the next tile's scales.
-      next = open_next();
-      epilogue(work, work.row + warpgroup * kFragmentRows, sums);
+      __syncwarp();
+      queue_.release(slot);
+      slot = next;
     }
     if (Config::turns && warpgroup == 0) wait_for_turn(1, 256);
   }
 
   /// The tensor cores keep only 13 bits of a sum of fp8, so each block's product is scaled and added in fp32. While one
   /// warpgroup does that, the other keeps them busy.
-  template <class Callback>
   __device__ __forceinline__ void add_block(Sums& sums, uint32_t slot, int warpgroup, bool turns,
-                                            const typename RowScales<Config>::Factors& factors, Callback get_factors) {
+                                            const typename RowScales<Config>::Factors& factors) {
     constexpr int kEarly = Config::early;
     const Stage<Config>& stage = stages_[slot];
     uint32_t a[16];
@@ -289,13 +294,11 @@ class Mainloop {
       }
       if (turns) pass_turn(2 - warpgroup, 256);
       if (first == 0 && Config::a_in_registers == 1) ProxyFence();
-      if (first == 0) get_factors();
       float4 columns[kChunk / 16];
       if constexpr (Config::column_scales) {
 #pragma unroll
         for (int i = 0; i < kEarly; ++i) columns[i] = column_scales_[slot].read(first + 16 * i);
       }
-      if (first == 0 && Config::hold) keep_before_wait(factors[0][0] + factors[RowScales<Config>::kSpans - 1][1]);
       await_products<0>(product);
       if constexpr (Config::column_scales) {
 #pragma unroll

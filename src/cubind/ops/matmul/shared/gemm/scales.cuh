@@ -1,6 +1,7 @@
 // How the scales of blockwise fp8 reach the warps that sum. They may have any strides and any alignment.
 #pragma once
 
+#include "cubind/device/fragment.cuh"
 #include "cubind/device/latency.cuh"
 #include "cubind/device/mma.cuh"
 #include "cubind/ops/matmul/shared/gemm/scheduler.cuh"
@@ -8,18 +9,19 @@
 namespace cubind::gemm {
 
 /// The scales of a thread's two rows, and those of b if 128 lines share them. They go straight to registers: each of
-/// the four lanes that share a row loads one of four steps, four steps ahead.
+/// the four lanes that share a row loads one of a window's four steps, a window ahead.
 template <class Config>
 class RowScales {
  public:
+  static constexpr int kWindow = 4;
   /// The columns of a tile that surely share a scale of b.
   static constexpr int kSpan = Config::column_scales ? Config::columns : Config::columns % 128 == 0 ? 128 : 64;
   static constexpr int kSpans = Config::columns / kSpan;
   /// For each span and row. With a scale for each column, these are a's alone.
   using Factors = float[kSpans][2];
 
-  /// Starts the first loads of a tile.
-  __device__ __forceinline__ void open(const Params& params, const Work& work, int first_row) {
+  /// The next window to load is the first of this tile.
+  __device__ __forceinline__ void aim(const Params& params, const Work& work, int first_row) {
     const bool has_rows = work.terms > 0 && first_row < work.row_end;
     const ScaleParams& a = params.a.scales;
     const ScaleParams& b = params.b.scales;
@@ -32,21 +34,28 @@ class RowScales {
     const int span = lane_index() / 4 % kSpans;
     const int line = min(work.column + span * (Config::gated ? params.b.lines / 2 : kSpan), params.b.lines - 1);
     offsets_[2] = work.b_scales + line / kBlockTerms * b.line_stride + lane_index() % 4 * b.block_stride;
-    fetch(params, 0, has_rows ? ceil_div(work.terms, kBlockTerms) : 0);
+    steps_left_ = has_rows ? ceil_div(work.terms, kBlockTerms) : 0;
   }
 
-  /// All lanes call it for each step in turn.
-  __device__ __forceinline__ void get(const Params& params, int step, int steps, Factors& factors) {
-    if (step % 4 == 0) {
+  /// Starts to load the next window, and makes the one that was loading the current one.
+  __device__ __forceinline__ void advance(const Params& params) {
 #pragma unroll
-      for (int i = 0; i < kLoads; ++i) now_[i] = next_[i];
-      fetch(params, step + 4, steps);
+    for (int i = 0; i < kLoads; ++i) {
+      const ScaleParams& scales = i < 2 ? params.a.scales : params.b.scales;
+      now_[i] = __int_as_float(next_[i]);
+      next_[i] = load_if(lane_index() % kWindow < steps_left_, reinterpret_cast<const int*>(scales.data) + offsets_[i], 0);
+      offsets_[i] += kWindow * scales.block_stride;
     }
-    const float upper = __int_as_float(__shfl_sync(kWholeWarp, now_[0], step % 4, 4));
-    const float lower = __int_as_float(__shfl_sync(kWholeWarp, now_[1], step % 4, 4));
+    steps_left_ -= kWindow;
+  }
+
+  /// All lanes call it, for a step of the current window.
+  __device__ __forceinline__ void get(int step, Factors& factors) const {
+    const float upper = __shfl_sync(kWholeWarp, now_[0], step, kWindow);
+    const float lower = __shfl_sync(kWholeWarp, now_[1], step, kWindow);
 #pragma unroll
     for (int span = 0; span < kSpans; ++span) {
-      const float b = kLoads == 2 ? 1 : __int_as_float(__shfl_sync(kWholeWarp, now_[2], 4 * span + step % 4));
+      const float b = Config::column_scales ? 1 : __shfl_sync(kWholeWarp, now_[2], kWindow * span + step);
       factors[span][0] = upper * b;
       factors[span][1] = lower * b;
     }
@@ -55,18 +64,10 @@ class RowScales {
  private:
   static constexpr int kLoads = Config::column_scales ? 2 : 3;
 
-  __device__ __forceinline__ void fetch(const Params& params, int step, int steps) {
-#pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      const ScaleParams& scales = i < 2 ? params.a.scales : params.b.scales;
-      const int* from = reinterpret_cast<const int*>(scales.data) + (offsets_[i] + step * scales.block_stride);
-      next_[i] = load_if(step + lane_index() % 4 < steps, from, 0);
-    }
-  }
-
   unsigned offsets_[3];
-  int now_[3] = {};
-  int next_[3];
+  int steps_left_;
+  float now_[3];
+  int next_[3] = {};
 };
 
 /// One step's scales of each of a tile's lines of b, in the order in which the threads that sum read them.

@@ -26,7 +26,7 @@ class Staging {
     const int matrix = work.c_matrix;
     const int rows = work.row_end - row - warp_row;
     // TMA stops at the end of the matrix, but not at that of a group.
-    const bool by_tma = kAligned && (rows >= 16 || work.row_end == to.rows);
+    const bool by_tma = kAligned && uniform(rows >= 16 || work.row_end == to.rows) != 0;
 #pragma unroll
     for (int piece = 0; piece < kCount / kPieceValues; ++piece, column += 2 * kPieceValues) {
       auto& panel = pieces.panels[piece % kPieces];
