@@ -87,7 +87,9 @@ bool register_blockwise(Cast cast, std::string name) {
                       .operands = std::bind_front(blockwise_operands, cast),
                       .check = std::bind_front(check_blockwise, cast),
                       .independent = std::bind_front(blockwise_splits, cast),
-                      .run_cpu = std::bind_front(run_cpu, cast)});
+                      .run_cpu = std::bind_front(run_cpu, cast),
+.gpu_backends = gpu_backends(cast),
+.knobs = cast_knobs(cast, true)});
 }
 
 const bool kBlockwiseRegistered = register_blockwise(Cast::kQuantize, "fp8.quantize") &&

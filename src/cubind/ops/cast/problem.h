@@ -57,6 +57,6 @@ void dequantize_on_cpu(Cast cast, const Call& call, const HostTensors& tensors);
 void quantize_blockwise_on_cpu(Cast cast, const Call& call, const HostTensors& tensors);
 void dequantize_blockwise_on_cpu(Cast cast, const Call& call, const HostTensors& tensors);
 std::vector<GpuBackend> gpu_backends(Cast cast);
-std::vector<Knob> cast_knobs(Cast cast);
+std::vector<Knob> cast_knobs(Cast cast, bool is_blockwise = false);
 
 }  // namespace cubind::mxfp8

@@ -25,7 +25,11 @@ class ActivationPrologue {
     Vectors u = {};
     Vectors w = {};
     Vectors g = {};
-    if constexpr (!kGathers) load(u, w, g);
+    if constexpr (kPicksHalf) {
+      load_own_half(u, w, g);
+    } else {
+      load(u, w, g);
+    }
 #pragma unroll
     for (int i = 0; i < kThreadRows; ++i) {
       float values[kHalves][kVector];
@@ -34,7 +38,7 @@ class ActivationPrologue {
         const Operands in = {element(u[i], at), element(w[i], at), element(g[i], at)};
 #pragma unroll
         for (int half = 0; half < kHalves; ++half) {
-          values[half][at] = kGathers ? gathered(i, at) : evaluate(kForm, in, half == 1);
+          values[half][at] = evaluate(kForm, in, kPicksHalf ? is_in_second_half(at) : half == 1);
           if (!kPassesThrough) sums_[half][at] += values[half][at];
         }
       }
@@ -60,8 +64,7 @@ class ActivationPrologue {
   /// The tile's part of the bias gradient. It follows the quantizer's barrier.
   __device__ __forceinline__ void store_sums() const {
     const Index n = tile_.n;
-    const Index strip = params_.cast.matrices.tiles_across.quotient(blockIdx.x);
-    float* to = params_.column_sums + strip * n * kHalves + tile_.first_column;
+    float* to = params_.column_sums + tile_.strip * n * kHalves + tile_.first_column;
 #pragma unroll
     for (int first = 0; first < Tile::kColumns; first += Tile::kThreads) {
       const int column = first + threadIdx.x;
@@ -78,8 +81,8 @@ class ActivationPrologue {
 
  private:
   static constexpr bool kPassesThrough = kForm.activation == Activation::kNone;
-  /// A block may straddle the halves of this gated gradient, so each element finds its own operands.
-  static constexpr bool kGathers = kForm.gated && kForm.backward && kHalves == 1;
+  /// A block may straddle the halves of this gated gradient, so each thread finds its own operands.
+  static constexpr bool kPicksHalf = kForm.gated && kForm.backward && kHalves == 1;
 
   __device__ __forceinline__ static float element(const Words<4>& vector, int at) {
     return packed::element<Tile::kWide>(vector.word, at);
@@ -103,15 +106,44 @@ class ActivationPrologue {
     if (kForm.gated) tile_.in_half(1).prefetch(params_.cast.x, params_.cast.prefetch_rows);
   }
 
-  __device__ __forceinline__ float gathered(int vector, int at) const {
-    if (!tile_.holds(vector) || tile_.left + at >= tile_.columns) return 0;
-    const Index row = tile_.matrix * params_.cast.matrices.m + tile_.first_row + tile_.row(vector);
-    return result_at(params_, row, tile_.first_column + tile_.left + at);
+  /// In aligned rows, the second half starts with a vector.
+  __device__ __forceinline__ bool is_in_second_half(int at) const {
+    return tile_.left + (Tile::kAligned ? 0 : at) >= Tile::within(tile_.n / 2 - tile_.first_column, Tile::kColumns);
   }
 
-  __device__ __noinline__ static float result_at(const FusedParams& params, Index row, Index column) {
-    const Index n = params.cast.matrices.n;
-    return evaluate(kForm, load_operands<Tile::kWide>(params, kForm, row, column, n), column >= n / 2);
+  /// What a thread loads of an operand with rows of `n` elements, if its vectors start at `column` of one half.
+  __device__ __forceinline__ Tile own_part(Index n, Index column, Index shift) const {
+    Tile part = tile_;
+    part.n = n;
+    part.size = n == tile_.n ? tile_.size : tile_.size >> 1;
+    part.start = (tile_.matrix * tile_.m + tile_.first_row) * n + column + shift;
+    part.left = 0;
+    part.columns = Tile::within(tile_.n / 2 - column, kVector);
+    return part;
+  }
+
+  __device__ __forceinline__ void load_own_half(Vectors& u, Vectors& w, Vectors& g) const {
+    const Index h = tile_.n / 2;
+    const bool is_second = is_in_second_half(0);
+    const Index column = tile_.first_column + tile_.left - (is_second ? h : 0);
+    own_part(2 * h, column, 0).load(params_.cast.x, u);
+    own_part(h, column, 0).load(params_.g, g);
+    if (!is_second) own_part(2 * h, column, h).load(params_.cast.x, w);
+    tile_.prefetch(params_.cast.x, params_.cast.prefetch_rows);
+    if (Tile::kAligned || is_second || column + kVector <= h) return;
+    // These vectors end in the second half, which starts from the first elements of the same rows.
+    const auto append = [&](const Byte* operand, Index n, Vectors& to) {
+      Vectors heads;
+      own_part(n, 0, 0).load(operand, heads);
+#pragma unroll
+      for (int i = 0; i < kThreadRows; ++i) {
+        const Words<4> moved = vector_io::straddle({}, heads[i], (column + kVector - h) * (16 / kVector));
+#pragma unroll
+        for (int word = 0; word < 4; ++word) to[i].word[word] |= moved.word[word];
+      }
+    };
+    append(params_.cast.x, 2 * h, u);
+    append(params_.g, h, g);
   }
 
   __device__ __forceinline__ void keep_sums() {

@@ -16,10 +16,34 @@ __device__ __forceinline__ float fp8_element(const unsigned* words, int index, F
   }
 }
 
+/// `scale_of` takes a vector and a place in it.
+template <class Tile, class ScaleOf>
+__device__ __forceinline__ void widen_tile(const Tile& tile, const DequantizeParams& params, Format format,
+                                           ScaleOf scale_of) {
+  constexpr int kVector = Tile::kVector;
+  __shared__ typename Tile::template Stage<4> stage;
+  Words<kVector / 4> data[Tile::kThreadRows];
+  tile.load(params.from.data, data);
+
+#pragma unroll
+  for (int i = 0; i < Tile::kThreadRows; ++i) {
+    float values[kVector];
+#pragma unroll
+    for (int column = 0; column < kVector; ++column) {
+      values[column] = fp8_element(data[i].word, column, format) * scale_of(i, column);
+    }
+    Words<4> wide;
+#pragma unroll
+    for (int word = 0; word < 4; ++word) wide.word[word] = packed::pack<Tile::kWide>(values + word * kVector / 4);
+    tile.store(params.y, stage, i, wide);
+  }
+  if constexpr (Tile::kStaged) __syncthreads();
+  tile.flush(params.y, stage);
+}
+
 template <class Tile>
 __device__ __forceinline__ void dequantize_tile(const DequantizeParams& params, Options options) {
   constexpr int kVector = Tile::kVector;
-  __shared__ typename Tile::template Stage<4> stage;
   const Tile tile(params.matrices, params.groups, options.grouped);
 
   // A thread's rows are all in one colwise block, and its columns in one rowwise block.
@@ -39,24 +63,24 @@ __device__ __forceinline__ void dequantize_tile(const DequantizeParams& params, 
       column_codes[i] = code_at(tile.left + i, tile.top / kBlock);
     }
   }
-  Words<kVector / 4> data[Tile::kThreadRows];
-  tile.load(params.from.data, data);
+  widen_tile(tile, params, options.format, [&](int i, int column) {
+    return options.colwise ? scale_value(column_codes[column]) : scale_value(row_codes[i]);
+  });
+}
 
+template <class Tile>
+__device__ __forceinline__ void dequantize_blockwise_tile(const DequantizeParams& params, Options options) {
+  const Tile tile(params.matrices);
+  const ScaleGrid grid = params.from.grid;
+  const float* column = reinterpret_cast<const float*>(params.from.scales) + tile.matrix * grid.lines * grid.blocks +
+                        ((tile.first_column + tile.left) >> 7);
+  float scales[Tile::kThreadRows] = {};
 #pragma unroll
   for (int i = 0; i < Tile::kThreadRows; ++i) {
-    float values[kVector];
-#pragma unroll
-    for (int column = 0; column < kVector; ++column) {
-      const float scale = options.colwise ? scale_value(column_codes[column]) : scale_value(row_codes[i]);
-      values[column] = fp8_element(data[i].word, column, options.format) * scale;
-    }
-    Words<4> wide;
-#pragma unroll
-    for (int word = 0; word < 4; ++word) wide.word[word] = packed::pack<Tile::kWide>(values + word * kVector / 4);
-    tile.store(params.y, stage, i, wide);
+    const Index line = (tile.first_row + tile.row(i)) >> (options.block_2d ? 7 : 0);
+    if (tile.holds(i)) scales[i] = __ldg(column + line * grid.blocks);
   }
-  if constexpr (Tile::kStaged) __syncthreads();
-  tile.flush(params.y, stage);
+  widen_tile(tile, params, Format::kE4m3, [&](int i, int) { return scales[i]; });
 }
 
 }  // namespace cubind::mxfp8

@@ -12,7 +12,8 @@ __global__ void __launch_bounds__(Tile::kThreads, generated::Config::resident_bl
     quantize_activation(const __grid_constant__ FusedParams params) {
   using Prologue = ActivationPrologue<Tile, kForm, kHalves>;
   __shared__ typename Prologue::Smem prologue_smem;
-  __shared__ typename Quantizer<Tile>::Smem smem[kHalves];
+  constexpr int kSmems = TunedQuantizer<Tile>::kReusesSmem ? 1 : kHalves;
+  __shared__ typename TunedQuantizer<Tile>::Smem smem[kSmems];
   Options options = tuned_options();
   const Tile tile(params.cast.matrices, params.cast.groups, options.grouped);
   Prologue prologue(params, tile, prologue_smem);
@@ -21,7 +22,7 @@ __global__ void __launch_bounds__(Tile::kThreads, generated::Config::resident_bl
 #pragma unroll
   for (int half = 0; half < kHalves; ++half) {
     const Tile place = kHalves == 2 ? tile.in_half(half) : tile;
-    const Quantizer<Tile> quantizer(place, smem[half], options);
+    const TunedQuantizer<Tile> quantizer(place, smem[half % kSmems]);
     quantizer.cast(results[half], params.cast.rows, params.cast.columns,
                    [&](const Words<4>& vector) { prologue.visit(vector); });
     prologue.end_visits();
@@ -36,7 +37,7 @@ __global__ void __launch_bounds__(Tile::kThreads, generated::Config::resident_bl
   constexpr bool kReadTwice = generated::Options::colwise || generated::Options::block_2d;
   using Prologue = NormPrologue<Tile, kForm, kCluster, kReadTwice, packed::Type{generated::Config::gamma},
                                 packed::Type{generated::Config::beta}>;
-  using Fp32Quantizer = Quantizer<Tile, packed::Type::kFp32>;
+  using Fp32Quantizer = TunedQuantizer<Tile, packed::Type::kFp32>;
   __shared__ typename Prologue::Smem prologue_smem;
   __shared__ typename Fp32Quantizer::Smem smem[Tile::kTiles];
   Options options = tuned_options();
@@ -44,13 +45,13 @@ __global__ void __launch_bounds__(Tile::kThreads, generated::Config::resident_bl
   Prologue normalized(params, tile, prologue_smem);
 #pragma unroll 1
   for (int number = 0; number < Tile::kTiles; ++number) {
-    Fp32Quantizer(tile.to_right(number), smem[number], options).cast(normalized, params.cast.rows, params.cast.columns);
+    Fp32Quantizer(tile.to_right(number), smem[number]).cast(normalized, params.cast.rows, params.cast.columns);
     // Also after the last tile, or the weights of each would stay in registers through its cast.
     if (Tile::kTiles > 1) normalized.move_to((number + 1) % Tile::kTiles);
   }
 #pragma unroll
   for (int number = 0; number < Tile::kTiles; ++number) {
-    Fp32Quantizer(tile.to_right(number), smem[number], options).finish(params.cast.rows, params.cast.columns);
+    Fp32Quantizer(tile.to_right(number), smem[number]).finish(params.cast.rows, params.cast.columns);
   }
 }
 

@@ -135,7 +135,7 @@ class NormPrologue {
 
   /// The tiles lie in shared memory as in the matrix. This is the place of a thread's vector, counted from its first.
   __device__ __forceinline__ static int slot(int number, int vector) {
-    return vector * Tile::kLanesDown * kRowSlots + number * (Tile::kColumns / kVector);
+    return vector * Tile::kRowStep * kRowSlots + number * (Tile::kColumns / kVector);
   }
   __device__ __forceinline__ static Words<4>* all_slots() {
     // Off a multiple of 128 bytes, cp.async asks L2 for each sector on its own.

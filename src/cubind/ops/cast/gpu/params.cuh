@@ -22,15 +22,26 @@ struct Tiling {
   int width = 0;
   bool full = false;  ///< With a width: whole tiles divide m too, and no scales are padding.
   int tiles = 1;      ///< Those that a thread block of a norm takes, side by side.
+  /// The tile is a 2D block of blockwise fp8. A thread's rows are then adjacent, as its transposed bytes must be.
+  bool square = false;
+  bool transposed_aligned = false;  ///< Every row of the transposed data starts and ends at a multiple of 16 bytes.
+  int band = 1;                     ///< Thread blocks go down this many strips of tiles before they move right.
 };
 
 /// Serves any shape, alignment and options.
 inline constexpr Tiling kPortableTiling = {};
 
+/// The same for blockwise fp8.
+template <packed::Type kWide>
+inline constexpr Tiling kPortableSquare = {.lanes_across = kWide == packed::Type::kFp32 ? 32 : 16,
+                                           .warps_across = 1,
+                                           .warps_down = kWide == packed::Type::kFp32 ? 16 : 8,
+                                           .square = true};
+
 /// In a thread block of the kernels in reductions.cuh.
 inline constexpr int kReductionThreads = 512;
 
-/// Up to 32 rows of one group.
+/// Up to a block of rows of one group.
 struct alignas(8) Strip {
   unsigned first_row;
   int rows;
@@ -41,6 +52,7 @@ struct Groups {
   const Strip* strips;  ///< [batch, strips], or null.
   int count;
   bool are_int64;
+  bool are_blockwise;  ///< A strip has 128 rows, and not 32.
 };
 
 struct Matrices {

@@ -24,6 +24,14 @@ KernelOptions<Options> kernel_options(const Options& options) {
       .set<&Options::grouped>(options.grouped);
 }
 
+KernelOptions<Blockwise> kernel_blockwise(const Problem& problem) {
+  const Blockwise blockwise = problem.blockwise.value_or(Blockwise{});
+  return KernelOptions<Blockwise>("Blockwise")
+      .set<&Blockwise::rounding>(blockwise.rounding)
+      .set<&Blockwise::shows_infinity>(blockwise.shows_infinity)
+      .set<&Blockwise::block_major>(blockwise.block_major);
+}
+
 KernelOptions<Form> kernel_form(const Form& form) {
   return KernelOptions<Form>("Form")
       .set<&Form::activation>(form.activation)
@@ -45,6 +53,7 @@ Fields<Groups> groups_of(const Plan& plan, const Problem& problem) {
   const Buffer* sizes = plan.find("group_sizes");
   Fields<Groups> to;
   to.set(to->sizes, sizes).set(to->strips, plan.find("strips")).set(to->count, problem.groups);
+  to.set(to->are_blockwise, problem.blockwise.has_value());
   return to.set(to->are_int64, sizes != nullptr && sizes->dtype == DType::kInt64);
 }
 
@@ -156,6 +165,7 @@ void require_vectors(Plan& plan, const Problem& problem, const Tiling& tiling) {
     if (!tiling.aligned || buffer == nullptr) continue;
     plan.require_aligned(*buffer, vector_length(problem) * item_bytes(buffer->dtype));
   }
+  if (tiling.transposed_aligned) plan.require_aligned(plan.buffer(kColumns.data), 16);
   for (const char* name : {kRows.scales, kColumns.scales}) {
     if (const Buffer* buffer = plan.find(name); tiling.width > 0 && buffer != nullptr) plan.require_aligned(*buffer, 4);
   }
@@ -169,7 +179,9 @@ Binary tuned_cast(Cast cast, const CastTiling& chosen, const Problem& problem, c
   tiles.set("warps_across", tiling.warps_across).set("warps_down", tiling.warps_down).set("tiles", tiling.tiles);
   tiles.set("aligned", tiling.aligned).set("width", tiling.width).set("full", tiling.full).set("staged", tiling.staged);
   tiles.set("load_hint", tiling.load_hint).set("store_hint", tiling.store_hint).set("prefetches", tiling.prefetches);
+  tiles.set("square", tiling.square).set("transposed_aligned", tiling.transposed_aligned).set("band", tiling.band);
   Constants config("Config");
+  config.set("blockwise", problem.blockwise.has_value());
   config.set("wide", packed_type(problem.wide));
   config.set("gamma", type_of(plan.find("gamma"))).set("beta", type_of(plan.find("beta")));
   config.set("halves", chosen.halves).set("cluster", chosen.cluster).set("resident_blocks", chosen.resident_blocks);
@@ -178,7 +190,7 @@ Binary tuned_cast(Cast cast, const CastTiling& chosen, const Problem& problem, c
   return tuned_binary(
       concat("cubind/ops/cast/gpu/", is_fused ? "fused" : "tuned", ".cuh"),
       concat("cubind::mxfp8::", is_fused ? fused_kernel : kernel_name(cast), "<>"), gpu.arch,
-      {config, tiles, kernel_options(problem.options).constants(), kernel_form(problem.form).constants()});
+      {config, tiles, kernel_options(problem.options).constants(), kernel_blockwise(problem).constants(), kernel_form(problem.form).constants()});
 }
 
 void launch_tuned(Cast cast, const CastTiling& chosen, const Problem& problem, const DeviceInfo& gpu, Plan& plan) {
@@ -220,11 +232,12 @@ void plan_portable_prologue(Cast cast, const Problem& problem, const DeviceInfo&
   const Buffer& values =
       plan.add_scratch("values", {problem.shape, problem.is_norm() ? DType::kFloat32 : problem.wide});
   Problem tiled = problem;
-  tiled.wide = DType::kFloat32;  // Its tiles have a column for each thread.
+  tiled.wide = DType::kFloat32;  // Its tiles have a column for each thread, and 32 rows.
+  tiled.blockwise.reset();
   const Grid grid(cast, tiled, kPortableTiling);
   plan.launch(grid.launch(problem, kernels(concat("prologue_", problem.wide)),
-                          {fused_params(plan, problem, grid), kernel_form(form).fields(), values}));
-  if (form.dbias) sum_dbias(plan, problem, grid, kernels);
+                          {fused_params(plan, tiled, grid), kernel_form(form).fields(), values}));
+  if (form.dbias) sum_dbias(plan, tiled, grid, kernels);
 }
 
 void plan_portable(Cast cast, const Call& call, const DeviceInfo& gpu, Plan& plan) {
@@ -235,10 +248,15 @@ void plan_portable(Cast cast, const Call& call, const DeviceInfo& gpu, Plan& pla
     x = "values";
     problem.wide = plan.buffer(x).dtype;
   }
-  const Binary binary = portable_binary("cast/gpu", concat(kernel_name(cast), "_", problem.wide), gpu.arch);
-  const Grid grid(cast, problem, kPortableTiling);
-  plan.launch(grid.launch(problem, binary,
-                          {cast_params(cast, plan, problem, grid, x), kernel_options(problem.options).fields()}));
+  const Binary binary = portable_binary(problem.blockwise ? "cast/gpu/blockwise" : "cast/gpu",
+                                        concat(kernel_name(cast), "_", problem.wide), gpu.arch);
+  const bool is_square = problem.blockwise && cast != Cast::kDequantize;
+  const Tiling square =
+      problem.wide == DType::kFloat32 ? kPortableSquare<packed::Type::kFp32> : kPortableSquare<packed::Type::kBf16>;
+  const Grid grid(cast, problem, is_square ? square : kPortableTiling);
+  std::vector<Argument> args = {cast_params(cast, plan, problem, grid, x), kernel_options(problem.options).fields()};
+  if (is_square) args.emplace_back(kernel_blockwise(problem).fields());
+  plan.launch(grid.launch(problem, binary, std::move(args)));
 }
 
 auto needs_sm(int lowest) {

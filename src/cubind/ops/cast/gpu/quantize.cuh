@@ -1,9 +1,7 @@
 // The quantize kernel: load a tile, find its scales, store. Options fold away where they are constants.
 #pragma once
 
-#include "cubind/device/reduce_scatter.cuh"
-#include "cubind/formats/fp8.cuh"
-#include "cubind/ops/cast/gpu/tile.cuh"
+#include "cubind/ops/cast/gpu/maxima.cuh"
 
 namespace cubind::mxfp8 {
 
@@ -39,9 +37,13 @@ class Quantizer {
   static constexpr int kWords = kVector / 4;
   /// Only then can it quantize colwise or in 2D.
   static constexpr bool kHoldsColumns = Tile::kWarpRows == kBlock;
-  static constexpr int kInputWords = kVector / packed::kPerWord<kType>;
+  using Largest = Maxima<Tile, kType>;
+  static constexpr int kInputWords = Largest::kInputWords;
   using Vector = Words<kInputWords>;
   using Vectors = Vector[kThreadRows];
+
+  /// The two halves of a gated gradient each need their own Smem.
+  static constexpr bool kReusesSmem = false;
 
   /// Scales gather here, so that neighbours in global memory are written together.
   struct Smem {
@@ -66,7 +68,7 @@ class Quantizer {
   __device__ __forceinline__ void cast(Source& x, const Quantized& rows, const Quantized& columns, Visit visit) const {
     Vector column_maxima = {};
     Scale of_tile;
-    if (kHoldsColumns && (options_.colwise || options_.block_2d)) column_maxima = largest_down(x);
+    if (kHoldsColumns && (options_.colwise || options_.block_2d)) column_maxima = Largest::largest_down(x);
     if (options_.block_2d) of_tile = Scale(largest_of_block(column_maxima), options_);
     const bool colwise = kHoldsColumns && options_.colwise;
     float column_factors[kVector];
@@ -84,8 +86,9 @@ class Quantizer {
         visit(batch[i]);
         const auto of_column = [&](int at) { return column_factors[at]; };
         const auto of_row = [&](int) { return row_factors[i]; };
-        if (colwise) tile_.store(columns.data, smem_.column_data, first + i, encoded(batch[i], of_column));
-        if (options_.rowwise) tile_.store(rows.data, smem_.row_data, first + i, encoded(batch[i], of_row));
+        const auto bytes = [&](auto factor) { return encoded<kType>(batch[i], options_.format, factor); };
+        if (colwise) tile_.store(columns.data, smem_.column_data, first + i, bytes(of_column));
+        if (options_.rowwise) tile_.store(rows.data, smem_.row_data, first + i, bytes(of_row));
       }
     }
   }
@@ -117,71 +120,8 @@ class Quantizer {
   /// The vectors whose rowwise scales are found together, one in each of those lanes.
   static constexpr int kBatch = kBlockLanes < kThreadRows ? kBlockLanes : kThreadRows;
 
-  __device__ __forceinline__ static unsigned merge(unsigned left, unsigned right) {
-    return packed::larger_magnitude<kType>(left, right);
-  }
-
-  /// Over the lanes whose numbers differ in the bits from `first` up to below `end`.
-  __device__ __forceinline__ static unsigned merge_lanes(unsigned word, int first, int end) {
-#pragma unroll
-    for (int bit = first; bit < end; bit *= 2) word = merge(word, __shfl_xor_sync(~0U, word, bit));
-    return word;
-  }
-
-  __device__ __forceinline__ static unsigned merge_words(const Vector& vector) {
-    unsigned word = vector.word[0];
-#pragma unroll
-    for (int i = 1; i < kInputWords; ++i) word = merge(word, vector.word[i]);
-    return word;
-  }
-
-  __device__ __forceinline__ static float largest_in(unsigned word) {
-    if constexpr (kType != packed::Type::kFp32) word = merge(word, __byte_perm(word, 0, 0x1032));
-    return fabsf(packed::element<kType>(&word, 0));
-  }
-
-  /// A source that computes its vectors is told that it will be asked for each once more.
-  __device__ __forceinline__ static Vector preview(Vectors& x, int vector) { return x[vector]; }
-  template <class Source>
-  __device__ __forceinline__ static Vector preview(Source& x, int vector) {
-    return x.preview(vector);
-  }
-
-  /// The largest magnitude that this thread has of each column, with any sign.
-  template <class Source>
-  __device__ __forceinline__ static Vector largest_down(Source& x) {
-    Vector maxima = preview(x, 0);
-#pragma unroll
-    for (int i = 1; i < kThreadRows; ++i) {
-      const Vector vector = preview(x, i);
-#pragma unroll
-      for (int word = 0; word < kInputWords; ++word) maxima.word[word] = merge(maxima.word[word], vector.word[word]);
-    }
-    return maxima;
-  }
-
   __device__ __forceinline__ static float largest_of_block(const Vector& column_maxima) {
-    return largest_in(merge_lanes(merge_lanes(merge_words(column_maxima), 1, kBlockLanes), Tile::kLanesAcross, 32));
-  }
-
-  /// `factor` takes a place in the vector.
-  template <class Factor>
-  __device__ __forceinline__ Words<kWords> encoded(const Vector& vector, Factor factor) const {
-    Words<kWords> bytes = {};
-#pragma unroll
-    for (int word = 0; word < kWords; ++word) {
-      float scaled[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        scaled[i] = packed::element<kType>(vector.word, 4 * word + i) * factor(4 * word + i);
-        if constexpr (!fp8::kHasInstructions) bytes.word[word] |= unsigned(encode(scaled[i], options_.format)) << 8 * i;
-      }
-      if constexpr (fp8::kHasInstructions) {
-        bytes.word[word] = options_.format != Format::kE4m3 ? fp8::from_floats<Format::kE5m2>(scaled)
-                                                            : fp8::from_floats<Format::kE4m3>(scaled);
-      }
-    }
-    return bytes;
+    return Largest::largest_in(Largest::merge_lanes(Largest::merge_lanes(Largest::merge_words(column_maxima), 1, kBlockLanes), Tile::kLanesAcross, 32));
   }
 
   /// Keeps the scale of each vector's rowwise block, and gives its inverse.
@@ -190,9 +130,9 @@ class Quantizer {
     using Rows = device::ReduceScatter<1, kBlockLanes, kBatch>;
     unsigned maxima[kBatch];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) maxima[i] = merge_words(batch[i]);
-    if (!options_.block_2d) Rows::reduce(maxima, merge);
-    const Scale scale = options_.block_2d ? of_tile : Scale(largest_in(maxima[0]), options_);
+    for (int i = 0; i < kBatch; ++i) maxima[i] = Largest::merge_words(batch[i]);
+    if (!options_.block_2d) Rows::reduce(maxima, Largest::merge);
+    const Scale scale = options_.block_2d ? of_tile : Scale(Largest::largest_in(maxima[0]), options_);
     if (Rows::is_owner())
       smem_.row_codes[tile_.row(first + Rows::first())][unsigned(tile_.left) / kBlock] = scale.code();
     const float own[] = {scale.inverse()};
@@ -203,7 +143,7 @@ class Quantizer {
   /// The same for each of the thread's columns.
   __device__ __forceinline__ void scale_columns(Vector maxima, Scale of_tile, float (&factors)[kVector]) const {
     using Columns = device::ReduceScatter<Tile::kLanesAcross, 32, kVector>;
-    if (!options_.block_2d) device::ReduceScatter<Tile::kLanesAcross, 32, kInputWords>::reduce(maxima.word, merge);
+    if (!options_.block_2d) device::ReduceScatter<Tile::kLanesAcross, 32, kInputWords>::reduce(maxima.word, Largest::merge);
     float own[Columns::kEach];
 #pragma unroll
     for (int i = 0; i < Columns::kEach; ++i) {

@@ -20,7 +20,7 @@ extern "C" __global__ void __launch_bounds__(kReductionThreads) sum_dbias(const 
     const int wanted = result % params.groups.count;
     const Group group = find_group(params.groups, matrix, params.m, [&](int at, unsigned) { return at == wanted; });
     first = matrix * params.strips + group.first_block;
-    strips = (group.rows + kBlock - 1) / kBlock;
+    strips = strip_count(params.groups, group.rows);
   }
   if (column >= params.n) strips = 0;
   const int warp = threadIdx.x / 32;
@@ -48,6 +48,7 @@ extern "C" __global__ void __launch_bounds__(kReductionThreads) sum_dbias(const 
 extern "C" __global__ void __launch_bounds__(kReductionThreads)
     list_strips(const __grid_constant__ StripsParams params) {
   Strip* list = params.list + blockIdx.x * params.strips;
+  const int height = strip_rows(params.groups);
   Index earlier_rows = 0;
   unsigned earlier_strips = 0;
   for (int first = 0; first <= params.groups.count; first += kReductionThreads) {
@@ -55,15 +56,44 @@ extern "C" __global__ void __launch_bounds__(kReductionThreads)
     const device::Scan<Index> rows = device::scan_block(size);
     const unsigned start = min(earlier_rows + rows.before, params.m);
     const unsigned end = min(start + size, params.m);
-    const device::Scan<unsigned> strips = device::scan_block((end - start + kBlock - 1) / kBlock);
+    const device::Scan<unsigned> strips = device::scan_block(strip_count(params.groups, end - start));
     Strip* to = list + earlier_strips + strips.before;
-    for (unsigned row = start; row < end; row += kBlock) *to++ = {row, min(static_cast<int>(end - row), kBlock)};
+    for (unsigned row = start; row < end; row += height) *to++ = {row, min(static_cast<int>(end - row), height)};
     earlier_rows += rows.total;
     earlier_strips += strips.total;
   }
   for (unsigned extra = threadIdx.x; earlier_strips + extra < params.strips; extra += kReductionThreads) {
-    list[earlier_strips + extra] = {static_cast<unsigned>(params.m) + extra * kBlock, 0};
+    list[earlier_strips + extra] = {static_cast<unsigned>(params.m) + extra * height, 0};
   }
+}
+
+/// This lane's part of the sum of x - center, or of its square. It reads aligned vectors, and what is left one by one.
+template <packed::Type kType>
+__device__ __forceinline__ float sum_row(const StatsParams& params, Index row, float center, bool squared) {
+  constexpr int kVector = 4 * packed::kPerWord<kType>;
+  constexpr int kBatch = 4;
+  const Byte* start = params.x.data + row * params.n * (16 / kVector);
+  const Index head = min(Index{(-vector_io::misalignment(start, 16) & 15) / (16 / kVector)}, params.n);
+  const Index vectors = (params.n - head) / kVector;
+  const int lane = device::lane_index();
+  float sum = 0;
+  const auto add = [&](float value) { sum += (value - center) * (squared ? value - center : 1.0F); };
+#pragma unroll 1
+  for (Index first = lane; first < vectors; first += 32 * kBatch) {
+    Words<4> batch[kBatch] = {};
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (first + 32 * i < vectors) batch[i] = vector_io::load<4>(start + head * (16 / kVector) + 16 * (first + 32 * i));
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (first + 32 * i >= vectors) break;
+#pragma unroll
+      for (int at = 0; at < kVector; ++at) add(packed::element<kType>(batch[i].word, at));
+    }
+  }
+  if (const Index at = lane < head ? lane : lane + vectors * kVector; at < params.n) add(load_element<kType>(start, at));
+  return sum;
 }
 
 /// A warp takes a row. LayerNorm reads it again, from the cache, for the squares about the mean.
@@ -71,19 +101,9 @@ extern "C" __global__ void __launch_bounds__(kReductionThreads) row_stats(const 
   const Index row = Index{blockIdx.x} * (kReductionThreads / 32) + threadIdx.x / 32;
   if (row >= params.rows) return;
   const auto mean_of = [&](float center, bool squared) {
-    constexpr int kRun = 8;
-    float sum = 0;
-#pragma unroll 1
-    for (Index column = kRun * device::lane_index(); column < params.n; column += kRun * 32) {
-      const int count = min(params.n - column, Index{kRun});
-      float values[kRun];
-      load_elements(params.x, row * params.n + column, count, values);
-#pragma unroll
-      for (int i = 0; i < kRun; ++i) {
-        const float offset = i < count ? values[i] - center : 0.0F;
-        sum += offset * (squared ? offset : 1.0F);
-      }
-    }
+    const auto sum = params.x.type == packed::Type::kBf16   ? sum_row<packed::Type::kBf16>(params, row, center, squared)
+                     : params.x.type == packed::Type::kFp16 ? sum_row<packed::Type::kFp16>(params, row, center, squared)
+                                                            : sum_row<packed::Type::kFp32>(params, row, center, squared);
     return device::sum_of_lanes<32>(sum) / static_cast<float>(params.n);
   };
   const float mean = params.mean == nullptr ? 0.0F : mean_of(0, false);

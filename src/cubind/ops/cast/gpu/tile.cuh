@@ -18,6 +18,8 @@ struct Tile {
   static constexpr int kThreadRows = kTiling.thread_rows;
   static constexpr int kLanesAcross = kTiling.lanes_across;
   static constexpr int kLanesDown = 32 / kLanesAcross;
+  static constexpr bool kSquare = kTiling.square;
+  static constexpr int kRowStep = kSquare ? 1 : kLanesDown;  ///< From one of a thread's vectors to the next.
   static constexpr int kWarpRows = kLanesDown * kThreadRows;
   static constexpr int kRows = kWarpRows * kTiling.warps_down;
   static constexpr int kColumns = kVector * kLanesAcross * kTiling.warps_across;
@@ -25,7 +27,9 @@ struct Tile {
   static constexpr int kTiles = kTiling.tiles;
   static constexpr int kBlockColumns = kTiles * kColumns;  ///< Of all the thread block's tiles.
   static constexpr bool kAligned = kTiling.aligned;
+  static constexpr bool kTransposedAligned = kTiling.transposed_aligned;
   static constexpr bool kStaged = kTiling.staged;
+  static constexpr vector_io::StoreHint kStoreHint{kTiling.store_hint};
   static constexpr bool kWhole = kTiling.width > 0;
   static constexpr bool kFull = kTiling.full;
   static_assert(kTiling.aligned || kStaged, "only staged stores can write unaligned rows");
@@ -41,6 +45,7 @@ struct Tile {
   Index first_row;
   Index first_column;
   Index start;  ///< In elements.
+  Index m;
   Index n;
   Index size;
   int rows;  ///< Those inside the matrix: none, in a tile that only pads the scales.
@@ -48,37 +53,44 @@ struct Tile {
   int top;            ///< The row of this thread's first vector, in the tile.
   int left;           ///< And its first column.
   Index first_block;  ///< Its first row of colwise scales.
+  unsigned strip;     ///< Among those of the whole batch.
   /// The rows and columns whose scales it writes, if the padded matrix has them.
   int owned_rows = kRows;
   int owned_columns = kColumns;
   bool on_grid = true;  ///< Its corner is a multiple of its size.
 
   __device__ __forceinline__ explicit Tile(const Matrices& matrices)
-      : n(kWhole ? kTiling.width : matrices.n), size(matrices.size) {
+      : m(matrices.m), n(kWhole ? kTiling.width : matrices.n), size(matrices.size) {
     const unsigned across = kWhole ? kTiling.width / kBlockColumns : matrices.tiles_across.value;
-    const unsigned strip = kWhole ? blockIdx.x / across : matrices.tiles_across.quotient(blockIdx.x);
+    strip = kWhole ? blockIdx.x / across : matrices.tiles_across.quotient(blockIdx.x);
+    unsigned place = blockIdx.x - strip * across;
+    if (const unsigned first = strip / kTiling.band * kTiling.band;
+        kTiling.band > 1 && (first + kTiling.band) * across <= gridDim.x) {
+      strip = first + (blockIdx.x - first * across) % kTiling.band;
+      place = (blockIdx.x - first * across) / kTiling.band;
+    }
     const unsigned entry = matrices.tiles_down.quotient(strip);
     matrix = entry;
     first_row = Index{strip - entry * matrices.tiles_down.value} * kRows;
-    first_column = Index{blockIdx.x - strip * across} * kBlockColumns;
-    first_block = first_row >> 5;
+    first_column = Index{place} * kBlockColumns;
+    first_block = first_row >> (kSquare ? 7 : 5);
     start = (matrix * matrices.m + first_row) * n + first_column;
     rows = kFull ? kRows : within(matrices.m - first_row, kRows);
     columns = kWhole ? kColumns : within(n - first_column, kColumns);
     const unsigned warp = threadIdx.x / 32;
     const unsigned lane = threadIdx.x % 32;
     const unsigned warps_above = kTiling.warps_down > 1 ? warp / kTiling.warps_across : 0;
-    top = warps_above * kWarpRows + lane / kLanesAcross;
+    top = warps_above * kWarpRows + lane / kLanesAcross * (kSquare ? kThreadRows : 1);
     left = ((warp - warps_above * kTiling.warps_across) * kLanesAcross + lane % kLanesAcross) * kVector;
   }
 
-  /// With groups, a strip of tiles is 32 rows of one group.
+  /// With groups, a strip of tiles is a block of rows of one group.
   __device__ __forceinline__ Tile(const Matrices& matrices, const Groups& groups, bool grouped) : Tile(matrices) {
-    if (kRows != kBlock || !grouped) return;
-    const Strip strip = find_strip(groups, matrix, matrices.m, matrices.tiles_down.value, first_block);
-    first_row = strip.first_row;
+    if ((kRows != kBlock && !kSquare) || !grouped) return;
+    const Strip found = find_strip(groups, matrix, matrices.m, matrices.tiles_down.value, first_block);
+    first_row = found.first_row;
     start = (matrix * matrices.m + first_row) * n + first_column;
-    rows = strip.rows;
+    rows = found.rows;
     if (rows > 0) owned_rows = rows;
     on_grid = false;
   }
@@ -110,10 +122,10 @@ struct Tile {
   }
 
   __device__ __forceinline__ static int within(Index count, int limit) { return max(0LL, min(count, Index{limit})); }
-  __device__ __forceinline__ int row(int vector) const { return top + vector * kLanesDown; }
+  __device__ __forceinline__ int row(int vector) const { return top + vector * kRowStep; }
   __device__ __forceinline__ bool holds_columns() const { return kWhole || left < columns; }
   __device__ __forceinline__ bool holds(int vector) const {
-    return kFull || vector * kLanesDown < (holds_columns() ? rows - top : 0);
+    return kFull || vector * kRowStep < (holds_columns() ? rows - top : 0);
   }
 
   /// Where the scales of the tile's corner are.
@@ -141,7 +153,7 @@ struct Tile {
   __device__ __forceinline__ void load(const Byte* buffer, Words<kWords> (&vectors)[kThreadRows]) const {
     constexpr int kItemBytes = 4 * kWords / kVector;
     const Byte* from = first_vector(buffer, kItemBytes);
-    const Index step_bytes = n * (kLanesDown * kItemBytes);
+    const Index step_bytes = n * (kRowStep * kItemBytes);
     if constexpr (kTiling.aligned) {
 #pragma unroll
       for (int i = 0; i < kThreadRows; ++i, from += step_bytes) {
@@ -178,8 +190,8 @@ struct Tile {
       *reinterpret_cast<Words<kWords>*>(stage.bytes + (row(vector) * kColumns + left) * kItemBytes) = words;
       if (threadIdx.x == 0 && vector == 0) device::allow_garbage<16>(stage.bytes + sizeof(stage) - 16);
     } else {
-      Byte* to = first_vector(buffer, kItemBytes) + n * (vector * kLanesDown * kItemBytes);
-      if (holds(vector)) vector_io::store<vector_io::StoreHint{kTiling.store_hint}>(to, words);
+      Byte* to = first_vector(buffer, kItemBytes) + n * (vector * kRowStep * kItemBytes);
+      if (holds(vector)) vector_io::store<kStoreHint>(to, words);
     }
   }
 
@@ -187,7 +199,7 @@ struct Tile {
   __device__ __forceinline__ void flush(Byte* buffer, const Stage<kWords>& stage) const {
     constexpr int kItemBytes = 4 * kWords / kVector;
     if constexpr (kStaged) {
-      vector_io::store_rows<kThreads, kRows, kColumns * kItemBytes, vector_io::StoreHint{kTiling.store_hint}>(
+      vector_io::store_rows<kThreads, kRows, kColumns * kItemBytes, kStoreHint>(
           stage.bytes, buffer + start * kItemBytes, n * kItemBytes, rows, columns * kItemBytes);
     }
   }

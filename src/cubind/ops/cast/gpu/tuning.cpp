@@ -105,11 +105,27 @@ Tiling default_tiling(Cast cast, const Problem& problem) {
           .store_hint = !whole_sectors && problem.options.rowwise && problem.options.colwise ? 1 : 0};
 }
 
-Tiling tuned_tiling(Cast cast, const Call& call, const Problem& problem) {
+/// A thread block takes a 2D block of blockwise fp8, whatever the knobs say.
+void make_square(Tiling& tiling, const Call& call, const Problem& problem) {
+  constexpr int kSide = cubind::fp8::kBlock;
+  tiling.square = true;
+  tiling.lanes_across = kSide / vector_length(problem);
+  const bool may_be_short = tiling.lanes_across < 32;
+  tiling.thread_rows = may_be_short && call.knob("thread_rows", 8) <= 4 ? 4 : 8;
+  tiling.warps_across = 1;
+  tiling.warps_down = kSide * tiling.lanes_across / 32 / tiling.thread_rows;
+  tiling.transposed_aligned = problem.options.colwise && (problem.transposed_length() % 16 == 0).surely();
+  tiling.band = static_cast<int>(call.knob("band", 1));
+  // Its rows are short, so stores that end inside a sector gain nothing from a stage.
+  tiling.staged = !tiling.aligned || call.knob("staged", 0) == 1;
+}
+
+Tiling tuned_tiling(Cast cast, const Call& call, const Problem& problem, int halves) {
   const auto knob = [&](std::string_view name, int otherwise) { return static_cast<int>(call.knob(name, otherwise)); };
   Tiling usual = default_tiling(cast, problem);
   if (problem.has_prologue()) usual = with_prologue(usual, cast, problem);
-  const bool aligned = (problem.n % vector_length(problem) == 0).surely();
+  const bool holds_both_halves = problem.form.gated && problem.form.backward && halves == 1;
+  const bool aligned = (problem.n % (vector_length(problem) * (holds_both_halves ? 2 : 1)) == 0).surely();
   Tiling tiling{.lanes_across = knob("lanes_across", usual.lanes_across),
                 .thread_rows = knob("thread_rows", usual.thread_rows),
                 .warps_across = knob("warps_across", usual.warps_across),
@@ -119,10 +135,17 @@ Tiling tuned_tiling(Cast cast, const Call& call, const Problem& problem) {
                 .load_hint = aligned ? knob("load_hint", usual.load_hint) : 0,
                 .store_hint = knob("store_hint", usual.store_hint)};
 
+  if (problem.blockwise && needs_whole_columns(cast, problem)) {
+    make_square(tiling, call, problem);
+    return tiling;
+  }
+  const int fewest_lanes = std::max(8, problem.block() / vector_length(problem));
+  tiling.lanes_across = std::max(tiling.lanes_across, fewest_lanes);
+
   // Threads that a narrow matrix would leave idle take more rows instead.
   const auto half_is_idle = [&] { return (problem.n <= tile_columns(tiling, problem) / 2).surely(); };
   for (; tiling.warps_across > 1 && half_is_idle(); tiling.warps_across /= 2) tiling.warps_down *= 2;
-  while (tiling.lanes_across > 8 && half_is_idle()) tiling.lanes_across /= 2;
+  while (tiling.lanes_across > fewest_lanes && half_is_idle()) tiling.lanes_across /= 2;
 
   if (needs_whole_columns(cast, problem)) {
     // A warp holds 32 rows in its registers.
@@ -173,7 +196,7 @@ int registers_needed(const CastTiling& chosen, Cast cast, const Problem& problem
 
 }  // namespace
 
-std::vector<Knob> cast_knobs(Cast cast) {
+std::vector<Knob> cast_knobs(Cast cast, bool is_blockwise) {
   std::vector<Knob> knobs = {{"lanes_across", {8, 16, 32}},
                              {"thread_rows", {1, 2, 4, 8}},
                              {"warps_across", {1, 2, 4, 8, 16}},
@@ -182,6 +205,7 @@ std::vector<Knob> cast_knobs(Cast cast) {
                              {"load_hint", {0, 1, 2, 3}},
                              {"store_hint", {0, 1}}};
   if (cast != Cast::kDequantize) knobs.push_back({"prefetch_mb", {0, 2, 4, 8}});
+  if (cast != Cast::kDequantize && is_blockwise) knobs.push_back({"band", {1, 4, 8, 16, 32}});
   if (cast == Cast::kNorm) {
     knobs.push_back({"cluster", {0, 1, 2, 4, 8, 16}});
     // Its tile is in shared memory, which has room for more.
@@ -192,17 +216,17 @@ std::vector<Knob> cast_knobs(Cast cast) {
 
 CastTiling cast_tiling(Cast cast, const Call& call, const Problem& problem, const DeviceInfo& gpu, int cluster_limit) {
   const Form& form = problem.form;
-  const bool paired = form.gated && form.backward && (problem.n % (2 * kBlock) == 0).surely();
+  const bool paired = form.gated && form.backward && (problem.n % (2 * problem.block()) == 0).surely();
   Problem tiled = problem;
   if (paired) tiled.n = problem.n / 2;
-  CastTiling chosen = {.tiling = tuned_tiling(cast, call, tiled), .halves = paired ? 2 : 1};
+  CastTiling chosen = {.tiling = tuned_tiling(cast, call, tiled, paired ? 2 : 1), .halves = paired ? 2 : 1};
   Tiling& tiling = chosen.tiling;
   // Two stages would not fit, and rows of whole blocks gain nothing from them.
   if (paired) tiling.staged = false;
   if (problem.is_norm()) {
     // Without clusters, one thread block must have room for its rows.
     if (gpu.arch.sm < 90 && !needs_whole_columns(cast, problem)) tiling.thread_rows = std::min(tiling.thread_rows, 4);
-    chosen.cluster = span_rows(tiling, call, problem, gpu, cluster_limit);
+    if (!tiling.square) chosen.cluster = span_rows(tiling, call, problem, gpu, cluster_limit);
     chosen.smem_bytes = tile_bytes(tiling);
   }
 
