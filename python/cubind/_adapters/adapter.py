@@ -30,10 +30,20 @@ class Adapter:
         return [spec_of(array) for array in arrays]
 
     def with_gradient(
-        self, function: Callable[..., Any], forward: Callable[..., Any], backward: Callable[..., Any]
+        self,
+        function: Callable[..., Any],
+        forward: Callable[..., Any],
+        backward: Callable[..., Any],
+        selective: bool = False,
     ) -> Callable[..., Any]:
-        """`function` of arrays, with a gradient in the convention of `jax.custom_vjp`."""
+        """`function` of arrays, with a gradient in the convention of `jax.custom_vjp`.
+
+        If `selective`, `backward` has a third argument, which says of each array whether its gradient is needed.
+        """
         return function
+
+    def without_gradient(self, array: Array) -> Array:
+        return array
 
     def repeater(
         self, launcher: Any, output_count: int, saved: Sequence[int], backward: Callable[..., Any]
@@ -67,6 +77,14 @@ class Adapter:
     def constant_beside(self, array: Array, model: Array) -> Array:
         """A NumPy array that nothing will write to, ready for calls on the device of `model`. Any other is kept."""
         return array
+
+    def filled_beside(self, shape: Sequence[Any], value: int, model: Array) -> Array:
+        """int32, ready for calls on the device of `model`."""
+        return self.xp.full(shape, value, "int32")
+
+    def to_seed(self, seed: Any, model: Array) -> Any:
+        """An integer scalar, if `seed` is how this framework's users ask for random numbers. Any other is kept."""
+        return seed
 
     def cast(self, array: Array, dtype: Any) -> Array:
         """`dtype` is the framework's, or a name."""

@@ -22,11 +22,24 @@ def entry(function: Function) -> Function:
 
     A library op's call is repeated for any sizes, unless the function calls `watching.note_sizes_read`.
     """
+    return _entry(function, dict, ())
+
+
+def entry_with(prepare: Callable[..., dict[str, Any]], *keywords: str) -> Callable[[Function], Function]:
+    """The same, but if a call has any of `keywords`, `prepare(args, kwargs)` first replaces its keyword arguments."""
+    return lambda function: _entry(function, prepare, keywords)
+
+
+def _entry(function: Function, prepare: Callable[..., dict[str, Any]], keywords: tuple[str, ...]) -> Function:
     repeats = _core.Repeats()
     handle = handles.register(function)
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
+        for keyword in keywords:
+            if keyword in kwargs:
+                kwargs = prepare(args, kwargs)
+                break
         if handles.is_compiling():
             return handles.call_opaquely(handle, args, kwargs)
         result = repeats.run(args, kwargs)

@@ -47,12 +47,16 @@ class LibraryOp:
         backend: str | None = None,
         config: Mapping[str, Any] | None = None,
         outputs: int = 1,
+        learned: tuple[str, ...] = (),
     ) -> Sequence[Array]:
-        """Gives the first `outputs` outputs, whose gradients come from the backward op that it declares."""
+        """Gives the first `outputs` outputs, whose gradients come from the backward op that it declares.
+
+        That op gives those of `learned` only on request, by their bits in its attribute `gradients`.
+        """
         arrays = given(operands)
         adapter = frameworks.adapter_for(self.name, arrays)
         call = self.invocation(tuple(arrays), attributes, backend, config)
-        return cast(Sequence[Array], _differentiable(adapter, call, outputs)(*arrays.values()))
+        return cast(Sequence[Array], _differentiable(adapter, call, outputs, learned)(*arrays.values()))
 
     def invocation(
         self,
@@ -81,19 +85,18 @@ def spelling(choice: Any, default: str = "") -> str:
 
 
 @functools.lru_cache(maxsize=256)
-def _differentiable(adapter: Adapter, call: _LibraryInvocation, output_count: int) -> Callable[..., Any]:
+def _backward_pass(
+    adapter: Adapter, call: _LibraryInvocation, output_count: int
+) -> tuple[list[int], Callable[..., tuple[Array | None, ...]]]:
+    """The places of the residuals among the inputs and outputs, and the rule."""
     names = call.operand_names
     name, taken, results, summed_axes = call.cpu_call([Spec((), "float32")] * len(names)).gradient(output_count)
     backward_call = dataclasses.replace(call, op=dataclasses.replace(call.op, name=name), operand_names=tuple(taken))
-    saved = [(*names, *results).index(name) for name in taken[:-output_count]]
+    saved = [(*names, *results).index(name) for name in taken if name in (*names, *results)]
+    cotangent_count = len(taken) - len(saved)
     sources = [list(summed_axes).index(name) if name in summed_axes else None for name in names]
     may_vary = "deterministic" in call.attributes
     repeats = _core.Repeats()
-
-    def forward(*operands: Array) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
-        outputs = _run(adapter, call, operands)
-        values = (*operands, *outputs)
-        return tuple(outputs[:output_count]), tuple(values[place] for place in saved)
 
     def run_backward(deterministic: bool, *operands: Array) -> list[Array]:
         invocation = backward_call
@@ -103,14 +106,42 @@ def _differentiable(adapter: Adapter, call: _LibraryInvocation, output_count: in
 
     def backward(residuals: tuple[Array, ...], cotangents: tuple[Array, ...]) -> tuple[Array | None, ...]:
         # The framework's setting may have changed since the forward pass.
-        arguments = (may_vary and adapter.wants_determinism(), *residuals, *cotangents)
+        arguments = (may_vary and adapter.wants_determinism(), *residuals, *cotangents[:cotangent_count])
         parts = repeats.run(arguments, {}) or call_and_remember(repeats, run_backward, arguments, {})
         if any(summed_axes.values()):
             pairs = zip(parts, summed_axes.values(), strict=True)
             parts = [adapter.xp.sum(part, axis=tuple(axes)) if axes else part for part, axes in pairs]
         return tuple([None if at is None else parts[at] for at in sources])
 
-    function = adapter.with_gradient(lambda *operands: forward(*operands)[0], forward, backward)
+    return saved, backward
+
+
+@functools.lru_cache(maxsize=256)
+def _differentiable(
+    adapter: Adapter, call: _LibraryInvocation, output_count: int, learned: tuple[str, ...]
+) -> Callable[..., Any]:
+    saved, plain_backward = _backward_pass(adapter, call, output_count)
+    places = {bit: call.operand_names.index(name) for bit, name in enumerate(learned) if name in call.operand_names}
+
+    def forward(*operands: Array) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
+        outputs = _run(adapter, call, operands)
+        values = (*operands, *outputs)
+        return tuple(outputs[:output_count]), tuple(values[place] for place in saved)
+
+    @functools.cache
+    def backward_for(bits: int) -> Callable[..., tuple[Array | None, ...]]:
+        asking = dataclasses.replace(call, attributes=call.attributes | {"gradients": bits})
+        return _backward_pass(adapter, asking, output_count)[1]
+
+    def backward(residuals: tuple[Array, ...], cotangents: tuple[Array, ...], needed: Sequence[bool] = ()) -> Any:
+        if not (wanted := places and {bit: place for bit, place in places.items() if needed[place]}):
+            return plain_backward(residuals, cotangents)
+        gradients = list(backward_for(sum(1 << bit for bit in wanted))(residuals, cotangents))
+        for place in wanted.values():
+            gradients[place] = adapter.cast(gradients[place], residuals[saved.index(place)].dtype)
+        return tuple(gradients)
+
+    function = adapter.with_gradient(lambda *operands: forward(*operands)[0], forward, backward, bool(places))
 
     def differentiable(*operands: Array) -> Any:
         outputs = function(*operands)

@@ -35,6 +35,18 @@ class JaxAdapter(Adapter):
     reporting_to = staticmethod(watching.reporting_to)
     afresh = staticmethod(watching.afresh)
 
+    def without_gradient(self, array: Array) -> Array:
+        return jax.lax.stop_gradient(array)
+
+    def filled_beside(self, shape: Sequence[Any], value: int, model: Array) -> Array:
+        device = None if isinstance(model, jax.core.Tracer) else self.device_of(model)
+        return jnp.full(shape, value, "int32", device=device)
+
+    def to_seed(self, seed: Any, model: Array) -> Any:
+        is_array = isinstance(seed, jax.Array)
+        is_key = is_array and (jnp.issubdtype(seed.dtype, jax.dtypes.prng_key) or (seed.dtype, seed.ndim) == ("uint32", 1))
+        return jax.random.bits(seed, (), "uint32") if is_key else seed
+
     def named(self, arrays: list[Array], name: str) -> list[Array]:
         return [checkpoint_name(array, name) for array in arrays]
 

@@ -48,6 +48,15 @@ class TorchAdapter(Adapter):
         if (lesson := watching.lesson.get()) is not None and self.may_differentiate(inputs):
             lesson.launches[:] = [watching.Launch(eager.FRAMEWORK, tuple(inputs), outputs, function)]
 
+    def without_gradient(self, array: Array) -> Array:
+        return array.detach() if isinstance(array, torch.Tensor) else array
+
+    def filled_beside(self, shape: Sequence[Any], value: int, model: Array) -> Array:
+        return torch.full(tuple(shape), value, dtype=torch.int32, device=model.device)
+
+    def to_seed(self, seed: Any, model: Array) -> Any:
+        return torch.randint(2**31 - 1, (), dtype=torch.int32, device=model.device) if seed is None else seed
+
     def cast(self, array: Array, dtype: Any) -> Array:
         return array.to(getattr(torch, dtype) if isinstance(dtype, str) else dtype)
 

@@ -24,13 +24,13 @@ def may_differentiate(leaves: Sequence[Any]) -> bool:
 
 
 def with_gradient(
-    function: Callable[..., Any], forward: Callable[..., Any], backward: Callable[..., Any]
+    function: Callable[..., Any], forward: Callable[..., Any], backward: Callable[..., Any], selective: bool = False
 ) -> Callable[..., Any]:
     def differentiable(*args: Any) -> Any:
         leaves, structure = _flatten(args)
         if not may_differentiate(leaves):
             return function(*args)
-        tape = _Tape(forward, backward, structure)
+        tape = _Tape(forward, backward, structure, selective)
         node: Any = _Transformable if is_transformed() else _Plain
         return _unflatten(node.apply(tape, *leaves)[: tape.output_count], tape.outputs)
 
@@ -62,6 +62,7 @@ class _Tape:
     forward: Callable[..., Any]
     backward: Callable[..., Any]
     inputs: Any
+    selective: bool
     outputs: Any = None
     output_count: int = 0
     residuals: Any = None
@@ -109,7 +110,8 @@ def _backward(ctx: Any, *cotangents: Array) -> tuple[Array, ...]:
         torch.zeros(shape, dtype=dtype, device=device) if cotangent is None else cotangent
         for cotangent, (shape, dtype, device) in zip(cotangents, ctx.layouts, strict=False)
     ]
-    gradients = tape.backward(_unflatten(residuals, tape.residuals), _unflatten(filled, tape.outputs))
+    needed = (ctx.needs_input_grad[1:],) if tape.selective else ()
+    gradients = tape.backward(_unflatten(residuals, tape.residuals), _unflatten(filled, tape.outputs), *needed)
     counts = [1] * len(ctx.inexact) if tape.inputs is None else [child.num_leaves for child in tape.inputs.children()]
     if not isinstance(gradients, tuple | list) or len(gradients) != len(counts):
         raise InvalidArgument(f"backward gave {gradients!r:.80}; give a tuple of {len(counts)}, one for each input")
@@ -163,4 +165,4 @@ class _Repeated(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Array) -> tuple[Array, ...]:
-        return None, *ctx.rule(ctx.saved_tensors, cotangents)
+        return None, *ctx.rule(ctx.saved_tensors, cotangents, ctx.needs_input_grad[1:])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 from cubind._adapters.frameworks import container, to_host
@@ -11,7 +12,11 @@ from cubind._base.arrays import framework_of
 from cubind._base.containers import map_leaves
 from cubind._base.errors import InvalidArgument
 from cubind._base.spec import Array
+from cubind._calls import watching
 from cubind._ops.attention import mask_builders, mask_report
+from cubind._ops.attention.functions import lists
+from cubind._ops.attention.functions.function import Function
+from cubind._ops.attention.functions.tracing import traced_early
 from cubind._ops.attention.mask_builders import Lists, check_block_size, check_count
 from cubind._ops.attention.mask_rule import Rule
 from cubind._ops.operand_types import to_int32
@@ -87,14 +92,49 @@ class BlockMask:
         return cls._from_lists(built[0], block_size)._with_rule(*built[1:])
 
     @classmethod
+    def from_function(
+        cls,
+        mask_mod: Callable[..., Any],
+        q_len: int,
+        kv_len: int,
+        *,
+        batch: int = 1,
+        heads: int = 1,
+        block_size: int = 128,
+        max_count: int | None = None,
+        like: Array,
+    ) -> BlockMask:
+        """Lists exactly the blocks in which `mask_mod(b, h, q_idx, kv_idx)` shows a key, with no matrix of tokens.
+
+        The mask carries the function and a copy of its arrays, so `attention` applies it to the token.
+
+        Args:
+            batch: That of the call, if the function reads b.
+            heads: The query heads of the call, if the function reads h.
+            max_count: The room in each list, by default for all KV blocks. A longer list raises. While tracing or
+                capturing that cannot be known, so `attention` then gives NaN.
+            like: Any array of the framework and the device to use.
+        """
+        function = traced_early("BlockMask.from_function", "mask_mod", mask_mod, like)
+        sizes = {"batch": batch, "heads": heads, "q_len": q_len, "kv_len": kv_len}
+        indices, counts, whole, carried, may_overflow = lists.from_function(function, sizes, block_size, max_count, like)
+        return FunctionMask.of((indices, counts), whole, carried, block_size, (q_len, kv_len), may_overflow)
+
+    @classmethod
     def from_flex(cls, mask: Any, *, allow_partial: bool = False) -> BlockMask:
         """From FlexAttention's BlockMask. One on the CPU gives NumPy arrays, and one on a GPU gives tensors there.
 
-        `allow_partial` evaluates its `mask_mod` on the partial blocks. If that is a causal rule or a window, the result
-        carries it. Any other is refused, as are all partial blocks without `allow_partial`.
+        If it has partial blocks, the result carries its `mask_mod`, as that of `from_function` does. `allow_partial`
+        first evaluates that on those blocks, and carries a causal rule or a window in its place if one does the same.
         """
-        lists, block_size, rule = mask_builders.from_flex(mask, allow_partial)
-        return cls._from_lists(lists, block_size)._with_rule(rule, mask.seq_lengths)
+        listed, block_size, has_partial = mask_builders.from_flex(mask)
+        if not has_partial:
+            return cls._from_lists(listed, block_size)
+        from cubind._ops.attention import flex  # It imports PyTorch.
+
+        if allow_partial and (rule := flex.rule_of(mask)) is not None:
+            return cls._from_lists(listed, block_size)._with_rule(rule, mask.seq_lengths)
+        return FunctionMask.of(listed[:2], *flex.function_of(mask), block_size, mask.seq_lengths)
 
     def to(self, device: Any) -> BlockMask:
         """The same mask in int32 on a device: PyTorch's or its name for tensors, or JAX's device or sharding."""
@@ -139,10 +179,10 @@ class BlockMask:
         return f"BlockMask({lists}, block_size={self.block_size}{density}{padding})"
 
     @classmethod
-    def _from_lists(cls, lists: Lists, block_size: int, kv_block_sizes: Array | None = None) -> BlockMask:
-        indices, counts, kv_blocks = lists
+    def _from_lists(cls, listed: Lists, block_size: int, kv_block_sizes: Array | None = None) -> BlockMask:
+        indices, counts, kv_blocks = listed
         built = kv_blocks if isinstance(kv_blocks, int) else None
-        return cls(indices, counts, block_size, kv_block_sizes, _kv_blocks=built)
+        return BlockMask(indices, counts, block_size, kv_block_sizes, _kv_blocks=built)
 
     def _with_rule(self, rule: Rule | None, lengths: tuple[int, int]) -> BlockMask:
         if rule is None or not (rule.causal or rule.has_window):
@@ -154,3 +194,53 @@ class BlockMask:
         if kv_len is not None:
             kv_blocks = -(-check_count(op, "kv_len", kv_len) // self.block_size)
         return mask_report.HostMask(op, self.indices, self.counts, self.block_size, self.kv_block_sizes, kv_blocks)
+
+
+@container(
+    arrays=("indices", "counts", "kv_block_sizes", "_whole", "_function"),
+    static=("block_size", "_kv_blocks", "_q_len", "_kv_len", "_overflow"),
+)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class FunctionMask(BlockMask):
+    """Lists with the function that cuts their blocks. It is a class of its own since stored masks have three arrays."""
+
+    _whole: Array
+    """A bit for each block, set if the function is true in all of it."""
+    _function: Function
+    _overflow: str
+    """"possible" if a count above the room in the lists may mean that one was cut short."""
+
+    @classmethod
+    def of(
+        cls,
+        listed: tuple[Array, Array],
+        whole: Array,
+        function: Function,
+        block_size: int,
+        lengths: tuple[int, int],
+        may_overflow: bool = False,
+    ) -> FunctionMask:
+        return cls(
+            *listed,
+            block_size,
+            _kv_blocks=-(-lengths[1] // block_size),
+            _q_len=lengths[0],
+            _kv_len=lengths[1],
+            _whole=whole,
+            _function=function,
+            _overflow="possible" if may_overflow else "none",
+        )
+
+    def check_fits(self, op: str, batch: Any, heads: Any, q_len: Any, kv_len: Any) -> None:
+        """Lists for other arguments of the function are sound data, so the op itself would say nothing."""
+        watching.note_sizes_read()
+        sizes = {"q_len": (self._q_len, q_len), "kv_len": (self._kv_len, kv_len)}
+        for axis, (leaf, name, size) in enumerate((("batch", "batch", batch), ("head", "heads", heads))):
+            if self._function.reads(leaf):
+                sizes[name] = self.indices.shape[axis], size
+        for name, (built, size) in sizes.items():
+            if built != size:
+                raise InvalidArgument(
+                    f"{op}: mask has a function, and was built for {name}={built}, but the call has {name}={size}; "
+                    "build it for that, or pass the function as mask_mod"
+                )

@@ -1,4 +1,4 @@
-"""Finds the rule that does to FlexAttention's partial blocks what their `mask_mod` does."""
+"""What cuts FlexAttention's partial blocks: their `mask_mod`, or a rule that does the same."""
 
 from __future__ import annotations
 
@@ -6,14 +6,18 @@ from typing import Any
 
 import torch
 
-from cubind._base.errors import InvalidArgument
+from cubind._adapters.frameworks import to_host
+from cubind._base.spec import Array
+from cubind._ops.attention.functions.function import Function
+from cubind._ops.attention.functions.tracing import traced
+from cubind._ops.attention.mask_builders import portable
 from cubind._ops.attention.mask_rule import Rule
 
 _BLOCKS_AT_ONCE = 256
 
 
-def rule_of(op: str, mask: Any) -> Rule | None:
-    """None if no listed block hides a key. A diagonal here is a key's position less the query's."""
+def rule_of(mask: Any) -> Rule | None:
+    """None if no causal rule or window does the same. A diagonal here is a key's position less the query's."""
     q_len, kv_len = mask.seq_lengths
     size = mask.BLOCK_SIZE[0]
     tokens = torch.arange(size, device=mask.kv_indices.device)
@@ -32,7 +36,7 @@ def rule_of(op: str, mask: Any) -> Rule | None:
         visible[diagonals[seen]] = True
         hidden[diagonals[~seen]] = True
     if not hidden.any():
-        return None
+        return Rule(False, None, None, None)
     if mask.full_kv_indices is not None:
         blocks = _listed(mask.full_kv_indices, mask.full_kv_num_blocks)
         queries, keys = pairs(blocks[:, 2], blocks[:, 3])
@@ -48,11 +52,20 @@ def rule_of(op: str, mask: Any) -> Rule | None:
             left, right = None if low is None else shift - low, None if high is None else high - shift
             if (left or 0) >= 0 and (right or 0) >= 0:
                 return Rule(right == 0, left, right, None if q_len == kv_len else align, lists_all=False)
-    raise InvalidArgument(
-        f"{op}: the mask_mod cuts blocks in a way that no causal rule or window does, and a mask cannot carry a "
-        "function; for documents or padding, pass segment_ids or kv_lengths to attention, and leave them out of the "
-        "mask_mod"
-    )
+    return None
+
+
+def function_of(mask: Any) -> tuple[Array, Function]:
+    """The bits of the full blocks, and the `mask_mod`."""
+    function = traced("BlockMask.from_flex", "mask_mod", mask.mask_mod, mask.kv_indices).with_own_arrays()
+    words = -(-mask.seq_lengths[1] // (32 * mask.BLOCK_SIZE[1]))
+    whole = torch.zeros(*mask.kv_num_blocks.shape, words, dtype=torch.int32, device=mask.kv_indices.device)
+    if mask.full_kv_indices is not None:
+        *rows, blocks = _listed(mask.full_kv_indices, mask.full_kv_num_blocks).unbind(1)
+        whole.index_put_((*rows, blocks // 32), (1 << blocks % 32).int(), accumulate=True)
+    if whole.is_cpu:
+        function = Function(tuple(map(to_host, function.arrays)), function.text)
+    return portable(whole), function
 
 
 def _listed(indices: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:

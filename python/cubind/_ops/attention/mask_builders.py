@@ -99,36 +99,27 @@ def sliding_window(
     return _compact(np, candidates, slots < counts, kv_blocks), rule, (q_len, kv_len)
 
 
-def from_flex(mask: Any, allow_partial: bool) -> tuple[Lists, int, Rule | None]:
-    """Also gives the block size, and the rule for the partial blocks."""
+def from_flex(mask: Any) -> tuple[Lists, int, bool]:
+    """Also gives the block size, and whether a `mask_mod` cuts any block."""
     op = "BlockMask.from_flex"
     if not all(hasattr(mask, field) for field in ("kv_indices", "full_kv_indices", "BLOCK_SIZE", "seq_lengths")):
         raise InvalidArgument(f"{op}: mask is a {type(mask).__name__}; pass FlexAttention's BlockMask")
     if tuple(mask.BLOCK_SIZE) not in ((64, 64), (128, 128)):
         raise InvalidArgument(f"{op}: the mask's BLOCK_SIZE is {mask.BLOCK_SIZE}; make it with 64 or 128 on both sides")
     pairs = [(mask.kv_indices, mask.kv_num_blocks), (mask.full_kv_indices, mask.full_kv_num_blocks)]
-    pairs = [(_portable(indices), _portable(counts)) for indices, counts in pairs if indices is not None]
+    pairs = [(portable(indices), portable(counts)) for indices, counts in pairs if indices is not None]
     xp, _ = _inspect(op, "the mask's kv_indices", pairs[0][0])
     hides_nothing = getattr(mask.mask_mod, "__name__", "") == "noop_mask"
-    rule = None
-    if not hides_nothing and (partial := int(xp.sum(pairs[0][1]))):
-        if not allow_partial:
-            raise InvalidArgument(
-                f"{op}: the mask has {partial} partial blocks; if its mask_mod cuts them as a causal rule or a window "
-                "does, pass allow_partial=True, which evaluates it there to find that rule"
-            )
-        from cubind._ops.attention import flex  # It imports PyTorch.
-
-        rule = flex.rule_of(op, mask)
+    has_partial = not hides_nothing and bool(xp.sum(pairs[0][1]))
     candidates = xp.concatenate([indices for indices, _ in pairs], axis=-1)
     listed = xp.concatenate([positions(xp, indices) < counts[..., None] for indices, counts in pairs], axis=-1)
     block_size = mask.BLOCK_SIZE[0]
     indices, counts, kv_blocks = _compact(xp, candidates, listed, -(-mask.seq_lengths[1] // block_size))
     # A block is either partial or full, so the two lists together are no longer than one row of blocks.
-    return (indices[..., :kv_blocks], counts, kv_blocks), block_size, rule
+    return (indices[..., :kv_blocks], counts, kv_blocks), block_size, has_partial
 
 
-def _portable(tensor: Array) -> Array:
+def portable(tensor: Array) -> Array:
     """NumPy arrays go along with every framework."""
     return tensor.numpy() if getattr(tensor, "is_cpu", False) else tensor
 

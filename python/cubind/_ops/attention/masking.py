@@ -16,7 +16,7 @@ from cubind._adapters.frameworks import cast
 from cubind._base.errors import InvalidArgument
 from cubind._base.spec import Array, Spec
 from cubind._calls import watching
-from cubind._ops.attention.block_mask import BlockMask
+from cubind._ops.attention.block_mask import BlockMask, FunctionMask
 from cubind._ops.attention.mask_builders import positions
 from cubind._ops.attention.mask_rule import Rule, named_alignment
 from cubind._ops.attention.merging import merge
@@ -66,7 +66,9 @@ def mask_operands(mask: BlockMask | None) -> dict[str, Array]:
     return {name: mask and getattr(mask, name) for name in ("indices", "counts", "kv_block_sizes")}
 
 
-def check_mask(op: str, mask: Any) -> None:
+def check_mask(op: str, mask: Any, takes_functions: bool = False) -> None:
+    if isinstance(mask, FunctionMask) and not takes_functions:
+        raise InvalidArgument(f"{op}: mask carries a function, which this op cannot apply; {_BARE}")
     if mask is not None and not isinstance(mask, BlockMask):
         raise InvalidArgument(
             f"{op}: mask is a {type(mask).__module__}.{type(mask).__name__}; pass a cubind.BlockMask, which "

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,17 +12,18 @@ from cubind._adapters import frameworks
 from cubind._base.arrays import leading
 from cubind._base.errors import InvalidArgument
 from cubind._base.spec import Array
-from cubind._op.entry import entry
+from cubind._op.entry import entry_with
 from cubind._op.library import LibraryOp, given, spelling
 from cubind._ops.attention import masking
-from cubind._ops.attention.block_mask import BlockMask
+from cubind._ops.attention.block_mask import BlockMask, FunctionMask
+from cubind._ops.attention.functions.mods import KEYWORDS, Mods, trace_keywords
 from cubind._ops.attention.masking import Part
 from cubind._ops.operand_types import to_int32, to_segment_ids, to_sinks
 
 _OP = LibraryOp("attention", "it has first derivatives in reverse mode only")
 
 
-@entry
+@entry_with(trace_keywords, "score_mod", "mask_mod")
 def attention(
     q: Array,
     k: Array,
@@ -38,9 +40,15 @@ def attention(
     scale: float | None = None,
     softcap: float | None = None,
     sinks: Array | None = None,
+    score_mod: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | None = None,
+    bias: Array | None = None,
+    dropout: float = 0.0,
+    seed: Array | int | None = None,
     layout: str = "bshd",
     deterministic: bool = False,
     return_lse: bool = False,
+    return_max_logit: bool = False,
     backend: str | None = None,
     config: Mapping[str, int] | None = None,
 ) -> Any:
@@ -53,7 +61,7 @@ def attention(
         q: [batch, q_len, heads, dim]; bfloat16 or float16, and on the CPU also float32.
         k: [batch, kv_len, kv_heads, dim], in the dtype of q. Head h uses KV head h // (heads // kv_heads).
         v: Like k, but it may have another dim.
-        mask: The KV blocks that each query block sees. None means all. A builder's mask brings its own rule.
+        mask: The KV blocks that each query block sees. None means all. A builder's mask brings its rule or function.
         causal: "top_left" or "bottom_right". True takes the diagonal from `align`.
         window: (left, right) tokens around the diagonal, inclusive. None leaves a side open.
         align: "top_left" or "bottom_right": the diagonal of `causal` and `window`. Unequal lengths need one.
@@ -68,37 +76,84 @@ def attention(
         softcap: Turns each scaled logit into softcap * tanh(logit / softcap).
         sinks: Floats of 16 bits or more, [heads]: one more logit in each denominator, neither scaled nor capped.
             -inf means no sink, and +inf takes all the weight.
+        score_mod: `f(score, b, h, q_idx, kv_idx)` gives each logit, as in FlexAttention. It comes after `scale`,
+            `softcap` and `bias`, and -inf hides a key. Arrays that it captures are operands, and have gradients.
+        mask_mod: `g(b, h, q_idx, kv_idx)` is true where the key is visible. Without `mask`, each call first finds the
+            blocks to skip, which `BlockMask.from_function` does once.
+        bias: Floats that are added to the logits, and have a gradient; or bools, true where the key is visible. It
+            broadcasts to [batch, heads, q_len, kv_len].
+        dropout: The probability with which each weight is cleared. The others are divided by 1 - dropout.
+        seed: For dropout: an integer, an integer scalar or a JAX key. By default PyTorch's generator draws one.
         layout: "bshd", or "bhsd" if heads come before tokens in q, k, v and the result.
         deterministic: Makes the gradients the same bits on every run, as the framework's own setting for that does.
         return_lse: Also returns the natural log of each denominator, as float32 [batch, heads, q_len] in both layouts.
+        return_max_logit: Also returns each head's largest visible logit, as float32 [batch, heads] with no gradient.
         backend: "tuned", "portable" or "cpu". One that is named never falls back.
         config: Values for the tuned kernels' knobs, forward and backward.
 
     Returns:
-        An array like q with the dim of v, or with `return_lse` the pair of it and lse.
+        An array like q with the dim of v, or a tuple of it, then lse and max_logit if they are asked for.
     """
-    masking.check_mask("attention", mask)
-    if not isinstance(return_lse, bool | np.bool_):
-        raise InvalidArgument(
-            f"attention: return_lse is {return_lse!r:.80}; pass True or False, and mark it static under jax.jit"
-        )
-    call = Part(mask, causal, masking.window_sides("attention", window), align)
-    q_ids, kv_ids = masking.segment_id_pair("attention", segment_ids)
-    rules = {"kv_lengths": to_int32(kv_lengths), "q_segment_ids": q_ids, "kv_segment_ids": kv_ids}
-    rules |= {"q_offsets": to_int32(q_offsets), "kv_offsets": to_int32(kv_offsets)}
+    options = dict(locals())
+    mods = Mods.of("attention", q, *(options.pop(name) for name in KEYWORDS))
+    return attend_with(mods, **options)
+
+
+def attend_with(mods: Mods, q: Array, k: Array, v: Array, mask: BlockMask | None, **options: Any) -> Any:
+    """`options` are all the other arguments of `attention`."""
+    masking.check_mask("attention", mask, takes_functions=True)
+    for name in ("return_lse", "return_max_logit"):
+        if not isinstance(options[name], bool | np.bool_):
+            raise InvalidArgument(
+                f"attention: {name} is {options[name]!r:.80}; pass True or False, and mark it static under jax.jit"
+            )
+    q_ids, kv_ids = masking.segment_id_pair("attention", options["segment_ids"])
+    rules = {"kv_lengths": to_int32(options["kv_lengths"]), "q_segment_ids": q_ids, "kv_segment_ids": kv_ids}
+    rules |= {name: to_int32(options[name]) for name in ("q_offsets", "kv_offsets")}
     arrays = {"q": q, "k": k, "v": v}
-    passed = arrays | given({"sinks": sinks, **masking.mask_operands(mask), **rules})
+    passed = arrays | given({"sinks": options["sinks"], **masking.mask_operands(mask), **rules, **mods.operands()})
     adapter, model = frameworks.adapter_for("attention", passed), leading(list(passed.values()))
     rules["q_segment_ids"], rules["kv_segment_ids"] = to_segment_ids("attention", adapter, model, q_ids, kv_ids)
-    heads_first = spelling(layout) == "bhsd"
-    axis = 2 if heads_first else 1
-    lengths = (q.shape[axis], k.shape[axis]) if masking.rank_of(q) == masking.rank_of(k) == 4 else None
-    parts = masking.parts_of("attention", adapter, model, call, lengths, rules["kv_lengths"])
+    heads_first = spelling(options["layout"]) == "bhsd"
+    tokens, heads = (-2, -3) if heads_first else (-3, -2)
+    is_varlen = rules["q_offsets"] is not None
+    lengths = None
+    if masking.rank_of(q) == masking.rank_of(k) == 4 - is_varlen:  # Otherwise the op will refuse them.
+        lengths = q.shape[tokens], k.shape[tokens]
+        if is_varlen:
+            offsets = [rules["q_offsets" if rules[name] is None else name] for name in ("q_offsets", "kv_offsets")]
+            rules |= mods.sequence_places(adapter, model, lengths, offsets)
+        elif mask is None:
+            mods, mask = mods.with_lists(adapter, model, (q.shape[0], q.shape[heads], *lengths))
+        else:
+            mods = mods.with_mask("attention", mask, (q.shape[0], q.shape[heads], *lengths))
+        rules |= mods.shard_ids(adapter, None if is_varlen else q.shape[0], q.shape[heads])
+    rules |= {name: adapter.constant_beside(array, model) for name, array in mods.operands().items()}
+    call = Part(mask, options["causal"], masking.window_sides("attention", options["window"]), options["align"])
+    parts = masking.parts_of("attention", adapter, model, call, None if is_varlen else lengths, rules["kv_lengths"])
+    shared = {name: options[name] for name in ("layout", "scale", "softcap", "deterministic")} | mods.attributes()
+    shared["return_max_logit"] = options["return_max_logit"] or None
+    maxima: list[Array] = []
 
     def attend(part: Part, sinks: Array | None, needs_lse: bool) -> Any:
         operands = {**arrays, "sinks": to_sinks(sinks), **masking.mask_operands(part.mask), **rules}
-        attributes = part.attributes() | {"causal": part.causal, "align": part.align or False, "layout": layout}
-        attributes |= {"scale": scale, "softcap": softcap, "deterministic": deterministic}
-        return _OP.with_gradient(operands, attributes, backend, config, outputs=2 if needs_lse else 1)
+        attributes = part.attributes() | {"causal": part.causal, "align": part.align or False} | shared
+        count = 3 if options["return_max_logit"] else 2 if needs_lse else 1
+        outputs = _OP.with_gradient(operands, attributes, options["backend"], options["config"], count, mods.learned())
+        maxima.extend(map(adapter.without_gradient, outputs[2:]))
+        return outputs[:2]
 
-    return masking.attend_in_parts(adapter.xp, attend, parts, sinks, return_lse, heads_first)
+    result = masking.attend_in_parts(adapter.xp, attend, parts, options["sinks"], options["return_lse"], heads_first)
+    if adapter is frameworks.PLANNER:
+        return result
+    return finish(adapter.xp, mask, result if options["return_lse"] else (result,), maxima)
+
+
+def finish(xp: Any, mask: BlockMask | None, results: Sequence[Array], maxima: Sequence[Array]) -> Any:
+    """What a call returns. `maxima` has one for each of its parts, if it asks for them."""
+    if maxima:
+        results = (*results, functools.reduce(xp.maximum, maxima))
+    if isinstance(mask, FunctionMask) and mask._overflow == "possible":
+        poison = xp.where((mask.counts > mask.indices.shape[-1]).any(), np.nan, 1)
+        results = [result * frameworks.cast(poison, result.dtype) for result in results]
+    return tuple(results) if len(results) > 1 else results[0]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from cubind._adapters.frameworks import container
+from cubind._adapters.frameworks import adapter_of, container
 from cubind._base.errors import InvalidArgument
 from cubind._base.spec import Array
 from cubind._ops.attention.functions.graph import Graph
@@ -25,6 +25,10 @@ class Function:
 
     def operands(self, role: str) -> dict[str, Array]:
         return {f"{role.removesuffix('mod')}array{at}": array for at, array in enumerate(self.arrays)}
+
+    def with_own_arrays(self) -> Function:
+        """For a mask, whose lists would not follow a later change of the caller's arrays."""
+        return Function(tuple(adapter_of(x).copy(adapter_of(x).without_gradient(x)) for x in self.arrays), self.text)
 
     def both(self, other: Function) -> Function:
         """The mask that shows what this one and `other` both show."""

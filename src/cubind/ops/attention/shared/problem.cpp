@@ -96,7 +96,7 @@ Shape batch_shape_of(const Call& call, std::string_view operand) {
 Shape batch_strides(const Shape& batch, std::span<const Expr> shape) {
   Shape strides;
   for (size_t axis = 0; axis < batch.size(); ++axis) {
-    strides.push_back(select(batch[axis] == 1, 0, product(shape.subspan(axis + 1))));
+    strides.push_back(select(batch[axis] == 1, 0, product(shape.subspan(std::min(axis + 1, shape.size())))));
   }
   return strides;
 }
