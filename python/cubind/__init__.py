@@ -21,6 +21,7 @@ from cubind._kernels.module import Kernel, Module
 from cubind._kernels.plan import Plan
 from cubind._op.user import Op, op
 from cubind._ops.attention.block_mask import BlockMask
+from cubind._ops.attention.gather import gather_attention
 from cubind._ops.attention.paged import paged_attention
 from cubind._ops.attention.ring import ring_attention
 from cubind._ops.attention.sparse import attention
@@ -64,6 +65,7 @@ __all__ = [
     "explain",
     "flax",
     "from_torch",
+    "gather_attention",
     "maximum",
     "minimum",
     "mxfp8",

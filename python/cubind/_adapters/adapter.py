@@ -48,6 +48,9 @@ class Adapter:
         """The arrays under a name by which a policy of rematerialization can keep them."""
         return arrays
 
+    def stop_gradient(self, array: Array) -> Array:
+        return array
+
     def may_differentiate(self, leaves: Sequence[Any]) -> bool:
         """False if no gradient of these arrays can be asked for."""
         return False

@@ -140,6 +140,15 @@ __device__ __forceinline__ void start_product(float (&sums)[kCount], const A& a,
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
+/// Starts sums += a * b as one more group, for sums that only products have touched since `start_product`.
+template <class Element, int kTerms, int kCount, class A, class B>
+__device__ __forceinline__ void extend_product(float (&sums)[kCount], const A& a, B b) {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+  for (int step = 0; step < kTerms / 16; ++step) wgmma_step<Element, true>(sums, a, b, step);
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
 /// Waits for all products but the last kPending, and names the sums that are then ready.
 template <int kPending, class... Sums>
 __device__ __forceinline__ void await_products(Sums&... ready) {

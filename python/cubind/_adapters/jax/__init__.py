@@ -38,6 +38,9 @@ class JaxAdapter(Adapter):
     def named(self, arrays: list[Array], name: str) -> list[Array]:
         return [checkpoint_name(array, name) for array in arrays]
 
+    def stop_gradient(self, array: Array) -> Array:
+        return jax.lax.stop_gradient(array)
+
     def may_differentiate(self, leaves: Sequence[Any]) -> bool:
         """A traced function can be differentiated later. XLA drops the gradients that go unused."""
         return True

@@ -48,6 +48,9 @@ class TorchAdapter(Adapter):
         if (lesson := watching.lesson.get()) is not None and self.may_differentiate(inputs):
             lesson.launches[:] = [watching.Launch(eager.FRAMEWORK, tuple(inputs), outputs, function)]
 
+    def stop_gradient(self, array: Array) -> Array:
+        return array.detach()
+
     def cast(self, array: Array, dtype: Any) -> Array:
         return array.to(getattr(torch, dtype) if isinstance(dtype, str) else dtype)
 

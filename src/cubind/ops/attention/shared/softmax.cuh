@@ -113,6 +113,18 @@ class Softmax {
     for (int at = 0; at < kCount; ++at) out[at] *= factor_[at / 2 % 2];
   }
 
+  /// For warpgroups that take turns at one softmax, and each keep some columns of its sums.
+  __device__ __forceinline__ float4 state() const { return {reference_[0], reference_[1], total_[0], total_[1]}; }
+  template <int kCount>
+  __device__ __forceinline__ void resume(float4 state, float (&out)[kCount]) {
+    if (__any_sync(kWholeWarp, state.x != reference_[0] || state.y != reference_[1])) {
+      factor_[0] = fast_exp2(reference_[0] - state.x);
+      factor_[1] = fast_exp2(reference_[1] - state.y);
+      rescale(out);
+    }
+    reference_[0] = state.x, reference_[1] = state.y, total_[0] = state.z, total_[1] = state.w;
+  }
+
   /// For keep_before_wait.
   __device__ __forceinline__ float witness() const { return total_[0] + total_[1]; }
 

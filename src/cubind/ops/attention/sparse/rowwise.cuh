@@ -49,7 +49,7 @@ __device__ __forceinline__ void make_statistics(const Params& params, const RowS
   __shared__ float deltas[kFragmentRows];
 #pragma unroll
   for (int round = 0; round < kRounds; ++round) {
-    const float delta = sum_of_lanes<kLanes>(dot_of_eight(out[round], d_out[round]));
+    const float delta = sum_of_lanes<kLanes>(dot_of_eight<Element>(out[round], d_out[round]));
     float& of_row = deltas[token_of(round) - rows.first];
     if (threadIdx.x % kLanes == 0) of_row = round % kPieces == 0 ? delta : of_row + delta;
   }
@@ -71,8 +71,7 @@ __global__ void __launch_bounds__(1024)
   const int64_t first = statistics.offset(params, batch, head, 0);
   float sum = 0;
   for (int token = threadIdx.x; token < params.q_len; token += blockDim.x) {
-    // Where both are infinite, fminf makes the NaN a weight of 1.
-    sum += exp2f(fminf(sink - statistics.lse[first + token], 0)) * statistics.minus_delta[first + token];
+    sum += sink_gradient(sink, statistics.lse[first + token], statistics.minus_delta[first + token]);
   }
   sum = scan_block(sum).total;
   if (threadIdx.x == 0) d_sinks[blockIdx.x] = sum;

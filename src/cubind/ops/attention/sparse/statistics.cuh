@@ -1,17 +1,10 @@
 // What the backward pass needs to know of a query. RowStatistics says what the two numbers are.
 #pragma once
 
+#include "cubind/ops/attention/shared/delta.cuh"
 #include "cubind/ops/attention/sparse/params.cuh"
 
 namespace cubind::attention {
-
-/// Eight features' share of delta.
-__device__ __forceinline__ float dot_of_eight(uint4 left, uint4 right) {
-  const auto dot = [](uint32_t a, uint32_t b) {
-    return Element::unpack(a).x * Element::unpack(b).x + Element::unpack(a).y * Element::unpack(b).y;
-  };
-  return dot(left.x, right.x) + dot(left.y, right.y) + dot(left.z, right.z) + dot(left.w, right.w);
-}
 
 /// A query's lse and its cotangent. The token may lie past the end.
 class SavedRow {

@@ -1,5 +1,7 @@
 #include "cubind/ops/attention/shared/cpu/problem.h"
 
+#include <cmath>
+
 #include "cubind/base/parallel.h"
 #include "cubind/dispatch/dispatch.h"
 #include "cubind/dispatch/op_shapes.h"
@@ -72,6 +74,17 @@ Lists HostProblem::lists(int64_t entry, int64_t head) const {
           .counts = find<int32_t>("counts", entry) + first_list,
           .max_count = max_count,
           .kv_blocks = value_of(ceil_div(kv_len, problem.block_size))};
+}
+
+void HostProblem::store_sink_gradient(int64_t entry, int64_t head, const float* deltas) const {
+  const double sink = find<float>("sinks", entry)[head];
+  const float* lse = per_query("lse", entry, head);
+  double sum = 0;
+  for (int64_t query = 0; query < q_len && sink != -INFINITY; ++query) {
+    const double weight = sink == lse[query] ? 1 : std::exp(sink - lse[query]);  // Both may be +inf.
+    sum -= weight * deltas[query];
+  }
+  find<float>("d_sinks", entry)[head] = static_cast<float>(sum);
 }
 
 std::vector<int64_t> HostProblem::ordered_offsets(std::string_view name, int64_t entry, int64_t len) const {

@@ -88,6 +88,9 @@ class HostProblem {
   /// Needs a mask.
   [[nodiscard]] Lists lists(int64_t entry, int64_t head) const;
 
+  /// Writes one element of d_sinks, from each of that head's queries' d_out·out - d_lse.
+  void store_sink_gradient(int64_t entry, int64_t head, const float* deltas) const;
+
   /// Runs a task for each tile of each head and batch entry, on all threads.
   void for_each_share(Held held, int64_t head_count, int64_t len, const std::function<void(const Share&)>& task) const;
 

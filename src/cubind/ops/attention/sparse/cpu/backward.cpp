@@ -1,7 +1,6 @@
 // Two passes, one over queries for dq and one over keys for dk and dv. Each works out the probabilities anew, and in
 // return no two tasks add to the same element.
 #include <cmath>
-#include <limits>
 #include <numeric>
 
 #include "cubind/base/parallel.h"
@@ -45,8 +44,9 @@ class Backward {
     if (host_.problem.has_mask()) transpose_lists();
     host_.for_each_share(Held::kKeys, host_.kv_heads, host_.kv_len, [&](const Share& share) { key_gradients(share); });
     if (host_.find<float>("sinks", 0) == nullptr) return;
-    parallel_for(host_.entries * host_.heads,
-                 [&](int64_t index) { sink_gradient(index / host_.heads, index % host_.heads); });
+    parallel_for(host_.entries * host_.heads, [&](int64_t index) {
+      host_.store_sink_gradient(index / host_.heads, index % host_.heads, deltas_.data() + index * host_.q_len);
+    });
   }
 
  private:
@@ -156,20 +156,6 @@ class Backward {
     }
     dk.store(host_.keys("dk", entry, kv_head), host_.scale);
     dv.store(host_.keys("dv", entry, kv_head), 1);
-  }
-
-  void sink_gradient(int64_t entry, int64_t head) {
-    const double sink = host_.find<float>("sinks", entry)[head];
-    const float* lse = host_.per_query("lse", entry, head);
-    const float* delta = deltas(entry, head);
-    double sum = 0;
-    if (sink != -std::numeric_limits<double>::infinity()) {
-      for (int64_t query = 0; query < host_.q_len; ++query) {
-        const double weight = sink == lse[query] ? 1 : std::exp(sink - lse[query]);  // Both may be +inf.
-        sum -= weight * delta[query];
-      }
-    }
-    host_.find<float>("d_sinks", entry)[head] = static_cast<float>(sum);
   }
 
   const HostProblem& host_;

@@ -124,7 +124,7 @@ __device__ __forceinline__ void find_statistics(const Params& params, ShortSmem&
           const auto eight_of = [&](const Tile<Element, kTileQ, kDim>& tile) {
             return reinterpret_cast<const uint4*>(tile.at(chunk / 8, row))[(chunk ^ row) & 7];
           };
-          delta += dot_of_eight(eight_of(smem.out[slot]), eight_of(smem.d_out[slot]));
+          delta += dot_of_eight<Element>(eight_of(smem.out[slot]), eight_of(smem.d_out[slot]));
         }
         smem.lse[slot][row] = saved[own].lse();
         smem.minus_delta[slot][row] = saved[own].minus_delta(delta);

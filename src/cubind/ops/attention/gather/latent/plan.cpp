@@ -1,0 +1,41 @@
+// The launches of the kernels for latent attention.
+#include "cubind/ops/attention/gather/planner.h"
+#include "cubind/ops/attention/shared/latent.cuh"
+
+namespace cubind::attention::gather {
+
+bool is_latent(const Planner& planner) {
+  const bool has_values = planner.v_dim == kLatentValues || planner.plan.find("weights") != nullptr;
+  return planner.gpu.arch.sm == 90 && !planner.problem.has_v && has_values &&
+         (planner.dim == kLatentValues || planner.dim == kLatentValues + 64);
+}
+
+void add_latent(Planner& planner, Pass pass) {
+  const Call& call = planner.problem.call;
+  const Expr tasks = planner.tasks_of(64);
+  const auto launch_persistent = [&](std::string_view kernel, const Expr& count, std::vector<Argument> args) {
+    planner.launch("latent/forward", kernel,
+                   {.grid = {min(count, Expr::sm_count())},
+                    .block = {kLatentThreads},
+                    .smem_bytes = kLatentSmemBytes,
+                    .args = std::move(args)});
+  };
+  if (pass == Pass::kForward) {
+    planner.add_split_forward(tasks, 64, Expr::sm_count(), [&](const Expr& count, const Argument& results) {
+      launch_persistent(call.knob("adds_early", 1) != 0 ? "latent_forward<true>" : "latent_forward<false>", count,
+                        {planner.params, results});
+    });
+  } else if (pass == Pass::kBackward) {
+    planner.add_backward(false, [&](const Argument& gradients) {
+      planner.launch(
+          "latent/backward", "latent_backward",
+          {.grid = {tasks}, .block = {256}, .smem_bytes = kLatentSmemBytes, .args = {planner.params, gradients}},
+          {Constants("Config").set("piece", call.knob("piece", 64)).set("early", call.knob("early", 1))});
+    });
+  } else {
+    launch_persistent("latent_weights<>", tasks,
+                      {planner.params, planner.plan.buffer("lse"), planner.plan.buffer("weights")});
+  }
+}
+
+}  // namespace cubind::attention::gather
