@@ -10,6 +10,8 @@ def times_seen(mask, batch, heads, q_len, kv_len):
     """[batch, heads, q_len, kv_len]: how often the mask shows each key to each query."""
     if mask is None:
         return np.ones((batch, heads, q_len, kv_len), np.int16)
+    if isinstance(mask, np.ndarray):
+        return mask
     indices, counts, size = np.asarray(mask.indices), np.asarray(mask.counts), mask.block_size
     kv_blocks = -(-kv_len // size)
     blocks = np.zeros((*counts.shape, kv_blocks), np.int16)

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "cubind/base/parallel.h"
+#include "cubind/base/text.h"
 #include "cubind/dispatch/op_shapes.h"
 #include "cubind/ops/attention/gather/problem.h"
 #include "cubind/ops/attention/shared/cpu/workspace.h"

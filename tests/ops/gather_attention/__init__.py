@@ -1,0 +1,1 @@
+"""Attention over each query's own keys."""
