@@ -42,9 +42,6 @@ class Adapter:
         """
         return function
 
-    def without_gradient(self, array: Array) -> Array:
-        return array
-
     def repeater(
         self, launcher: Any, output_count: int, saved: Sequence[int], backward: Callable[..., Any]
     ) -> Callable[..., tuple[Array, ...]] | None:
@@ -57,6 +54,9 @@ class Adapter:
     def named(self, arrays: list[Array], name: str) -> list[Array]:
         """The arrays under a name by which a policy of rematerialization can keep them."""
         return arrays
+
+    def stop_gradient(self, array: Array) -> Array:
+        return array
 
     def may_differentiate(self, leaves: Sequence[Any]) -> bool:
         """False if no gradient of these arrays can be asked for."""

@@ -35,9 +35,6 @@ class JaxAdapter(Adapter):
     reporting_to = staticmethod(watching.reporting_to)
     afresh = staticmethod(watching.afresh)
 
-    def without_gradient(self, array: Array) -> Array:
-        return jax.lax.stop_gradient(array)
-
     def filled_beside(self, shape: Sequence[Any], value: int, model: Array) -> Array:
         device = None if isinstance(model, jax.core.Tracer) else self.device_of(model)
         return jnp.full(shape, value, "int32", device=device)
@@ -49,6 +46,9 @@ class JaxAdapter(Adapter):
 
     def named(self, arrays: list[Array], name: str) -> list[Array]:
         return [checkpoint_name(array, name) for array in arrays]
+
+    def stop_gradient(self, array: Array) -> Array:
+        return jax.lax.stop_gradient(array)
 
     def may_differentiate(self, leaves: Sequence[Any]) -> bool:
         """A traced function can be differentiated later. XLA drops the gradients that go unused."""

@@ -140,7 +140,7 @@ def attend_with(mods: Mods, q: Array, k: Array, v: Array, mask: BlockMask | None
         attributes = part.attributes() | {"causal": part.causal, "align": part.align or False} | shared
         count = 3 if options["return_max_logit"] else 2 if needs_lse else 1
         outputs = _OP.with_gradient(operands, attributes, options["backend"], options["config"], count, mods.learned())
-        maxima.extend(map(adapter.without_gradient, outputs[2:]))
+        maxima.extend(map(adapter.stop_gradient, outputs[2:]))
         return outputs[:2]
 
     result = masking.attend_in_parts(adapter.xp, attend, parts, options["sinks"], options["return_lse"], heads_first)

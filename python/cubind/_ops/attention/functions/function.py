@@ -28,7 +28,7 @@ class Function:
 
     def with_own_arrays(self) -> Function:
         """For a mask, whose lists would not follow a later change of the caller's arrays."""
-        return Function(tuple(adapter_of(x).copy(adapter_of(x).without_gradient(x)) for x in self.arrays), self.text)
+        return Function(tuple(adapter_of(x).copy(adapter_of(x).stop_gradient(x)) for x in self.arrays), self.text)
 
     def both(self, other: Function) -> Function:
         """The mask that shows what this one and `other` both show."""

@@ -26,7 +26,7 @@ def block_lists(
     adapter = frameworks.adapter_of(model)
     operands = {"extent": adapter.filled_beside((*sizes, 0), 0, model), "bias": bias}
     if function is not None:
-        operands |= {name: adapter.without_gradient(x) for name, x in function.operands("mask_mod").items()}
+        operands |= {name: adapter.stop_gradient(x) for name, x in function.operands("mask_mod").items()}
     return _OP(operands, {"mask_mod": function and function.text, **attributes})
 
 

@@ -84,16 +84,16 @@ def _reflected(name: str) -> Callable[..., Symbol]:
     return lambda self, other: self.recorder.step(name, (other, self), {})
 
 
-def _first_symbol(values: Any) -> Symbol | None:
+def first_symbol(values: Any) -> Symbol | None:
     for value in values:
-        found = _first_symbol(value) if isinstance(value, tuple | list) else value
+        found = first_symbol(value) if isinstance(value, tuple | list) else value
         if isinstance(found, Symbol):
             return found
     return None
 
 
 def _record(name: str, args: Any, kwargs: Any) -> Symbol:
-    symbol = _first_symbol([*args, *kwargs.values()])
+    symbol = first_symbol([*args, *kwargs.values()])
     assert symbol is not None
     return symbol.recorder.step(name, args, kwargs)
 

@@ -24,7 +24,12 @@ def traced_early(op: str, role: str, function: Any, model: Array) -> Any:
     """In PyTorch, a form of the function that shows all that it depends on, and that torch.compile can pass on."""
     if not callable(function) or not hasattr(model, "requires_grad"):
         return function
-    return record(role, function, model) if handles.is_compiling() else traced(op, role, function, model)
+    if not handles.is_compiling():
+        return traced(op, role, function, model)
+    from cubind._ops.attention.functions.torch_indexing import IndexingMode  # It imports PyTorch.
+
+    with IndexingMode():
+        return record(role, function, model)
 
 
 def traced(op: str, role: str, function: Any, model: Array) -> Function:

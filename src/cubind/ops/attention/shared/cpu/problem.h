@@ -88,6 +88,9 @@ class HostProblem {
   /// Needs a mask.
   [[nodiscard]] Lists lists(int64_t entry, int64_t head) const;
 
+  /// Writes one element of d_sinks, from each of that head's queries' d_out·out - d_lse.
+  void store_sink_gradient(int64_t entry, int64_t head, const float* deltas) const;
+
   /// One for each tile of each head and batch entry.
   [[nodiscard]] std::vector<Share> shares(Held held, int64_t head_count, int64_t len) const;
   /// Runs a task for each of them, on all threads.
