@@ -21,7 +21,10 @@ from cubind._kernels.module import Kernel, Module
 from cubind._kernels.plan import Plan
 from cubind._op.user import Op, op
 from cubind._ops.attention.block_mask import BlockMask
+from cubind._ops.attention.gather import gather_attention
+from cubind._ops.attention.merging import merge_attention
 from cubind._ops.attention.paged import paged_attention
+from cubind._ops.attention.writing import write_pages
 from cubind._ops.attention.ring import ring_attention
 from cubind._ops.attention.sparse import attention
 from cubind._recording.op import from_torch
@@ -65,11 +68,14 @@ __all__ = [
     "flax",
     "fp8",
     "from_torch",
+    "gather_attention",
     "maximum",
     "minimum",
     "mxfp8",
     "op",
+    "merge_attention",
     "paged_attention",
+    "write_pages",
     "ring_attention",
     "transformers",
     "triton",

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <typeinfo>
+#include <utility>
 
 #include "cubind/base/error.h"
 #include "cubind/base/pages.h"
@@ -72,7 +73,14 @@ Spec buffer_for(const Call& call, const Operand& input) {
 Plan empty_plan(const Call& call) {
   Plan plan(call.op);
   for (const Operand& input : call.inputs) plan.add_input(input.name, buffer_for(call, input));
-  for (const Operand& output : validate(call, plan.guards())) plan.add_output(output.name, output.spec);
+  bool is_in_place = find_op(call.op).in_place;
+  for (const Operand& output : validate(call, plan.guards())) {
+    if (std::exchange(is_in_place, false)) {
+      plan.add_output(output.name, plan.buffer(0), 0);
+    } else {
+      plan.add_output(output.name, output.spec);
+    }
+  }
   return plan;
 }
 
@@ -196,7 +204,10 @@ void run_on_cpu(Call call, std::span<const Tensor> tensors) {
     throw InvalidArgument(call.op, " takes ", call.inputs.size(), " inputs, but got ", tensors.size());
   }
   for (size_t index = 0; index < call.inputs.size(); ++index) call.inputs[index].spec = tensors[index].spec();
+  // Here a tensor has its own shape, whatever its strides.
+  auto strides = std::exchange(call.strides, {});
   const Plan plan = empty_plan(call);
+  call.strides = std::move(strides);
   if (tensors.size() != plan.buffers().size()) {
     throw InvalidArgument(call.op, " takes ", plan.buffers().size(), " inputs and outputs, but got ", tensors.size());
   }
@@ -208,7 +219,7 @@ void run_on_cpu(Call call, std::span<const Tensor> tensors) {
       throw InvalidArgument(call.op, ": ", buffer.name, " is ", given, ", but must be ", buffer);
     }
     host.add(buffer.name, tensors[buffer.index].data);
-    if (buffer.role == Buffer::Role::kOutput) prefer_huge_pages(tensors[buffer.index].data, given.bytes().evaluate({}));
+    if (buffer.role == Buffer::Role::kOutput && !buffer.alias) prefer_huge_pages(tensors[buffer.index].data, given.bytes().evaluate({}));
   }
   if (!all_outputs_empty(plan)) find_op(call.op).run_cpu(call, host);
 }

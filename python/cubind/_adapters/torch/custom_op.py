@@ -1,4 +1,4 @@
-"""The operator of torch.library that all ops share, in two forms, for tracing, compiling and torch.vmap."""
+"""The operator of torch.library that all ops share, in three forms, for tracing, compiling and torch.vmap."""
 
 from __future__ import annotations
 
@@ -29,6 +29,9 @@ _lock = fork_safe_lock()
 def call(invocation: Invocation, inputs: Sequence[Array]) -> list[Array]:
     # PyTorch's caches on disk know an operator by its arguments alone, so these must tell what it gives.
     outputs = str(_output_specs(invocation, inputs))
+    if invocation.in_place:
+        torch.ops.cubind.call_in_place.default(inputs[0], list(inputs[1:]), _key_of(invocation), outputs)
+        return [inputs[0]]
     on_views = private.is_making_a_graph() and _reads_a_view(invocation, inputs)
     operator = torch.ops.cubind.call_on_views if on_views else torch.ops.cubind.call
     return list(operator.default(list(inputs), _key_of(invocation), outputs))
@@ -77,6 +80,10 @@ def _run(inputs: list[Array], key: str, outputs: str) -> list[Array]:
     return watching.offer(functools.partial(eager.run, dense_outputs=True), op, tuple(inputs))
 
 
+def _run_in_place(target: Array, others: list[Array], key: str, outputs: str) -> None:
+    _run([target, *others], key, outputs)
+
+
 def _fake(inputs: list[Array], key: str, outputs: str) -> list[Array]:
     shapes = [tensor.shape for tensor in inputs]
     return [
@@ -123,3 +130,9 @@ for _name, _tag in (("call", torch.Tag.needs_contiguous_strides), ("call_on_view
     torch.library.register_fake(_full_name, _fake, lib=_library)
     torch.library.register_vmap(_full_name, _batch, lib=_library)
     torch.library.register_autograd(_full_name, _refuse_gradient, setup_context=_note_key, lib=_library)
+
+_schema = "(Tensor(a!) target, Tensor[] others, str key, str outputs) -> ()"
+_tags = torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides
+torch.library.define("cubind::call_in_place", _schema, lib=_library, tags=_tags)
+torch.library.impl("cubind::call_in_place", "default", _run_in_place, lib=_library)
+torch.library.register_fake("cubind::call_in_place", lambda *arguments: None, lib=_library)

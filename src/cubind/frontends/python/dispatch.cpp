@@ -164,6 +164,7 @@ void bind_dispatch(nb::module_& module) {
           Unlocked());
 
   module.def("normalize_choice", normalize_choice);
+  module.def("op_is_in_place", [](std::string_view name) { return find_op(name).in_place; });
   module.def("op_broadcasts", [](std::string_view op) { return find_op(op).broadcasts; });
   module.def("op_knobs", [](std::string_view op) {
     nb::typed<nb::dict, nb::str, std::vector<int64_t>> knobs;

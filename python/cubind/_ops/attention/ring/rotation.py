@@ -64,7 +64,7 @@ class _Passes:
             for pair in self.ring.pairs(step):
                 at = pair[0]
                 new_out, new_lse = self._call(_FORWARD, rows, keys, whole, step, pair)
-                out, lse = merge(jnp, (outs[at], lses[at]), (new_out, new_lse), self.heads_first)
+                out, lse = merge((outs[at], lses[at]), (new_out, new_lse), self.heads_first)
                 outs, lses = _put(outs, at, out), _put(lses, at, lse)
             return outs, lses
 
