@@ -7,6 +7,7 @@
 namespace cubind {
 
 /// A launch that still lacks its kernel, and the arguments of `tuned_binary` that give it.
+/// Without a header, the launch has its kernel already.
 struct TunedLaunch {
   std::string header;
   std::string kernel;

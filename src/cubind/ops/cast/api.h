@@ -3,7 +3,7 @@
 
 #include "cubind/dispatch/operation.h"
 #include "cubind/formats/format.cuh"
-#include "cubind/ops/cast/activation.cuh"
+#include "cubind/formats/activation.cuh"
 
 namespace cubind::mxfp8 {
 

@@ -1,4 +1,4 @@
-// The activations of the fused casts. form.cuh computes them.
+// The activations of the fused casts and of the layer of experts. activate.cuh computes them.
 #pragma once
 
 #ifndef __CUDACC__

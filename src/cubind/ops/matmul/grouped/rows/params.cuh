@@ -1,0 +1,127 @@
+// What the kernels between the grouped products take, for the host and the device alike.
+//
+// A pair is a token and one of its experts, and has the number token * top_k + slot. Sorted by expert, the pairs are
+// the rows of the products.
+#pragma once
+
+#include "cubind/device/parameters.cuh"
+#include "cubind/formats/activation.cuh"
+
+namespace cubind::grouped {
+
+using mxfp8::Activation;
+
+/// Of a tile, and the length of a block that shares a scale.
+inline constexpr int kSide = 128;
+inline constexpr int kTileThreads = 256;
+inline constexpr int kTileBytes = kSide * kSide * 2;
+inline constexpr int kRoutingWarps = 32;
+inline constexpr int kSumThreads = 256;
+
+struct Integers {
+  const void* data;
+  bool are_int64;
+};
+
+struct Floats {
+  void* data;
+  packed::Type type;
+};
+
+/// Up to 128 rows of one group. Those after the last group have none.
+struct alignas(8) RowBlock {
+  int first_row;
+  int rows;
+};
+
+/// Where each group lies.
+struct Layout {
+  int* sizes;         ///< [groups]
+  int* starts;        ///< [groups + 1]
+  int* block_starts;  ///< [groups + 1]
+  RowBlock* blocks;
+  int groups;
+  int block_count;
+};
+
+struct LayoutParams {
+  Integers given;
+  Layout layout;
+  int m;
+};
+
+/// Under vmap, each entry has its own pairs and its own groups.
+struct RoutingParams {
+  Integers experts;
+  Layout layout;
+  int* warp_counts;  ///< [groups, kRoutingWarps]
+  int* pairs;        ///< Of each row.
+  int* tokens;       ///< Of each row.
+  int* rows;         ///< Of each pair, or -1.
+  device::Divisor top_k;
+  int entry_pairs;
+  int entry_groups;
+};
+
+enum class Source : unsigned char {
+  kRows,          ///< Gives the rows of x.
+  kGate,          ///< Gives A of H.
+  kGateGradient,  ///< Gives dH and p * A of H and D, and the parts of dp.
+};
+
+struct TileOptions {
+  Activation activation = Activation::kNone;
+  bool aligned = false;  ///< Every row of every operand starts on a whole vector.
+};
+
+/// The forms in which a matrix [rows, width] is stored. Any may be null.
+struct Forms {
+  unsigned short* wide;
+  unsigned char* row_data;
+  float* row_scales;           ///< [rows, width / 128]
+  unsigned char* column_data;  ///< [width, 128 * block_count]
+  float* column_scales;        ///< [block_count, width]
+};
+
+struct TileParams {
+  const unsigned short* x;  ///< Or H, whose rows are twice as wide.
+  const int* x_rows;        ///< Where each row is in x. Null if x is sorted.
+  const int* pairs;
+  const unsigned short* d;
+  Floats weights;
+  unsigned short* kept;  ///< Gets H in the order of the pairs, unless it is null.
+  float* dp_parts;       ///< [rows, tiles_across]
+  Forms result;
+  Forms weighted;
+  const RowBlock* blocks;
+  device::Divisor tiles_across;
+  int block_count;
+  int width;
+};
+
+struct SumParams {
+  const unsigned short* terms;  ///< [rows, width]
+  const int* rows;
+  Floats weights;  ///< Null for ones.
+  unsigned short* sums;
+  device::Divisor blocks_across;
+  int top_k;
+  int width;
+};
+
+struct WeightGradientParams {
+  const float* dp_parts;
+  const int* rows;
+  Floats dp;
+  int pairs;
+  int parts;
+};
+
+struct ClearParams {
+  unsigned short* hidden;
+  const int* rows;
+  int pairs;
+  int width;
+};
+
+}  // namespace cubind::grouped
