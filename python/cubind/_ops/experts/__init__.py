@@ -1,0 +1,1 @@
+"""Products over groups of rows, and the layer of experts."""
