@@ -24,6 +24,8 @@ from cubind._ops.attention.block_mask import BlockMask
 from cubind._ops.attention.paged import paged_attention
 from cubind._ops.attention.ring import ring_attention
 from cubind._ops.attention.sparse import attention
+from cubind._ops.experts.grouped_linear import grouped_linear
+from cubind._ops.experts.moe import moe
 from cubind._recording.op import from_torch
 from cubind._tools.autotune import autotune
 from cubind._tools.check import check
@@ -65,8 +67,10 @@ __all__ = [
     "flax",
     "fp8",
     "from_torch",
+    "grouped_linear",
     "maximum",
     "minimum",
+    "moe",
     "mxfp8",
     "op",
     "paged_attention",

@@ -9,6 +9,7 @@
 #include "cubind/ops/attention/sparse/api.h"
 #include "cubind/ops/cast/api.h"
 #include "cubind/ops/matmul/fp8/api.h"
+#include "cubind/ops/matmul/grouped/api.h"
 #include "cubind/ops/matmul/mxfp8/api.h"
 #include "cubind/ops/matmul/projection/api.h"
 #include "cubind/plan/plan_file.h"

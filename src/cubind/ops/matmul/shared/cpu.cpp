@@ -204,4 +204,26 @@ void multiply_on_cpu(const Product& problem, const HostTensors& tensors) {
   });
 }
 
+void multiply_floats(const float* a, const float* b, float* c, Index m, Index n, Index k) {
+  const Index across = (n + kCpuTileSide - 1) / kCpuTileSide;
+  parallel_for((m + kCpuTileSide - 1) / kCpuTileSide * across, [&](Index index) {
+    const Index row = index / across * kCpuTileSide;
+    const Index column = index % across * kCpuTileSide;
+    const CpuTile tile{.rows = static_cast<int>(std::min<Index>(kCpuTileSide, m - row)),
+                       .columns = static_cast<int>(std::min<Index>(kCpuTileSide, n - column))};
+    const auto work = std::make_unique<Workspace<float>>();
+    std::ranges::fill(work->a_scales, 1.0F);
+    std::ranges::fill(work->b_scales, 1.0F);
+    for (Index first = 0; first < k; first += kDepth) {
+      const auto steps = static_cast<int>(std::min<Index>(kDepth, k - first));
+      for (int at = 0; at < tile.rows; ++at) std::copy_n(a + (row + at) * k + first, steps, work->a[at]);
+      for (int at = 0; at < tile.columns; ++at) {
+        for (int step = 0; step < steps; ++step) work->b[step][at] = b[(column + at) * k + first + step];
+      }
+      with_best_isa([&](auto isa) { multiply_panels<static_cast<int>(isa())>(*work, tile, steps); });
+    }
+    for (int at = 0; at < tile.rows; ++at) std::copy_n(work->c[at], tile.columns, c + (row + at) * n + column);
+  });
+}
+
 }  // namespace cubind::mxfp8

@@ -25,5 +25,7 @@ void sum_on_cpu(const Product& problem, const HostTensors& tensors,
                 const std::function<void(const CpuTile&, CpuSums&)>& epilogue);
 /// Rounds the sums into the tensor c.
 void multiply_on_cpu(const Product& problem, const HostTensors& tensors);
+/// c [m, n] = a [m, k] times the transpose of b [n, k], all dense.
+void multiply_floats(const float* a, const float* b, float* c, Index m, Index n, Index k);
 
 }  // namespace cubind::mxfp8
