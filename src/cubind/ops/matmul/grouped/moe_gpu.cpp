@@ -1,5 +1,5 @@
 // The Plans of moe and moe.backward. docs/internals/experts.md explains them.
-#include "cubind/ops/matmul/grouped/steps.h"
+#include "cubind/ops/matmul/grouped/sm90/products.h"
 
 namespace cubind::grouped {
 namespace {
@@ -15,82 +15,137 @@ bool clear_if_empty(const Layer& layer, Plan& plan) {
   return true;
 }
 
-/// The rows of the input `name`, one for each pair. They share their scratch with all else of their width.
-Stored gathered(Steps& steps, const Layer& layer, const char* name, bool along_rows, bool down_columns) {
-  const Stored rows = steps.stored("sorted", layer.d, layer.is_fp8, along_rows, down_columns);
-  steps.make_tiles({.width = layer.d, .x = steps.operand(name), .x_rows = steps.tokens(), .result = rows});
-  return rows;
-}
+class LayerPlanner {
+ public:
+  LayerPlanner(const Call& call, const DeviceInfo& gpu, Plan& plan, bool tuned, const Layer& layer)
+      : call_(call),
+        layer_(layer),
+        steps_(call, gpu, plan, tuned, layer.pairs(), layer.groups),
+        fuses_(tuned && call.knob("fuse", 1) == 1 &&
+               ((layer.d % (layer.is_fp8 ? 16 : 8) == 0) & (layer.h % (layer.is_fp8 ? kSide : 8) == 0)).surely()) {
+    steps_.route(layer);
+  }
 
-Pointer sorted_rows(Steps& steps, const Layer& layer) {
-  return steps.scratch("sorted", {{layer.pairs(), layer.d}, layer.dtype});
-}
+  void forward() {
+    TileJob job{.source = Source::kGate, .activation = layer_.activation, .width = layer_.h};
+    job.result = steps_.stored("a", layer_.h, layer_.is_fp8, true, false);
+    if (call_.flag("return_hidden")) {
+      job.kept = steps_.operand("hidden");
+      steps_.clear_unrouted(*job.kept, 2 * layer_.h);
+    }
+    const bool gathers = fuses_ && loader_gathers(0);
+    const Factor x = gathers ? token_rows("x") : gathered("x", true, false).along_rows();
+    Product up = steps_.product(Kind::kRows, x, steps_.weights("w_in"), std::nullopt, 2 * layer_.h, layer_.d);
+    if (fuses_) {
+      add_gate_product(steps_, up, job, gathers);
+    } else {
+      job.x = up.c = sorted("sorted_hidden", 2 * layer_.h);
+      steps_.multiply(up);
+      steps_.make_tiles(job);
+    }
+    sum_of_products(Kind::kRows, job.result, "w_out", layer_.h, "y");
+    steps_.finish();
+  }
+
+  void backward() {
+    const bool wants_in = call_.choice("d_w_in") != 0;
+    const bool wants_out = call_.choice("d_w_out") != 0;
+    // In fp8, the tile kernel has the shared memory to transpose, and an epilogue has not.
+    fuses_ = fuses_ && !layer_.is_fp8;
+    const bool gathers_lines = fuses_ && loader_gathers(1);
+    const bool gathers_terms = fuses_ && loader_gathers(2);
+    Stored g;
+    if (!gathers_lines || (wants_out && !gathers_terms)) g = gathered("d_y", true, wants_out);
+
+    const Stored d_hidden = steps_.stored("d_hidden", 2 * layer_.h, layer_.is_fp8, true, wants_in);
+    const Stored weighted = steps_.stored("weighted", layer_.h, layer_.is_fp8, false, wants_out);
+    differentiate_gate(gathers_lines ? token_rows("d_y") : g.along_rows(), gathers_lines, d_hidden, weighted);
+    if (wants_out) {
+      const Product outer = steps_.product(Kind::kOuter, gathers_terms ? token_rows("d_y") : g.down_columns(),
+                                           weighted.down_columns(), steps_.operand("d_w_out"), layer_.d, layer_.h);
+      gathers_terms ? add_gathering_outer(steps_, outer, true) : steps_.multiply(outer);
+    }
+    if (wants_in) {
+      const bool gathers = fuses_ && loader_gathers(3);
+      const Factor x = gathers ? token_rows("x") : gathered("x", false, true).down_columns();
+      const Product outer =
+          steps_.product(Kind::kOuter, d_hidden.down_columns(), x, steps_.operand("d_w_in"), 2 * layer_.h, layer_.d);
+      gathers ? add_gathering_outer(steps_, outer, false) : steps_.multiply(outer);
+    }
+    sum_of_products(backward_kind(), d_hidden, "w_in", 2 * layer_.h, "d_x");
+    steps_.finish();
+  }
+
+ private:
+  [[nodiscard]] bool loader_gathers(int product) const { return (call_.knob("gather", 15) >> product & 1) != 0; }
+  [[nodiscard]] Kind backward_kind() const { return layer_.is_fp8 ? Kind::kRows : Kind::kRowsTransposed; }
+
+  Pointer sorted(const std::string& name, const Expr& width) {
+    return steps_.scratch(name, {{layer_.pairs(), width}, layer_.dtype});
+  }
+
+  /// The input `name` with a row for each pair. All matrices of that shape share their scratch.
+  Stored gathered(const char* name, bool along_rows, bool down_columns) {
+    const Stored rows = steps_.stored("sorted", layer_.d, layer_.is_fp8, along_rows, down_columns);
+    steps_.make_tiles({.width = layer_.d, .x = steps_.operand(name), .x_rows = steps_.tokens(), .result = rows});
+    return rows;
+  }
+
+  /// The same with a row for each token, for a product that gathers them itself.
+  Factor token_rows(const char* name) {
+    if (!layer_.is_fp8) return {steps_.operand(name)};
+    const Factor cast{steps_.scratch("cast", {{layer_.tokens, layer_.d}, DType::kFloat8E4m3}),
+                      steps_.scratch("cast_scales", {{layer_.tokens, ceil_div(layer_.d, kSide)}, DType::kFloat32})};
+    steps_.make_tiles({.width = layer_.d, .x = steps_.operand(name), .result = {.rows = cast}, .ungrouped_rows = layer_.tokens});
+    return cast;
+  }
+
+  void differentiate_gate(const Factor& g, bool gathers, const Stored& d_hidden, const Stored& weighted) {
+    Expr parts = ceil_div(layer_.h, kSide);
+    TileJob job{.source = Source::kGateGradient,
+                .activation = layer_.activation,
+                .width = layer_.h,
+                .x = steps_.operand("hidden"),
+                .x_rows = steps_.pairs(),
+                .dp_parts = steps_.scratch("dp_parts", {{layer_.pairs(), parts}, DType::kFloat32}),
+                .result = d_hidden,
+                .weighted = weighted};
+    Product down = steps_.product(backward_kind(), g, steps_.weights("w_out"), std::nullopt, layer_.h, layer_.d);
+    if (fuses_) {
+      parts = add_gate_product(steps_, down, job, gathers);
+    } else {
+      job.d = down.c = sorted("d", layer_.h);
+      steps_.multiply(down);
+      // A block of dH that straddles its halves is cast by a second pass.
+      const bool straddles = layer_.is_fp8 && !(layer_.h % kSide == 0).surely();
+      if (straddles) job.result = {.wide = sorted("d_hidden", 2 * layer_.h)};
+      steps_.make_tiles(job);
+      if (straddles) steps_.make_tiles({.width = 2 * layer_.h, .x = job.result.wide, .result = d_hidden});
+    }
+    steps_.sum_dp(*job.dp_parts, parts);
+  }
+
+  /// Multiplies sorted rows of `width` by the weights `matrix`, and adds up each token's in the output `name`.
+  void sum_of_products(Kind kind, const Stored& rows, const char* matrix, const Expr& width, std::string_view name) {
+    const Pointer terms = sorted("sorted", layer_.d);
+    steps_.multiply(steps_.product(kind, rows.along_rows(), steps_.weights(matrix), terms, layer_.d, width));
+    steps_.sum_pairs(layer_, terms, name == "y", steps_.operand(name));
+  }
+
+  const Call& call_;
+  const Layer& layer_;
+  Steps steps_;
+  bool fuses_;
+};
 
 void plan_moe(const Call& call, const DeviceInfo& gpu, Plan& plan, bool tuned) {
   const Layer layer = layer_of(call);
-  if (clear_if_empty(layer, plan)) return;
-  Steps steps(call, gpu, plan, tuned, layer.pairs(), layer.groups);
-  steps.route(layer);
-  const auto kept = call.flag("return_hidden") ? std::optional(steps.operand("hidden")) : std::nullopt;
-  if (kept) steps.clear_unrouted(*kept, 2 * layer.h);
-
-  const Stored a = steps.stored("a", layer.h, layer.is_fp8, true, false);
-  const Factor x = gathered(steps, layer, "x", true, false).along_rows();
-  const Pointer hidden = steps.scratch("sorted_hidden", {{layer.pairs(), 2 * layer.h}, layer.dtype});
-  steps.multiply(steps.product(Kind::kRows, x, steps.weights("w_in"), hidden, 2 * layer.h, layer.d));
-  steps.make_tiles(
-      {.source = Source::kGate, .activation = layer.activation, .width = layer.h, .x = hidden, .kept = kept, .result = a});
-
-  const Pointer y = sorted_rows(steps, layer);
-  steps.multiply(steps.product(Kind::kRows, a.along_rows(), steps.weights("w_out"), y, layer.d, layer.h));
-  steps.sum_pairs(layer, y, true, steps.operand("y"));
-  steps.finish();
+  if (!clear_if_empty(layer, plan)) LayerPlanner(call, gpu, plan, tuned, layer).forward();
 }
 
 void plan_moe_backward(const Call& call, const DeviceInfo& gpu, Plan& plan, bool tuned) {
   const Layer layer = layer_of(call);
-  if (clear_if_empty(layer, plan)) return;
-  const bool wants_in = plan.find("d_w_in") != nullptr;
-  const bool wants_out = plan.find("d_w_out") != nullptr;
-  const Kind backwards = layer.is_fp8 ? Kind::kRows : Kind::kRowsTransposed;
-  const Expr two_h = 2 * layer.h;
-  Steps steps(call, gpu, plan, tuned, layer.pairs(), layer.groups);
-  steps.route(layer);
-
-  const Stored d_hidden = steps.stored("d_hidden", two_h, layer.is_fp8, true, wants_in);
-  const Stored weighted = steps.stored("weighted", layer.h, layer.is_fp8, false, wants_out);
-  const Stored g = gathered(steps, layer, "d_y", true, wants_out);
-  const Pointer d = steps.scratch("d", {{layer.pairs(), layer.h}, layer.dtype});
-  steps.multiply(steps.product(backwards, g.along_rows(), steps.weights("w_out"), d, layer.h, layer.d));
-  // A block of dH that straddles its halves is cast by a second pass.
-  const bool straddles = layer.is_fp8 && !(layer.h % kSide == 0).surely();
-  const Stored halves = straddles ? steps.stored("d_hidden", two_h, false, true, false) : d_hidden;
-  const Expr parts = ceil_div(layer.h, kSide);
-  const Pointer dp_parts = steps.scratch("dp_parts", {{layer.pairs(), parts}, DType::kFloat32});
-  steps.make_tiles({.source = Source::kGateGradient,
-                    .activation = layer.activation,
-                    .width = layer.h,
-                    .x = steps.operand("hidden"),
-                    .x_rows = steps.pairs(),
-                    .d = d,
-                    .dp_parts = dp_parts,
-                    .result = halves,
-                    .weighted = weighted});
-  if (straddles) steps.make_tiles({.width = two_h, .x = halves.wide.value(), .result = d_hidden});
-  steps.sum_dp(dp_parts, parts);
-
-  if (wants_out) {
-    steps.multiply(
-        steps.product(Kind::kOuter, g.down_columns(), weighted.down_columns(), steps.operand("d_w_out"), layer.d, layer.h));
-  }
-  if (wants_in) {
-    const Factor x = gathered(steps, layer, "x", false, true).down_columns();
-    steps.multiply(steps.product(Kind::kOuter, d_hidden.down_columns(), x, steps.operand("d_w_in"), two_h, layer.d));
-  }
-  const Pointer d_x = sorted_rows(steps, layer);
-  steps.multiply(steps.product(backwards, d_hidden.along_rows(), steps.weights("w_in"), d_x, layer.d, two_h));
-  steps.sum_pairs(layer, d_x, false, steps.operand("d_x"));
-  steps.finish();
+  if (!clear_if_empty(layer, plan)) LayerPlanner(call, gpu, plan, tuned, layer).backward();
 }
 
 }  // namespace
@@ -100,7 +155,13 @@ std::vector<GpuBackend> moe_backward_backends() { return backends_of(plan_moe_ba
 
 std::vector<Knob> moe_knobs() {
   std::vector<Knob> knobs = product_knobs();
+  // TEMPORARY
+  for (const Knob& knob : product_knobs()) {
+    for (const char* prefix : {"gate_", "gradient_"}) knobs.push_back({prefix + knob.name, knob.choices});
+  }
   knobs.push_back({"tile_loads", {2, 4, 8}});
+  knobs.push_back({"fuse", {0, 1}});
+  knobs.push_back({"gather", {0, 1, 3, 7, 15}});
   return knobs;
 }
 

@@ -31,6 +31,12 @@ Fields<Integers> integers_fields(const Pointer& data) {
   return to.set(to->data, data).set(to->are_int64, data.dtype == DType::kInt64);
 }
 
+/// Null gives a null pointer.
+Fields<Floats> floats_fields(const Buffer* buffer) {
+  Fields<Floats> to;
+  return to.set(to->data, buffer).set(to->type, mxfp8::packed_type(buffer != nullptr ? buffer->dtype : DType::kFloat32));
+}
+
 KernelOptions<TileOptions> tile_options(Activation activation, bool aligned) {
   return KernelOptions<TileOptions>("Options").set<&TileOptions::activation>(activation).set<&TileOptions::aligned>(aligned);
 }
@@ -42,11 +48,6 @@ Expr most_blocks(const Expr& m, const Expr& groups) {
 }
 
 }  // namespace
-
-Fields<Floats> floats_fields(const Buffer* buffer) {
-  Fields<Floats> to;
-  return to.set(to->data, buffer).set(to->type, mxfp8::packed_type(buffer != nullptr ? buffer->dtype : DType::kFloat32));
-}
 
 Steps::Steps(const Call& call, const DeviceInfo& gpu, Plan& plan, bool tuned, Expr m, Expr groups)
     : call_(call),
@@ -116,23 +117,32 @@ void Steps::route(const Layer& layer) {
   }
 }
 
-void Steps::make_tiles(const TileJob& job) {
-  const Expr across = ceil_div(job.width, kSide);
-  const auto data_of = [](const Stored& stored) { return stored.rows ? std::optional(stored.rows->data) : std::nullopt; };
-  const auto options = tile_options(job.activation, align(job.width, {job.x, job.d, job.kept, job.result.wide,
-                                                                     job.weighted.wide, data_of(job.result)}));
-  const bool is_gradient = job.source == Source::kGateGradient;
+Fields<TileParams> Steps::tile_fields(const TileJob& job, const Expr& tiles_across) {
+  const auto row_data = job.result.rows ? std::optional(job.result.rows->data) : std::nullopt;
+  align(job.width, {job.x, job.d, job.kept, job.result.wide, job.weighted.wide, row_data});
   Fields<TileParams> to;
-  to.set(to->x, job.x).set(to->pairs, plan_.find("pairs")).set(to->weights, floats_fields(plan_.find("weights")));
+  to.set(to->pairs, plan_.find("pairs")).set(to->weights, floats_fields(plan_.find("weights")));
+  set_optional(to, to->x, job.x);
   set_optional(to, to->x_rows, job.x_rows);
   set_optional(to, to->d, job.d);
   set_optional(to, to->kept, job.kept);
   set_optional(to, to->dp_parts, job.dp_parts);
   to.set(to->result, forms_fields(job.result)).set(to->weighted, forms_fields(job.weighted));
-  to.set(to->blocks, plan_.buffer("blocks")).set(to->tiles_across, divisor_fields(across));
-  to.set(to->block_count, blocks_).set(to->width, job.width);
-  const int stages = job.result.columns ? (is_gradient ? 3 : 1) : (job.weighted.columns ? 1 : 0);
-  Launch launch{.grid = {blocks_ * across}, .block = {kTileThreads}, .smem_bytes = stages * kTileBytes, .args = {to}};
+  to.set(to->blocks, job.ungrouped_rows ? nullptr : plan_.find("blocks")).set(to->rows, job.ungrouped_rows.value_or(0));
+  return to.set(to->tiles_across, divisor_fields(tiles_across)).set(to->block_count, blocks_).set(to->width, job.width);
+}
+
+void Steps::make_tiles(const TileJob& job) {
+  const Expr down = job.ungrouped_rows ? ceil_div(*job.ungrouped_rows, kSide) : blocks_;
+  const Expr across = ceil_div(job.width, kSide);
+  const auto options = tile_options(job.activation, align(job.width, {}));
+  const bool is_gradient = job.source == Source::kGateGradient;
+  int stages = job.weighted.columns ? 1 : 0;
+  if (job.result.columns) stages = is_gradient ? 3 : 1;
+  Launch launch{.grid = {down * across},
+                .block = {kTileThreads},
+                .smem_bytes = stages * kTileBytes,
+                .args = {tile_fields(job, across)}};
   if (!tuned_) {
     launch.args.emplace_back(options.fields());
     constexpr std::array kNames = {"rows_", "gate_", "gate_gradient_"};
@@ -145,7 +155,7 @@ void Steps::make_tiles(const TileJob& job) {
   add({kRowKernels, "cubind::grouped::tiles<>", {config, options.constants()}, launch});
 }
 
-Product Steps::product(Product::Kind kind, const Factor& a, const Factor& b, const Pointer& c, const Expr& n,
+Product Steps::product(Product::Kind kind, const Factor& a, const Factor& b, const std::optional<Pointer>& c, const Expr& n,
                        const Expr& k) const {
   return {.kind = kind,
           .m = m_,
@@ -155,13 +165,13 @@ Product Steps::product(Product::Kind kind, const Factor& a, const Factor& b, con
           .blocks = blocks_,
           .a = a.data,
           .b = b.data,
-          .c = c,
+          .c = c.value_or(Pointer{}),
           .a_scales = a.scales,
           .b_scales = b.scales,
           .sizes = pointer_to(plan_.buffer("sizes")),
           .starts = pointer_to(plan_.buffer("starts")),
           .block_starts = pointer_to(plan_.buffer("block_starts")),
-          .zero_leftover = plan_.buffer(c.buffer).role == Buffer::Role::kOutput};
+          .zero_leftover = c && plan_.buffer(c->buffer).role == Buffer::Role::kOutput};
 }
 
 void Steps::multiply(const Product& product) {

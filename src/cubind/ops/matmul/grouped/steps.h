@@ -28,13 +28,14 @@ struct TileJob {
   Source source = Source::kRows;
   Activation activation = Activation::kNone;
   Expr width;
-  Pointer x;
+  std::optional<Pointer> x;
   std::optional<Pointer> x_rows;
   std::optional<Pointer> d;
   std::optional<Pointer> kept;
   std::optional<Pointer> dp_parts;
   Stored result;
   Stored weighted;
+  std::optional<Expr> ungrouped_rows;  ///< Set for an x of so many rows that is not sorted, and stays so.
 };
 
 /// Collects launches on `m` rows in `groups`, and compiles them all in `finish`.
@@ -59,7 +60,8 @@ class Steps {
   [[nodiscard]] Pointer rows() const { return pointer_to(plan_.buffer("rows")); }
 
   void make_tiles(const TileJob& job);
-  [[nodiscard]] Product product(Product::Kind kind, const Factor& a, const Factor& b, const Pointer& c, const Expr& n,
+  Fields<TileParams> tile_fields(const TileJob& job, const Expr& tiles_across);
+  [[nodiscard]] Product product(Product::Kind kind, const Factor& a, const Factor& b, const std::optional<Pointer>& c, const Expr& n,
                                 const Expr& k) const;
   void multiply(const Product& product);
   /// Adds up each token's rows of `terms`, times the pairs' weights if `weighted`.
@@ -67,17 +69,20 @@ class Steps {
   void sum_dp(const Pointer& dp_parts, const Expr& parts);
   void clear_unrouted(const Pointer& hidden, const Expr& width);
 
+  /// Its kernel must wait for the one before.
+  void add(TunedLaunch step);
   void finish();
 
-  [[nodiscard]] bool is_tuned() const { return tuned_; }
-  [[nodiscard]] std::vector<TunedLaunch>& launches() { return launches_; }
+  [[nodiscard]] const Call& call() const { return call_; }
+  [[nodiscard]] const DeviceInfo& gpu() const { return gpu_; }
+  [[nodiscard]] Plan& plan() { return plan_; }
+  [[nodiscard]] DType dtype() const { return dtype_; }
 
  private:
   Fields<Layout> layout();
   /// Whether rows of that width are whole vectors. If so, it requires the buffers to start on one.
   bool align(const Expr& width, std::initializer_list<std::optional<Pointer>> pointers);
   void add_portable(const std::string& kernel, Launch launch);
-  void add(TunedLaunch step);
 
   const Call& call_;
   const DeviceInfo& gpu_;
@@ -89,9 +94,6 @@ class Steps {
   DType dtype_;
   std::vector<TunedLaunch> launches_;
 };
-
-/// Null gives a null pointer.
-Fields<Floats> floats_fields(const Buffer* buffer);
 
 /// `plan` adds the steps of an op, and is told whether they are for the tuned backend.
 std::vector<GpuBackend> backends_of(void (*plan)(const Call&, const DeviceInfo&, Plan&, bool));

@@ -17,6 +17,8 @@ inline constexpr int kTileThreads = 256;
 inline constexpr int kTileBytes = kSide * kSide * 2;
 inline constexpr int kRoutingWarps = 32;
 inline constexpr int kSumThreads = 256;
+/// The shared memory through which a product's epilogue turns fragments into rows.
+inline constexpr int kEpilogueBytes = 2 * kSide * 128;
 
 struct Integers {
   const void* data;
@@ -93,10 +95,18 @@ struct TileParams {
   float* dp_parts;       ///< [rows, tiles_across]
   Forms result;
   Forms weighted;
-  const RowBlock* blocks;
+  const RowBlock* blocks;  ///< Null for one group of `rows`.
   device::Divisor tiles_across;
+  int rows;
   int block_count;
   int width;
+};
+
+/// An operand of a product, whose row r is row `rows[r]` of `data`.
+struct GatherParams {
+  const unsigned char* data;
+  const int* rows;
+  unsigned row_bytes;
 };
 
 struct SumParams {

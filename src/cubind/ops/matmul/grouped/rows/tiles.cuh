@@ -1,10 +1,16 @@
 // The kernel that makes a product's operand, a tile at a time: it gathers rows, or computes the gate or its gradient.
 #pragma once
 
-#include "cubind/ops/matmul/grouped/gate.cuh"
+#include "cubind/ops/matmul/grouped/rows/gate_vectors.cuh"
 #include "cubind/ops/matmul/grouped/rows/tile_store.cuh"
 
 namespace cubind::grouped {
+
+/// What the lane that looked up a thread's row number `vector` has found.
+template <class Number>
+__device__ __forceinline__ Number of_vector(Number own, int vector) {
+  return __shfl_sync(device::kWholeWarp, own, vector, 16);
+}
 
 /// A thread has the loads of kLoads rows in flight.
 template <packed::Type kType, Source kSource, int kLoads>
@@ -16,7 +22,9 @@ __device__ __forceinline__ void make_tile(const TileParams& params, TileOptions 
   const int number = params.tiles_across.quotient(blockIdx.x);
   const int across = params.tiles_across.remainder(blockIdx.x);
   const int width = params.width;
-  const TilePlace tile = {params.blocks[number], number, params.block_count, across * kSide, width - across * kSide,
+  const RowBlock block = params.blocks != nullptr ? params.blocks[number]
+                                                  : RowBlock{number * kSide, min(params.rows - number * kSide, kSide)};
+  const TilePlace tile = {block, number, params.block_count, across * kSide, width - across * kSide,
                           options.aligned};
   if (tile.block.rows == 0) return;
   const bool transposes = params.result.column_data != nullptr || params.weighted.column_data != nullptr;
@@ -28,7 +36,6 @@ __device__ __forceinline__ void make_tile(const TileParams& params, TileOptions 
 
   // Each of a row's lanes looks up one of their rows.
   const auto row_of = [](int vector) { return static_cast<int>(vector * (kTileThreads / 16) + threadIdx.x / 16); };
-  const auto of_vector = [](auto own, int vector) { return __shfl_sync(device::kWholeWarp, own, vector, 16); };
   const int own_row = tile.block.first_row + min(row_of(threadIdx.x % kVectors), tile.block.rows - 1);
   const int own_source = params.x_rows != nullptr ? params.x_rows[own_row] : own_row;
   const int own_pair = kSource != Source::kRows ? params.pairs[own_row] : 0;
@@ -54,14 +61,10 @@ __device__ __forceinline__ void make_tile(const TileParams& params, TileOptions 
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
       const int row = row_of(first + i);
-      const auto element = [](const Vector& vector, int at) { return packed::element<kType>(vector.word, at); };
       if constexpr (kSource == Source::kRows) {
         result.put(row, u[i]);
       } else if constexpr (kSource == Source::kGate) {
-        float values[8];
-#pragma unroll
-        for (int at = 0; at < 8; ++at) values[at] = gate(options.activation, element(u[i], at), element(w[i], at));
-        result.put(row, rounded<kType>(values));
+        result.put(row, gate_vector<kType>(options.activation, u[i], w[i]));
         if (params.kept == nullptr) continue;
         unsigned short* to = params.kept + of_vector(own_pair, first + i) * x_width + column;
         store_vector(to, u[i], tile.count(row), options.aligned);
@@ -70,21 +73,11 @@ __device__ __forceinline__ void make_tile(const TileParams& params, TileOptions 
         // The rows past the group must come out as zeros, whatever the last row's weight is.
         const float given = of_vector(own_weight, first + i);
         const float weight = row < tile.block.rows ? given : 0.0F;
-        float values[3][8];
-        float dp = 0;
-#pragma unroll
-        for (int at = 0; at < 8; ++at) {
-          const GateGradient of_element =
-              gate_gradient(options.activation, element(u[i], at), element(w[i], at), element(d[i], at), weight);
-          values[0][at] = of_element.du;
-          values[1][at] = of_element.dw;
-          values[2][at] = of_element.weighted;
-          dp += of_element.dp;
-        }
-        result.put(row, rounded<kType>(values[0]));
-        second_half.put(row, rounded<kType>(values[1]));
-        weighted.put(row, rounded<kType>(values[2]));
-        dp = device::sum_of_lanes<16>(dp);
+        const GradientVectors parts = gradient_vectors<kType>(options.activation, u[i], w[i], d[i], weight);
+        result.put(row, parts.du);
+        second_half.put(row, parts.dw);
+        weighted.put(row, parts.weighted);
+        const float dp = device::sum_of_lanes<16>(parts.dp);
         const long long line = tile.block.first_row + row;
         if (tile.left() == 0 && row < tile.block.rows) params.dp_parts[line * params.tiles_across.value + across] = dp;
       }

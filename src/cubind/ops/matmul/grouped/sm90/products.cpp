@@ -1,6 +1,11 @@
 #include "cubind/ops/matmul/grouped/sm90/products.h"
 
+#include "cubind/base/text.h"
+#include "cubind/formats/operands.h"
+#include "cubind/ops/matmul/shared/gemm/plan.h"
+
 namespace cubind::grouped {
+namespace {
 
 gemm::Problem loop_problem(const Product& product) {
   gemm::Problem problem{.a = {.data = product.a},
@@ -28,6 +33,50 @@ gemm::Problem loop_problem(const Product& product) {
   if (product.a_scales) problem.a.scales = gemm::Scales::dense(*product.a_scales, problem.a.batch, product.m, product.k, false);
   if (product.b_scales) problem.b.scales = gemm::Scales::dense(*product.b_scales, problem.b.batch, product.n, product.k, true);
   return problem;
+}
+
+/// `last` is the kernel's own argument.
+void add_fused(Steps& steps, const char* kernel, const gemm::Problem& problem, const gemm::Config& config,
+               Argument last) {
+  const gemm::Operand& gathered = problem.b.gathered ? problem.b : problem.a;
+  Fields<GatherParams> gather;
+  gather.set(gather->data, gathered.data).set(gather->rows, steps.tokens());
+  gather.set(gather->row_bytes, (gathered.colwise ? gathered.lines : problem.k) * item_bytes(gathered.data.dtype));
+  steps.plan().require_aligned(steps.plan().buffer(gathered.data.buffer), 16);
+  Launch launch = gemm::mainloop_launch(problem, config, steps.plan());
+  launch.args.insert(launch.args.end(), {gather, std::move(last)});
+  steps.add({"cubind/ops/matmul/grouped/sm90/fused.cuh", concat("cubind::grouped::", kernel, "<cubind::generated::Config>"),
+             {config.constants}, launch});
+}
+
+}  // namespace
+
+Expr add_gate_product(Steps& steps, const Product& product, const TileJob& job, bool gathers) {
+  gemm::Problem problem = loop_problem(product);
+  problem.gated = job.source == Source::kGate;
+  problem.a.gathered = gathers;
+  if (gathers && product.a_scales) problem.a_rows = steps.tokens();
+  gemm::Needs needs{.smem_bytes = kEpilogueBytes, .stages_results = false};
+  if (problem.gated) needs.columns = {256, 128};
+  // TEMPORARY
+  Call call = steps.call();
+  for (const auto& [name, value] : steps.call().config) {
+    const std::string prefix = problem.gated ? "gate_" : "gradient_";
+    if (name.starts_with(prefix)) call.config[name.substr(prefix.size())] = value;
+  }
+  gemm::Config config = gemm::choose_config(call, problem, steps.gpu(), needs);
+  config.constants.set("type", mxfp8::packed_type(steps.dtype())).set("activation", job.activation);
+  const Expr across = ceil_div(job.width, config.columns);
+  add_fused(steps, "gate_product", problem, config, steps.tile_fields(job, across));
+  return across;
+}
+
+void add_gathering_outer(Steps& steps, const Product& product, bool gathers_a) {
+  gemm::Problem problem = loop_problem(product);
+  (gathers_a ? problem.a : problem.b).gathered = true;
+  gemm::Config config = gemm::choose_config(steps.call(), problem, steps.gpu());
+  config.constants.set("type", mxfp8::packed_type(product.c.dtype));
+  add_fused(steps, "gathering_outer", problem, config, gemm::result_fields(product.c, product.groups, product.n, product.k));
 }
 
 void add_tuned_product(const Product& product, const Call& call, const DeviceInfo& gpu, Plan& plan,

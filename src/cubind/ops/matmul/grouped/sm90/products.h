@@ -1,11 +1,16 @@
-// The grouped products on Hopper's main loop.
+// The layer's products on Hopper's main loop that do more than multiply. All widths are multiples of 16 bytes.
 #pragma once
 
-#include "cubind/ops/matmul/grouped/products.h"
-#include "cubind/ops/matmul/shared/gemm/plan.h"
+#include "cubind/ops/matmul/grouped/steps.h"
 
 namespace cubind::grouped {
 
-gemm::Problem loop_problem(const Product& product);
+/// Multiplies, and applies the gate or its gradient as `job` says. It reads neither product.c nor job.d. With `gathers`,
+/// a has a row for each token. In fp8 it serves only the gate, for an h that is a multiple of 128. Gives the number of
+/// parts of each row's dp.
+Expr add_gate_product(Steps& steps, const Product& product, const TileJob& job, bool gathers);
+
+/// An outer product in 16 bits, in which a or else b has a row for each token.
+void add_gathering_outer(Steps& steps, const Product& product, bool gathers_a);
 
 }  // namespace cubind::grouped
