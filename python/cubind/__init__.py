@@ -21,6 +21,7 @@ from cubind._kernels.module import Kernel, Module
 from cubind._kernels.plan import Plan
 from cubind._op.user import Op, op
 from cubind._ops.attention.block_mask import BlockMask
+from cubind._ops.attention.gather import gather_attention
 from cubind._ops.attention.paged import paged_attention
 from cubind._ops.attention.ring import ring_attention
 from cubind._ops.attention.sparse import attention
@@ -67,6 +68,7 @@ __all__ = [
     "flax",
     "fp8",
     "from_torch",
+    "gather_attention",
     "grouped_linear",
     "maximum",
     "minimum",
