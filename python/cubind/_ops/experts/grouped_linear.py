@@ -45,6 +45,9 @@ def grouped_linear(
         operands = {"x": x, **recipe.operands("w", w, backward), "group_sizes": sizes}
         return MATMUL(operands, {"transposed": (backward and not recipe.is_fp8) or None}, backend, config)[0]
 
+    def infer(x: Array, w: Any, sizes: Array) -> Array:
+        return product(x, w, sizes)
+
     def forward(x: Array, w: Any, sizes: Array) -> tuple[Array, tuple[Any, ...]]:
         return product(x, w, sizes), (x if dw_type else None, w if wants_dx else None, sizes)
 
@@ -57,4 +60,4 @@ def grouped_linear(
         return dx, OUTER({"d_y": d_y, "x": x, "group_sizes": sizes}, options, backend, config)[0], None
 
     with errors_of("grouped_linear"):
-        return recipe.adapter.with_gradient(product, forward, backward)(x, w, to_group_sizes(group_sizes))
+        return recipe.adapter.with_gradient(infer, forward, backward)(x, w, to_group_sizes(group_sizes))
