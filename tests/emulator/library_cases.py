@@ -13,6 +13,7 @@ from tests.ops.attention.range_cases import varlen_case
 from tests.ops.cast.checks import WIDE_TYPES, check_dequantize, check_quantize, random_quantized, random_values
 from tests.ops.cast.fused_checks import check_activation, check_norm, normal
 from tests.ops.matmul.checks import Factor, assert_product, assert_projection, exact_inputs, project
+from tests.ops.merge_attention.checks import check_merge
 from tests.ops.paged_attention import cases as paged_cases
 
 ARCHS = ("sm_90a", "sm_80", "sm_89")
@@ -87,6 +88,18 @@ def paged(backend, config=None, **choices):
     case.assert_accurate(cb.paged_attention(*case.arguments(), **keywords))
 
 
+def serving(backend, **choices):
+    case = paged_cases.random_case(sinks=True, wild=True, seed=3, **choices)
+    case.assert_accurate(case.call(backend=backend))
+
+
+def write_pages(backend):
+    for choices in ({"fp8": True}, {"dim": 5}):
+        pages, *rest = paged_cases.random_write(**choices)
+        expected = paged_cases.written(pages, *rest)
+        assert cb.write_pages(pages, *rest, backend=backend).tobytes() == expected.tobytes()
+
+
 def tuned(name, archs, kernels, check, sm_count=2, **keywords):
     return Case(name, "tuned", archs, kernels, functools.partial(check, **keywords), sm_count)
 
@@ -96,6 +109,8 @@ def portable(name, kernels, check, **keywords):
 
 
 EVERY_RULE = {"segments": "pair", "sinks": True, "wild": True, "kv_lengths": True, "padding": (1,), "batch": 2}
+MIX = {"lengths": [1300, 70, 140, 9], "q_len": [30, 1, 50, 3], "heads": (3, 1)}
+LATENT = {"lengths": [900, 70], **paged_cases.MLA}
 LISTS = "sort_entries scan_counts"
 RULES = "find_runs find_spans sum_d_sinks"
 OFFSETS = "order_offsets find_spans"
@@ -185,7 +200,13 @@ CASES = [
     tuned("idle_rows", HOPPER, "start_queue forward", attention, seed=8, dim=40, q_len=450, **PEAKED),
     tuned("paged_in_clusters", HOPPER, "attend_split", paged, config={"splits": 2}),
     tuned("paged_alone", ARCHS, "attend_split", paged, config={"splits": 1}),
-    tuned("paged_stream_k", ARCHS, "attend_stream_k merge_stream_k", paged, config={"splits": 0}),
+    tuned("paged_stream_k", ARCHS, "attend_stream_k merge_cuts", paged, config={"splits": 0}),
+    tuned("paged_mix", HOPPER, "schedule attend_stream_k attend_prompts merge_cuts", serving, sm_count=7, **MIX),
+    tuned("paged_latent", HOPPER, "schedule attend_latent merge_cuts", serving, sm_count=5, heads=(70, 1), **LATENT),
+    portable("paged_mix", "schedule portable_stream_k merge_cuts", serving, fp8=True, page_size=3, dim=64, **MIX),
+    portable("paged_latent", "portable_stream_k merge_cuts", serving, heads=(16, 1), **LATENT),
+    portable("write_pages", "write_pages", write_pages),
+    portable("merge", "merge_rows merge_gradients", check_merge),
     portable("norm", "row_stats prologue_bfloat16 quantize_float32", norm, shape=(37, 200)),
     portable("matmul", "matmul", matmul, m=131, n=70, k=160),
     portable("colwise_matmul", "matmul", matmul, m=131, n=70, k=75, direction="colwise"),
@@ -202,5 +223,5 @@ for dtype, dim in itertools.product(HALVES, DIMS):
     variant = f"{dtype}_{dim}"
     CASES += [
         portable(f"attention_{variant}", f"{PORTABLE} portable_backward_queries", both_gradients, dtype=dtype, dim=dim),
-        portable(f"paged_{variant}", f"attend_{variant} merge_{variant}", paged, dtype=dtype, dim=dim),
+        portable(f"paged_{variant}", "portable_stream_k merge_cuts", paged, dtype=dtype, dim=dim),
     ]

@@ -12,7 +12,6 @@ from cubind import _core
 from cubind._calls import invocation
 from tests import ROOT
 from tests.emulator.library_cases import ARCHS, CASES
-from tests.ops.paged_attention.cases import random_case
 from tests.support.stand_in_driver import run_python
 
 OPS = ROOT / "src" / "cubind" / "ops"
@@ -62,7 +61,6 @@ def test_no_kernel_that_a_macro_makes_is_left_out(monkeypatch):
     monkeypatch.setenv("CUBIND_ARCH", "sm_80")
     plans = {
         "cast/gpu/portable.cu": cb.mxfp8.quantize.plan(np.zeros((1, 32), np.float32), backend="portable"),
-        "attention/paged/portable.cu": random_case([20]).plan(backend="portable"),
     }
     with_macros = [path for path in OPS.rglob("*.cu*") if "##" in "".join(KERNEL.findall(path.read_text()))]
     assert {str(path.relative_to(OPS)) for path in with_macros} == set(plans)
@@ -92,8 +90,11 @@ def test_attention_without_its_proxy_fence_is_caught_at_the_line(tmp_path):
     """
     kind, _, message = run_python(program, LD_PRELOAD=tmp_path / "libcubind.so").partition("\n")
     assert kind == "missing proxy fence", message
-    header = "cubind/ops/attention/sparse/sm90/row_loader.cuh"
-    lines = (ROOT / "src" / header).read_text().splitlines()
-    for code in ("load_fragment(pairs, tile, first_row)", "load_queries(smem_.queries[slot]"):
+    places = {
+        "cubind/ops/attention/shared/sm90/pipeline.cuh": "load_fragment(pairs, tile, first_row)",
+        "cubind/ops/attention/sparse/sm90/row_loader.cuh": "load_queries(smem_.queries[slot]",
+    }
+    for header, code in places.items():
+        lines = (ROOT / "src" / header).read_text().splitlines()
         (number,) = (at for at, line in enumerate(lines, 1) if code in line)
         assert f"{header}:{number}" in message

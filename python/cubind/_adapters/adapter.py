@@ -183,11 +183,11 @@ def _run(invocation: Invocation, inputs: Sequence[Array]) -> list[Array]:
     arrays = [np.require(array, array.dtype.newbyteorder("="), ("C", "A")) for array in inputs]
     results = [np.empty(spec.shape, spec.dtype) for spec in outputs[invocation.in_place :]]
     if invocation.in_place:
-        if arrays[0] is not inputs[0] or not arrays[0].flags.writeable:
+        if arrays[0].ctypes.data != inputs[0].ctypes.data or not arrays[0].flags.writeable:
             raise InvalidArgument(
                 f"{invocation.name}: it writes to its first argument in place, so a NumPy array there must be "
                 "writable and C-contiguous; pass a copy"
             )
-        results.insert(0, arrays[0])
+        results.insert(0, inputs[0])
     work.run_on_cpu([(array.ctypes.data, array.shape, dtype_name(array.dtype)) for array in (*arrays, *results)])
     return results

@@ -9,6 +9,7 @@ import numpy as np
 import cubind as cb
 
 JUNK = (-1, -(2**31), 2**31 - 1, 2**27, 2**28)
+MLA = {"dim": 576, "v_dim": 512, "shares_values": True}
 
 
 @dataclasses.dataclass
@@ -183,7 +184,10 @@ def random_case(
     more, rows = {}, (batch, q_len)
     if isinstance(q_len, list):
         offsets = np.cumsum([2 * wild, *q_len])
-        more["q_offsets"], rows = spoiled(offsets, 0.1, 0), (offsets[-1] + 3,)
+        rows = (offsets[-1] + 3,)
+        if wild:  # One that is too large would end all the later sequences.
+            offsets[rng.integers(batch)], offsets[-1] = rng.choice(JUNK[:2]), rng.choice([offsets[-1], *JUNK[2:]])
+        more["q_offsets"] = offsets.astype(np.int32)
     pool = pages, page_size, heads[1]
     shapes = (*rows, heads[0], dim), (*pool, dim), (*pool, v_dim or dim)
     q, k, v = (rng.standard_normal(shape, np.float32).astype(dtype) for shape in shapes)
@@ -194,3 +198,48 @@ def random_case(
     if shares_values:
         v, more["v_scales"], options["v_dim"] = None, None, v_dim
     return Case(q, k, v, table, np.array(lengths, np.int32), mask, sinks, options, **more).poisoned()
+
+
+def random_serving_case(rng):
+    """Of any kind of pages, with any mix of sequences."""
+
+    def pick(*choices):
+        return choices[rng.integers(len(choices))]
+
+    batch, fp8 = rng.integers(1, 7), pick(False, False, True)
+    sizes = pick({"dim": 64}, {"dim": 128}, {"dim": 96, "v_dim": 32}, {"dim": 256}, {"dim": 320, "v_dim": 64}, MLA)
+    kv_heads, longest = (1, 12) if sizes is MLA else (pick(1, 2, 3), 150)
+    q_len = [pick(0, 1, 1, 2, 9, int(rng.integers(longest))) for _ in range(batch)]
+    return random_case(
+        rng.integers(1, 700, batch).tolist(),
+        q_len=pick(q_len, q_len, max(*q_len, 1)),
+        heads=(kv_heads * pick(1, 3, 8, 20), kv_heads),
+        page_size=pick(1, 7, 8, 16, 48, 256),
+        dtype=pick(ml_dtypes.bfloat16, np.float16),
+        fp8=fp8,
+        sinks=pick(False, True),
+        wild=pick(False, True),
+        window=pick(None, None, (int(rng.integers(300)), 0)),
+        seed=rng.integers(2**31),
+        **sizes,
+    )
+
+
+def random_write(kv_heads=2, dim=16, dtype=ml_dtypes.bfloat16, fp8=False, seed=0):
+    """The arguments of write_pages. Some slots are outside the pool, and some values past the range of fp8."""
+    rng = np.random.default_rng(seed)
+    pages = rng.standard_normal((7, 5, kv_heads, dim)).astype(ml_dtypes.float8_e4m3fn if fp8 else dtype)
+    slots = rng.permutation([*rng.permutation(35)[:20], *JUNK, 35]).astype(np.int32)
+    shape = len(slots), kv_heads, dim
+    new = (rng.standard_normal(shape) * 2.0 ** rng.integers(-12, 10, shape)).astype(dtype)
+    return pages, new, slots, *([rng.uniform(0.3, 3, kv_heads).astype(np.float32)] if fp8 else [])
+
+
+def written(pages, new, slots, scales=None):
+    """The reference of write_pages."""
+    if pages.dtype != new.dtype:
+        new = (new.astype(np.float32) / (1 if scales is None else scales[:, None])).clip(-448, 448)
+    flat = pages.reshape(-1, *pages.shape[2:]).copy()
+    exists = (slots >= 0) & (slots < len(flat))
+    flat[slots[exists]] = new[exists]
+    return flat.reshape(pages.shape)

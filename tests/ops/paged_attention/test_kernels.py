@@ -35,9 +35,10 @@ def kernels(plan):
     [
         ({}, ["attend_split"]),
         ({"batch": 32, "q_len": 8}, ["attend_split"]),
-        ({"batch": 32, "listed": 0}, ["attend_stream_k", "merge_stream_k"]),
-        ({"backend": "portable"}, ["attend_bfloat16_128", "merge_bfloat16_128"]),
-        ({"backend": "portable", "dim": 200, "dtype": np.float16}, ["attend_float16_256", "merge_float16_256"]),
+        ({"batch": 32, "listed": 0}, ["attend_stream_k", "merge_cuts"]),
+        ({"q_len": 500, "listed": 0}, ["schedule", "attend_prompts", "merge_cuts"]),
+        ({"backend": "portable"}, ["portable_stream_k", "merge_cuts"]),
+        ({"backend": "portable", "dim": 200, "dtype": np.float16}, ["portable_stream_k", "merge_cuts"]),
     ],
     ids=str,
 )
@@ -86,8 +87,8 @@ def test_other_cards_get_plans_that_fit(monkeypatch, arch):
     [
         ({"dtype": np.float32}, cb.Unsupported, "needs bfloat16 or float16, found float32"),
         ({"dim": 100}, cb.Unsupported, "dim to be a multiple of 8, found 100"),
-        ({"dim": 512}, cb.Unsupported, "dim to be at most 256, found 512"),
-        ({"page_size": 8}, cb.Unsupported, "page_size that is a multiple of 16, found 8"),
+        ({"dim": 640}, cb.Unsupported, "dim to be at most 576, found 640"),
+        ({"dim": 512, "config": {"splits": 2}}, cb.InvalidArgument, "only stream-K serves q_offsets and dims past"),
         ({"config": {"warps": 8, "stages": 6}}, cb.InvalidArgument, "8 warps 6 stages each, .* lower warps or stages"),
     ],
 )

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import cubind as cb
-from tests.ops.paged_attention.cases import random_case
+from tests.ops.paged_attention.cases import random_case, random_write
 from tests.support.meshes import KINDS, check_shards, make_mesh, place, run
 from tests.support.transform_ops import plans_in
 from tests.support.user_kernels import lower_for_gpu
@@ -51,7 +51,7 @@ def test_a_plan_for_shards_chooses_its_schedule_at_launch(device, monkeypatch):
     mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")[:2]), ("model",))
     (plan,) = plans_in(lower_for_gpu(with_lse, *shard_by_heads(mesh, whole)))
     names = {name.rpartition("::")[2] for name, _ in plan.binaries()}
-    assert names == {"attend_split<>", "attend_stream_k<>", "merge_stream_k<>"}
+    assert names == {"attend_split<>", "attend_stream_k<>", "merge_cuts"}
     if device == "cuda":
         shard = random_case([900], heads=(4, 2), lists=(1, 2, 12))
         shard.assert_accurate([x.numpy() for x in cb.Plan(plan).run(*map(cb.DeviceArray.from_numpy, shard.arrays()))])
@@ -67,7 +67,21 @@ def by_batch():
     return with_lse, case.arguments()[:5], [P("data"), P(), P(), P("data"), P("data")]
 
 
-CASES = {"paged_attention": by_heads, "paged_attention-shared-pool": by_batch}
+def mix_by_heads():
+    case = random_case([300, 70], q_len=[40, 1], heads=(8, 4), fp8=True, sinks=True)
+
+    def attend(*arrays):
+        return with_lse(*arrays[:5], **dict(zip(case.keywords(), arrays[5:], strict=True)))
+
+    return attend, case.arrays(), [P(None, "model"), *[P(None, None, "model")] * 2, P(), P(), P("model"), P(), *[P("model")] * 2]
+
+
+def writes():
+    pages, *rest = random_write(kv_heads=4, fp8=True)
+    return cb.write_pages, (pages, *rest), [P(None, None, "model"), P(None, "model"), P(), P("model")]
+
+
+CASES = {"paged_attention-mix": mix_by_heads, "write_pages": writes, "paged_attention": by_heads, "paged_attention-shared-pool": by_batch}
 
 
 @pytest.mark.sharded

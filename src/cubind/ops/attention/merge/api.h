@@ -1,4 +1,4 @@
-// The typed entries of merge_attention. docs/guides/attention.md has the contract.
+// The typed entries of merge_attention. docs/guides/paged-attention.md has the contract.
 #pragma once
 
 #include "cubind/dispatch/operation.h"

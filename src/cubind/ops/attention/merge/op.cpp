@@ -42,13 +42,7 @@ OperandRules operands(const Call& call) {
   return rules;
 }
 
-void check(const Call& call, Sizes& sizes, Guards& guards) {
-  const int rank = call.input("outs").rank();
-  for (const Operand& input : call.inputs) {
-    const int wanted = rank - (input.name.find("lse") != std::string::npos ? 1 : 0) - (input.name.starts_with("d_") ? 1 : 0);
-    guards.require(Condition(input.spec.rank() == wanted),
-                   concat(input.name, " must have a batch axis if outs has one, and else none"));
-  }
+void check(const Call& /*call*/, Sizes& sizes, Guards& guards) {
   const Expr parts = sizes["parts"] + (sizes.has("more_parts") ? sizes["more_parts"] : 0);
   guards.require((sizes["heads"] * sizes["q_len"] < int64_t{1} << 31) & (sizes["dim"] < 1 << 24) & (parts < 1 << 24),
                  "heads x q_len must be below 2^31, and dim and the number of parts below 2^24");

@@ -90,7 +90,7 @@ class Row {
   }
 
  private:
-  static CUBIND_HOST_DEVICE float minus_infinity() { return -mxfp8::float_of(mxfp8::kInfinityBits); }
+  CUBIND_HOST_DEVICE static float minus_infinity() { return -mxfp8::float_of(mxfp8::kInfinityBits); }
 
   [[nodiscard]] CUBIND_HOST_DEVICE int count() const { return params_.parts[0] + params_.parts[1]; }
   [[nodiscard]] CUBIND_HOST_DEVICE int stack_of(int part) const { return part < params_.parts[0] ? 0 : 1; }

@@ -60,7 +60,7 @@ struct Block {
     for (int step = 0, slot = 0;; ++step, slot = slot + 1 == kStages ? 0 : slot + 1) {
       Stage<Kernel>& stage = warps[warp].ring[slot];
       if (step >= kStages) {
-        if (in_flight[0].end == 0) break;
+        if (in_flight[0].first_key < 0) break;
         wait_for_copies<kStages - 1>();
         __syncwarp();
         math.attend(stage, in_flight[0], keys.length,

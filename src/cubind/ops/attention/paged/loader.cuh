@@ -51,9 +51,9 @@ struct Share {
   int limit;
 };
 
-/// The positions of a tile's real keys. An `end` of 0 means that there is no tile.
-struct Loaded : Span {
-  uint32_t holes;  ///< Of small pages: a bit for each key that is in none.
+struct Loaded {
+  int first_key;   ///< Below 0 if there is no tile.
+  uint32_t holes;  ///< A bit for each key that is past the end, padding, or in no page.
 };
 
 /// Each lane looks up one tile, so the chain from list to page table to keys is paid for once in 32 tiles. The lookup
@@ -79,7 +79,7 @@ class Loader {
   /// Starts to copy the next tile that has real keys.
   __device__ __forceinline__ Loaded load_next(Stage<Kernel>& stage) {
     while (pending_ == 0) {
-      if (share_.begin >= min(share_.limit, keys_.tiles)) return {};
+      if (share_.begin >= min(share_.limit, keys_.tiles)) return {-1, 0};
       look_up();
     }
     const int lane = __ffs(pending_) - 1;
@@ -87,12 +87,12 @@ class Loader {
     const Span span = {__shfl_sync(kWholeWarp, span_.begin, lane), __shfl_sync(kWholeWarp, span_.end, lane)};
     if (!q_tile_.params.has_small_pages) {
       copy_both<false>(stage, __shfl_sync(kWholeWarp, place_, lane), span);
-      return {span, 0};
+      return {span.begin, ~0u << (span.end - span.begin)};
     }
     const int position = span.begin + lane_index() % kTileKeys;
     const int slot = slot_of(q_tile_, position >= keys_.first && position < span.end, position);
     copy_both<true>(stage, slot, span);
-    return {span, __ballot_sync(kWholeWarp, slot < 0)};
+    return {span.begin, __ballot_sync(kWholeWarp, slot < 0)};
   }
 
  private:

@@ -52,12 +52,12 @@ class Warp {
     }
   }
 
-  __device__ __forceinline__ void attend(const Stage<Kernel>& stage, Loaded span, int length,
+  __device__ __forceinline__ void attend(const Stage<Kernel>& stage, Loaded tile, int length,
                                          Exchange<kTiling.slices>& exchange) {
     const Rule& rule = q_tile_.params.rule;
     // Queries count back from the end of the sequence.
-    const auto origin = TileOrigin::by_queries(0, span.begin, length);
-    const uint32_t holes = (span.holes >> fragment_column() & 3) | (span.holes >> (fragment_column() + 6) & 12);
+    const auto origin = TileOrigin::by_queries(0, tile.first_key, length);
+    const uint32_t holes = (tile.holes >> fragment_column() & 3) | (tile.holes >> (fragment_column() + 6) & 12);
     float scores[kMatrices][8] = {};
     multiply_keys(scores, stage.k());
     if constexpr (kTiling.slices > 1) add_slices(scores[0], exchange);
@@ -67,10 +67,8 @@ class Warp {
       // Memory sets the pace, so the scale need not fold into the exponent, where a huge logit would round badly.
 #pragma unroll
       for (float& score : scores[m]) score = __fmul_rn(score, rule.exp2_scale);
-      hide_scores<kTileKeys>(scores[m], 16 * m, {holes, holes}, [&](int row) {
-        const Span visible = rule.visible_keys<kTileKeys>(origin, tokens_[row / 8]);
-        return Span{visible.begin, min(visible.end, span.end - span.begin)};
-      });
+      hide_scores<kTileKeys>(scores[m], 16 * m, {holes, holes},
+                             [&](int row) { return rule.visible_keys<kTileKeys>(origin, tokens_[row / 8]); });
     }
 #pragma unroll
     for (int m = 0; m < kMatrices; ++m) softmax_[m].follow(scores[m], 1, sums_[m]);

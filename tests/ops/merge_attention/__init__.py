@@ -1,0 +1,1 @@
+"""The merge of attention over disjoint keys."""

@@ -1,0 +1,27 @@
+"""merge_attention on a mesh, against the same call on one device."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import cubind as cb
+from tests.ops.first_calls import normal
+from tests.support.meshes import KINDS, check_shards
+
+P = jax.P
+
+
+def gradients(outs, lses):
+    results, pull_back = jax.vjp(cb.merge_attention, outs, lses)
+    return pull_back(results)
+
+
+CASES = {"merge_attention": cb.merge_attention, "merge_attention_backward": gradients}
+
+
+@pytest.mark.sharded
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("name", CASES)
+def test_each_shard_is_a_slice_of_the_whole(device, name, kind):
+    parts = normal(3, 2, 6, 4, 16), normal(3, 2, 4, 6).astype(jnp.float32)
+    check_shards(kind, CASES[name], parts, [P(None, "data", None, "model"), P(None, "data", "model")])
