@@ -215,6 +215,38 @@ TEST(TypedEntries, PagedAttentionTakesItsOptions) {
   EXPECT_EQ(attention::paged_forward(inputs, {.return_lse = true}).outputs().at(1).name, "lse");
 }
 
+TEST(TypedEntries, WritePagesWorksInPlaceOrOnACopy) {
+  const std::array<int64_t, 4> pages_shape = {2, 1, 1, 1};
+  const std::array<int64_t, 3> rows_shape = {1, 1, 1};
+  const std::array<int64_t, 1> slots_shape = {1};
+  std::array<float, 2> pool = {1, 2};
+  std::array<float, 2> copy = {};
+  float value = 7;
+  int32_t slot = 1;
+  const Tensor pages{pool.data(), DType::kFloat32, pages_shape};
+  const Tensor rows{&value, DType::kFloat32, rows_shape};
+  const Tensor slots{&slot, DType::kInt32, slots_shape};
+  const Operation write = attention::write_pages({pages.spec(), rows.spec(), slots.spec()});
+  write.run_on_cpu({pages, rows, slots, {copy.data(), pages.dtype, pages_shape}});
+  EXPECT_EQ(pool[1], 2);
+  write.run_on_cpu({pages, rows, slots, pages});
+  EXPECT_EQ(pool, (std::array<float, 2>{1, 7}));
+  EXPECT_EQ(copy, pool);
+}
+
+TEST(TypedEntries, ServingOpsGiveTheirOutputs) {
+  const Spec latent{{9, 16, 1, 576}, DType::kFloat8E4m3};
+  const attention::PagedInputs inputs{.q = {{30, 16, 576}, DType::kBfloat16},
+                                      .k_pages = latent,
+                                      .page_table = {{2, 4}, DType::kInt32},
+                                      .kv_lengths = {{2}, DType::kInt32},
+                                      .q_offsets = Spec{{3}, DType::kInt32}};
+  EXPECT_TRUE(attention::paged_forward(inputs, {.v_dim = 512}).outputs().at(0).spec.dim(2).is(512));
+  const attention::MergeInputs parts{{{2, 30, 16, 512}, DType::kBfloat16}, {{2, 16, 30}, DType::kFloat32}};
+  EXPECT_EQ(attention::merge_forward(parts).outputs().at(0).spec.rank(), 3);
+  EXPECT_EQ(attention::merge_backward(parts).outputs().at(1).name, "d_lses");
+}
+
 TEST(TypedEntries, PlanForTheirDeviceUnderThePolicy) {
   constexpr int kAmpere = 2;
   const Operation quantize = mxfp8::quantize({{64, 64}, DType::kBfloat16});
