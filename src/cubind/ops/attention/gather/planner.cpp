@@ -142,7 +142,7 @@ void Planner::add_split_forward(const Expr& tasks, int64_t tile_heads, const Exp
       .set(results->split_sums, add_scratch("split_sums", {room, v_dim}, DType::kFloat32))
       .set(results->split_weights, add_scratch("split_weights", {room, 2}, DType::kFloat32));
   add_main(tasks * splits, results);
-  launch("results", "merge_splits<>",
+  launch("results", "merge_list_splits<>",
          {.grid = {ceil_div(rows * (splits > 1).value() * (v_dim / 4), kRowwiseThreads)},
           .block = {kRowwiseThreads},
           .programmatic = gpu.arch.sm >= 90,
@@ -159,7 +159,7 @@ void Planner::add_backward(bool sums_dq, const std::function<void(const Argument
           .args = {params, plan.buffer("out"), plan.buffer("d_out"), plan.buffer("lse"),
                    d_lse == nullptr ? Argument(nullptr) : Argument(*d_lse), statistics}});
   if (const Buffer* d_sinks = plan.find("d_sinks")) {
-    launch("rowwise", "sum_d_sinks<>",
+    launch("rowwise", "sum_sink_gradients<>",
            {.grid = {product(d_sinks->shape)}, .block = {kRowwiseThreads}, .args = {params, statistics, *d_sinks}});
   }
 

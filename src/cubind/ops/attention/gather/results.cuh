@@ -42,33 +42,26 @@ __device__ __forceinline__ void store_results(const Params& params, const Result
   }
 }
 
-/// Merges `get(0)` up to `get(count - 1)` into four columns of a row.
-template <class Get>
-__device__ __forceinline__ void merge_row(const Params& params, const Results& results, int row, int item, int count,
-                                          const Get& get) {
-  constexpr int kInFlight = 16;
-  Partial whole;
-#pragma unroll 1
-  for (int first = 0; first < count; first += kInFlight) {
-    whole = merge(whole, merge<kInFlight>(count - first, [&](int i) { return get(first + i); }));
-  }
-  const float scale = finish_row(params, results, row, whole.weight, item == 0);
-  static_cast<uint2*>(results.out)[int64_t{row} * (kValueDim / 4) + item] = {
-      Element::pack(whole.sums.x * scale, whole.sums.y * scale),
-      Element::pack(whole.sums.z * scale, whole.sums.w * scale)};
-}
-
-template <int kItems = kValueDim / 4>
+/// A thread takes four columns of a row.
+template <int kItems = kValueDim / 4, int kInFlight = 16>
 __global__ void __launch_bounds__(kRowwiseThreads)
-    merge_splits(const __grid_constant__ Params params, const Results results) {
-  const uint32_t index = blockIdx.x * kRowwiseThreads + threadIdx.x;
+    merge_list_splits(const __grid_constant__ Params params, const Results results) {
+  const int64_t index = int64_t{blockIdx.x} * kRowwiseThreads + threadIdx.x;
   const int row = index / kItems;
   join_chain_of_kernels();
   if (row >= params.groups * params.group_heads) return;
-  merge_row(params, results, row, index % kItems, results.splits, [&](int split) {
-    const int64_t slot = int64_t{row} * results.splits + split;
-    return Partial{__ldcg(results.split_sums + slot * kItems + index % kItems), __ldcg(results.split_weights + slot)};
-  });
+  Partial whole;
+#pragma unroll 1
+  for (int first = 0; first < results.splits; first += kInFlight) {
+    whole = merge(whole, merge<kInFlight>(results.splits - first, [&](int i) {
+                    const int64_t slot = int64_t{row} * results.splits + first + i;
+                    return Partial{__ldcg(results.split_sums + slot * kItems + index % kItems),
+                                   __ldcg(results.split_weights + slot)};
+                  }));
+  }
+  const float scale = finish_row(params, results, row, whole.weight, index % kItems == 0);
+  static_cast<uint2*>(results.out)[index] = {Element::pack(whole.sums.x * scale, whole.sums.y * scale),
+                                             Element::pack(whole.sums.z * scale, whole.sums.w * scale)};
 }
 
 }  // namespace cubind::attention::gather

@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(kRowwiseThreads)
 /// One block for each head of each batch entry.
 template <int kThreads = kRowwiseThreads>
 __global__ void __launch_bounds__(kThreads)
-    sum_d_sinks(const __grid_constant__ Params params, const float2* statistics, float* d_sinks) {
+    sum_sink_gradients(const __grid_constant__ Params params, const float2* statistics, float* d_sinks) {
   const int heads = params.kv_heads * params.group_heads;
   const int entry = blockIdx.x / heads;
   const int head = blockIdx.x % heads;

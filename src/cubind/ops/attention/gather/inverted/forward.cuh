@@ -70,9 +70,10 @@ __global__ void __launch_bounds__(kThreads, 3)
   }
 }
 
-/// One block for each query of each table.
-template <int kItems = kValueDim / 4>
-__global__ void __launch_bounds__(kRowwiseThreads) merge_pieces(const __grid_constant__ Params params,
+/// One block for each query of each table. It finds each row's reference first, since Partials would take too many
+/// registers to keep DRAM busy.
+template <int kItems = kValueDim / 8, int kInFlight = 8>
+__global__ void __launch_bounds__(kRowwiseThreads, 3) merge_pieces(const __grid_constant__ Params params,
                                                                 const __grid_constant__ Tables tables,
                                                                 const Pieces pieces, const Results results) {
   const int index = pieces.first_table + blockIdx.x / tables.chunk;
@@ -88,15 +89,37 @@ __global__ void __launch_bounds__(kRowwiseThreads) merge_pieces(const __grid_con
   }
   for (uint32_t at = threadIdx.x; at < params.group_heads * kItems; at += kRowwiseThreads) {
     const int64_t first = piece_of(params, tables, pieces, index, query * list_tiles, at / kItems);
-    merge_row(params, results, row_of(params, group, at / kItems), at % kItems, list_tiles, [&](int place) {
-      const int64_t piece = first + place * params.group_heads;
-      const bool is_written = (written >> place & 1) != 0;
-      const uint2 four = is_written ? __ldcs(static_cast<const uint2*>(pieces.values) + piece * kItems + at % kItems) : uint2{};
-      const float2 weight = is_written ? __ldg(pieces.weights + piece) : Partial{}.weight;
-      const float2 low = Element::unpack(four.x);
-      const float2 high = Element::unpack(four.y);
-      return Partial{{low.x * weight.y, low.y * weight.y, high.x * weight.y, high.y * weight.y}, weight};
-    });
+    const auto weight_of = [&](int place) {
+      return (written >> place & 1) != 0 ? __ldg(pieces.weights + first + place * params.group_heads) : Partial{}.weight;
+    };
+    float2 whole = Partial{}.weight;
+#pragma unroll 8
+    for (int place = 0; place < list_tiles; ++place) whole.x = fmaxf(whole.x, weight_of(place).x);
+    const uint4* values = static_cast<const uint4*>(pieces.values) + first * kItems + at % kItems;
+    float sums[8] = {};
+    for (int start = 0; start < list_tiles; start += kInFlight) {
+      uint4 eights[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        eights[i] = (written >> (start + i) & 1) != 0 ? __ldcs(values + (start + i) * params.group_heads * kItems) : uint4{};
+      }
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const float2 weight = weight_of(start + i);
+        const float factor = fast_exp2(weight.x - whole.x) * weight.y;
+        const uint32_t pairs[4] = {eights[i].x, eights[i].y, eights[i].z, eights[i].w};
+        whole.y += factor;
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {
+          sums[2 * j] += factor * Element::unpack(pairs[j]).x;
+          sums[2 * j + 1] += factor * Element::unpack(pairs[j]).y;
+        }
+      }
+    }
+    const int row = row_of(params, group, at / kItems);
+    const float scale = finish_row(params, results, row, whole, at % kItems == 0);
+    const auto pair = [&](int j) { return Element::pack(sums[2 * j] * scale, sums[2 * j + 1] * scale); };
+    static_cast<uint4*>(results.out)[int64_t{row} * kItems + at % kItems] = {pair(0), pair(1), pair(2), pair(3)};
   }
 }
 
