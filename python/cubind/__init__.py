@@ -25,6 +25,8 @@ from cubind._ops.attention.gather import gather_attention
 from cubind._ops.attention.paged import paged_attention
 from cubind._ops.attention.ring import ring_attention
 from cubind._ops.attention.sparse import attention
+from cubind._ops.experts.grouped_linear import grouped_linear
+from cubind._ops.experts.moe import moe
 from cubind._recording.op import from_torch
 from cubind._tools.autotune import autotune
 from cubind._tools.check import check
@@ -67,8 +69,10 @@ __all__ = [
     "fp8",
     "from_torch",
     "gather_attention",
+    "grouped_linear",
     "maximum",
     "minimum",
+    "moe",
     "mxfp8",
     "op",
     "paged_attention",
