@@ -60,6 +60,7 @@ nav:
       - Attention:
           - guides/attention.md
           - guides/paged-attention.md
+          - guides/gather-attention.md
           - guides/ring-attention.md
           - guides/models.md
       - MXFP8:
@@ -94,6 +95,7 @@ nav:
       - internals/adding-an-op.md
       - internals/attention-kernels.md
       - internals/paged-kernels.md
+      - internals/gather-kernels.md
       - internals/ring.md
       - internals/mxfp8-kernels.md
       - internals/recording.md

@@ -215,6 +215,29 @@ TEST(TypedEntries, PagedAttentionTakesItsOptions) {
   EXPECT_EQ(attention::paged_forward(inputs, {.return_lse = true}).outputs().at(1).name, "lse");
 }
 
+TEST(TypedEntries, GatherAttentionTakesItsOptions) {
+  const std::array<int64_t, 4> q_shape = {1, 1, 1, 1};
+  const std::array<int64_t, 4> k_shape = {1, 4, 1, 1};
+  const std::array<int64_t, 3> lse_shape = {1, 1, 1};
+  std::array<float, 4> values = {1, 2, 4, 8};
+  int32_t block = 1;
+  float query = 1;
+  float out = 0;
+  float lse = 0;
+  float weight = 0;
+  const Tensor q{&query, DType::kFloat32, q_shape};
+  const Tensor k{values.data(), DType::kFloat32, k_shape};
+  const Tensor indices{&block, DType::kInt32, q_shape};
+  const Tensor saved{&lse, DType::kFloat32, lse_shape};
+  const attention::GatherInputs inputs{.q = q.spec(), .k = k.spec(), .indices = indices.spec()};
+  const attention::GatherOptions options{.block_size = 2, .v_dim = 1, .scale = 0};
+  attention::gather_forward(inputs, options).run_on_cpu({q, k, indices, {&out, q.dtype, q_shape}, saved});
+  EXPECT_FLOAT_EQ(out, 6);
+  attention::gather_weights(inputs, options).run_on_cpu({q, k, indices, saved, {&weight, q.dtype, lse_shape}});
+  EXPECT_FLOAT_EQ(weight, 1);
+  EXPECT_EQ(attention::gather_backward(inputs, options).outputs().size(), 2);
+}
+
 TEST(TypedEntries, PlanForTheirDeviceUnderThePolicy) {
   constexpr int kAmpere = 2;
   const Operation quantize = mxfp8::quantize({{64, 64}, DType::kBfloat16});

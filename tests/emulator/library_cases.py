@@ -12,6 +12,7 @@ from tests.ops.attention import cases as attention_cases
 from tests.ops.attention.range_cases import varlen_case
 from tests.ops.cast.checks import WIDE_TYPES, check_dequantize, check_quantize, random_quantized, random_values
 from tests.ops.cast.fused_checks import check_activation, check_norm, normal
+from tests.ops.gather_attention import cases as gather_cases
 from tests.ops.matmul.checks import Factor, assert_product, assert_projection, exact_inputs, project
 from tests.ops.paged_attention import cases as paged_cases
 
@@ -85,6 +86,12 @@ def paged(backend, config=None, **choices):
     case = paged_cases.random_case([420, 70], lists=(2, 2, 6), padding=(2,), wild=True, sinks=True, q_len=3, **choices)
     keywords = {"sinks": case.sinks, "return_lse": True, "backend": backend, "config": config}
     case.assert_accurate(cb.paged_attention(*case.arguments(), **keywords))
+
+
+def gathered(backend, config=None, weights=True, **choices):
+    usual = {"dtype": "bfloat16", "scale": None, "batch": 1, "kv_len": 200, "causal": "bottom_right", "wild": True}
+    case = gather_cases.random_case(0, **usual | {"sinks": False} | choices)
+    gather_cases.check_with_numpy(case, backend, config, weights=weights)
 
 
 def tuned(name, archs, kernels, check, sm_count=2, **keywords):
@@ -192,6 +199,33 @@ CASES = [
     portable("projection", "project_bf16 project_mxfp8", projections),
     portable("sequences", f"{OFFSETS} {PORTABLE}", sequences, seed=5, sinks=None),
     portable("sparse_attention", f"{PORTABLE} {LISTS} {RULES}", attention, seed=1, dim=64, block_size=64, **EVERY_RULE),
+]
+SUMS = "make_statistics round_sums"
+CASES += [
+    tuned(
+        "gathered_latent",
+        HOPPER,
+        f"latent_forward latent_weights latent_backward {SUMS}",
+        gathered,
+        **gather_cases.LATENT | {"q_len": 5, "top_k": 300, "has_counts": True, "scale": 0.5},
+    ),
+    tuned(
+        "gathered_inverted",
+        HOPPER,
+        f"invert_lists inverted_forward merge_pieces inverted_backward {SUMS}",
+        gathered,
+        config={"kernels": 2, "chunk": 64},
+        weights=False,
+        **gather_cases.NSA | {"q_len": 70, "top_k": 2, "heads": (16, 1)},
+    ),
+    tuned(
+        "gathered_plain",
+        ("sm_90a", "sm_80"),
+        f"plain_forward merge_list_splits plain_weights plain_backward sum_sink_gradients {SUMS}",
+        gathered,
+        config={"splits": 2},
+        **{"heads": (20, 1), "dims": (72, 40), "has_v": True, "block_size": 3, "q_len": 3, "top_k": 30, "sinks": True},
+    ),
 ]
 for dtype in WIDE_TYPES:
     CASES += [

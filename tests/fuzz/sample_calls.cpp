@@ -44,6 +44,12 @@ void add_attention(std::vector<Call>& calls) {
     calls.push_back(following(call, "attention.backward", call.inputs));
     calls.back().inputs.push_back({"d_out", calls.back().input("out")});
   }
+  const Call gathered{.op = "gather_attention",
+                      .inputs = {{"q", {{2, 3, 2, 5}, kBfloat16}}, {"k", kv}, {"indices", {{2, 3, 1, 4}, kInt32}}},
+                      .attributes = {{"block_size", int64_t{3}}, {"v_dim", int64_t{4}}, {"causal", "bottom_right"s}}};
+  calls.push_back(gathered);
+  calls.push_back(following(gathered, "gather_attention.backward", gathered.inputs));
+  calls.back().inputs.push_back({"d_out", calls.back().input("out")});
   const Spec pages{{3, 5, 2, 7}, kFloat16};
   calls.push_back({.op = "paged_attention",
                    .inputs = {{"q", {{3, 2, 4, 7}, kFloat16}},

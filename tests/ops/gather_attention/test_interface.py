@@ -89,8 +89,7 @@ def model_plans(tokens, is_latent, **attributes):
 
 
 def bytes_of(plan):
-    found = re.findall(r"\b(?:b?float|int)(16|32)\[([\d, ]+)\]", "\n".join(re.findall(r".*scratch.*", str(plan))))
-    return sum(int(bits) // 8 * np.prod([int(size) for size in shape.split(",")]) for bits, shape in found)
+    return sum(plan._core.scratch_bytes)
 
 
 @pytest.mark.parametrize("is_latent", [True, False], ids=["latent", "nsa"])

@@ -17,6 +17,7 @@ NAMES = (
     "workloads",
     "scaling",
     "decode",
+    "gather",
     "vmap",
     "models",
     "launch",
@@ -27,7 +28,7 @@ NAMES = (
 )
 """In the order they run. Those that time the host come last, when the compilers are done."""
 NEED_NO_GPU = ("compile", "cpu", "emulator")
-TAKE_CONFIG = ("mxfp8", "matmul", "fused", "attention", "everyday", "workloads", "scaling", "decode")
+TAKE_CONFIG = ("mxfp8", "matmul", "fused", "attention", "everyday", "workloads", "scaling", "decode", "gather")
 
 
 def cases_of(name: str, options: Options) -> Iterable[Case]:
