@@ -89,7 +89,7 @@ def model_plans(tokens, is_latent, **attributes):
 
 
 def bytes_of(plan):
-    return sum(plan._core.scratch_bytes)
+    return sum(plan._core.scratch_bytes())
 
 
 @pytest.mark.parametrize("is_latent", [True, False], ids=["latent", "nsa"])
@@ -119,6 +119,7 @@ def test_the_benchmark_counts_the_keys_that_its_lists_show(block_size):
     assert problem.flops(backward=False) == 4 * seen.sum()
 
 
+@pytest.mark.gpu
 def test_the_benchmark_runs(device):
     for case in list(gather.cases(Options(tiny=True)))[-2:]:
         replay = case.contestants[0].build()

@@ -27,14 +27,12 @@ def test_random_cases_in_jax(device, seed):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("seed", "choices"),
-    enumerate(
-        [
-            {"q_len": 300, "heads": (64, 1), "wild": True},
-            {"q_len": 70, "heads": (128, 1), "dims": (512, 512), "sinks": True, "dtype": "float16"},
-            {"q_len": 2, "batch": 3, "heads": (128, 1), "top_k": 2048, "kv_len": 3000, "shares_keys": True},
-            {"q_len": 90, "heads": (40, 2), "block_size": 16, "top_k": 9, "causal": "bottom_right", "wild": True},
-        ]
-    ),
+    [
+        (0, {"q_len": 300, "heads": (64, 1), "wild": True}),
+        (1, {"q_len": 70, "heads": (128, 1), "dims": (512, 512), "sinks": True, "dtype": "float16"}),
+        (2, {"q_len": 2, "batch": 3, "heads": (128, 1), "top_k": 2048, "kv_len": 3000, "shares_keys": True}),
+        (3, {"q_len": 90, "heads": (40, 2), "block_size": 16, "top_k": 9, "causal": "bottom_right", "wild": True}),
+    ],
 )
 def test_latent_rows(device, seed, choices):
     usual = {"batch": 1, "kv_len": 400, "top_k": 330, "causal": False, "dtype": "bfloat16", "scale": None}
@@ -44,13 +42,11 @@ def test_latent_rows(device, seed, choices):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("seed", "choices"),
-    enumerate(
-        [
-            {"q_len": 1100, "causal": True, "heads": (16, 1), "batch": 1, "top_k": 8, "wild": False},
-            {"causal": "bottom_right", "wild": True, "batch": 2, "shares_keys": True},
-            {"heads": (6, 2), "dims": (64, 128), "block_size": 128, "top_k": 3, "dtype": "float16", "wild": True},
-        ]
-    ),
+    [
+        (0, {"q_len": 1100, "causal": True, "heads": (16, 1), "batch": 1, "top_k": 8, "wild": False}),
+        (1, {"causal": "bottom_right", "wild": True, "batch": 2, "shares_keys": True}),
+        (2, {"heads": (6, 2), "dims": (64, 128), "block_size": 128, "top_k": 3, "dtype": "float16", "wild": True}),
+    ],
 )
 def test_inverted_lists(device, seed, choices):
     usual = {"q_len": 150, "kv_len": 500, "top_k": 5, "causal": False, "dtype": "bfloat16", "scale": None}

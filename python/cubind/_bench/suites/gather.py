@@ -88,12 +88,8 @@ def _in_cudnn(problem: Problem, backward: bool) -> Replay:
     q, k, _, indices = problem.inputs()
     q, kv, indices = q[0], k[0, :, 0], indices[0, :, 0]
     lengths = (indices >= 0).sum(-1)
-
-    def attend(q: Any, kv: Any, indices: Any, lengths: Any) -> Any:
-        return cudnn_gather.forward(q, kv, indices, topk_length=lengths)
-
     if not backward:
-        return jax_replay(attend, [(q, kv, indices, lengths)])
-    found, sinks = attend(q, kv, indices, lengths), jnp.full(problem.heads, -jnp.inf, jnp.float32)
-    saved = q, kv, found["out"], found["out"], found["lse"], sinks, indices, None, lengths
-    return jax_replay(cudnn_gather.backward, [saved])
+        return jax_replay(cudnn_gather.forward, [(q, kv, indices, lengths)])
+    out, lse = cudnn_gather.forward(q, kv, indices, lengths)
+    sinks = jnp.full(problem.heads, -jnp.inf, jnp.float32)
+    return jax_replay(cudnn_gather.backward, [(q, kv, out, out, lse, sinks, indices, lengths)])
