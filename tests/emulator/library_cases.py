@@ -205,7 +205,7 @@ CASES += [
     tuned(
         "gathered_latent",
         HOPPER,
-        f"latent_forward latent_weights latent_backward {SUMS}",
+        f"latent_forward merge_list_splits latent_weights latent_backward {SUMS}",
         gathered,
         **gather_cases.LATENT | {"q_len": 5, "top_k": 300, "has_counts": True, "scale": 0.5},
     ),

@@ -14,6 +14,7 @@ enum Family : uint8_t { kPlain, kLatent, kInverted };
 constexpr int64_t kWidestDim = 576;
 /// A split of fewer keys costs more to merge than it saves.
 constexpr int64_t kLeastSplitKeys = 128;
+constexpr int64_t kManySms = 256;
 
 /// The lists apply the causal edge, so the Rule has only the scale.
 PlannedRule rule_of(Problem problem) {
@@ -124,12 +125,14 @@ Fields<Results> Planner::whole_results() const {
   return results.clear(results->split_sums).clear(results->split_weights);
 }
 
-void Planner::add_split_forward(const Expr& tasks, int64_t tile_heads, const Expr& slots,
+void Planner::add_split_forward(const Expr& tasks, int64_t tile_heads, int64_t on_one_sm,
                                 const std::function<void(const Expr&, const Argument&)>& add_main) {
   const int64_t forced = problem.call.knob("splits", 0);
-  const Expr most = problem.top_k * problem.entry_keys / kLeastSplitKeys;
+  const Expr slots = Expr::sm_count() * on_one_sm;
+  const bool fills_any_card = (tasks >= kManySms * on_one_sm).surely();
+  const Expr most = fills_any_card ? Expr(1) : problem.top_k * problem.entry_keys / kLeastSplitKeys;
   const Expr splits = forced != 0 ? Expr(forced) : max(min(slots / max(tasks, 1), most), 1);
-  if (splits.is(1)) {
+  if (forced != 0 ? forced == 1 : (most <= 1).surely()) {
     add_main(tasks, whole_results());
     return;
   }

@@ -17,9 +17,9 @@ class Planner {
   void finish();
 
   const Buffer& add_scratch(std::string name, Shape shape, DType dtype);
-  /// For kernels with `tasks` of `tile_heads` rows, of which the card runs `slots` at once. If that leaves SMs idle,
+  /// For kernels with `tasks` of `tile_heads` rows, of which an SM runs `on_one_sm` at once. If that leaves SMs idle,
   /// lists are split. `add_main` gets the number of tasks after that, and the Results.
-  void add_split_forward(const Expr& tasks, int64_t tile_heads, const Expr& slots,
+  void add_split_forward(const Expr& tasks, int64_t tile_heads, int64_t on_one_sm,
                          const std::function<void(const Expr&, const Argument&)>& add_main);
   [[nodiscard]] Fields<Results> whole_results() const;
   /// The steps before and after the main backward kernel, which `add_main` adds with its Gradients.

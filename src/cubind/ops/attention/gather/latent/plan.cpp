@@ -21,7 +21,7 @@ void add_latent(Planner& planner, Pass pass) {
                     .args = std::move(args)});
   };
   if (pass == Pass::kForward) {
-    planner.add_split_forward(tasks, 64, Expr::sm_count(), [&](const Expr& count, const Argument& results) {
+    planner.add_split_forward(tasks, 64, 1, [&](const Expr& count, const Argument& results) {
       launch_persistent(call.knob("adds_early", 1) != 0 ? "latent_forward<true>" : "latent_forward<false>", count,
                         {planner.params, results});
     });

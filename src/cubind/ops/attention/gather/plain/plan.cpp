@@ -48,7 +48,7 @@ void add_plain(Planner& planner, Pass pass) {
   };
   if (pass == Pass::kForward) {
     const int64_t on_one_sm = std::max<int64_t>(std::min(planner.gpu.smem_bytes / tiling.smem_bytes, 8 / warps), 1);
-    planner.add_split_forward(tasks, 16 * tiling.head_warps, Expr::sm_count() * on_one_sm,
+    planner.add_split_forward(tasks, 16 * tiling.head_warps, on_one_sm,
                               [&](const Expr& grid, const Argument& results) {
                                 launch("plain/forward", "plain_forward<>", grid, {planner.params, results});
                               });
