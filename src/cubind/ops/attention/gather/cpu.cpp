@@ -157,7 +157,8 @@ class KeySums {
     product.add(vectors, {by_head_.data(), pairs.width, keys.range().size()});
     for (int64_t lane = 0; lane < pairs.height; ++lane) {
       float* target = &sums[keys.keys[lane] * width + first];
-      for (int64_t feature = 0; feature < dim; ++feature) target[feature] += factor * product.rows()[feature].lanes[lane];
+      for (int64_t feature = 0; feature < dim; ++feature)
+        target[feature] += factor * product.rows()[feature].lanes[lane];
     }
   }
 

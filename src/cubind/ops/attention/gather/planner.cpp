@@ -51,9 +51,9 @@ GpuBackend tuned(Pass pass) {
     }
     return why_no_kernel_takes(make_problem(call), kWidestDim);
   };
-  return {.name = "tuned",
-          .why_not = why_not,
-          .plan = [pass](const Call& call, const DeviceInfo& gpu, Plan& plan) { plan_pass(pass, call, gpu, plan); }};
+  return {.name = "tuned", .why_not = why_not, .plan = [pass](const Call& call, const DeviceInfo& gpu, Plan& plan) {
+            plan_pass(pass, call, gpu, plan);
+          }};
 }
 
 }  // namespace
@@ -98,7 +98,8 @@ Argument Planner::make_params() const {
       .set(fields->rule, rule_of(problem).fields);
 }
 
-void Planner::launch(std::string_view header, std::string_view kernel, Launch launch, std::vector<Constants> constants) {
+void Planner::launch(std::string_view header, std::string_view kernel, Launch launch,
+                     std::vector<Constants> constants) {
   constants.push_back(rule_of(problem).constants);
   constants.push_back(Constants("Features")
                           .set("is_bf16", problem.dtype == DType::kBfloat16)

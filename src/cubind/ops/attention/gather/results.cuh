@@ -31,7 +31,8 @@ __device__ __forceinline__ void store_results(const Params& params, const Result
       store_row(row < 0 ? nullptr : out, sums, half, scale, min(2 * kCount, kValueDim - first_column));
     } else if (row >= 0) {
       const int64_t slot = int64_t{row} * results.splits + task.split;
-      auto* to = reinterpret_cast<float2*>(results.split_sums) + (slot * kValueDim + first_column + fragment_column()) / 2;
+      auto* to =
+          reinterpret_cast<float2*>(results.split_sums) + (slot * kValueDim + first_column + fragment_column()) / 2;
 #pragma unroll
       for (int j = 0; j < kCount / 4; ++j) {
         if (first_column + 8 * j < kValueDim) to[4 * j] = {sums[4 * j + 2 * half], sums[4 * j + 2 * half + 1]};

@@ -1,4 +1,5 @@
-// Gradients that many blocks add to, as rows of fp32 in global memory, and the arithmetic that all backward kernels share.
+// Gradients that many blocks add to, as rows of fp32 in global memory, and the arithmetic that all backward kernels
+// share.
 //
 // A row's width is rounded up to 32. Each 16 columns lie in the order in which four lanes hold them: 0 1 8 9, 2 3 10 11
 // and so on. One atomic instruction then adds four values of a thread, and eight lanes a whole line.
@@ -50,7 +51,8 @@ class RowAdder {
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
           const int row = rows_[half][i];
-          add_four(row >= 0, own + int64_t{row} * padded_width(kWidth) + 32 * line + (Features::whole_lines ? 0 : 16 * i),
+          add_four(row >= 0,
+                   own + int64_t{row} * padded_width(kWidth) + 32 * line + (Features::whole_lines ? 0 : 16 * i),
                    parts[i]);
         }
       }
@@ -86,7 +88,8 @@ class RowTerms {
   template <int kCount>
   __device__ __forceinline__ void weigh(const Rule& rule, float (&scores)[kCount]) const {
 #pragma unroll
-    for (int at = 0; at < kCount; ++at) scores[at] = fast_exp2(fmaf(scores[at], rule.exp2_scale, -terms_[at / 2 % 2].x));
+    for (int at = 0; at < kCount; ++at)
+      scores[at] = fast_exp2(fmaf(scores[at], rule.exp2_scale, -terms_[at / 2 % 2].x));
   }
 
   /// The gradients of pair `i` of the dot products, from the probabilities and their gradients.

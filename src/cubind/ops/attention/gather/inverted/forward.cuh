@@ -23,7 +23,8 @@ __device__ __forceinline__ int64_t piece_of(const Params& params, const Tables& 
 
 template <int kThreads = kWarpgroupThreads>
 __global__ void __launch_bounds__(kThreads, 3)
-    inverted_forward(const __grid_constant__ Params params, const __grid_constant__ Tables tables, const Pieces pieces) {
+    inverted_forward(const __grid_constant__ Params params, const __grid_constant__ Tables tables,
+                     const Pieces pieces) {
   InvertedForwardSmem& smem = dynamic_smem<InvertedForwardSmem>();
   const Run run(params, tables, pieces.first_table, smem.run);
   if (run.steps() <= 0) return;
@@ -73,9 +74,9 @@ __global__ void __launch_bounds__(kThreads, 3)
 /// One block for each query of each table. It finds each row's reference first, since Partials would take too many
 /// registers to keep DRAM busy.
 template <int kItems = kValueDim / 8, int kInFlight = 8>
-__global__ void __launch_bounds__(kRowwiseThreads, 3) merge_pieces(const __grid_constant__ Params params,
-                                                                const __grid_constant__ Tables tables,
-                                                                const Pieces pieces, const Results results) {
+__global__ void __launch_bounds__(kRowwiseThreads, 3)
+    merge_pieces(const __grid_constant__ Params params, const __grid_constant__ Tables tables, const Pieces pieces,
+                 const Results results) {
   const int index = pieces.first_table + blockIdx.x / tables.chunk;
   const int query = blockIdx.x % tables.chunk;
   const Table table(params, tables, index);
@@ -90,7 +91,8 @@ __global__ void __launch_bounds__(kRowwiseThreads, 3) merge_pieces(const __grid_
   for (uint32_t at = threadIdx.x; at < params.group_heads * kItems; at += kRowwiseThreads) {
     const int64_t first = piece_of(params, tables, pieces, index, query * list_tiles, at / kItems);
     const auto weight_of = [&](int place) {
-      return (written >> place & 1) != 0 ? __ldg(pieces.weights + first + place * params.group_heads) : Partial{}.weight;
+      return (written >> place & 1) != 0 ? __ldg(pieces.weights + first + place * params.group_heads)
+                                         : Partial{}.weight;
     };
     float2 whole = Partial{}.weight;
 #pragma unroll 8
@@ -101,7 +103,8 @@ __global__ void __launch_bounds__(kRowwiseThreads, 3) merge_pieces(const __grid_
       uint4 eights[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        eights[i] = (written >> (start + i) & 1) != 0 ? __ldcs(values + (start + i) * params.group_heads * kItems) : uint4{};
+        eights[i] =
+            (written >> (start + i) & 1) != 0 ? __ldcs(values + (start + i) * params.group_heads * kItems) : uint4{};
       }
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {

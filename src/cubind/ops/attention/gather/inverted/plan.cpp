@@ -66,15 +66,18 @@ void add_inverted(Planner& planner, Pass pass) {
       .set(tables->run, run);
   const int64_t tile_columns = is_forward ? 2 * planner.dim + planner.v_dim : 2 * (planner.dim + planner.v_dim + 64);
   const int64_t smem_bytes = 128 * tile_columns + (kMostRun * (8 + 4 * step_queries) + 1023) / 1024 * 1024;
-  const std::vector constants = {Constants("Inversion").set("query_rows", 64 / step_queries).set("smem_bytes", smem_bytes)};
+  const std::vector constants = {
+      Constants("Inversion").set("query_rows", 64 / step_queries).set("smem_bytes", smem_bytes)};
   const auto launch_main = [&](const char* header, const char* kernel, const Expr& own, const Argument& last) {
-    planner.launch(header, kernel,
-                   {.grid = {own * runs}, .block = {128}, .smem_bytes = smem_bytes, .args = {planner.params, tables, last}},
-                   constants);
+    planner.launch(
+        header, kernel,
+        {.grid = {own * runs}, .block = {128}, .smem_bytes = smem_bytes, .args = {planner.params, tables, last}},
+        constants);
   };
-  planner.launch("inverted/tables", "invert_lists<>",
-                 {.grid = {count}, .block = {kSortThreads}, .smem_bytes = 8 * kv_tiles, .args = {planner.params, tables}},
-                 {Constants("Inversion").set("query_rows", 64 / step_queries)});
+  planner.launch(
+      "inverted/tables", "invert_lists<>",
+      {.grid = {count}, .block = {kSortThreads}, .smem_bytes = 8 * kv_tiles, .args = {planner.params, tables}},
+      {Constants("Inversion").set("query_rows", 64 / step_queries)});
   if (!is_forward) {
     planner.add_backward(true, [&](const Argument& gradients) {
       launch_main("inverted/backward", "inverted_backward", count, gradients);
@@ -83,7 +86,8 @@ void add_inverted(Planner& planner, Pass pass) {
   }
 
   const Expr table_rows = chunk * list_tiles * p.group();
-  const Expr in_round = min(count, max(ceil_div(count, kRounds), kLeastRoundBytes / max(table_rows * planner.v_dim * 2, 1)));
+  const Expr in_round =
+      min(count, max(ceil_div(count, kRounds), kLeastRoundBytes / max(table_rows * planner.v_dim * 2, 1)));
   const Buffer& values = planner.add_scratch("piece_values", {in_round, table_rows, planner.v_dim}, p.dtype);
   const Buffer& weights = planner.add_scratch("piece_weights", {in_round, table_rows, 2}, DType::kFloat32);
   for (int round = 0; round < kRounds && !(in_round * round >= count).surely(); ++round) {

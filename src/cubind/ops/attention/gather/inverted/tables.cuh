@@ -66,7 +66,8 @@ __global__ void __launch_bounds__(kThreads) invert_lists(const __grid_constant__
   if (threadIdx.x == 0) tables.step_counts[blockIdx.x] = carried;
   __syncthreads();
   for (uint32_t pair = threadIdx.x; pair < count; pair += kThreads) {
-    const int key = first_key(KeyList(params, table.group(params, tables.list_tiles.quotient(pair))), tables.list_tiles.remainder(pair));
+    const int key = first_key(KeyList(params, table.group(params, tables.list_tiles.quotient(pair))),
+                              tables.list_tiles.remainder(pair));
     if (key < 0) continue;
     const int place = atomicAdd(cursors + key / 64, 1);
     pairs[place] = pair;

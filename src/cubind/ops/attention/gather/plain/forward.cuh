@@ -39,7 +39,8 @@ __device__ __forceinline__ void for_each_tile(const Params& params, Task& task, 
 }
 
 template <int kThreads = 32 * kWarps>
-__global__ void __launch_bounds__(kThreads) plain_forward(const __grid_constant__ Params params, const Results results) {
+__global__ void __launch_bounds__(kThreads)
+    plain_forward(const __grid_constant__ Params params, const Results results) {
   Task task(params, blockIdx.x, kHeads, results.splits);
   Softmax softmax;
   float sums[kSlice / 2];

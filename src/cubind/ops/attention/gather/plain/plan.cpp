@@ -22,8 +22,9 @@ PlainTiling plain_tiling(const Planner& planner, Pass pass) {
       const int64_t heads = 16 * head_warps;
       tiling.head_warps = head_warps;
       tiling.keys = keys;
-      tiling.smem_bytes = heads * row_bytes(planner.dim) + keys * key_bytes +
-                          (pass == Pass::kBackward ? heads * (row_bytes(planner.v_dim) + 4 * (keys + 8)) : keys * key_bytes);
+      tiling.smem_bytes =
+          heads * row_bytes(planner.dim) + keys * key_bytes +
+          (pass == Pass::kBackward ? heads * (row_bytes(planner.v_dim) + 4 * (keys + 8)) : keys * key_bytes);
       if (tiling.smem_bytes <= planner.gpu.smem_bytes) return tiling;
     }
   }
@@ -48,10 +49,9 @@ void add_plain(Planner& planner, Pass pass) {
   };
   if (pass == Pass::kForward) {
     const int64_t on_one_sm = std::max<int64_t>(std::min(planner.gpu.smem_bytes / tiling.smem_bytes, 8 / warps), 1);
-    planner.add_split_forward(tasks, 16 * tiling.head_warps, on_one_sm,
-                              [&](const Expr& grid, const Argument& results) {
-                                launch("plain/forward", "plain_forward<>", grid, {planner.params, results});
-                              });
+    planner.add_split_forward(tasks, 16 * tiling.head_warps, on_one_sm, [&](const Expr& grid, const Argument& results) {
+      launch("plain/forward", "plain_forward<>", grid, {planner.params, results});
+    });
   } else if (pass == Pass::kBackward) {
     planner.add_backward(false, [&](const Argument& gradients) {
       launch("plain/backward", "plain_backward", tasks, {planner.params, gradients});
