@@ -17,18 +17,8 @@ namespace sm90 {
 /// A piece of a result on its way out has 128 bytes of each row of a tile.
 inline constexpr int kPieceRowBytes = 128;
 
-/// The skinny kernel takes this many terms at a time: a block for each of the four lanes that share a row.
-inline constexpr int kSkinnyDepth = 128;
-/// The shared memory for the scale codes of each of its lines, with a vector of padding in each half.
+/// The skinny kernel's shared memory for the scale codes of each line, with a vector of padding in each half.
 inline constexpr int kSkinnyCodeBytes = 2 * (128 + 16);
-
-struct SkinnyParams {
-  Operands operands;
-  void* c;  ///< [splits, batch, m, n]
-  int batch;
-  int splits;
-  int split_steps;
-};
 
 }  // namespace sm90
 }  // namespace cubind::mxfp8

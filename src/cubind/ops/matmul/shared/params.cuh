@@ -1,7 +1,7 @@
 // How the products find their operands, on the host and the device alike.
 #pragma once
 
-#include "cubind/formats/encoding.cuh"
+#include "cubind/formats/blockwise.cuh"
 #include "cubind/formats/scale_layout.cuh"
 
 namespace cubind::mxfp8 {
@@ -54,6 +54,24 @@ struct ProductParams {
   FactorParams b;
   int k;
 };
+
+/// A wide operand that the product casts itself, and the buffers for its plain data and scales.
+struct RowCast {
+  const unsigned char* from;
+  unsigned char* data;
+  unsigned char* scales;
+  Index rows;
+  int k;
+  packed::Type type;
+};
+/// A thread casts a run of this many elements.
+inline constexpr int kCastRun = 16;
+inline constexpr int kCastThreads = 256;
+
+/// As each format's `linear` casts: blockwise fp8 turns infinity into NaN.
+CUBIND_HOST_DEVICE cubind::fp8::Scale scale_of_cast(float largest, int block_terms) {
+  return cubind::fp8::scale_of(largest, {.shows_infinity = block_terms == kWideBlock});
+}
 
 namespace portable {
 /// A thread block sums a square of the result, kTileDepth steps of k at a time.

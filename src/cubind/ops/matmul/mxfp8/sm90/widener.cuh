@@ -7,52 +7,69 @@
 
 namespace cubind::mxfp8::sm90 {
 
-/// Widens one lane's blocks of a line of b, half a block at a time.
+/// Widens one lane's blocks of a line of b, half a block at a time, times 2^shift.
 ///
 /// An element's bits go to the same fields of bf16, as they are, and one product makes up for both the bias and the
-/// scale. That takes NaN and infinity for numbers, so they mark the line as lossy.
+/// scale. That takes the NaN of E4M3 for a number, so the line remembers it.
 template <Format kFormat>
 class Widener {
  public:
-  __device__ __forceinline__ static bool needs_rescale(int code) { return code < kLowestCode || code > kHighestAtOnce; }
+  /// The least that makes the format's smallest value a normal bf16.
+  static constexpr int kUsualShift = traits_of(kFormat).bias + traits_of(kFormat).mantissa_bits;
+
+  __device__ __forceinline__ int shift() const { return shift_; }
+  __device__ __forceinline__ bool needs_rescale(int code) const { return code + shift_ > kHighestAtOnce; }
+
+  /// All lanes call it for a step that needs a rescale, before they widen it. Gives the factor for the sums so far.
+  __device__ __forceinline__ float make_room(int code) {
+    if (code == 255) nan_ = kSigns;
+    int highest = code % 255;
+    for (int distance = 1; distance < 4; distance *= 2) {
+      highest = max(highest, __shfl_xor_sync(kWholeWarp, highest, distance));
+    }
+    const int drop = max(highest + shift_ - kTopCode, 0);
+    shift_ -= drop;
+    return power_of_two(-drop);
+  }
 
   /// Into every second one of `pairs`.
   __device__ __forceinline__ void widen(Words<4> bytes, int code, uint32_t* pairs) {
     constexpr int kShift = 7 - traits_of(kFormat).mantissa_bits;
-    const uint32_t factor = (min(code, kHighestAtOnce) + 254 - kHighestAtOnce) * kExponentOfBoth;
+    const uint32_t factor = (min(code + shift_, kHighestAtOnce) + 254 - kHighestAtOnce) * kExponentOfBoth;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const uint32_t sign_extended = device::sign_extend_bytes(bytes.word[i / 2], i % 2);
-      pairs[2 * i] = multiply_bf16_pairs(sign_extended << kShift & (0x8000 | 0x7F << kShift) * kBothHalves, factor);
+      uint32_t pair = sign_extended << kShift & (0x8000 | 0x7F << kShift) * kBothHalves;
+      // Only the exponent of infinity and NaN carries, and then fills that of bf16.
+      if constexpr (kFormat == Format::kE5m2) pair |= ((pair + kExponentOfBoth) & 0x1000 * kBothHalves) * 7;
+      pairs[2 * i] = multiply_bf16_pairs(pair, factor);
     }
-    // Only NaN and infinity carry into their sign bits.
+    // Only NaN carries into its sign bit.
 #pragma unroll
-    for (const uint32_t word : bytes.word) lossy_ |= (word + kToSignBit) ^ word;
+    for (const uint32_t word : bytes.word) nan_ |= kFormat == Format::kE4m3 ? (word + 0x01010101) ^ word : 0;
   }
 
   /// Makes what `widen` gave right for any code.
-  __device__ __forceinline__ void rescale(Words<4> bytes, int code, uint32_t* pairs) {
-    const uint32_t factor = (max(code - kHighestAtOnce, 0) + 127) * kExponentOfBoth;
+  __device__ __forceinline__ void rescale(int code, uint32_t* pairs) const {
+    const uint32_t factor = (clamp(code + shift_, kHighestAtOnce, kTopCode) - kHighestAtOnce + 127) * kExponentOfBoth;
 #pragma unroll
     for (int i = 0; i < 8; ++i) pairs[2 * i] = multiply_bf16_pairs(pairs[2 * i], factor);
-    const uint32_t magnitudes = (bytes.word[0] | bytes.word[1] | bytes.word[2] | bytes.word[3]) & ~kSigns;
-    if (!is_safe(code) && (magnitudes != 0 || code == 255)) lossy_ = kSigns;
   }
 
   /// All lanes call it.
-  __device__ __forceinline__ bool line_is_lossy() const {
-    return (__ballot_sync(kWholeWarp, (lossy_ & kSigns) != 0) >> (lane_index() & ~3) & 15) != 0;
+  __device__ __forceinline__ bool line_is_nan() const {
+    return (__ballot_sync(kWholeWarp, (nan_ & kSigns) != 0) >> (lane_index() & ~3) & 15) != 0;
   }
 
  private:
-  /// Above this code, bf16 cannot hold the factor.
+  /// Above this shifted code, bf16 cannot hold the factor.
   static constexpr int kHighestAtOnce = 127 + traits_of(kFormat).bias;
-  static constexpr uint32_t kToSignBit = (0x7F - traits_of(kFormat).largest_byte) * 0x01010101;
   static constexpr uint32_t kSigns = 0x80808080;
   static constexpr uint32_t kBothHalves = 0x00010001;
   static constexpr uint32_t kExponentOfBoth = kBothHalves << 7;
 
-  uint32_t lossy_ = 0;  ///< Only the bits of kSigns count.
+  int shift_ = kUsualShift;
+  uint32_t nan_ = 0;  ///< Only the bits of kSigns count.
 };
 
 }  // namespace cubind::mxfp8::sm90

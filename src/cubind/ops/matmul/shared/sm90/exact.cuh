@@ -1,7 +1,8 @@
-// Keeps products right at scales where bf16 cannot hold an element times its scale.
+// Keeps MXFP8 products right at scales where bf16 cannot hold an element times its scale.
 //
-// A line of an operand that bf16 cannot hold is marked as lossy when it is widened. Its sums are then recomputed in
-// fp64, from the fp8 bytes. That is slow, and only happens for magnitudes below about 2^-100 or above 2^120.
+// A line is widened times a power of two, which its sums lose again. That is 2^kLift, which makes the smallest value a
+// normal bf16, less the line's drop, which keeps the largest below 2^47, so that no sum overflows. Only a line with a
+// drop can lose its small values. Of such a line's sums, those that are small enough to notice are recomputed in fp64.
 #pragma once
 
 #include "cubind/device/fragment.cuh"
@@ -16,17 +17,31 @@ using namespace cubind::device;
 using packed::Type;
 using vector_io::Words;
 
-__device__ __forceinline__ bool is_safe(int code) { return code >= kLowestCode && code <= kHighestCode; }
+inline constexpr int kLift = kLowestCode;
+/// No code is higher after its line's shift.
+inline constexpr int kTopCode = 158;
+/// From this shifted code up, every element is 0 or at least 1, so that its products cannot underflow.
+inline constexpr int kWholeCode = 143;
+
+/// The drop that a line needs for one of its codes, which is negative for most.
+__device__ __forceinline__ int drop_for(int code) { return code % 255 + kLift - kTopCode; }
+
+/// For an exponent up to 127. It is 0 below -126.
+__device__ __forceinline__ float power_of_two(int exponent) { return float_of(max(exponent + 127, 0) << 23); }
+
+/// What widens the elements of a block.
+__device__ __forceinline__ float shifted_scale(int code, int shift) {
+  return code == 255 ? scale_value(code) : power_of_two(code - 127 + shift);
+}
+
+__device__ __forceinline__ bool is_lost(float element, int code, int drop) {
+  const int shift = kLift - drop;
+  return element != 0 && code + shift < (shift < 0 ? kWholeCode : kLowestCode);
+}
 
 /// Two elements, the first in the low byte.
 __device__ __forceinline__ float2 decode_pair(unsigned short bytes, Format format) {
   return Fp16::unpack(fp8::to_fp16_pair(bytes, format));
-}
-
-/// True if a finite element times its scale is neither 0 nor a normal bf16. Tensor cores sum denormals less precisely.
-__device__ __forceinline__ bool loses_in_bf16(float element, int code) {
-  const float widened = fabsf(element * scale_value(code));
-  return element != 0 && fabsf(element) < infinity() && (widened < 0x1p-126F || widened == infinity());
 }
 
 /// One line of a factor, in any direction and layout.
@@ -60,18 +75,58 @@ struct Place {
   int column;
 };
 
-/// Recomputes, over the terms from `first` up to `end`, each of a warp's sums that `place_of(index)` puts inside the
-/// result and for which `is_lossy(index)` holds.
-template <int kCount, class PlaceOf, class IsLossy>
-__device__ __forceinline__ void recompute_lossy_sums(float (&sums)[kCount], const Operands& operands, unsigned entry,
-                                                     int first, int end, PlaceOf place_of, IsLossy is_lossy) {
+/// The states of an operand's lines in one entry of the batch. An operand that is not widened has none.
+class LineStates {
+ public:
+  __device__ __forceinline__ LineStates(const Operand& operand, unsigned entry)
+      : states_(operand.states == nullptr ? nullptr : operand.states_of(entry)), last_(operand.factor.lines - 1) {}
+
+  __device__ __forceinline__ int shift(int line) const {
+    return states_ == nullptr ? 0 : kLift - states_[min(line, last_)].drop;
+  }
+  __device__ __forceinline__ bool is_lossy(int line) const {
+    return states_ != nullptr && states_[min(line, last_)].is_lossy != 0;
+  }
+
+ private:
+  const LineState* states_;
+  int last_;
+};
+
+/// Takes the shifts out of a warp's sums over the terms from `first` up to `end`. For the sum at an index, `place_of`
+/// gives its place, `shift_of` the shift of both its lines, and `is_lossy` whether either is.
+template <int kCount, class PlaceOf, class ShiftOf, class IsLossy>
+__device__ __forceinline__ void restore_each_sum(float (&sums)[kCount], const Operands& operands, unsigned entry,
+                                                 int first, int end, PlaceOf place_of, ShiftOf shift_of,
+                                                 IsLossy is_lossy) {
+  static_assert(kCount <= 128);
+  // A term loses at most 2^-126 times 2^47. A bf16 operand has no such bound, and may make a sum overflow too.
+  const bool is_bounded = operands.a.states != nullptr;
+  const float noticeable = static_cast<float>(end - first) * 0x1p-55F;
+  uint64_t suspects[2] = {};
+#pragma unroll
+  for (int index = 0; index < kCount; ++index) {
+    suspects[index / 64] |= uint64_t{!is_bounded || fabsf(sums[index]) < noticeable} << index % 64;
+    const int shift = shift_of(index);
+    sums[index] = sums[index] * power_of_two(-(shift >> 1)) * power_of_two((shift >> 1) - shift);
+  }
+  if (!__any_sync(kWholeWarp, (suspects[0] | suspects[1]) != 0)) return;
+  uint64_t overflowed[2] = {};
+#pragma unroll
+  for (int index = 0; index < kCount; ++index) {
+    overflowed[index / 64] |= uint64_t{!is_bounded && !(fabsf(sums[index]) < infinity())} << index % 64;
+  }
 #pragma unroll 1
   for (int index = 0; index < kCount; ++index) {
+    const auto is_in = [&](const uint64_t (&set)[2]) { return ((index < 64 ? set[0] : set[1]) >> index % 64 & 1) != 0; };
     const Place own = place_of(index);
-    const bool wanted = own.row < operands.a.factor.lines && own.column < operands.b.factor.lines && is_lossy(index);
+    const bool wanted = own.row < operands.a.factor.lines && own.column < operands.b.factor.lines &&
+                        (is_in(overflowed) || (is_in(suspects) && is_lossy(index)));
+    uint32_t lanes = __ballot_sync(kWholeWarp, wanted);
+    if (lanes == 0) continue;
     float exact = 0;
 #pragma unroll 1
-    for (uint32_t lanes = __ballot_sync(kWholeWarp, wanted); lanes != 0; lanes &= lanes - 1) {
+    for (; lanes != 0; lanes &= lanes - 1) {
       const int lane = __ffs(lanes) - 1;
       const Line a(operands.a.factor, operands.k, entry, __shfl_sync(kWholeWarp, own.row, lane));
       const Line b(operands.b.factor, operands.k, entry, __shfl_sync(kWholeWarp, own.column, lane));
@@ -85,6 +140,30 @@ __device__ __forceinline__ void recompute_lossy_sums(float (&sums)[kCount], cons
 #pragma unroll
     for (int at = 0; at < kCount; ++at) sums[at] = wanted && at == index ? exact : sums[at];
   }
+}
+
+/// For a large product whose `extremes` are not 0, and whose operands were therefore widened with shifts.
+template <int kCount, class PlaceOf>
+__device__ __forceinline__ void restore_sums(float (&sums)[kCount], const Operands& operands, int extremes,
+                                             unsigned entry, PlaceOf place_of) {
+  const bool has_bf16 = operands.a.states == nullptr;
+  float total = 0;
+  if (has_bf16) {
+#pragma unroll
+    for (int index = 0; index < kCount; ++index) total += sums[index];
+  }
+  if (extremes == kHasTinyCodes && __all_sync(kWholeWarp, fabsf(total) < infinity())) {
+    const float factor = power_of_two(has_bf16 ? -kLift : -2 * kLift);
+#pragma unroll
+    for (int index = 0; index < kCount; ++index) sums[index] *= factor;
+    return;
+  }
+  const LineStates a(operands.a, entry);
+  const LineStates b(operands.b, entry);
+  restore_each_sum(
+      sums, operands, entry, 0, operands.k, place_of,
+      [&](int index) { return a.shift(place_of(index).row) + b.shift(place_of(index).column); },
+      [&](int index) { return a.is_lossy(place_of(index).row) || b.is_lossy(place_of(index).column); });
 }
 
 }  // namespace cubind::mxfp8::sm90

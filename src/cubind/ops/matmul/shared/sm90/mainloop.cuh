@@ -89,7 +89,7 @@ class Mainloop {
   __device__ __forceinline__ void sum(Barriers& ring, const TileParams& params, int warpgroup,
                                       Epilogue epilogue) const {
     const Operands& operands = params.operands;
-    const bool any_lossy = params.any_lossy != nullptr && uniform(*params.any_lossy) != 0;
+    const int extremes = params.extremes == nullptr ? 0 : uniform(*params.extremes);
     const int steps = ceil_div(operands.k, kTileDepth);
     typename Barriers::Position at;
     for_each_tile<Config>(params, [&](Corner corner) {
@@ -107,12 +107,8 @@ class Mainloop {
       await_products<0>(sums);
       release(ring, slot);
       corner.row += warpgroup * kFragmentRows;
-      if (any_lossy) {
-        const auto place_of = [&](int index) { return place_in(corner, index); };
-        recompute_lossy_sums(sums, operands, corner.entry, 0, operands.k, place_of, [&](int index) {
-          const auto [row, column] = place_of(index);
-          return operands.a.is_lossy(corner.entry, row) || operands.b.is_lossy(corner.entry, column);
-        });
+      if (extremes != 0) {
+        restore_sums(sums, operands, extremes, corner.entry, [&](int index) { return place_in(corner, index); });
       }
       epilogue(corner, sums);
     });

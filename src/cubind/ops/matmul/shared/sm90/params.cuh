@@ -17,13 +17,26 @@ inline constexpr int kWidenRows = 8;
 inline constexpr int kWidenColumns = 1024;
 inline constexpr int kWidenThreads = 256;
 
+/// A warp surveys the scale codes of this many lines and blocks.
+inline constexpr int kSurveySide = 32;
+inline constexpr int kSurveyThreads = 128;
+/// What it may find in either operand. Without these, no line is shifted.
+inline constexpr int kHasTinyCodes = 1;
+inline constexpr int kHasDrops = 2;
+
+/// How a line was widened, as exact.cuh explains.
+struct LineState {
+  int drop;
+  int is_lossy;
+};
+
 struct Operand {
   FactorParams factor;
-  BatchMap tile_batch;   ///< For the matrices that TMA reads, and for `lossy`.
-  unsigned char* lossy;  ///< A flag for each of [matrices, lines], or null if none can be lossy.
+  BatchMap tile_batch;  ///< For the matrices that TMA reads, and for `states`.
+  LineState* states;    ///< [matrices, lines], or null unless the operand is widened in memory.
 
-  [[nodiscard]] CUBIND_HOST_DEVICE bool is_lossy(unsigned entry, int line) const {
-    return lossy != nullptr && line < factor.lines && lossy[tile_batch.matrix(entry) * factor.lines + line] != 0;
+  [[nodiscard]] CUBIND_HOST_DEVICE LineState* states_of(unsigned entry) const {
+    return states + tile_batch.matrix(entry) * factor.lines;
   }
 };
 
@@ -35,9 +48,21 @@ struct Operands {
 
 struct TileParams {
   Operands operands;
-  const int* any_lossy;  ///< Null if no line can be lossy.
+  const int* extremes;  ///< What the survey has found. Null if no operand is MXFP8.
   int batch;
   int band;  ///< Clusters go down bands of this many of their tiles, so that they share their operands in L2.
+};
+
+/// The skinny kernel takes this many terms in a step.
+inline constexpr int kSkinnyDepth = 128;
+
+/// How the rows of a skinny product reach shared memory. Helper warps do what TMA does not.
+enum class RowSource { kTma, kCopy, kCast };
+
+struct SkinnyParams {
+  Operands operands;
+  void* c;
+  int prefetch_steps;  ///< Of each block's weights, which go to L2 while the previous kernel ends.
 };
 
 }  // namespace cubind::mxfp8::sm90

@@ -40,8 +40,8 @@ Planner::Planner(const Product& problem, Plan& plan) : problem_(problem), plan_(
 }
 
 void Planner::add(std::string_view header, std::string_view kernel, Constants config, Launch launch) {
-  // The first launch waits for all earlier work, so the others may read the inputs before they wait themselves.
-  launch.programmatic = !pending_.empty();
+  // Unless the first launch is programmatic, the others may read the inputs before they wait.
+  launch.programmatic |= !pending_.empty();
   pending_.push_back({.header = concat("cubind/ops/matmul/", header),
                       .kernel = concat("cubind::mxfp8::sm90::", kernel, "<cubind::generated::Config>"),
                       .constants = {config.set("smem_bytes", launch.smem_bytes.evaluate({}))},
@@ -52,16 +52,9 @@ Launch Planner::mainloop_launch(const MainloopConfig& config, int warpgroups) {
   const Product& p = problem_;
   Source a = as_given(p.a);
   Source b = as_given(p.b);
-  if (p.b.scales) {
-    const Expr b_offset = 4 + batch_of_copy(p.a).matrices * p.m;
-    const Expr words = ceil_div(b_offset + batch_of_copy(p.b).matrices * p.n, 4);
-    const Buffer& lossy = plan_.add_scratch("lossy", {{words}, DType::kInt32});
-    plan_.fill(lossy, Expr(0));
-    if (p.a.scales) a = widen(p.a, lossy, 4);
-    b = widen(p.b, lossy, b_offset);
-  }
+  if (p.a.scales || p.b.scales) widen_operands(a, b);
   Fields<TileParams> to;
-  to.set(to->operands, operands(a, b)).set(to->any_lossy, plan_.find("lossy"));
+  to.set(to->operands, operands(a, b)).set(to->extremes, plan_.find("states"));
   to.set(to->batch, p.batch).set(to->band, config.band);
   const Expr tiles = p.batch * ceil_div(p.m, kTileRows * config.cluster) * ceil_div(p.n, config.columns);
   return {.grid = {min(tiles, Expr::sm_count() / config.cluster) * config.cluster},
@@ -98,7 +91,7 @@ Source Planner::add_copy(const Factor& factor, const Expr& rows, const Expr& col
 Fields<Operand> Planner::operand(const Factor& factor, const Source& source) const {
   Fields<Operand> to;
   to.set(to->factor, factor_fields(factor, plan_)).set(to->tile_batch, batch_fields(source.batch));
-  return source.lossy ? to.set(to->lossy, *source.lossy) : to.clear(to->lossy);
+  return source.states ? to.set(to->states, *source.states) : to.clear(to->states);
 }
 
 Fields<Operands> Planner::operands(const Source& a, const Source& b) const {
@@ -106,21 +99,42 @@ Fields<Operands> Planner::operands(const Source& a, const Source& b) const {
   return to.set(to->a, operand(problem_.a, a)).set(to->b, operand(problem_.b, b)).set(to->k, problem_.k);
 }
 
-/// Its flags start at byte `lossy_offset`. The first word of `lossy` says whether any is set.
-Source Planner::widen(const Factor& factor, const Buffer& lossy, const Expr& lossy_offset) {
-  const Expr& k = problem_.k;
-  Source source = add_copy(factor, factor.colwise ? k : factor.lines, factor.colwise ? factor.lines : k);
-  source.lossy = Pointer{.buffer = lossy.index, .offset_bytes = lossy_offset};
+/// The scratch "states" has the extremes, and then the states of the lines.
+void Planner::widen_operands(Source& a, Source& b) {
+  const Product& p = problem_;
+  const std::array sides = {std::pair(&p.a, &a), std::pair(&p.b, &b)};
+  const auto lines_of = [&](const Factor& factor) {
+    return factor.scales ? batch_of_copy(factor).matrices * factor.lines : 0;
+  };
+  const Buffer& states = plan_.add_scratch("states", {{1 + lines_of(p.a) + lines_of(p.b), 2}, DType::kInt32});
+  plan_.fill(states, Expr(0));
+  Expr lines_before = 1;
+  Expr patches = 0;
+  for (const auto& [factor, source] : sides) {
+    if (!factor->scales) continue;
+    *source = add_copy(*factor, factor->colwise ? p.k : factor->lines, factor->colwise ? factor->lines : p.k);
+    source->states = Pointer{.buffer = states.index, .offset_bytes = lines_before * int64_t{sizeof(LineState)}};
+    lines_before = lines_before + lines_of(*factor);
+    patches = max(patches, source->batch.matrices * ceil_div(factor->lines, kSurveySide));
+  }
+  add("shared/sm90/widen.cuh", "survey_codes", Constants("Config"),
+      {.grid = {ceil_div(patches * ceil_div(p.k, kSurveySide * kBlock), kSurveyThreads / 32), 2},
+       .block = {kSurveyThreads},
+       .args = {operands(a, b), states, a.batch.matrices, b.batch.matrices}});
+  if (p.a.scales) widen(p.a, a, true);
+  if (p.b.scales) widen(p.b, b, !p.a.scales);
+}
+
+void Planner::widen(const Factor& factor, const Source& source, bool is_first) {
   const bool aligned = (source.columns % 8 == 0).surely();
   if (aligned) plan_.require_aligned(plan_.buffer(factor.data.name), 8);
   if (aligned && factor.colwise && factor.scales) plan_.require_aligned(plan_.buffer(factor.scales->name), 8);
   Constants config("Config");
-  config.set("colwise", factor.colwise).set("format", format_of(factor.dtype));
+  config.set("colwise", factor.colwise).set("format", format_of(factor.dtype)).set("is_first", is_first);
   add("shared/sm90/widen.cuh", "widen", config.set("swizzled", factor.swizzled).set("aligned", aligned),
       {.grid = {source.batch.matrices * ceil_div(source.rows, kWidenRows) * ceil_div(source.columns, kWidenColumns)},
        .block = {kWidenThreads},
-       .args = {operand(factor, source), k, *source.buffer, lossy}});
-  return source;
+       .args = {operand(factor, source), problem_.k, *source.buffer, plan_.buffer("states")}});
 }
 
 }  // namespace cubind::mxfp8::sm90

@@ -43,7 +43,7 @@ struct Source {
   Expr rows;
   Expr columns;
   Expr stride;  ///< In elements.
-  std::optional<Pointer> lossy;
+  std::optional<Pointer> states;
 
   [[nodiscard]] TensorMap map(int64_t box_rows) const {
     const int64_t item = item_bytes(buffer->dtype);
@@ -75,7 +75,8 @@ class Planner {
 
  private:
   [[nodiscard]] BatchedInput batch_of_copy(const Factor& factor) const;
-  Source widen(const Factor& factor, const Buffer& lossy, const Expr& lossy_offset);
+  void widen_operands(Source& a, Source& b);
+  void widen(const Factor& factor, const Source& source, bool is_first);
 
   const Product& problem_;
   Plan& plan_;

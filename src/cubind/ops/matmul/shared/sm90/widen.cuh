@@ -6,14 +6,57 @@
 
 namespace cubind::mxfp8::sm90 {
 
+/// Finds the `extremes` of both operands, and the drop of each line. All are 0 before. The grid's y is the operand.
+template <class Config>
+__global__ void __launch_bounds__(kSurveyThreads) survey_codes(const __grid_constant__ Operands operands, int* extremes,
+                                                               int a_matrices, int b_matrices) {
+  let_next_kernel_start();
+  const Operand& operand = blockIdx.y == 0 ? operands.a : operands.b;
+  const FactorParams& factor = operand.factor;
+  const int blocks = ceil_div(operands.k, kBlock);
+  const unsigned across = ceil_div(blocks, kSurveySide);
+  const unsigned down = ceil_div(factor.lines, kSurveySide);
+  const unsigned patch = blockIdx.x * (kSurveyThreads / 32) + threadIdx.x / 32;
+  const unsigned entry = patch / across / down;
+  if (operand.states == nullptr || entry >= (blockIdx.y == 0 ? a_matrices : b_matrices)) return;
+  const unsigned char* scales = factor.scales_of(entry);
+  // Lanes take the codes that lie side by side.
+  const bool lanes_take_lines = factor.colwise || factor.swizzled;
+  const auto line_of = [&](int i) {
+    return min(static_cast<int>(patch / across % down) * kSurveySide + (lanes_take_lines ? lane_index() : i),
+               factor.lines - 1);
+  };
+  const auto code_of = [&](int i) -> int {
+    const int block = patch % across * kSurveySide + (lanes_take_lines ? i : lane_index());
+    return scales[factor.code_offset(line_of(i), min(block, blocks - 1))];
+  };
+  int lowest = 255;
+  int highest = 0;
+#pragma unroll 16
+  for (int i = 0; i < kSurveySide; ++i) {
+    const int code = code_of(i);
+    lowest = min(lowest, code);
+    highest = max(highest, code == 255 ? 0 : code);
+  }
+  const int found =
+      __reduce_or_sync(kWholeWarp, (lowest < kLowestCode ? kHasTinyCodes : 0) | (drop_for(highest) > 0 ? kHasDrops : 0));
+  if (found != 0 && lane_index() == 0) atomicOr(extremes, found);
+  if ((found & kHasDrops) == 0) return;
+#pragma unroll 1
+  for (int i = 0; i < (lanes_take_lines ? 1 : kSurveySide); ++i) {
+    const int drop = drop_for(lanes_take_lines ? highest : __reduce_max_sync(kWholeWarp, code_of(i) % 255));
+    if (drop <= 0 || (!lanes_take_lines && lane_index() != 0)) continue;
+    atomicMax(&operand.states[Index{entry} * factor.lines + line_of(i)].drop, drop);
+  }
+}
+
 /// Config::aligned promises that each row of the data, and of plain colwise scales, starts at a multiple of 8 bytes.
 template <class Config>
 __global__ void __launch_bounds__(kWidenThreads)
-    widen(const __grid_constant__ Operand operand, int k, Bf16* widened, int* any_lossy) {
+    widen(const __grid_constant__ Operand operand, int k, Bf16* widened, const int* extremes) {
   constexpr bool kColwise = Config::colwise;
   constexpr int kAcross = kWidenColumns / 8;
   constexpr int kThreadRows = kWidenRows * kAcross / kWidenThreads;
-  let_next_kernel_start();
   const FactorParams& factor = operand.factor;
   const int rows = kColwise ? k : factor.lines;
   const int columns = kColwise ? factor.lines : k;
@@ -50,33 +93,43 @@ __global__ void __launch_bounds__(kWidenThreads)
     }
   }
 
+  // A second operand starts only after this, and so after the survey.
+  if constexpr (Config::is_first) wait_for_previous_kernel();
+  let_next_kernel_start();
+  const int found = *extremes;
+  LineState* states = operand.states + Index{entry} * factor.lines;
+  const auto line_of = [&](int i) { return kColwise ? column + i : first_row + i; };
+  int drops[kColwise ? 8 : kThreadRows];
+  float factors[kColwise ? 8 : kThreadRows];
+#pragma unroll
+  for (int i = 0; i < (kColwise ? 8 : kThreadRows); ++i) {
+    drops[i] = (found & kHasDrops) != 0 && line_of(i) < factor.lines ? states[line_of(i)].drop : 0;
+    factors[i] = shifted_scale(codes[i], found == 0 ? 0 : kLift - drops[i]);
+  }
+
   const Index stride = Index{ceil_div(columns, 8)} * 8;
   Bf16* to = widened + (Index{entry} * rows + first_row) * stride + column;
 #pragma unroll
   for (int row = 0; row < kThreadRows; ++row, to += stride) {
     if (row >= own_rows) break;
-    const auto code = [&](int i) { return codes[kColwise ? i : row]; };
+    const auto own = [&](int i) { return kColwise ? i : row; };
     float elements[8];
     Words<4> pairs;
-    bool safe = true;
 #pragma unroll
     for (int i = 0; i < 8; i += 2) {
       const float2 pair = decode_pair(bytes[row].word[i / 4] >> 8 * (i % 4), Format{Config::format});
       elements[i] = pair.x, elements[i + 1] = pair.y;
-      pairs.word[i / 2] = Bf16::pack(pair.x * scale_value(code(i)), pair.y * scale_value(code(i + 1)));
-      safe &= is_safe(code(i)) && is_safe(code(i + 1));
+      pairs.word[i / 2] = Bf16::pack(pair.x * factors[own(i)], pair.y * factors[own(i + 1)]);
     }
     vector_io::store<vector_io::StoreHint::kCached>(to, pairs);
-    if (safe) continue;
+    if ((found & kHasDrops) == 0) continue;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      if (!loses_in_bf16(elements[i], code(i))) continue;
-      operand.lossy[Index{entry} * factor.lines + (kColwise ? column + i : first_row + row)] = 1;
-      *any_lossy = 1;
+      if (is_lost(elements[i], codes[own(i)], drops[own(i)])) states[line_of(own(i))].is_lossy = 1;
     }
   }
   // The two operands are widened side by side, and the product waits only for the second.
-  if (blockIdx.x == gridDim.x - 1) wait_for_previous_kernel();
+  if (!Config::is_first && blockIdx.x == gridDim.x - 1) wait_for_previous_kernel();
 }
 
 }  // namespace cubind::mxfp8::sm90

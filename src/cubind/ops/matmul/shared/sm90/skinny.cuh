@@ -1,0 +1,184 @@
+// The kernel of a product with few rows, which is bound by reading b once.
+//
+// The product is summed transposed: each math warpgroup has 64 lines of b as wgmma's A operand, and the rows of a are
+// its columns. One warp drives TMA. Helper warps take turns, a step each, at what TMA cannot bring. The blocks of a
+// cluster split k, and add their sums in a fixed order through shared memory. A format supplies a `Math` with
+//
+//   Stage, which has the members a and b, and Shared, which lies beside the stages;
+//   prefetch(operands, tile), for the warp of TMA, and help(shared, stage, slot, operands, tile, step), for a helper;
+//   sum(sums, pipeline, operands, tile, warp), and line_of(half), the line in the tile of half of a thread's sums.
+#pragma once
+
+#include "cubind/device/cluster.cuh"
+#include "cubind/device/packed.cuh"
+#include "cubind/device/wgmma.cuh"
+#include "cubind/ops/matmul/shared/sm90/skinny_loader.cuh"
+
+namespace cubind::mxfp8::sm90 {
+
+using packed::Type;
+
+/// It lies in shared memory.
+template <class Config, class Math>
+class SkinnyPipeline {
+ public:
+  static constexpr int kRows = Config::rows;
+  static constexpr int kLines = Config::warpgroups * kFragmentRows;
+  static constexpr int kMathThreads = Config::warpgroups * kWarpgroupThreads;
+  static constexpr int kSplits = Config::splits;
+  using Sums = float[kRows / 2];
+  using Stage = typename Math::Stage;
+  using Position = RingPosition<Config::stages>;
+
+  __device__ __forceinline__ static WorkTile find_tile(const SkinnyParams& params) {
+    const auto& [a, b, k] = params.operands;
+    const unsigned down = ceil_div(a.factor.lines, kRows);
+    const unsigned across = ceil_div(b.factor.lines, kLines);
+    const unsigned cluster = blockIdx.x / kSplits;
+    const int steps = ceil_div(k, kSkinnyDepth);
+    const int split = blockIdx.x % kSplits;
+    return {.entry = cluster / down / across,
+            .first_row = static_cast<int>(cluster % down * kRows),
+            .first_line = static_cast<int>(cluster / down % across * kLines),
+            .first_step = split * steps / kSplits,
+            .steps = (split + 1) * steps / kSplits - split * steps / kSplits};
+  }
+
+  __device__ __forceinline__ void start() {
+    if (threadIdx.x == kMathThreads) ring.init(kMathThreads, Config::helpers > 0 ? 33 : 1);
+    __syncthreads();
+  }
+
+  __device__ __forceinline__ void load(const TensorMap& a, const TensorMap& b, const SkinnyParams& params,
+                                       WorkTile tile) {
+    constexpr bool kLoadsA = RowSource{Config::a_source} == RowSource::kTma;
+    const Operands& operands = params.operands;
+    if constexpr (kLoadsA) prefetch_map(a);
+    if constexpr (!Config::copies_b) prefetch_map(b);
+    Math::prefetch(operands, tile);
+    if (tile.first_row == 0) prefetch_weights<kLines>(operands, tile, 0, params.prefetch_steps);
+    const int a_matrix = operands.a.tile_batch.matrix(tile.entry);
+    const int b_matrix = operands.b.tile_batch.matrix(tile.entry);
+    wait_for_previous_kernel();
+    Position at;
+#pragma unroll 1
+    for (int step = 0; step < tile.steps; ++step, at.advance()) {
+      ring.wait_until_free(at);
+      // Helpers have fewer bytes in flight than TMA, so theirs should come from L2.
+      if (Config::copies_b && step % 4 == 0 && step + 4 >= params.prefetch_steps) {
+        prefetch_weights<kLines>(operands, tile, step + 4, 4);
+      }
+      if (!elect_one()) continue;
+      Stage& stage = stages[at.slot];
+      Barrier& filled = ring.filled(at.slot);
+      filled.arrive_expecting((kLoadsA ? sizeof(stage.a) : 0) + (Config::copies_b ? 0 : sizeof(stage.b)));
+#pragma unroll
+      for (int panel = 0; kLoadsA && panel < stage.a.kPanels; ++panel) {
+        load_box({stage.a.at(panel, 0), filled}, a, tile.term(step) + panel * kPanelColumns, tile.first_row, a_matrix);
+      }
+      if constexpr (!Config::copies_b) load_box({&stage.b, filled}, b, tile.term(step), tile.first_line, b_matrix);
+    }
+  }
+
+  __device__ __forceinline__ void help(const Operands& operands, WorkTile tile, int helper) {
+    static_assert(Config::helpers <= Config::stages, "a helper could take an earlier phase of a barrier for its own");
+    wait_for_previous_kernel();
+#pragma unroll 1
+    for (uint32_t step = helper; step < tile.steps; step += Config::helpers) {
+      const Position at{step % Config::stages, step / Config::stages % 2};
+      Stage& stage = stages[at.slot];
+      ring.wait_until_free(at);
+      Math::help(shared, stage, at.slot, operands, tile, step);
+      if constexpr (Config::copies_b) {
+        stage.b.copy(operands.b.factor, operands.k, tile.entry, tile.first_line, tile.term(step));
+      }
+      ring.filled(at.slot).arrive();
+    }
+  }
+
+  /// Each math thread calls it. The other threads of the block end without it, so the cluster does not wait for them.
+  __device__ __forceinline__ void store(const Sums& sums, const SkinnyParams& params, WorkTile tile) {
+    constexpr int kRuns = kLines / 4;
+    const int m = params.operands.a.factor.lines;
+    const int n = params.operands.b.factor.lines;
+    wait_for_turn(1, kMathThreads);
+#pragma unroll
+    for (int index = 0; index < kRows / 2; ++index) {
+      results[fragment_column() + index / 4 * 8 + index % 2][Math::line_of(index / 2 % 2)] = sums[index];
+    }
+    kSplits == 1 ? wait_for_turn(1, kMathThreads) : exchange_in_cluster();
+    const int items = min(kRows, m - tile.first_row) * kRuns;
+#pragma unroll(kSplits > 4 ? 1 : 2)
+    for (int item = blockIdx.x % kSplits * kMathThreads + threadIdx.x; item < items; item += kSplits * kMathThreads) {
+      const float4& own = reinterpret_cast<const float4*>(results[item / kRuns])[item % kRuns];
+      float4 parts[kSplits];
+#pragma unroll
+      for (int split = 0; split < kSplits; ++split) parts[split] = kSplits == 1 ? own : load_from_block(split, own);
+      float values[4] = {parts[0].x, parts[0].y, parts[0].z, parts[0].w};
+#pragma unroll
+      for (int split = 1; split < kSplits; ++split) {
+        values[0] += parts[split].x, values[1] += parts[split].y;
+        values[2] += parts[split].z, values[3] += parts[split].w;
+      }
+      const int column = tile.first_line + item % kRuns * 4;
+      store_run(params.c, (Index{tile.entry} * m + tile.first_row + item / kRuns) * n + column, values, n - column);
+    }
+    // The block must outlive the others' reads of its sums.
+    if constexpr (kSplits > 1) __syncwarp(), arrive_in_cluster(), wait_for_cluster();
+  }
+
+  union {
+    Stage stages[Config::stages];
+    float results[kRows][kLines + 4];  ///< The spare columns keep a warp's stores in different banks.
+  };
+  typename Math::Shared shared;
+  Ring<Config::stages> ring;
+
+ private:
+  __device__ __forceinline__ static void store_run(void* c, Index at, const float (&values)[4], int count) {
+    constexpr Type kType = Type{Config::type};
+    constexpr int kWords = 4 / packed::kPerWord<kType>;
+    char* to = static_cast<char*>(c) + at * kWords;
+    if (count >= 4 && vector_io::misalignment(to, 4 * kWords) == 0) {
+      Words<kWords> words;
+#pragma unroll
+      for (int i = 0; i < kWords; ++i) words.word[i] = packed::pack<kType>(values + i * packed::kPerWord<kType>);
+      vector_io::store<vector_io::StoreHint::kCached>(to, words);
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (i < count) packed::store<kType>(c, at + i, values[i]);
+    }
+  }
+};
+
+/// The maps of operands that TMA does not load are not used.
+template <class Config, class Math>
+__device__ __forceinline__ void run_skinny(const TensorMap& a, const TensorMap& b, const SkinnyParams& params) {
+  using Pipeline = SkinnyPipeline<Config, Math>;
+  constexpr int kWarpgroups = Config::warpgroups;
+  static_assert(sizeof(Pipeline) <= Config::smem_bytes, "the Plan reserves too little shared memory");
+  let_next_kernel_start();
+  Pipeline& pipeline = dynamic_smem<Pipeline>();
+  const WorkTile tile = Pipeline::find_tile(params);
+  pipeline.start();
+  const int warp = uniform(threadIdx.x / 32);
+  if (warp >= 4 * kWarpgroups) {
+    if constexpr (kWarpgroups > 2) shrink_registers<32>();
+    const int helper = warp - 4 * kWarpgroups - 1;
+    if (helper < 0) pipeline.load(a, b, params, tile);
+    if constexpr (Config::helpers > 0) {
+      if (helper >= 0) pipeline.help(params.operands, tile, helper);
+    }
+  } else {
+    if constexpr (kWarpgroups > 2) grow_registers<kWarpgroups == 3 ? 160 : 112>();
+    typename Pipeline::Sums sums;
+    clear(sums);
+    wait_for_previous_kernel();
+    Math::sum(sums, pipeline, params.operands, tile, warp);
+    pipeline.store(sums, params, tile);
+  }
+}
+
+}  // namespace cubind::mxfp8::sm90
