@@ -47,6 +47,15 @@ def matmul(
 
 
 @entry
+def cast_and_matmul(
+    a: Array, b: Mxfp8, dtype: Any, *, backend: str | None = None, config: Mapping[str, int] | None = None
+) -> Array:
+    """`matmul` of a wide a, which the op casts as `linear` does. That saves a step of decoding a launch."""
+    attributes = {"dtype": dtype_name(to_dtype(dtype)), "b_direction": b.direction, "b_scale_layout": b.scale_layout}
+    return _MATMUL({"a": a, "b_data": b.data, "b_scales": b.scales}, attributes, backend, config)[0]
+
+
+@entry
 def mla_q_projection(
     x: Array,
     w: Array | Mxfp8,

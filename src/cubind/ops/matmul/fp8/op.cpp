@@ -1,7 +1,8 @@
 // Declares fp8.matmul, and its typed entry.
+#include "cubind/base/text.h"
 #include "cubind/ops/matmul/fp8/api.h"
 #include "cubind/ops/matmul/fp8/backends.h"
-#include "cubind/ops/matmul/shared/cpu.h"
+#include "cubind/ops/matmul/shared/row_cast.h"
 
 namespace cubind::fp8 {
 namespace {
@@ -9,15 +10,19 @@ namespace {
 OperandRules matmul_operands(const Call& call) {
   const std::string hint = "b is [n, k], so pass it untransposed";
   const std::array dtypes = {DType::kBfloat16, DType::kFloat32, DType::kFloat16};
-  return {.inputs = {{.name = "a_data", .axes = "... m k", .dtypes = {DType::kFloat8E4m3}, .hint = hint},
-                     {"a_scales", "... a_scale_lines a_scale_blocks", {DType::kFloat32}},
-                     {.name = "b_data", .axes = "... n k", .dtypes = {DType::kFloat8E4m3}, .hint = hint},
-                     {"b_scales", "... b_scale_lines b_scale_blocks", {DType::kFloat32}}},
-          .outputs = {{"c", "... m n", {dtypes.at(call.choice("dtype"))}}}};
+  OperandRules operands{.outputs = {{"c", "... m n", {dtypes.at(call.choice("dtype"))}}}};
+  const auto add = [&](const std::string& name, const std::string& axes) {
+    operands.inputs.push_back({.name = name + "_data", .axes = axes, .dtypes = {DType::kFloat8E4m3}, .hint = hint});
+    operands.inputs.push_back(
+        {name + "_scales", concat("... ", name, "_scale_lines ", name, "_scale_blocks"), {DType::kFloat32}});
+  };
+  call.has_input("a") ? operands.inputs.push_back(mxfp8::wide_rule(hint)) : add("a", "... m k");
+  add("b", "... n k");
+  return operands;
 }
 
 mxfp8::Product blockwise_product(const Call& call, const Sizes& sizes) {
-  const mxfp8::Factor a = mxfp8::blockwise_factor(call, sizes, "a");
+  const mxfp8::Factor a = call.has_input("a") ? wide_factor(call, sizes, mxfp8::Scaling::kRows) : mxfp8::blockwise_factor(call, sizes, "a");
   const mxfp8::Factor b = mxfp8::blockwise_factor(call, sizes, "b");
   return {.batch = product(sizes.leading()), .m = a.lines, .n = b.lines, .k = sizes["k"], .a = a, .b = b};
 }
@@ -32,7 +37,7 @@ const bool kMatmulIsRegistered = register_op({
     .broadcasts = true,
     .independent = [](const Call& call,
                       const Sizes& sizes) { return independent_lines(blockwise_product(call, sizes)); },
-    .run_cpu = [](const Call& call, const HostTensors& tensors) { multiply_on_cpu(matmul_problem(call), tensors); },
+    .run_cpu = [](const Call& call, const HostTensors& tensors) { cast_and_multiply_on_cpu(matmul_problem(call), tensors); },
     .gpu_backends = matmul_backends(),
     .knobs = matmul_knobs(),
 });

@@ -1,7 +1,7 @@
 // Declares mxfp8.matmul, and its typed entry.
 #include "cubind/ops/matmul/mxfp8/api.h"
 #include "cubind/ops/matmul/mxfp8/backends.h"
-#include "cubind/ops/matmul/shared/cpu.h"
+#include "cubind/ops/matmul/shared/row_cast.h"
 
 namespace cubind::mxfp8 {
 namespace {
@@ -12,13 +12,23 @@ OperandRules matmul_operands(const Call& call) {
                                : "k is the last axis of a rowwise operand, and the one before it of a colwise operand";
   const std::array dtypes = {DType::kBfloat16, DType::kFloat32, DType::kFloat16};
   OperandRules operands{.outputs = {{"c", "... m n", {dtypes.at(call.choice("dtype"))}}}};
-  add_factor(operands.inputs, call, "a", "a_data", "m", hint);
+  if (call.has_input("a")) {
+    operands.inputs.push_back(wide_rule(hint));
+  } else {
+    add_factor(operands.inputs, call, "a", "a_data", "m", hint);
+  }
   add_factor(operands.inputs, call, "b", "b_data", "n", hint);
   return operands;
 }
 
+Product mx_product(const Call& call, const Sizes& sizes) {
+  Product problem = product_of(call, sizes, "a", "b");
+  if (call.has_input("a")) problem.a = wide_factor(call, sizes, Scaling::kMx);
+  return problem;
+}
+
 void check_matmul(const Call& call, Sizes& sizes, Guards& guards) {
-  check_product(call, product_of(call, sizes, "a", "b"), guards);
+  check_product(call, mx_product(call, sizes), guards);
 }
 
 const bool kMatmulIsRegistered = register_op({
@@ -28,8 +38,8 @@ const bool kMatmulIsRegistered = register_op({
     .check = check_matmul,
     .broadcasts = true,
     .independent = [](const Call& call,
-                      const Sizes& sizes) { return independent_lines(product_of(call, sizes, "a", "b")); },
-    .run_cpu = [](const Call& call, const HostTensors& tensors) { multiply_on_cpu(matmul_problem(call), tensors); },
+                      const Sizes& sizes) { return independent_lines(mx_product(call, sizes)); },
+    .run_cpu = [](const Call& call, const HostTensors& tensors) { cast_and_multiply_on_cpu(matmul_problem(call), tensors); },
     .gpu_backends = matmul_backends(),
     .knobs = matmul_knobs(),
 });
@@ -37,7 +47,7 @@ const bool kMatmulIsRegistered = register_op({
 }  // namespace
 
 Product matmul_problem(const Call& call) {
-  Product problem = product_of(call, sizes_of(call), "a", "b");
+  Product problem = mx_product(call, sizes_of(call));
   problem.dtype = operands_of(call).outputs[0].dtypes[0];
   fold_batch_into_rows(problem);
   return problem;

@@ -17,8 +17,5 @@ namespace sm90 {
 /// A piece of a result on its way out has 128 bytes of each row of a tile.
 inline constexpr int kPieceRowBytes = 128;
 
-/// The skinny kernel's shared memory for the scale codes of each line, with a vector of padding in each half.
-inline constexpr int kSkinnyCodeBytes = 2 * (128 + 16);
-
 }  // namespace sm90
 }  // namespace cubind::mxfp8

@@ -12,12 +12,6 @@ namespace {
 
 static_assert(kCpuTileSide == kHeadFeatures && kCpuTileSide % kBlock == 0, "a tile is one head, and whole blocks");
 
-float table_value(const void* table, DType dtype, Index at) {
-  if (dtype == DType::kFloat32) return static_cast<const float*>(table)[at];
-  const uint16_t bits = static_cast<const uint16_t*>(table)[at];
-  return dtype == DType::kBfloat16 ? bf16_to_float(bits) : fp16_to_float(bits);
-}
-
 /// Quantizes `count` values that lie `stride` apart, and gives their scale.
 uint8_t quantize_block(const float* values, Index stride, int count, uint8_t* data, Index data_stride) {
   float largest = 0;
@@ -40,7 +34,7 @@ void project_on_cpu(const Call& call, const HostTensors& tensors) {
   const auto table = [&](const BatchedInput& input) {
     return [&, data = tensors.get(input.name), map = batch_map_of(input)](const CpuTile& tile, int row, int feature) {
       const Index token = map.matrix(tile.entry) * m + tile.row + row;
-      return table_value(data, problem.table_dtype, token * kRotaryFeatures + feature);
+      return float_at(data, problem.table_dtype, token * kRotaryFeatures + feature);
     };
   };
   const auto cos = table(problem.cos);

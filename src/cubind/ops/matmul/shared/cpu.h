@@ -1,6 +1,7 @@
 // The main loop of the products on the CPU.
 #pragma once
 
+#include "cubind/base/float16.h"
 #include "cubind/ops/matmul/shared/problem.h"
 
 namespace cubind::mxfp8 {
@@ -17,6 +18,13 @@ struct CpuTile {
   int rows;
   int columns;
 };
+
+/// An element of an array of float32, bfloat16 or float16.
+inline float float_at(const void* array, DType dtype, Index at) {
+  if (dtype == DType::kFloat32) return static_cast<const float*>(array)[at];
+  const uint16_t bits = static_cast<const uint16_t*>(array)[at];
+  return dtype == DType::kBfloat16 ? bf16_to_float(bits) : fp16_to_float(bits);
+}
 
 BatchMap batch_map_of(const BatchedInput& input);
 

@@ -122,7 +122,7 @@ void fold_batch_into_rows(Product& problem) {
 
 void check_product(const Call& call, const Product& problem, Guards& guards) {
   for (const Factor& factor : {problem.a, problem.b}) {
-    if (!factor.scales) continue;
+    if (!factor.scales || factor.is_wide()) continue;
     const Spec& data = call.input(factor.data.name);
     const Spec& scales = call.input(factor.scales->name);
     Spec expected = factor.grid.spec(data.shape, factor.colwise, factor.padded || factor.scaling == Scaling::kTiles);

@@ -38,6 +38,8 @@ struct Factor {
   ScaleShape grid;  ///< Of one matrix, with its padding.
 
   [[nodiscard]] bool is_shared() const { return data.is_shared() && (!scales || scales->is_shared()); }
+  /// The op has yet to cast it, as row_cast.h says.
+  [[nodiscard]] bool is_wide() const { return scales && item_bytes(dtype) > 1; }
 };
 
 /// c [batch, m, n] = a times the transpose of b. Each size is below 2^31, and k may be 0.

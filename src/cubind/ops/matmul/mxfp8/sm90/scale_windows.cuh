@@ -2,7 +2,6 @@
 #pragma once
 
 #include "cubind/device/mma.cuh"
-#include "cubind/ops/matmul/mxfp8/params.cuh"
 #include "cubind/ops/matmul/shared/sm90/exact.cuh"
 
 namespace cubind::mxfp8::sm90 {

@@ -56,12 +56,16 @@ struct TileParams {
 /// The skinny kernel takes this many terms in a step.
 inline constexpr int kSkinnyDepth = 128;
 
+/// Its shared memory for the MXFP8 codes of each line, with a vector of padding in each half.
+inline constexpr int kSkinnyCodeBytes = 2 * (128 + 16);
+
 /// How the rows of a skinny product reach shared memory. Helper warps do what TMA does not.
 enum class RowSource { kTma, kCopy, kCast };
 
 struct SkinnyParams {
   Operands operands;
   void* c;
+  unsigned splits;
   int prefetch_steps;  ///< Of each block's weights, which go to L2 while the previous kernel ends.
 };
 

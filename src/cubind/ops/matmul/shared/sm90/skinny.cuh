@@ -25,7 +25,6 @@ class SkinnyPipeline {
   static constexpr int kRows = Config::rows;
   static constexpr int kLines = Config::warpgroups * kFragmentRows;
   static constexpr int kMathThreads = Config::warpgroups * kWarpgroupThreads;
-  static constexpr int kSplits = Config::splits;
   using Sums = float[kRows / 2];
   using Stage = typename Math::Stage;
   using Position = RingPosition<Config::stages>;
@@ -34,14 +33,15 @@ class SkinnyPipeline {
     const auto& [a, b, k] = params.operands;
     const unsigned down = ceil_div(a.factor.lines, kRows);
     const unsigned across = ceil_div(b.factor.lines, kLines);
-    const unsigned cluster = blockIdx.x / kSplits;
+    const unsigned cluster = blockIdx.x / params.splits;
     const int steps = ceil_div(k, kSkinnyDepth);
-    const int split = blockIdx.x % kSplits;
+    const unsigned split = blockIdx.x % params.splits;
+    const int first_step = split * steps / params.splits;
     return {.entry = cluster / down / across,
             .first_row = static_cast<int>(cluster % down * kRows),
             .first_line = static_cast<int>(cluster / down % across * kLines),
-            .first_step = split * steps / kSplits,
-            .steps = (split + 1) * steps / kSplits - split * steps / kSplits};
+            .first_step = first_step,
+            .steps = static_cast<int>((split + 1) * steps / params.splits) - first_step};
   }
 
   __device__ __forceinline__ void start() {
@@ -106,25 +106,54 @@ class SkinnyPipeline {
     for (int index = 0; index < kRows / 2; ++index) {
       results[fragment_column() + index / 4 * 8 + index % 2][Math::line_of(index / 2 % 2)] = sums[index];
     }
-    kSplits == 1 ? wait_for_turn(1, kMathThreads) : exchange_in_cluster();
+    const int splits = params.splits;
     const int items = min(kRows, m - tile.first_row) * kRuns;
-#pragma unroll(kSplits > 4 ? 1 : 2)
-    for (int item = blockIdx.x % kSplits * kMathThreads + threadIdx.x; item < items; item += kSplits * kMathThreads) {
-      const float4& own = reinterpret_cast<const float4*>(results[item / kRuns])[item % kRuns];
-      float4 parts[kSplits];
-#pragma unroll
-      for (int split = 0; split < kSplits; ++split) parts[split] = kSplits == 1 ? own : load_from_block(split, own);
-      float values[4] = {parts[0].x, parts[0].y, parts[0].z, parts[0].w};
-#pragma unroll
-      for (int split = 1; split < kSplits; ++split) {
-        values[0] += parts[split].x, values[1] += parts[split].y;
-        values[2] += parts[split].z, values[3] += parts[split].w;
-      }
+    const auto own = [&](int item) -> const float4& {
+      return reinterpret_cast<const float4*>(results[item / kRuns])[item % kRuns];
+    };
+    const auto store_item = [&](int item, float4 sum) {
       const int column = tile.first_line + item % kRuns * 4;
-      store_run(params.c, (Index{tile.entry} * m + tile.first_row + item / kRuns) * n + column, values, n - column);
+      const Index at = (Index{tile.entry} * m + tile.first_row + item / kRuns) * n + column;
+      store_run(params.c, at, {sum.x, sum.y, sum.z, sum.w}, n - column);
+    };
+    if (splits == 1) {
+      wait_for_turn(1, kMathThreads);
+#pragma unroll 2
+      for (int item = threadIdx.x; item < items; item += kMathThreads) store_item(item, own(item));
+      return;
+    }
+    exchange_in_cluster();
+    // Each thread keeps several reads of other blocks in flight.
+    constexpr int kAtOnce = kRows > 32 ? 4 : 1;
+    const int stride = splits * kMathThreads;
+#pragma unroll 1
+    for (int first = blockIdx.x % params.splits * kMathThreads + threadIdx.x; first < items; first += kAtOnce * stride) {
+      float4 totals[kAtOnce] = {};
+#pragma unroll 1
+      for (int split = 0; split < splits; split += kSplitsAtOnce) {
+        float4 parts[kAtOnce][kSplitsAtOnce] = {};
+#pragma unroll
+        for (int i = 0; i < kAtOnce * kSplitsAtOnce; ++i) {
+          const int item = first + i / kSplitsAtOnce * stride;
+          const int rank = split + i % kSplitsAtOnce;
+          if (item < items && rank < splits) parts[i / kSplitsAtOnce][i % kSplitsAtOnce] = load_from_block(rank, own(item));
+        }
+#pragma unroll
+        for (int i = 0; i < kAtOnce * kSplitsAtOnce; ++i) {
+          const float4 part = parts[i / kSplitsAtOnce][i % kSplitsAtOnce];
+          float4& total = totals[i / kSplitsAtOnce];
+          total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (first + i * stride < items) store_item(first + i * stride, totals[i]);
+      }
     }
     // The block must outlive the others' reads of its sums.
-    if constexpr (kSplits > 1) __syncwarp(), arrive_in_cluster(), wait_for_cluster();
+    __syncwarp();
+    arrive_in_cluster();
+    wait_for_cluster();
   }
 
   union {
@@ -135,6 +164,8 @@ class SkinnyPipeline {
   Ring<Config::stages> ring;
 
  private:
+  static constexpr int kSplitsAtOnce = kRows > 32 ? 2 : 4;
+
   __device__ __forceinline__ static void store_run(void* c, Index at, const float (&values)[4], int count) {
     constexpr Type kType = Type{Config::type};
     constexpr int kWords = 4 / packed::kPerWord<kType>;

@@ -1,0 +1,57 @@
+#include "cubind/ops/matmul/shared/sm90/skinny_planner.h"
+
+namespace cubind::mxfp8::sm90 {
+namespace {
+
+/// Two blocks of this size fit on an SM, so that one product's first loads overlap the end of the one before.
+constexpr int kHalfSmemBytes = 113 * 1024;
+
+Constants skinny_constants(const Product& p, const SkinnyConfig& config, int threads) {
+  const bool is_light = config.smem_bytes <= kHalfSmemBytes && config.warpgroups <= 2 && !config.copies_b &&
+                        config.a_source != RowSource::kCopy && config.rows * config.warpgroups <= 128 &&
+                        (p.b.scaling != Scaling::kMx || config.rows <= 32 || config.warpgroups == 1);
+  Constants constants("Config");
+  constants.set("rows", config.rows).set("warpgroups", config.warpgroups).set("stages", config.stages);
+  constants.set("helpers", config.helpers).set("threads", threads).set("blocks", is_light ? 2 : 1);
+  constants.set("a_source", config.a_source).set("a_type", packed_type(p.a.dtype)).set("copies_b", config.copies_b);
+  constants.set("format", format_of(p.b.dtype)).set("swizzled", p.b.swizzled);
+  return constants.set("tiled_b", p.b.scaling == Scaling::kTiles).set("type", packed_type(p.dtype));
+}
+
+void launch_skinny(Product p, const SkinnyConfig& config, const SkinnyKernel& kernel, Arch arch, Plan& plan) {
+  Planner planner(p, plan);
+  const Source a = kernel.prepare_rows(config, p, planner, plan);
+  const Source b = planner.as_given(p.b);
+  const int lines = 64 * config.warpgroups;
+  const Expr strips = p.batch * ceil_div(p.n, lines) * config.splits;
+  Fields<SkinnyParams> to;
+  to.set(to->operands, planner.operands(a, b)).set(to->c, plan.buffer("c")).set(to->splits, config.splits);
+  to.set(to->prefetch_steps, config.prefetch_bytes / (max(strips, 1) * lines * kSkinnyDepth));
+  // Registers move between whole warpgroups.
+  const int threads = 128 * config.warpgroups + (config.warpgroups > 2 ? 128 : 32 * (1 + config.helpers));
+  const Argument unused = PackedArgument{kTensorMapBytes};
+  planner.add(kernel.header, kernel.name, skinny_constants(p, config, threads),
+              {.grid = {strips * ceil_div(p.m, config.rows)},
+               .block = {threads},
+               .cluster = {config.splits},
+               .smem_bytes = config.smem_bytes,
+               .programmatic = true,
+               .args = {config.a_source == RowSource::kTma ? Argument(a.map(config.rows)) : unused,
+                        config.copies_b ? unused : Argument(b.map(lines)), to}});
+  planner.finish(arch);
+}
+
+}  // namespace
+
+void plan_skinny(const Call& call, const Product& problem, const SkinnyKernel& kernel, const DeviceInfo& gpu,
+                 Plan& plan) {
+  SkinnyConfig config = skinny_config(call, problem, gpu);
+  Plan alternative = plan;
+  launch_skinny(problem, config, kernel, gpu.arch, plan);
+  if (config.splits <= kSmallerClusters.back()) return;
+  config.splits = kSmallerClusters.back();
+  launch_skinny(problem, config, kernel, gpu.arch, alternative);
+  plan.add_alternative(std::move(alternative));
+}
+
+}  // namespace cubind::mxfp8::sm90
