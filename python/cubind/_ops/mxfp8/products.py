@@ -57,7 +57,7 @@ def cast_and_matmul(
 
 @entry
 def mla_q_projection(
-    x: Array,
+    x: Array | Mxfp8,
     w: Array | Mxfp8,
     cos: Array,
     sin: Array,
@@ -72,7 +72,7 @@ def mla_q_projection(
     `out[160 + i] = z * cos[32 + i] + u * sin[32 + i]`, quantized with "rceil". Leading dimensions broadcast.
 
     Args:
-        x: bfloat16 [t, k], which is not quantized.
+        x: [t, k], a rowwise Mxfp8, or bfloat16, which is not quantized.
         w: [heads * 192, k], bfloat16 or a rowwise Mxfp8.
         cos: [t, 64]; float32, bfloat16 or float16.
         sin: Like cos.
@@ -83,9 +83,13 @@ def mla_q_projection(
         The rowwise and the colwise form, each with E4M3 data [t, heads, 192]. Their scales are [t, heads, 6] and
         [ceil(t / 32), heads, 192]: colwise blocks run along t.
     """
-    weights, attributes = {"w": w}, {}
-    if isinstance(w, Mxfp8):
-        weights = {"w": w.data, "w_scales": w.scales}
-        attributes = {"w_direction": w.direction, "w_scale_layout": w.scale_layout}
-    outputs = _PROJECTION({"x": x, **weights, "cos": cos, "sin": sin}, attributes, backend, config)
+    operands: dict[str, Array] = {}
+    attributes = {}
+    for name, factor in (("x", x), ("w", w)):
+        if isinstance(factor, Mxfp8):
+            operands |= {name: factor.data, f"{name}_scales": factor.scales}
+            attributes |= {f"{name}_direction": factor.direction, f"{name}_scale_layout": factor.scale_layout}
+        else:
+            operands[name] = factor
+    outputs = _PROJECTION(operands | {"cos": cos, "sin": sin}, attributes, backend, config)
     return Mxfp8(outputs[0], outputs[1], "rowwise"), Mxfp8(outputs[2], outputs[3], "colwise")

@@ -38,9 +38,13 @@ void plan_tuned(const Call& call, const DeviceInfo& gpu, Plan& plan) {
   compile_and_launch(std::move(launches), gpu.arch, plan);
 }
 
+void plan_portable(const Call& call, const DeviceInfo& gpu, Plan& plan) {
+  plan_portable_matmul("matmul/fp8", "blockwise_matmul", matmul_problem(call), gpu, plan);
+}
+
 }  // namespace
 
-std::vector<GpuBackend> matmul_backends() { return {mxfp8::product_backends(plan_tuned, nullptr).front()}; }
+std::vector<GpuBackend> matmul_backends() { return mxfp8::product_backends(plan_tuned, plan_portable); }
 
 std::vector<Knob> matmul_knobs() { return mxfp8::sm90::with_skinny_knobs(gemm::knobs()); }
 

@@ -38,19 +38,15 @@ sm90::Source arrange_rows(const sm90::SkinnyConfig& /*config*/, Product& p, sm90
   return a;
 }
 
-void plan_portable_matmul(const Call& call, const DeviceInfo& gpu, Plan& plan) {
-  Product problem = matmul_problem(call);
-  if (problem.a.is_wide()) launch_cast(problem, gpu, plan);
-  Fields<MatmulParams> to;
-  to.set(to->c, plan.buffer("c")).set(to->type, packed_type(problem.dtype));
-  launch_portable(portable_binary("matmul/mxfp8", "matmul", gpu.arch), problem, to, plan);
+void plan_on_any_card(const Call& call, const DeviceInfo& gpu, Plan& plan) {
+  plan_portable_matmul("matmul/mxfp8", "matmul", matmul_problem(call), gpu, plan);
 }
 
 void plan_tuned_matmul(const Call& call, const DeviceInfo& gpu, Plan& plan) {
   Product problem = matmul_problem(call);
   const bool skinny = sm90::wants_skinny(call, problem, gpu);
   // The mma.sync kernel takes a colwise b without a copy.
-  if (sm90::has_no_terms(problem) || (skinny && problem.b.colwise)) return plan_portable_matmul(call, gpu, plan);
+  if (sm90::has_no_terms(problem) || (skinny && problem.b.colwise)) return plan_on_any_card(call, gpu, plan);
   if (skinny) {
     return sm90::plan_skinny(call, problem, {"mxfp8/sm90/skinny.cuh", "skinny_matmul", arrange_rows}, gpu, plan);
   }
@@ -62,6 +58,6 @@ void plan_tuned_matmul(const Call& call, const DeviceInfo& gpu, Plan& plan) {
 
 }  // namespace
 
-std::vector<GpuBackend> matmul_backends() { return product_backends(plan_tuned_matmul, plan_portable_matmul); }
+std::vector<GpuBackend> matmul_backends() { return product_backends(plan_tuned_matmul, plan_on_any_card); }
 
 }  // namespace cubind::mxfp8

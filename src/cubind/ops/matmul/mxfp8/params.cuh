@@ -5,13 +5,6 @@
 
 namespace cubind::mxfp8 {
 
-/// For the portable kernel.
-struct MatmulParams {
-  ProductParams product;
-  void* c;
-  packed::Type type;
-};
-
 namespace sm90 {
 
 /// A piece of a result on its way out has 128 bytes of each row of a tile.

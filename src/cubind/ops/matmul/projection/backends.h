@@ -6,10 +6,10 @@
 
 namespace cubind::mxfp8 {
 
-/// The inputs are x, w, perhaps w_scales, cos and sin. The outputs are those of kRows and kColumns, in E4M3 with plain
+/// The inputs are x and w, each perhaps with scales, cos and sin. The outputs are those of kRows and kColumns, in E4M3 with plain
 /// scales, for the matrices [batch, m, n].
 struct Projection {
-  Product product;  ///< m is t, and n is heads * kHeadFeatures. a is bf16, and b is rowwise.
+  Product product;  ///< m is t, and n is heads * kHeadFeatures. Both factors are rowwise.
   Expr heads;
   BatchedInput cos;  ///< [m, kRotaryFeatures], as is sin.
   BatchedInput sin;

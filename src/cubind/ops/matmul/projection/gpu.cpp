@@ -18,14 +18,16 @@ void plan_portable_projection(const Call& call, const DeviceInfo& gpu, Plan& pla
   plan.require_aligned(plan.buffer(kRows.data), kBlock);
   Fields<ProjectionParams> to;
   to.set(to->head, head_fields(problem, plan)).set(to->table_type, packed_type(problem.table_dtype));
-  const char* kernel = problem.product.b.scales ? "project_mxfp8" : "project_bf16";
+  const auto form_of = [](const Factor& factor) { return factor.scales ? "mxfp8" : "bf16"; };
+  const std::string kernel = concat("project_", form_of(problem.product.a), "_", form_of(problem.product.b));
   launch_portable(portable_binary("matmul/projection", kernel, gpu.arch), problem.product, to, plan);
 }
 
 void plan_tuned_projection(const Call& call, const DeviceInfo& gpu, Plan& plan) {
   const Projection projection = projection_problem(call);
   const Product& problem = projection.product;
-  if (sm90::has_no_terms(problem) || !sm90::can_read_in_place(problem.a, problem)) {
+  const auto is_readable = [&](const Factor& factor) { return factor.scales || sm90::can_read_in_place(factor, problem); };
+  if (sm90::has_no_terms(problem) || !is_readable(problem.a) || !is_readable(problem.b)) {
     plan_portable_projection(call, gpu, plan);
     return;
   }

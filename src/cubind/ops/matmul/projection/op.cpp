@@ -9,13 +9,15 @@ namespace {
 OperandRules projection_operands(const Call& call) {
   const std::string hint = "w is [heads * 192, k], so pass it untransposed";
   const std::string table = concat("... t ", kRotaryFeatures);
-  OperandRules operands{.inputs = {{"x", "... t k", {DType::kBfloat16}}}};
+  OperandRules operands;
+  const auto add = [&](const std::string& name, const std::string& lines, const std::string& advice) {
+    if (call.has_input(name + "_scales")) return add_factor(operands.inputs, call, name, name, lines, advice);
+    operands.inputs.push_back(
+        {.name = name, .axes = concat("... ", lines, " k"), .dtypes = {DType::kBfloat16}, .hint = advice});
+  };
+  add("x", "t", "");
+  add("w", "n", hint);
   auto& [inputs, outputs] = operands;
-  if (call.has_input("w_scales")) {
-    add_factor(inputs, call, "w", "w", "n", hint);
-  } else {
-    inputs.push_back({.name = "w", .axes = "... n k", .dtypes = {DType::kBfloat16}, .hint = hint});
-  }
   const std::string of_tables = "pass [t, 64], with a row for each token of x";
   inputs.push_back({.name = "cos",
                     .axes = table,
@@ -39,7 +41,9 @@ OperandRules projection_operands(const Call& call) {
 
 void check_projection(const Call& call, Sizes& sizes, Guards& guards) {
   const Product problem = product_of(call, sizes, "x", "w");
-  if (problem.b.colwise) throw InvalidArgument(call.op, ": w is colwise; quantize it rowwise");
+  for (const Factor& factor : {problem.a, problem.b}) {
+    if (factor.colwise) throw InvalidArgument(call.op, ": ", factor.name, " is colwise; quantize it rowwise");
+  }
   guards.require(problem.n % kHeadFeatures == 0, "w must have 192 rows for each head", {{"its rows", problem.n}});
   check_product(call, problem, guards);
   for (const char* table : {"cos", "sin"}) batched_input(call, sizes, table);
@@ -48,13 +52,17 @@ void check_projection(const Call& call, Sizes& sizes, Guards& guards) {
 }
 
 std::vector<Independent> independent_tokens(const Call& call, const Sizes& sizes) {
-  if (!product_of(call, sizes, "x", "w").b.is_shared()) return {};
+  const Product problem = product_of(call, sizes, "x", "w");
+  if (!problem.b.is_shared()) return {};
+  if (problem.a.scales) {
+    return {{.axes = {"t", "t_blocks", "x_scale_lines"}, .unit = problem.a.padded ? kPaddedSide : kBlock}};
+  }
   return {{.axes = {"t", "t_blocks"}, .unit = kBlock}};
 }
 
 const bool kProjectionIsRegistered = register_op({
     .name = "mxfp8.mla_q_projection",
-    .attributes = with_layouts_of({"w"}, {}),
+    .attributes = with_layouts_of({"x", "w"}, {}),
     .operands = projection_operands,
     .check = check_projection,
     .broadcasts = true,
@@ -75,18 +83,41 @@ Projection projection_problem(const Call& call) {
           .table_dtype = call.input("cos").dtype};
 }
 
-Operation mla_q_projection(Spec x, Spec w, Spec cos, Spec sin, const MlaOptions& options) {
-  return {{.op = "mxfp8.mla_q_projection",
-           .inputs = {{"x", std::move(x)}, {"w", std::move(w)}, {"cos", std::move(cos)}, {"sin", std::move(sin)}}},
-          options.backend};
-}
+namespace {
 
-Operation mla_q_projection(Spec x, const QuantizedSpec& w, Spec cos, Spec sin, const MlaOptions& options) {
-  Call call{.op = "mxfp8.mla_q_projection", .inputs = {{"x", std::move(x)}}};
-  add_quantized(call, "w", "w", w);
+using SpecOrQuantized = std::variant<Spec, QuantizedSpec>;
+
+Operation projection_of(const SpecOrQuantized& x, const SpecOrQuantized& w, Spec cos, Spec sin,
+                        const MlaOptions& options) {
+  Call call{.op = "mxfp8.mla_q_projection"};
+  for (const auto& [name, operand] : {std::pair("x", &x), std::pair("w", &w)}) {
+    if (const auto* quantized = std::get_if<QuantizedSpec>(operand)) {
+      add_quantized(call, name, name, *quantized);
+    } else {
+      call.inputs.push_back({name, std::get<Spec>(*operand)});
+    }
+  }
   call.inputs.push_back({"cos", std::move(cos)});
   call.inputs.push_back({"sin", std::move(sin)});
   return {std::move(call), options.backend};
+}
+
+}  // namespace
+
+Operation mla_q_projection(Spec x, Spec w, Spec cos, Spec sin, const MlaOptions& options) {
+  return projection_of(std::move(x), std::move(w), std::move(cos), std::move(sin), options);
+}
+
+Operation mla_q_projection(Spec x, const QuantizedSpec& w, Spec cos, Spec sin, const MlaOptions& options) {
+  return projection_of(std::move(x), w, std::move(cos), std::move(sin), options);
+}
+
+Operation mla_q_projection(const QuantizedSpec& x, Spec w, Spec cos, Spec sin, const MlaOptions& options) {
+  return projection_of(x, std::move(w), std::move(cos), std::move(sin), options);
+}
+
+Operation mla_q_projection(const QuantizedSpec& x, const QuantizedSpec& w, Spec cos, Spec sin, const MlaOptions& options) {
+  return projection_of(x, w, std::move(cos), std::move(sin), options);
 }
 
 }  // namespace cubind::mxfp8

@@ -100,23 +100,35 @@ __device__ __forceinline__ void quantize_both_ways(const ProjectionParams& param
   }
 }
 
-template <bool kQuantizedW>
+template <Form kX, Form kW>
 __device__ __forceinline__ void project(const ProjectionParams& params) {
   Smem& smem = dynamic_smem<Smem>();
   const Tile tile(params.product);
-  sum_tile<false, kQuantizedW>(params.product, tile, smem);
+  sum_tile<kX, kW>(params.product, tile, smem);
   round_and_rotate(params, tile, smem);
   quantize_both_ways(params, tile, smem);
 }
 
+// A kernel is named for what x and w hold.
+
 extern "C" __global__ void __launch_bounds__(kThreads, 2)
-    project_bf16(const __grid_constant__ ProjectionParams params) {
-  project<false>(params);
+    project_bf16_bf16(const __grid_constant__ ProjectionParams params) {
+  project<Form::kRowsOfHalves, Form::kRowsOfHalves>(params);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 2)
-    project_mxfp8(const __grid_constant__ ProjectionParams params) {
-  project<true>(params);
+    project_bf16_mxfp8(const __grid_constant__ ProjectionParams params) {
+  project<Form::kRowsOfHalves, Form::kMx>(params);
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, 2)
+    project_mxfp8_bf16(const __grid_constant__ ProjectionParams params) {
+  project<Form::kMx, Form::kRowsOfHalves>(params);
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, 2)
+    project_mxfp8_mxfp8(const __grid_constant__ ProjectionParams params) {
+  project<Form::kMx, Form::kMx>(params);
 }
 
 }  // namespace cubind::mxfp8::portable

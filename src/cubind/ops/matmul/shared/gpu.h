@@ -3,7 +3,7 @@
 
 #include "cubind/base/text.h"
 #include "cubind/jit/library_kernels.h"
-#include "cubind/ops/matmul/shared/problem.h"
+#include "cubind/ops/matmul/shared/row_cast.h"
 
 namespace cubind::mxfp8 {
 
@@ -35,6 +35,15 @@ void launch_portable(const Binary& binary, const Product& problem, Fields<Params
        .block = {portable::kThreads},
        .smem_bytes = portable::kSmemBytes,
        .args = {params.set(params->product.k, problem.k)}});
+}
+
+/// The Plan of a matmul whose portable kernel is `kernel` of the folder `op_folder`.
+inline void plan_portable_matmul(std::string_view op_folder, const std::string& kernel, Product problem,
+                                 const DeviceInfo& gpu, Plan& plan) {
+  if (problem.a.is_wide()) launch_cast(problem, gpu, plan);
+  Fields<MatmulParams> to;
+  to.set(to->c, plan.buffer("c")).set(to->type, packed_type(problem.dtype));
+  launch_portable(portable_binary(op_folder, kernel, gpu.arch), problem, to, plan);
 }
 
 inline std::vector<GpuBackend> product_backends(decltype(GpuBackend::plan) tuned, decltype(GpuBackend::plan) portable) {

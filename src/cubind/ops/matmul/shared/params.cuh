@@ -24,7 +24,8 @@ struct BatchMap {
 };
 
 /// What shares a scale: 32 terms of a line, an E8M0 code; or 128 terms of a line or of 128 lines, a float.
-enum class Scaling : unsigned char { kMx, kRows, kTiles };
+/// kRowsByBlock is kRows stored as [blocks, lines], which only the portable grouped products take.
+enum class Scaling : unsigned char { kMx, kRows, kTiles, kRowsByBlock };
 inline constexpr int kWideBlock = 128;
 
 /// One side of a product: `lines` by k, or k by `lines` if colwise.
@@ -63,6 +64,13 @@ struct ProductParams {
   FactorParams a;
   FactorParams b;
   int k;
+};
+
+/// For the portable kernels.
+struct MatmulParams {
+  ProductParams product;
+  void* c;
+  packed::Type type;
 };
 
 /// A wide operand that the product casts itself, and the buffers for its plain data and scales.

@@ -93,6 +93,10 @@ class LineStates {
   int last_;
 };
 
+__device__ __forceinline__ bool has_bf16_operand(const Operands& operands) {
+  return operands.a.factor.scales == nullptr || operands.b.factor.scales == nullptr;
+}
+
 /// Takes the shifts out of a warp's sums over the terms from `first` up to `end`. For the sum at an index, `place_of`
 /// gives its place, `shift_of` the shift of both its lines, and `is_lossy` whether either is.
 template <int kCount, class PlaceOf, class ShiftOf, class IsLossy>
@@ -101,7 +105,7 @@ __device__ __forceinline__ void restore_each_sum(float (&sums)[kCount], const Op
                                                  IsLossy is_lossy) {
   static_assert(kCount <= 128);
   // A term loses at most 2^-126 times 2^47. A bf16 operand has no such bound, and may make a sum overflow too.
-  const bool is_bounded = operands.a.states != nullptr;
+  const bool is_bounded = !has_bf16_operand(operands);
   const float noticeable = static_cast<float>(end - first) * 0x1p-55F;
   uint64_t suspects[2] = {};
 #pragma unroll
@@ -146,7 +150,7 @@ __device__ __forceinline__ void restore_each_sum(float (&sums)[kCount], const Op
 template <int kCount, class PlaceOf>
 __device__ __forceinline__ void restore_sums(float (&sums)[kCount], const Operands& operands, int extremes,
                                              unsigned entry, PlaceOf place_of) {
-  const bool has_bf16 = operands.a.states == nullptr;
+  const bool has_bf16 = has_bf16_operand(operands);
   float total = 0;
   if (has_bf16) {
 #pragma unroll

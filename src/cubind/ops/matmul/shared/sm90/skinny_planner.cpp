@@ -1,5 +1,7 @@
 #include "cubind/ops/matmul/shared/sm90/skinny_planner.h"
 
+#include "cubind/dispatch/smaller_clusters.h"
+
 namespace cubind::mxfp8::sm90 {
 namespace {
 
