@@ -402,18 +402,17 @@ __device__ __forceinline__ void store_tile(const MatmulParams& params, Index mat
   const Index n = params.product.b.lines;
   const int column = threadIdx.x % kTileSide;
   if (column >= tile.columns) return;
-  const auto store_as = [&](auto convert) {
-    using Element = decltype(convert(0));
-    Element* to = static_cast<Element*>(params.c) + (matrix * params.product.a.lines + tile.row) * n + tile.column;
+  const Index start = (matrix * params.product.a.lines + tile.row) * n + tile.column + column;
 #pragma unroll 4
-    for (int row = threadIdx.x / kTileSide; row < tile.rows; row += kThreads / kTileSide) {
-      to[row * n + column] = convert(smem.sums[row][column]);
+  for (int row = threadIdx.x / kTileSide; row < tile.rows; row += kThreads / kTileSide) {
+    const float sum = smem.sums[row][column];
+    if (params.type == Type::kFp32) {
+      static_cast<float*>(params.c)[start + row * n] = sum;
+    } else {
+      const uint32_t pair = params.type == Type::kBf16 ? Bf16::pack(sum, 0) : Fp16::pack(sum, 0);
+      static_cast<unsigned short*>(params.c)[start + row * n] = pair;
     }
-  };
-  if (params.type == Type::kFp32) return store_as([](float sum) { return sum; });
-  store_as([&](float sum) -> unsigned short {
-    return params.type == Type::kBf16 ? Bf16::pack(sum, 0) : Fp16::pack(sum, 0);
-  });
+  }
 }
 
 /// The whole kernel of a matmul.
