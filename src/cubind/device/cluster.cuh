@@ -19,21 +19,6 @@ __device__ __forceinline__ void sync_cluster() {
   if constexpr (kBlocks > 1) arrive_in_cluster(), wait_for_cluster();
 }
 
-/// All threads of the cluster that have not ended call it. After it they may read what any of them wrote before.
-__device__ __forceinline__ void exchange_in_cluster() {
-  asm volatile("barrier.cluster.arrive.release.aligned;\nbarrier.cluster.wait.acquire.aligned;" ::: "memory");
-}
-
-/// Reads the place of `from` in block `rank`, which must not exit before that.
-__device__ __forceinline__ float4 load_from_block(int rank, const float4& from) {
-  float4 value;
-  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
-               : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
-               : "r"(address_in_block(&from, rank))
-               : "memory");
-  return value;
-}
-
 /// Stores at the place of `to` in block `rank`, and counts the bytes on that block's `done`. It needs no fence. That
 /// block must not exit before they arrive.
 __device__ __forceinline__ void send(int rank, float4& to, float4 value, Barrier& done) {

@@ -25,7 +25,7 @@ void plan_large(sm90::Planner& planner, const Product& problem, const sm90::Larg
 sm90::Source arrange_rows(const sm90::SkinnyConfig& /*config*/, Product& p, sm90::Planner& planner, Plan& plan) {
   if (p.b.swizzled) plan.require_aligned(plan.buffer(p.b.scales->name), 4);
   Constants constants("Config");
-  constants.set("casts", p.a.is_wide()).set("a_type", packed_type(p.a.dtype));
+  constants.set("casts", p.a.is_wide()).set("a_type", packed_type(p.a.dtype)).set("batched", !p.a.is_shared());
   const Argument cast = p.a.is_wide() ? Argument(cast_into_scratch(p, plan)) : PackedArgument{sizeof(RowCast)};
   const Expr padded_k = round_up(p.k, sm90::kSkinnyDepth);
   sm90::Source a = planner.add_copy(p.a, p.m, padded_k);

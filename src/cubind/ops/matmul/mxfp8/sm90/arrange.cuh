@@ -64,8 +64,8 @@ __global__ void __launch_bounds__(1024)
   /// A row that stays below this code is lifted further, or its sums with a lossy line would all be small.
   constexpr int kLowCode = 96;
   __shared__ int highest_of_warps[32];
-  const unsigned entry = blockIdx.x / a.factor.lines;
-  const int row = blockIdx.x % a.factor.lines;
+  const unsigned entry = Config::batched ? blockIdx.x / a.factor.lines : 0;
+  const int row = blockIdx.x - entry * a.factor.lines;
   const Line line(a.factor, k, entry, row);
   const Index wide_row = a.factor.data_batch.matrix(entry) * a.factor.lines + row;
   const int chunks = ceil_div(k, kSkinnyDepth) * Chunk::kInStep;

@@ -29,6 +29,10 @@ __device__ __forceinline__ int drop_for(int code) { return code % 255 + kLift - 
 /// For an exponent up to 127. It is 0 below -126.
 __device__ __forceinline__ float power_of_two(int exponent) { return float_of(max(exponent + 127, 0) << 23); }
 
+__device__ __forceinline__ float times_power_of_two(float value, int exponent) {
+  return value * power_of_two(exponent >> 1) * power_of_two(exponent - (exponent >> 1));
+}
+
 /// What widens the elements of a block.
 __device__ __forceinline__ float shifted_scale(int code, int shift) {
   return code == 255 ? scale_value(code) : power_of_two(code - 127 + shift);
@@ -103,29 +107,28 @@ template <int kCount, class PlaceOf, class ShiftOf, class IsLossy>
 __device__ __forceinline__ void restore_each_sum(float (&sums)[kCount], const Operands& operands, unsigned entry,
                                                  int first, int end, PlaceOf place_of, ShiftOf shift_of,
                                                  IsLossy is_lossy) {
-  static_assert(kCount <= 128);
   // A term loses at most 2^-126 times 2^47. A bf16 operand has no such bound, and may make a sum overflow too.
   const bool is_bounded = !has_bf16_operand(operands);
   const float noticeable = static_cast<float>(end - first) * 0x1p-55F;
-  uint64_t suspects[2] = {};
+  float smallest = noticeable;
 #pragma unroll
   for (int index = 0; index < kCount; ++index) {
-    suspects[index / 64] |= uint64_t{!is_bounded || fabsf(sums[index]) < noticeable} << index % 64;
-    const int shift = shift_of(index);
-    sums[index] = sums[index] * power_of_two(-(shift >> 1)) * power_of_two((shift >> 1) - shift);
+    smallest = fminf(smallest, fabsf(sums[index]));
+    sums[index] = times_power_of_two(sums[index], -shift_of(index));
   }
-  if (!__any_sync(kWholeWarp, (suspects[0] | suspects[1]) != 0)) return;
-  uint64_t overflowed[2] = {};
-#pragma unroll
-  for (int index = 0; index < kCount; ++index) {
-    overflowed[index / 64] |= uint64_t{!is_bounded && !(fabsf(sums[index]) < infinity())} << index % 64;
-  }
+  if (is_bounded && !__any_sync(kWholeWarp, smallest < noticeable)) return;
 #pragma unroll 1
   for (int index = 0; index < kCount; ++index) {
-    const auto is_in = [&](const uint64_t (&set)[2]) { return ((index < 64 ? set[0] : set[1]) >> index % 64 & 1) != 0; };
     const Place own = place_of(index);
-    const bool wanted = own.row < operands.a.factor.lines && own.column < operands.b.factor.lines &&
-                        (is_in(overflowed) || (is_in(suspects) && is_lossy(index)));
+    const bool exists = own.row < operands.a.factor.lines && own.column < operands.b.factor.lines;
+    const bool may_lose = exists && is_lossy(index);
+    if (is_bounded && !__any_sync(kWholeWarp, may_lose)) continue;
+    // Registers cannot be indexed.
+    float size = 0;
+#pragma unroll
+    for (int at = 0; at < kCount; ++at) size = at == index ? fabsf(sums[at]) : size;
+    const bool wanted = is_bounded ? may_lose && size < times_power_of_two(noticeable, -shift_of(index))
+                                   : may_lose || (exists && !(size < infinity()));
     uint32_t lanes = __ballot_sync(kWholeWarp, wanted);
     if (lanes == 0) continue;
     float exact = 0;
@@ -140,7 +143,6 @@ __device__ __forceinline__ void restore_each_sum(float (&sums)[kCount], const Op
       sum = sum_of_lanes<32>(sum);
       if (lane_index() == lane) exact = static_cast<float>(sum);
     }
-    // Registers cannot be indexed.
 #pragma unroll
     for (int at = 0; at < kCount; ++at) sums[at] = wanted && at == index ? exact : sums[at];
   }

@@ -55,6 +55,8 @@ struct TileParams {
 
 /// The skinny kernel takes this many terms in a step.
 inline constexpr int kSkinnyDepth = 128;
+/// The blocks of a cluster.
+inline constexpr int kMostSplits = 8;
 
 /// Its shared memory for the MXFP8 codes of each line, with a vector of padding in each half.
 inline constexpr int kSkinnyCodeBytes = 2 * (128 + 16);

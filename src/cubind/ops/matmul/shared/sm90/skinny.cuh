@@ -37,7 +37,8 @@ class SkinnyPipeline {
     const int steps = ceil_div(k, kSkinnyDepth);
     const unsigned split = blockIdx.x % params.splits;
     const int first_step = split * steps / params.splits;
-    return {.entry = cluster / down / across,
+    // A constant entry spares the first loads the divisions that find their matrices.
+    return {.entry = Config::batched ? cluster / down / across : 0,
             .first_row = static_cast<int>(cluster % down * kRows),
             .first_line = static_cast<int>(cluster / down % across * kLines),
             .first_step = first_step,
@@ -46,6 +47,7 @@ class SkinnyPipeline {
 
   __device__ __forceinline__ void start() {
     if (threadIdx.x == kMathThreads) ring.init(kMathThreads, Config::helpers > 0 ? 33 : 1);
+    if (threadIdx.x == 0) parts_arrived.init(1);
     __syncthreads();
   }
 
@@ -98,73 +100,67 @@ class SkinnyPipeline {
 
   /// Each math thread calls it. The other threads of the block end without it, so the cluster does not wait for them.
   __device__ __forceinline__ void store(const Sums& sums, const SkinnyParams& params, WorkTile tile) {
-    constexpr int kRuns = kLines / 4;
     const int m = params.operands.a.factor.lines;
     const int n = params.operands.b.factor.lines;
+    const unsigned splits = params.splits;
+    // A run is four neighbouring sums of a row, and each block of the cluster finishes a share of the runs.
+    const unsigned runs = min(kRows, m - tile.first_row) * kRunsAcross;
+    const unsigned share = (runs + splits - 1) / splits;
+    const unsigned rank = blockIdx.x % splits;
+    const unsigned first = min(rank * share, runs);
+    const unsigned count = min(share, runs - first);
+    const auto own = [&](unsigned run) {
+      return reinterpret_cast<const float4*>(results.own[run / kRunsAcross])[run % kRunsAcross];
+    };
     wait_for_turn(1, kMathThreads);
+    if (splits > 1) arrive_in_cluster();
 #pragma unroll
     for (int index = 0; index < kRows / 2; ++index) {
-      results[fragment_column() + index / 4 * 8 + index % 2][Math::line_of(index / 2 % 2)] = sums[index];
+      results.own[fragment_column() + index / 4 * 8 + index % 2][Math::line_of(index / 2 % 2)] = sums[index];
     }
-    const int splits = params.splits;
-    const int items = min(kRows, m - tile.first_row) * kRuns;
-    const auto own = [&](int item) -> const float4& {
-      return reinterpret_cast<const float4*>(results[item / kRuns])[item % kRuns];
-    };
-    const auto store_item = [&](int item, float4 sum) {
-      const int column = tile.first_line + item % kRuns * 4;
-      const Index at = (Index{tile.entry} * m + tile.first_row + item / kRuns) * n + column;
-      store_run(params.c, at, {sum.x, sum.y, sum.z, sum.w}, n - column);
-    };
-    if (splits == 1) {
-      wait_for_turn(1, kMathThreads);
+    wait_for_turn(1, kMathThreads);
+    if (splits > 1) {
+      // After this, no block needs its stages.
+      wait_for_cluster();
+      if (threadIdx.x == 0) parts_arrived.arrive_expecting(splits * count * sizeof(float4));
+#pragma unroll 1
+      for (unsigned to = 0; to < splits; ++to) {
+#pragma unroll 4
+        for (unsigned at = threadIdx.x; at < share && to * share + at < runs; at += kMathThreads) {
+          send(to, results.parts[rank * share + at], own(to * share + at), parts_arrived);
+        }
+      }
+      parts_arrived.wait(0);
+    }
 #pragma unroll 2
-      for (int item = threadIdx.x; item < items; item += kMathThreads) store_item(item, own(item));
-      return;
-    }
-    exchange_in_cluster();
-    // Each thread keeps several reads of other blocks in flight.
-    constexpr int kAtOnce = kRows > 32 ? 4 : 1;
-    const int stride = splits * kMathThreads;
+    for (unsigned at = threadIdx.x; at < count; at += kMathThreads) {
+      float4 sum = splits > 1 ? results.parts[at] : own(at);
 #pragma unroll 1
-    for (int first = blockIdx.x % params.splits * kMathThreads + threadIdx.x; first < items; first += kAtOnce * stride) {
-      float4 totals[kAtOnce] = {};
-#pragma unroll 1
-      for (int split = 0; split < splits; split += kSplitsAtOnce) {
-        float4 parts[kAtOnce][kSplitsAtOnce] = {};
-#pragma unroll
-        for (int i = 0; i < kAtOnce * kSplitsAtOnce; ++i) {
-          const int item = first + i / kSplitsAtOnce * stride;
-          const int rank = split + i % kSplitsAtOnce;
-          if (item < items && rank < splits) parts[i / kSplitsAtOnce][i % kSplitsAtOnce] = load_from_block(rank, own(item));
-        }
-#pragma unroll
-        for (int i = 0; i < kAtOnce * kSplitsAtOnce; ++i) {
-          const float4 part = parts[i / kSplitsAtOnce][i % kSplitsAtOnce];
-          float4& total = totals[i / kSplitsAtOnce];
-          total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
-        }
+      for (unsigned split = 1; split < splits; ++split) {
+        const float4 part = results.parts[split * share + at];
+        sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
       }
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        if (first + i * stride < items) store_item(first + i * stride, totals[i]);
-      }
+      const int column = tile.first_line + (first + at) % kRunsAcross * 4;
+      const Index row = Index{tile.entry} * m + tile.first_row + (first + at) / kRunsAcross;
+      store_run(params.c, row * n + column, {sum.x, sum.y, sum.z, sum.w}, n - column);
     }
-    // The block must outlive the others' reads of its sums.
-    __syncwarp();
-    arrive_in_cluster();
-    wait_for_cluster();
   }
 
   union {
-    Stage stages[Config::stages];
-    float results[kRows][kLines + 4];  ///< The spare columns keep a warp's stores in different banks.
+    struct {
+      Stage stages[Config::stages];
+      typename Math::Shared shared;
+    };
+    struct {
+      float own[kRows][kLines + 4];  ///< The spare columns keep a warp's stores in different banks.
+      float4 parts[kRows * kLines / 4 + kMostSplits];
+    } results;
   };
-  typename Math::Shared shared;
   Ring<Config::stages> ring;
+  Barrier parts_arrived;
 
  private:
-  static constexpr int kSplitsAtOnce = kRows > 32 ? 2 : 4;
+  static constexpr int kRunsAcross = kLines / 4;
 
   __device__ __forceinline__ static void store_run(void* c, Index at, const float (&values)[4], int count) {
     constexpr Type kType = Type{Config::type};

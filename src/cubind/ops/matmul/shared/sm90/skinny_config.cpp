@@ -37,7 +37,7 @@ Expr skinny_cost(const Product& p, const SkinnyConfig& config, const DeviceInfo&
 void choose_tiles(const Call& call, const Product& p, const DeviceInfo& gpu, SkinnyConfig& config) {
   // Helpers need their registers, and a fourth warpgroup leaves too few for the sums of 64 rows.
   const int most_warpgroups = !is_mx(p) || config.copies_b ? 2 : config.rows < 64 ? 4 : 3;
-  const int most_splits = std::min<int>(kSplitChoices.back(), gpu.largest_cluster());
+  const int most_splits = std::min(kMostSplits, gpu.largest_cluster());
   SkinnyConfig tried = config;
   Expr least = std::numeric_limits<int64_t>::max();
   for (int warpgroups = most_warpgroups; warpgroups > 0; --warpgroups) {
@@ -84,18 +84,17 @@ SkinnyConfig skinny_config(const Call& call, const Product& p, const DeviceInfo&
   }
   choose_tiles(call, p, gpu, config);
   const int lines = 64 * config.warpgroups;
-  const int tile_bytes = (lines + config.rows * (is_mx(p) ? 2 : 1)) * kSkinnyDepth;
-  const int scale_bytes = is_mx(p) ? 0 : (lines + config.rows) * 4;
-  const int fixed_bytes = kBarrierBytes + (is_mx(p) ? lines * kSkinnyCodeBytes : 0);
+  const int stage_bytes = is_mx(p) ? (lines + 2 * config.rows) * kSkinnyDepth : (lines + config.rows) * (kSkinnyDepth + 4);
+  const int code_bytes = is_mx(p) ? lines * kSkinnyCodeBytes : 0;
   // About 96 KiB of b in flight keeps memory busy, and more is slower.
   const int wanted = std::min(kMostStages, (config.copies_b ? 16 : 12) / config.warpgroups);
-  config.stages = stage_count(call, wanted, fixed_bytes + kBarrierBytes, tile_bytes + scale_bytes);
+  config.stages = stage_count(call, wanted, kBarrierBytes + code_bytes, stage_bytes);
   const int usual_helpers = config.copies_b && config.rows <= 64 ? 7 : config.a_source == RowSource::kCast ? 4 : 3;
   if (!is_mx(p) || config.copies_b) config.helpers = std::min(config.stages, knob(call, "helpers", usual_helpers));
-  const auto aligned = [](int64_t bytes) { return (bytes + kBarrierBytes - 1) / kBarrierBytes * kBarrierBytes; };
-  const int64_t sums_bytes = aligned(int64_t{config.rows} * (lines + 4) * 4);
-  config.smem_bytes =
-      aligned(std::max<int64_t>(sums_bytes, config.stages * tile_bytes) + config.stages * scale_bytes) + fixed_bytes;
+  // The results take the place of the stages, twice over.
+  const int result_bytes = config.rows * (2 * lines + 4) * 4 + kMostSplits * 16;
+  const int shared_bytes = std::max(result_bytes, config.stages * stage_bytes + code_bytes);
+  config.smem_bytes = round_up(shared_bytes, kBarrierBytes).evaluate({}) + kBarrierBytes;
   return config;
 }
 

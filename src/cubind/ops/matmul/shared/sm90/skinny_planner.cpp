@@ -10,13 +10,12 @@ constexpr int kHalfSmemBytes = 113 * 1024;
 
 Constants skinny_constants(const Product& p, const SkinnyConfig& config, int threads) {
   const bool is_light = config.smem_bytes <= kHalfSmemBytes && config.warpgroups <= 2 && !config.copies_b &&
-                        config.a_source != RowSource::kCopy && config.rows * config.warpgroups <= 128 &&
-                        (p.b.scaling != Scaling::kMx || config.rows <= 32 || config.warpgroups == 1);
+                        config.a_source != RowSource::kCopy && config.rows * config.warpgroups <= 64;
   Constants constants("Config");
   constants.set("rows", config.rows).set("warpgroups", config.warpgroups).set("stages", config.stages);
   constants.set("helpers", config.helpers).set("threads", threads).set("blocks", is_light ? 2 : 1);
   constants.set("a_source", config.a_source).set("a_type", packed_type(p.a.dtype)).set("copies_b", config.copies_b);
-  constants.set("format", format_of(p.b.dtype)).set("swizzled", p.b.swizzled);
+  constants.set("format", format_of(p.b.dtype)).set("swizzled", p.b.swizzled).set("batched", !p.batch.is(1));
   return constants.set("tiled_b", p.b.scaling == Scaling::kTiles).set("type", packed_type(p.dtype));
 }
 
