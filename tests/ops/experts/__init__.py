@@ -1,0 +1,1 @@
+"""grouped_linear and moe."""
