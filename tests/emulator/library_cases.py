@@ -12,6 +12,7 @@ from tests.ops.attention import cases as attention_cases
 from tests.ops.attention.range_cases import varlen_case
 from tests.ops.cast.checks import WIDE_TYPES, check_dequantize, check_quantize, random_quantized, random_values
 from tests.ops.cast.fused_checks import check_activation, check_norm, normal
+from tests.ops.matmul import skinny_checks as skinny
 from tests.ops.matmul.checks import Factor, assert_product, assert_projection, exact_inputs, project
 from tests.ops.paged_attention import cases as paged_cases
 
@@ -57,10 +58,13 @@ def matmul(backend, m, n, k, direction="rowwise", config=None):
     assert_product(c, a.values(), b.values(), "bfloat16")
 
 
-def projections(backend):
+def projections(backend, forms):
+    """Each form says what x and w hold."""
     x, w, cos, sin = exact_inputs(np.random.default_rng(0), 150, 1, 136)
-    for weights in (w.values().astype("bfloat16"), w.on_host()):
-        results = cb.mxfp8.mla_q_projection(x, weights, cos, sin, backend=backend)
+    w.elements[3, 32:64], w.codes[3, 1] = 0, 0
+    xs, ws = {"bf16": x, "mxfp8": Factor.of(x).on_host()}, {"bf16": w.values().astype("bfloat16"), "mxfp8": w.on_host()}
+    for of_x, of_w in map(str.split, forms):
+        results = cb.mxfp8.mla_q_projection(xs[of_x], ws[of_w], cos, sin, backend=backend)
         assert_projection(results, project(x, w.values(), cos, sin))
 
 
@@ -108,6 +112,9 @@ FORWARD_AND_KEYS = "forward schedule_columns prepare_rows backward_keys join_pie
 WIDE = "start_queue prepare_rows wide_backward_keys wide_backward_queries"
 FUSED = "start_queue prepare_rows fused_backward_keys round_dq"
 PORTABLE = "portable_forward prepare_rows portable_backward_keys round_dq"
+LARGE, SKINNY = "survey_codes widen large_matmul", "arrange_rows skinny_matmul"
+IN_THIRDS = {"splits": 3, "stages": 3}
+PROJECTIONS = ("bf16 bf16", "bf16 mxfp8", "mxfp8 bf16", "mxfp8 mxfp8")
 MANY_GROUPS = np.arange(-1, 39, dtype=np.int32) % 4
 
 CASES = [
@@ -116,21 +123,15 @@ CASES = [
     tuned("gradient", WITH_FP8, "list_strips quantize_activation sum_dbias", gradient, sizes=MANY_GROUPS),
     tuned("norm_in_clusters", HOPPER, "quantize_norm", norm, shape=(70, 768), sm_count=16),
     tuned("norm_in_two_passes", WITH_FP8, "row_stats quantize_norm", norm, shape=(37, 200), config={"cluster": 0}),
-    tuned(
-        "large_matmul", HOPPER, "widen large_matmul", matmul, m=272, n=400, k=160, config={"skinny": 0, "cluster": 2}
-    ),
-    tuned("colwise_matmul", HOPPER, "widen large_matmul", matmul, m=131, n=70, k=75, direction="colwise"),
-    tuned(
-        "skinny_matmul",
-        HOPPER,
-        "arrange_rows skinny_matmul add_splits",
-        matmul,
-        m=3,
-        n=200,
-        k=1056,
-        config={"splits": 2, "cluster": 2},
-    ),
-    tuned("projection", HOPPER, "widen project", projections),
+    tuned("large_matmul", HOPPER, LARGE, matmul, m=272, n=400, k=160, config={"skinny": 0, "cluster": 2}),
+    tuned("colwise_matmul", HOPPER, LARGE, matmul, m=131, n=70, k=75, direction="colwise"),
+    tuned("extreme_scales", HOPPER, LARGE, skinny.check_extremes, m=40, n=70, k=304, config={"skinny": 0}),
+    tuned("skinny_matmul", HOPPER, SKINNY, matmul, m=3, n=200, k=1056, config={"splits": 2}),
+    tuned("skinny_extremes", HOPPER, SKINNY, skinny.check_extremes, m=12, n=70, k=304, config={"splits": 1}),
+    tuned("skinny_cast_odd_k", HOPPER, SKINNY, skinny.check_cast_to_mxfp8, m=3, n=131, k=1032),
+    tuned("skinny_fp8", HOPPER, "skinny_blockwise", skinny.check_cast_to_fp8, m=13, n=200, k=1552, config=IN_THIRDS),
+    tuned("skinny_fp8_odd_k", HOPPER, "cast_rows_to_fp8 skinny_blockwise", skinny.check_cast_to_fp8, m=70, n=90, k=301),
+    tuned("projection", HOPPER, "survey_codes widen project", projections, forms=("bf16 bf16", "mxfp8 mxfp8")),
     tuned(
         "dense_attention",
         HOPPER,
@@ -189,7 +190,9 @@ CASES = [
     portable("norm", "row_stats prologue_bfloat16 quantize_float32", norm, shape=(37, 200)),
     portable("matmul", "matmul", matmul, m=131, n=70, k=160),
     portable("colwise_matmul", "matmul", matmul, m=131, n=70, k=75, direction="colwise"),
-    portable("projection", "project_bf16 project_mxfp8", projections),
+    portable("cast_matmul", "cast_rows_to_mxfp8 matmul", skinny.check_cast_to_mxfp8, m=5, n=70, k=75),
+    portable("fp8_matmul", "cast_rows_to_fp8 blockwise_matmul", skinny.check_cast_to_fp8, m=131, n=70, k=304),
+    portable("projection", " ".join(f"project_{x.replace(' ', '_')}" for x in PROJECTIONS), projections, forms=PROJECTIONS),
     portable("sequences", f"{OFFSETS} {PORTABLE}", sequences, seed=5, sinks=None),
     portable("sparse_attention", f"{PORTABLE} {LISTS} {RULES}", attention, seed=1, dim=64, block_size=64, **EVERY_RULE),
 ]

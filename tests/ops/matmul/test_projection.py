@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import cubind as cb
-from tests.ops.matmul.checks import assert_projection, exact_inputs, project, put
+from tests.ops.matmul.checks import Factor, assert_projection, exact_inputs, project, put
 
 
 @pytest.mark.parametrize(
@@ -23,6 +23,17 @@ def test_exact_arithmetic_gives_the_bytes_of_the_steps(backend, device, t, heads
     x, w, cos, sin = exact_inputs(np.random.default_rng(0), t, heads, k, table_dtype)
     weights = w.on_host("rowwise", scale_layout) if scale_layout else w.values().astype("bfloat16")
     results = cb.mxfp8.mla_q_projection(*put((x, weights, cos, sin), device), backend=backend)
+    assert_projection(results, project(x, w.values(), cos, sin))
+
+
+@pytest.mark.parametrize(
+    ("k", "x_layout", "w_layout"), [(256, "swizzled", "swizzled"), (75, "plain", "plain"), (136, "padded", None)]
+)
+def test_an_mxfp8_x(backend, device, k, x_layout, w_layout):
+    x, w, cos, sin = exact_inputs(np.random.default_rng(0), 203, 2, k)
+    weights = w.on_host("rowwise", w_layout) if w_layout else w.values().astype("bfloat16")
+    operands = Factor.of(x).on_host("rowwise", x_layout), weights, cos, sin
+    results = cb.mxfp8.mla_q_projection(*put(operands, device), backend=backend)
     assert_projection(results, project(x, w.values(), cos, sin))
 
 
@@ -63,6 +74,7 @@ def test_errors_name_the_operand_and_the_way_out():
         ((x, w.T, cos, sin), "x has k=64 but w has k=192"),
         ((x, w[:100], cos, sin), "192 rows for each head"),
         ((x, factor.on_host("colwise"), cos, sin), "w is colwise; quantize it rowwise"),
+        ((Factor.of(x).on_host("colwise"), w, cos, sin), "x is colwise; quantize it rowwise"),
         ((x, w, cos[:, :32], sin), r"cos is float32\[8, 32\], whose axis 1 must be 64; pass \[t, 64\]"),
         ((x, w, cos, sin[:4]), r"x has t=8 but sin has t=4; pass \[t, 64\]"),
         ((x, w, cos, sin.astype("bfloat16")), "cast it to float32, the type of cos"),

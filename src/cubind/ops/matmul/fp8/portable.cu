@@ -3,7 +3,8 @@
 
 namespace cubind::mxfp8::portable {
 
-extern "C" __global__ void __launch_bounds__(kThreads, 2) blockwise_matmul(const __grid_constant__ MatmulParams params) {
+extern "C" __global__ void __launch_bounds__(kThreads, 2)
+    blockwise_matmul(const __grid_constant__ MatmulParams params) {
   multiply<Form::kBlockwise>(params);
 }
 

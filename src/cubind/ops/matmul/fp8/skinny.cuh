@@ -21,7 +21,9 @@ class BlockwiseMath {
     float b_scales[Config::stages][kLines];
   };
 
-  __device__ __forceinline__ static int line_of(int half) { return threadIdx.x / 32 * 16 + lane_index() / 4 + 8 * half; }
+  __device__ __forceinline__ static int line_of(int half) {
+    return threadIdx.x / 32 * 16 + lane_index() / 4 + 8 * half;
+  }
 
   __device__ __forceinline__ static void prefetch(const Operands& operands, WorkTile tile) {
     const FactorParams& b = operands.b.factor;
@@ -41,7 +43,8 @@ class BlockwiseMath {
       cast(stage.a, shared.a_scales[slot], a, operands.k, tile, step);
     } else {
       const Scales<kRows> a_scales(a, tile, tile.first_row, step);
-      if constexpr (kSource == RowSource::kCopy) stage.a.copy(a, operands.k, tile.entry, tile.first_row, tile.term(step));
+      if constexpr (kSource == RowSource::kCopy)
+        stage.a.copy(a, operands.k, tile.entry, tile.first_row, tile.term(step));
       a_scales.put(shared.a_scales[slot]);
     }
     b_scales.put(shared.b_scales[slot]);
@@ -58,7 +61,8 @@ class BlockwiseMath {
       float product[kRows / 2];
       start_product<E4m3, kSkinnyDepth, false>(product, rows_of(stage.b, warp / 4 * kFragmentRows), rows_of(stage.a));
       const float* b_scales = pipeline.shared.b_scales[slot];
-      const float of_lines[2] = {b_scales[Config::tiled_b ? 0 : line_of(0)], b_scales[Config::tiled_b ? 0 : line_of(1)]};
+      const float of_lines[2] = {b_scales[Config::tiled_b ? 0 : line_of(0)],
+                                 b_scales[Config::tiled_b ? 0 : line_of(1)]};
       const auto* of_rows = reinterpret_cast<const float2*>(pipeline.shared.a_scales[slot] + fragment_column());
       await_products<0>(product);
 #pragma unroll

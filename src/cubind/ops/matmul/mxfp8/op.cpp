@@ -37,9 +37,9 @@ const bool kMatmulIsRegistered = register_op({
     .operands = matmul_operands,
     .check = check_matmul,
     .broadcasts = true,
-    .independent = [](const Call& call,
-                      const Sizes& sizes) { return independent_lines(mx_product(call, sizes)); },
-    .run_cpu = [](const Call& call, const HostTensors& tensors) { cast_and_multiply_on_cpu(matmul_problem(call), tensors); },
+    .independent = [](const Call& call, const Sizes& sizes) { return independent_lines(mx_product(call, sizes)); },
+    .run_cpu = [](const Call& call,
+                  const HostTensors& tensors) { cast_and_multiply_on_cpu(matmul_problem(call), tensors); },
     .gpu_backends = matmul_backends(),
     .knobs = matmul_knobs(),
 });

@@ -13,6 +13,7 @@ struct MlaOptions {
 Operation mla_q_projection(Spec x, Spec w, Spec cos, Spec sin, const MlaOptions& options = {});
 Operation mla_q_projection(Spec x, const QuantizedSpec& w, Spec cos, Spec sin, const MlaOptions& options = {});
 Operation mla_q_projection(const QuantizedSpec& x, Spec w, Spec cos, Spec sin, const MlaOptions& options = {});
-Operation mla_q_projection(const QuantizedSpec& x, const QuantizedSpec& w, Spec cos, Spec sin, const MlaOptions& options = {});
+Operation mla_q_projection(const QuantizedSpec& x, const QuantizedSpec& w, Spec cos, Spec sin,
+                           const MlaOptions& options = {});
 
 }  // namespace cubind::mxfp8

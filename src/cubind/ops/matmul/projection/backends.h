@@ -6,8 +6,8 @@
 
 namespace cubind::mxfp8 {
 
-/// The inputs are x and w, each perhaps with scales, cos and sin. The outputs are those of kRows and kColumns, in E4M3 with plain
-/// scales, for the matrices [batch, m, n].
+/// The inputs are x and w, each perhaps with scales, cos and sin. The outputs are those of kRows and kColumns, in E4M3
+/// with plain scales, for the matrices [batch, m, n].
 struct Projection {
   Product product;  ///< m is t, and n is heads * kHeadFeatures. Both factors are rowwise.
   Expr heads;

@@ -26,7 +26,9 @@ void plan_portable_projection(const Call& call, const DeviceInfo& gpu, Plan& pla
 void plan_tuned_projection(const Call& call, const DeviceInfo& gpu, Plan& plan) {
   const Projection projection = projection_problem(call);
   const Product& problem = projection.product;
-  const auto is_readable = [&](const Factor& factor) { return factor.scales || sm90::can_read_in_place(factor, problem); };
+  const auto is_readable = [&](const Factor& factor) {
+    return factor.scales || sm90::can_read_in_place(factor, problem);
+  };
   if (sm90::has_no_terms(problem) || !is_readable(problem.a) || !is_readable(problem.b)) {
     plan_portable_projection(call, gpu, plan);
     return;

@@ -116,7 +116,8 @@ Operation mla_q_projection(const QuantizedSpec& x, Spec w, Spec cos, Spec sin, c
   return projection_of(x, std::move(w), std::move(cos), std::move(sin), options);
 }
 
-Operation mla_q_projection(const QuantizedSpec& x, const QuantizedSpec& w, Spec cos, Spec sin, const MlaOptions& options) {
+Operation mla_q_projection(const QuantizedSpec& x, const QuantizedSpec& w, Spec cos, Spec sin,
+                           const MlaOptions& options) {
   return projection_of(x, w, std::move(cos), std::move(sin), options);
 }
 

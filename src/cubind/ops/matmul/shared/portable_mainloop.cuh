@@ -196,7 +196,9 @@ class FactorLoader {
   __device__ __forceinline__ static int own_line() { return threadIdx.x % kTileSide; }
   __device__ __forceinline__ static int own_block() { return threadIdx.x / kTileSide; }
 
-  __device__ __forceinline__ bool colwise() const { return (kForm == Form::kMx || kForm == Form::kHalves) && factor_.colwise; }
+  __device__ __forceinline__ bool colwise() const {
+    return (kForm == Form::kMx || kForm == Form::kHalves) && factor_.colwise;
+  }
   __device__ __forceinline__ bool has_scales_by_block() const { return factor_.scaling == Scaling::kRowsByBlock; }
   __device__ __forceinline__ int kept_code() const { return clamp(code_, kLowestCode, kHighestCode); }
 

@@ -30,19 +30,19 @@ extern "C" __global__ void clear(const __grid_constant__ ClearParams params, Til
   clear_unrouted(params, options.aligned);
 }
 
-#define CUBIND_TILE_KERNEL(prefix, name, type, source)                                                       \
+#define CUBIND_TILE_KERNEL(prefix, name, type, source)                                                      \
   extern "C" __global__ void prefix##name(const __grid_constant__ TileParams params, TileOptions options) { \
-    device::join_chain_of_kernels();                                                                 \
-    make_tile<packed::Type::type, Source::source, 1>(params, options);                               \
+    device::join_chain_of_kernels();                                                                        \
+    make_tile<packed::Type::type, Source::source, 1>(params, options);                                      \
   }
 
-#define CUBIND_ROW_KERNELS(name, type)                                                                     \
-  CUBIND_TILE_KERNEL(rows_, name, type, kRows)                                                             \
-  CUBIND_TILE_KERNEL(gate_, name, type, kGate)                                                             \
-  CUBIND_TILE_KERNEL(gate_gradient_, name, type, kGateGradient)                                            \
+#define CUBIND_ROW_KERNELS(name, type)                                                                   \
+  CUBIND_TILE_KERNEL(rows_, name, type, kRows)                                                           \
+  CUBIND_TILE_KERNEL(gate_, name, type, kGate)                                                           \
+  CUBIND_TILE_KERNEL(gate_gradient_, name, type, kGateGradient)                                          \
   extern "C" __global__ void sum_##name(const __grid_constant__ SumParams params, TileOptions options) { \
-    device::join_chain_of_kernels();                                                                       \
-    sum_pairs<packed::Type::type>(params, options.aligned);                                                \
+    device::join_chain_of_kernels();                                                                     \
+    sum_pairs<packed::Type::type>(params, options.aligned);                                              \
   }
 
 CUBIND_ROW_KERNELS(bfloat16, kBf16)

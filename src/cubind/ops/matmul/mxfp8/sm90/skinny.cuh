@@ -62,7 +62,8 @@ class WideningMath {
     const LineStates rows(operands.a, tile.entry);
     bool has_unusual_rows = false;
 #pragma unroll
-    for (int row = 0; row < kRows; row += 32) has_unusual_rows |= rows.shift(tile.first_row + row + lane_index()) != kLift;
+    for (int row = 0; row < kRows; row += 32)
+      has_unusual_rows |= rows.shift(tile.first_row + row + lane_index()) != kLift;
 
     uint32_t offsets[2] = {offset_of(0), offset_of(1)};
     // Hides the sums, or the compiler would make them anew in each step.

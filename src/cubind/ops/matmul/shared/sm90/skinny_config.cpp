@@ -84,7 +84,8 @@ SkinnyConfig skinny_config(const Call& call, const Product& p, const DeviceInfo&
   }
   choose_tiles(call, p, gpu, config);
   const int lines = 64 * config.warpgroups;
-  const int stage_bytes = is_mx(p) ? (lines + 2 * config.rows) * kSkinnyDepth : (lines + config.rows) * (kSkinnyDepth + 4);
+  const int stage_bytes =
+      is_mx(p) ? (lines + 2 * config.rows) * kSkinnyDepth : (lines + config.rows) * (kSkinnyDepth + 4);
   const int code_bytes = is_mx(p) ? lines * kSkinnyCodeBytes : 0;
   // About 96 KiB of b in flight keeps memory busy, and more is slower.
   const int wanted = std::min(kMostStages, (config.copies_b ? 16 : 12) / config.warpgroups);

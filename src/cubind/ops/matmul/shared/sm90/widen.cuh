@@ -8,8 +8,8 @@ namespace cubind::mxfp8::sm90 {
 
 /// Finds the `extremes` of both operands, and the drop of each line. All are 0 before. The grid's y is the operand.
 template <class Config>
-__global__ void __launch_bounds__(kSurveyThreads) survey_codes(const __grid_constant__ Operands operands, int* extremes,
-                                                               int a_matrices, int b_matrices) {
+__global__ void __launch_bounds__(kSurveyThreads)
+    survey_codes(const __grid_constant__ Operands operands, int* extremes, int a_matrices, int b_matrices) {
   let_next_kernel_start();
   const Operand& operand = blockIdx.y == 0 ? operands.a : operands.b;
   const FactorParams& factor = operand.factor;
@@ -38,8 +38,8 @@ __global__ void __launch_bounds__(kSurveyThreads) survey_codes(const __grid_cons
     lowest = min(lowest, code);
     highest = max(highest, code == 255 ? 0 : code);
   }
-  const int found =
-      __reduce_or_sync(kWholeWarp, (lowest < kLowestCode ? kHasTinyCodes : 0) | (drop_for(highest) > 0 ? kHasDrops : 0));
+  const int found = __reduce_or_sync(
+      kWholeWarp, (lowest < kLowestCode ? kHasTinyCodes : 0) | (drop_for(highest) > 0 ? kHasDrops : 0));
   if (found != 0 && lane_index() == 0) atomicOr(extremes, found);
   if ((found & kHasDrops) == 0) return;
 #pragma unroll 1
