@@ -21,6 +21,7 @@ from cubind._kernels.module import Kernel, Module
 from cubind._kernels.plan import Plan
 from cubind._op.user import Op, op
 from cubind._ops.attention.block_mask import BlockMask
+from cubind._ops.attention.indexer import index_scores, index_top_k
 from cubind._ops.attention.paged import paged_attention
 from cubind._ops.attention.ring import ring_attention
 from cubind._ops.attention.sparse import attention
@@ -65,6 +66,8 @@ __all__ = [
     "flax",
     "fp8",
     "from_torch",
+    "index_scores",
+    "index_top_k",
     "maximum",
     "minimum",
     "mxfp8",

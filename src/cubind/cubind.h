@@ -5,6 +5,7 @@
 #include "cubind/base/error.h"
 #include "cubind/dispatch/operation.h"
 #include "cubind/jit/module.h"
+#include "cubind/ops/attention/indexer/api.h"
 #include "cubind/ops/attention/paged/api.h"
 #include "cubind/ops/attention/sparse/api.h"
 #include "cubind/ops/cast/api.h"

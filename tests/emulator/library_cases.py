@@ -12,6 +12,7 @@ from tests.ops.attention import cases as attention_cases
 from tests.ops.attention.range_cases import varlen_case
 from tests.ops.cast.checks import WIDE_TYPES, check_dequantize, check_quantize, random_quantized, random_values
 from tests.ops.cast.fused_checks import check_activation, check_norm, normal
+from tests.ops.indexer import cases as indexer_cases
 from tests.ops.matmul.checks import Factor, assert_product, assert_projection, exact_inputs, project
 from tests.ops.paged_attention import cases as paged_cases
 
@@ -85,6 +86,13 @@ def paged(backend, config=None, **choices):
     case = paged_cases.random_case([420, 70], lists=(2, 2, 6), padding=(2,), wild=True, sinks=True, q_len=3, **choices)
     keywords = {"sinks": case.sinks, "return_lse": True, "backend": backend, "config": config}
     case.assert_accurate(cb.paged_attention(*case.arguments(), **keywords))
+
+
+def indexer(backend, **sizes):
+    case = indexer_cases.random_case(0, batch=1, **sizes)
+    indexer_cases.check_top_k(case, backend)
+    if backend == "portable":
+        indexer_cases.check_scores(case, backend)
 
 
 def tuned(name, archs, kernels, check, sm_count=2, **keywords):
@@ -186,6 +194,7 @@ CASES = [
     tuned("paged_in_clusters", HOPPER, "attend_split", paged, config={"splits": 2}),
     tuned("paged_alone", ARCHS, "attend_split", paged, config={"splits": 1}),
     tuned("paged_stream_k", ARCHS, "attend_stream_k merge_stream_k", paged, config={"splits": 0}),
+    tuned("indexer", HOPPER, "score_tiles select_best", indexer, heads=50, dim=128, kv_len=700),
     portable("norm", "row_stats prologue_bfloat16 quantize_float32", norm, shape=(37, 200)),
     portable("matmul", "matmul", matmul, m=131, n=70, k=160),
     portable("colwise_matmul", "matmul", matmul, m=131, n=70, k=75, direction="colwise"),
@@ -204,3 +213,6 @@ for dtype, dim in itertools.product(HALVES, DIMS):
         portable(f"attention_{variant}", f"{PORTABLE} portable_backward_queries", both_gradients, dtype=dtype, dim=dim),
         portable(f"paged_{variant}", f"attend_{variant} merge_{variant}", paged, dtype=dtype, dim=dim),
     ]
+for dtype in HALVES:
+    of_type = " ".join(f"{name}_{dtype}" for name in ("score_candidates", "score_listed", "score_gradients", "round_dk"))
+    CASES.append(portable(f"indexer_{dtype}", f"select_best {of_type}", indexer, dtype=dtype, q_len=2, heads=20, top_k=70))

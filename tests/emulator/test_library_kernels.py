@@ -12,6 +12,7 @@ from cubind import _core
 from cubind._calls import invocation
 from tests import ROOT
 from tests.emulator.library_cases import ARCHS, CASES
+from tests.ops.indexer.cases import random_case as indexer_case
 from tests.ops.paged_attention.cases import random_case
 from tests.support.stand_in_driver import run_python
 
@@ -62,6 +63,7 @@ def test_no_kernel_that_a_macro_makes_is_left_out(monkeypatch):
     monkeypatch.setenv("CUBIND_ARCH", "sm_80")
     plans = {
         "cast/gpu/portable.cu": cb.mxfp8.quantize.plan(np.zeros((1, 32), np.float32), backend="portable"),
+        "attention/indexer/portable.cu": cb.index_top_k.plan(*indexer_case(0).arrays, 5, backend="portable"),
         "attention/paged/portable.cu": random_case([20]).plan(backend="portable"),
     }
     with_macros = [path for path in OPS.rglob("*.cu*") if "##" in "".join(KERNEL.findall(path.read_text()))]

@@ -17,6 +17,7 @@ NAMES = (
     "workloads",
     "scaling",
     "decode",
+    "indexer",
     "vmap",
     "models",
     "launch",

@@ -1,0 +1,1 @@
+"""The MXFP8 casts, plain and fused."""
