@@ -15,6 +15,7 @@ from tests.ops.attention import cases as attention_cases
 from tests.ops.cast.checks import LAYOUTS, WIDE_TYPES, check_dequantize, check_quantize, random_quantized, random_values
 from tests.ops.cast.fused_checks import check_activation, check_grouped_dequantize, check_norm, normal
 from tests.ops.cast.fused_reference import ACTIVATIONS, EXACT
+from tests.ops.indexer import cases as indexer_cases
 from tests.ops.matmul.checks import Factor, assert_layer, assert_product, assert_projection, exact_inputs, project
 from tests.ops.paged_attention import cases as paged_cases
 
@@ -213,9 +214,21 @@ def paged_attention(rng):
     return Case(described(lengths=lengths, **options), check)
 
 
+def indexer(rng):
+    sizes = {"q_len": size(rng, 80), "kv_len": size(rng, 900), "top_k": size(rng, 200), "heads": size(rng, 64)}
+    sizes |= {"dim": pick(rng, 128, 8 * int(rng.integers(1, 17))), "dtype": pick(rng, "bfloat16", "float16")}
+    case = indexer_cases.random_case(int(rng.integers(2**30)), **sizes)
+
+    def check(backend):
+        indexer_cases.check_top_k(case, backend)
+        indexer_cases.check_scores(case, backend)
+
+    return Case(described(**sizes), check)
+
+
 # Seeds take these in turn. The first twelve are every kind once.
 KINDS = [quantize, dequantize, groups, activation, gradient, norm, matmul, linear, projection]
-KINDS += [attention, attention_of_any_dim, paged_attention, quantize, matmul, paged_attention]
+KINDS += [attention, attention_of_any_dim, paged_attention, quantize, matmul, paged_attention, indexer]
 
 
 def kind_of(seed):

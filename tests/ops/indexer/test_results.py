@@ -106,7 +106,8 @@ def specs(tokens, heads=64, dim=128):
 
 
 def test_scratch_is_linear_in_the_tokens(for_hopper):
-    half, whole = (cb.index_top_k.plan(*specs(n), 2048, backend="portable").scratch_bytes for n in (65536, 131072))
+    plans = (cb.index_top_k.plan(*specs(tokens), 2048, backend="portable") for tokens in (65536, 131072))
+    half, whole = (sum(plan._core.scratch_bytes()) for plan in plans)
     assert whole == 2 * half
     assert whole < 1.1 * 4 * 131072 * 2048
 

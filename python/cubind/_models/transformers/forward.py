@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from cubind._base.errors import InvalidArgument
+from cubind._models.transformers.latent import attend_to_lists
 from cubind._models.transformers.layout import Layout
 from cubind._models.transformers.pattern import Pattern
 from cubind._models.transformers.refusal import OP, WAY_OUT, refuse
@@ -15,7 +16,7 @@ from cubind._models.transformers.texts import attend_by_text
 from cubind._ops.attention.sparse import attention
 
 # Layers also forward the model's own keywords, such as use_cache, so an unknown one cannot be an error.
-_REFUSED = ("position_bias", "alibi", "head_mask", "indices", "block_indices")
+_REFUSED = ("position_bias", "alibi", "head_mask", "block_indices")
 
 
 def attend(
@@ -41,6 +42,10 @@ def attend(
     for name in _REFUSED:
         if more.get(name) is not None:
             refuse(name)
+    if more.get("indices") is not None:
+        if dropout or block_mask:
+            refuse("dropout or a block_mask beside an indexer", "leave them out")
+        return attend_to_lists(module, query, key, value, more["indices"], scaling, settings), None
     rules = _rules(module, attention_mask, query, key.shape[2], more)
     if torch.is_autocast_enabled(kind := query.device.type):
         query, key, value = (x.to(torch.get_autocast_dtype(kind)) for x in (query, key, value))

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import torch
 from transformers import AttentionInterface, PreTrainedModel
 
+from cubind._models.transformers.latent import keep_latent
 from cubind._models.transformers.refusal import refuse
 from cubind._models.transformers.rules import is_ours, watch_positions
 
@@ -60,6 +61,8 @@ def _take(model: torch.nn.Module) -> None:
         isinstance(value, AttentionInterface) for kind in kinds for _, value in _globals_of(kind)
     ):
         _refuse(type(model).__name__)
+    for kind in kinds:
+        keep_latent(kind)
     watch_positions(model)
 
 

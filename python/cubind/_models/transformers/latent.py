@@ -1,0 +1,61 @@
+"""Models whose indexer lists each query's keys, over a latent cache."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from cubind._models.transformers.refusal import refuse
+from cubind._models.transformers.rules import is_ours
+from cubind._ops.attention.gather import gather_attention
+
+# Their lists hold all that their masks say. Those of other models are not known to.
+_LAYERS = ("DeepseekV32Attention", "GlmMoeDsaAttention")
+
+
+@functools.cache
+def keep_latent(kind: type[Any]) -> None:
+    """A layer of this class then passes its latents as one head of keys, and no values.
+
+    Expanded, each head would gather keys of its own. That remains the way if the projection is more than its weight.
+    """
+    if kind.__name__ not in _LAYERS or not hasattr(kind, "expand_kv"):
+        return
+    expand = kind.expand_kv
+
+    @functools.wraps(expand)
+    def expanding(layer: Any, latent: torch.Tensor, rotary: torch.Tensor) -> Any:
+        up = layer.kv_b_proj
+        is_plain = type(up) is torch.nn.Linear and not (up._forward_hooks or up._forward_pre_hooks or "forward" in vars(up))
+        if is_plain and is_ours(layer.config._attn_implementation):
+            return torch.cat([latent, rotary], -1), None
+        return expand(layer, latent, rotary)
+
+    kind.expand_kv = expanding
+
+
+def attend_to_lists(
+    layer: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor | None,
+    indices: torch.Tensor,
+    scale: float | None,
+    settings: Mapping[str, Any],
+) -> torch.Tensor:
+    """Takes [batch, heads, length, dim], and gives [batch, length, heads, dim]."""
+    if type(layer).__name__ not in _LAYERS:
+        refuse(f"indices in {type(layer).__name__}")
+    kind = query.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else query.dtype
+    q, k = query.transpose(1, 2).to(dtype), key.transpose(1, 2).to(dtype)
+    attend = functools.partial(gather_attention, indices=indices[:, :, None], scale=scale, backend=settings["backend"])
+    out: torch.Tensor
+    if value is not None:
+        out = attend(q, k, value.transpose(1, 2).to(dtype))
+        return out
+    plain = layer.qk_nope_head_dim
+    up = layer.kv_b_proj.weight.unflatten(0, (q.shape[2], -1))
+    q = torch.cat([torch.einsum("bthd,hdl->bthl", q[..., :plain], up[:, :plain]), q[..., plain:]], -1)
+    return torch.einsum("bthl,hdl->bthd", attend(q, k, None, v_dim=up.shape[-1]), up[:, plain:]).contiguous()
