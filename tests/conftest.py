@@ -36,6 +36,8 @@ def pytest_configure(config):
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     # By default XLA records a graph only from five calls up.
     os.environ["XLA_FLAGS"] = "--xla_gpu_graph_min_graph_size=1 --xla_force_host_platform_device_count=8"
+    if not config.getoption("gpu"):  # The tests' programs take longer to compile than to run.
+        os.environ["XLA_FLAGS"] += " --xla_backend_optimization_level=0"
     if config.getoption("mock_gpus"):
         # XLA's autotuner would wait for the results of the mocked hosts.
         os.environ["XLA_FLAGS"] += " --xla_gpu_shard_autotuning=false"

@@ -214,5 +214,9 @@ for dtype, dim in itertools.product(HALVES, DIMS):
         portable(f"paged_{variant}", f"attend_{variant} merge_{variant}", paged, dtype=dtype, dim=dim),
     ]
 for dtype in HALVES:
-    of_type = " ".join(f"{name}_{dtype}" for name in ("score_candidates", "score_listed", "score_gradients", "round_dk"))
-    CASES.append(portable(f"indexer_{dtype}", f"select_best {of_type}", indexer, dtype=dtype, q_len=2, heads=20, top_k=70))
+    of_type = " ".join(
+        f"{name}_{dtype}" for name in ("score_candidates", "score_listed", "score_gradients", "round_dk")
+    )
+    CASES.append(
+        portable(f"indexer_{dtype}", f"select_best {of_type}", indexer, dtype=dtype, q_len=2, heads=20, top_k=70)
+    )

@@ -43,7 +43,12 @@ def plain_case(**choices):
     return random_case(0, **NO_OPTIONS | choices)
 
 
-@pytest.mark.parametrize("choices", DEFAULTS, ids=lambda choices: "-".join(map(str, choices.values())))
+@pytest.mark.parametrize(
+    "choices",
+    [pytest.param(each, marks=() if at in (0, 6, 7) else pytest.mark.long) for at, each in enumerate(DEFAULTS)],
+    ids=lambda choices: "-".join(map(str, choices.values())),
+)
+@pytest.mark.usefixtures("device")
 def test_default_kernels_do_not_spill_serialize_or_lose_q(for_hopper, choices):
     binaries = dict(named for plan in plans(plain_case(**choices)) for named in plan._core.binaries())
     assert any(name.endswith("forward") for name in binaries)

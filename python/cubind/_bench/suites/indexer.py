@@ -19,7 +19,9 @@ def cases(options: Options) -> Iterator[Case]:
     for name, tokens in {"8k": 8192, "32k": 32768}.items():
         tokens, top_k = (64, 8) if options.tiny else (tokens, 2048)
         contestants = [
-            Contestant(way, functools.partial(_build, select, tokens, top_k), tokens**2 * _HEADS * _DIM, ours=way == OURS)
+            Contestant(
+                way, functools.partial(_build, select, tokens, top_k), tokens**2 * _HEADS * _DIM, ours=way == OURS
+            )
             for way, select in {OURS: _in_cubind, "XLA": _in_xla}.items()
         ]
         yield Case(f"top-k-{name}", contestants, "TFLOP/s", rounds=3)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from cubind._base.spec import Array
 from cubind._op.entry import entry
 from cubind._op.library import LibraryOp
-from cubind._ops.operand_types import to_sinks, to_int32
+from cubind._ops.operand_types import to_int32, to_sinks
 
 _TOP_K = LibraryOp("index_top_k", "indices have no gradient; train the indexer through cubind.index_scores")
 _SCORES = LibraryOp("index_scores")

@@ -154,8 +154,8 @@ void top_k_on_cpu(const Call& call, const HostTensors& tensors) {
     std::vector<Range> ranges;
     for (int64_t row = first_row; row < first_row + count; ++row) {
       queries.emplace_back(host, row);
-      ranges.push_back(
-          candidates_of(tensors.get<int32_t>("starts"), tensors.get<int32_t>("ends"), row, static_cast<int>(host.kv_len)));
+      ranges.push_back(candidates_of(tensors.get<int32_t>("starts"), tensors.get<int32_t>("ends"), row,
+                                     static_cast<int>(host.kv_len)));
     }
     std::vector<std::vector<Candidate>> candidates(count);
     KeyLanes lanes(host);
@@ -175,7 +175,8 @@ void top_k_on_cpu(const Call& call, const HostTensors& tensors) {
       }
     }
     for (int64_t at = 0; at < count; ++at) {
-      write_best(candidates[at], std::span(tensors.get<int32_t>("indices") + (first_row + at) * host.top_k, host.top_k));
+      write_best(candidates[at],
+                 std::span(tensors.get<int32_t>("indices") + (first_row + at) * host.top_k, host.top_k));
     }
   });
 }
@@ -187,10 +188,11 @@ void scores_on_cpu(const Call& call, const HostTensors& tensors) {
     const HostQuery query(host, row);
     KeyLanes lanes(host);
     std::fill_n(scores + row * host.top_k, host.top_k, -INFINITY);
-    walk_list(host, row, {0, static_cast<int>(host.kv_len)}, lanes, [&](auto /*keys*/, std::span<const int64_t> places) {
-      const Row found = lanes.scores(query);
-      for (size_t lane = 0; lane < places.size(); ++lane) scores[places[lane]] = found.lanes[lane];
-    });
+    walk_list(host, row, {0, static_cast<int>(host.kv_len)}, lanes,
+              [&](auto /*keys*/, std::span<const int64_t> places) {
+                const Row found = lanes.scores(query);
+                for (size_t lane = 0; lane < places.size(); ++lane) scores[places[lane]] = found.lanes[lane];
+              });
   });
 }
 
@@ -225,9 +227,11 @@ void gradients_on_cpu(const Call& call, const HostTensors& tensors) {
     std::vector<float> sums((range.end - range.start) * dim);
     for (int64_t row = batch * host.q_len; row < (batch + 1) * host.q_len; ++row) {
       const HostQuery query(host, row);
-      walk_gates(host, row, range, query, lanes, [&](int64_t key, const float* /*elements*/, int64_t head, float d_score) {
-        add_multiple(&sums[(key - first_key) * dim], &query.elements[head * dim], dim, d_score * query.weights[head]);
-      });
+      walk_gates(host, row, range, query, lanes,
+                 [&](int64_t key, const float* /*elements*/, int64_t head, float d_score) {
+                   add_multiple(&sums[(key - first_key) * dim], &query.elements[head * dim], dim,
+                                d_score * query.weights[head]);
+                 });
     }
     for (int64_t at = 0; at < std::ssize(sums); ++at) host.store("dk", first_key * dim + at, sums[at]);
   });

@@ -89,8 +89,9 @@ void plan_tuned_top_k(const Call& call, const DeviceInfo& gpu, Plan& plan) {
   Fields<TensorMaps> maps;
   maps.set(maps->q, map_of("q", {p.batch, p.q_len, p.heads, p.dim}, {1, group_queries, heads, 64}))
       .set(maps->k, map_of("k", {p.batch, p.kv_len, p.dim}, {1, kTileKeys, 64}));
-  const std::string name = concat("cubind::attention::indexer::score_tiles<cubind::device::",
-                                  p.dtype == DType::kBfloat16 ? "Bf16" : "Fp16", ", ", heads, ", ", columns, ">");
+  const std::string name =
+      concat("cubind::attention::indexer::score_tiles<cubind::device::", p.dtype == DType::kBfloat16 ? "Bf16" : "Fp16",
+             ", ", heads, ", ", columns, ">");
   const Kernel kernel = tuned_binary("cubind/ops/attention/indexer/sm90.cuh", name, gpu.arch).kernel();
   const auto scoring = [&](const Expr& queries) {
     return Launch{.kernel = kernel,

@@ -98,9 +98,11 @@ Problem make_problem(const Call& call) {
 }  // namespace indexer
 
 Operation index_top_k(const IndexTopKInputs& inputs, int64_t top_k, const BackendOptions& backend) {
-  Call call = make_call(
-      "index_top_k",
-      {{"q", inputs.q}, {"k", inputs.k}, {"weights", inputs.weights}, {"starts", inputs.starts}, {"ends", inputs.ends}});
+  Call call = make_call("index_top_k", {{"q", inputs.q},
+                                        {"k", inputs.k},
+                                        {"weights", inputs.weights},
+                                        {"starts", inputs.starts},
+                                        {"ends", inputs.ends}});
   call.set("top_k", top_k);
   return {std::move(call), backend};
 }

@@ -40,7 +40,9 @@ struct Params {
 
 /// The keys that a query chooses from. `row` counts queries over the whole batch.
 CUBIND_HOST_DEVICE Range candidates_of(const int* starts, const int* ends, long long row, int kv_len) {
-  const auto within = [&](int value, int lowest) { return value < lowest ? lowest : (value > kv_len ? kv_len : value); };
+  const auto within = [&](int value, int lowest) {
+    return value < lowest ? lowest : (value > kv_len ? kv_len : value);
+  };
   const int start = starts == nullptr ? 0 : within(starts[row], 0);
   return {start, ends == nullptr ? kv_len : within(ends[row], start)};
 }

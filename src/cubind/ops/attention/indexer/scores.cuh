@@ -31,7 +31,10 @@ class KeyWalk {
   using Dots = float[8];
 
   __device__ __forceinline__ KeyWalk(const Params& params, ScoresShared& shared, int64_t row, List list)
-      : params_(params), shared_(shared), list_(list), keys_(params.k + row / params.q_len * params.kv_len * params.dim) {
+      : params_(params),
+        shared_(shared),
+        list_(list),
+        keys_(params.k + row / params.q_len * params.kv_len * params.dim) {
     for (int at = threadIdx.x; at < 16 * 16 * ceil_div(params.heads, 16); at += kListThreads) {
       const bool exists = at / 16 < params.heads && at % 16 * 8 < params.dim;
       copy_async_if(exists, shared_address(shared.q[at / 16]) + at % 16 * 16,
@@ -118,7 +121,8 @@ __device__ __forceinline__ void score_list(const Params& params, int64_t row, Li
     }
     const float upper = __shfl_sync(kWholeWarp, sum_of_lanes<4>(sums[0]), lane_index() % 8 * 4);
     const float lower = __shfl_sync(kWholeWarp, sum_of_lanes<4>(sums[1]), lane_index() % 8 * 4);
-    if (lane_index() < 16 && place < places.end) scores[place] = key < 0 ? -infinity() : (lane_index() < 8 ? upper : lower);
+    if (lane_index() < 16 && place < places.end)
+      scores[place] = key < 0 ? -infinity() : (lane_index() < 8 ? upper : lower);
   });
 }
 
