@@ -30,7 +30,7 @@ Constants constants_of(const Call& call, const Problem& problem, const Config& c
   Constants constants("Config");
   constants.set("columns", config.columns).set("pingpong", config.pingpong).set("cluster", config.cluster);
   constants.set("stages", config.stages).set("pieces", config.pieces).set("smem_bytes", config.smem_bytes);
-  constants.set("grouping", problem.grouping).set("gated", problem.gated);
+  constants.set("grouping", problem.grouping).set("gated", problem.gated).set("defers", config.defers);
   constants.set("colwise_a", problem.a.colwise).set("colwise_b", problem.b.colwise);
   constants.set("gathers_a", problem.a.gathered).set("gathers_b", problem.b.gathered);
   constants.set("fp16", problem.a.data.dtype == DType::kFloat16).set("scaled", problem.a.scales.has_value());
@@ -48,6 +48,7 @@ std::vector<Knob> knobs() {
           {"stages", {2, 3, 4, 5, 6, 8}},
           {"pieces", {1, 2, 3, 4}},
           {"band", {2, 4, 8, 16}},
+          {"defers", {0, 1}},
           {"turns", {0, 1}},
           {"early", {0, 2, 4, 6, 8}},
           {"a_in_registers", {0, 1, 2}}};
@@ -65,6 +66,7 @@ Config choose_config(const Call& call, const Problem& problem, const DeviceInfo&
                     knob("pingpong", needs.pingpong.value_or(false) ? 1 : 0) == 1;
   if (config.pingpong) std::erase(widths, 256);
   config.columns = best_columns(problem, widths, gpu);
+  config.defers = needs.can_defer && !problem.a.scales && !config.pingpong && knob("defers", 1) == 1;
   config.cluster = knob("cluster", 2);
   config.band = knob("band", 8);
 
@@ -82,7 +84,7 @@ Config choose_config(const Call& call, const Problem& problem, const DeviceInfo&
   }
   int pieces = config.columns / 64;
   while (pieces > 1 && bytes(config.stages, pieces) > kHopperSmemBytes) --pieces;
-  config.pieces = needs.stages_results ? knob("pieces", pieces) : 0;
+  config.pieces = config.defers ? 1 : needs.stages_results ? knob("pieces", pieces) : 0;
   config.smem_bytes = bytes(config.stages, config.pieces);
   config.constants = constants_of(call, problem, config);
   return config;

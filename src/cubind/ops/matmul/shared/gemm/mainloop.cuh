@@ -10,6 +10,10 @@
 
 namespace cubind::gemm {
 
+struct Nothing {
+  __device__ __forceinline__ void operator()() const {}
+};
+
 /// It lies in shared memory. It takes the named barriers 1 and 2.
 template <class Config>
 class Mainloop {
@@ -47,8 +51,9 @@ class Mainloop {
   }
 
   /// The next two call it. It runs `epilogue(work, first_row, sums)` for each 64 rows, if the first of them exists.
-  template <class Epilogue>
-  __device__ __forceinline__ void sum(const Params& params, Epilogue epilogue) {
+  /// Without ping-pong and in 16 bits, it runs `meanwhile()` beside each step of a tile but the first.
+  template <class Epilogue, class Meanwhile = Nothing>
+  __device__ __forceinline__ void sum(const Params& params, Epilogue epilogue, Meanwhile meanwhile = {}) {
     const int warpgroup = uniform(threadIdx.x / kWarpgroupThreads) - 1;
     if constexpr (Config::scaled) {
       sum_scaled(params, warpgroup, epilogue);
@@ -60,7 +65,7 @@ class Mainloop {
         const int steps = steps_of(work);
         if (!has_rows(work, warpgroup)) return skip(at, steps);
         Sums sums[1];
-        multiply(sums, at, steps, warpgroup, [] {});
+        multiply(sums, at, steps, warpgroup, meanwhile, Nothing{});
         epilogue(work, work.row + warpgroup * kFragmentRows, sums[0]);
       });
     }
@@ -177,9 +182,9 @@ class Mainloop {
   }
 
   /// Sums a tile's fragments from `first` on, in 16 bits. It calls `all_started` before it waits for the last step.
-  template <int kFragments, class Callback>
+  template <int kFragments, class Meanwhile, class Callback>
   __device__ __forceinline__ void multiply(Sums (&sums)[kFragments], Position& at, int steps, int first,
-                                           Callback all_started) {
+                                           Meanwhile meanwhile, Callback all_started) {
     if (steps == 0) {
 #pragma unroll
       for (int i = 0; i < kFragments; ++i) clear(sums[i]), pin(sums[i]);
@@ -194,6 +199,7 @@ class Mainloop {
       start_step<true>(sums, stages_[slot], first);
       await_products<kFragments>();
       release(earlier);
+      meanwhile();
     }
     all_started();
     await_products<0>();
@@ -214,7 +220,7 @@ class Mainloop {
       if (!is_own) return at.advance(steps);
       Sums sums[2];
       wait_for_turn(1 + warpgroup, kThreads);
-      multiply(sums, at, steps, 0, [&] { pass_turn(2 - warpgroup, kThreads); });
+      multiply(sums, at, steps, 0, Nothing{}, [&] { pass_turn(2 - warpgroup, kThreads); });
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         if (has_rows(work, i)) epilogue(work, work.row + i * kFragmentRows, sums[i]);

@@ -145,7 +145,7 @@ void plan_product(const Call& call, const Problem& problem, const Pointer& c, co
   const Expr matrices = problem.grouping == Grouping::kRows ? 1 : problem.entries;
   if ((matrices * problem.a.lines * problem.b.lines).is(0)) return;
   const Problem readable = made_readable(problem, plan, launches);
-  Config config = choose_config(call, readable, gpu);
+  Config config = choose_config(call, readable, gpu, {.can_defer = c.dtype != DType::kFloat32});
   Launch launch = mainloop_launch(readable, config, plan);
   launch.args.emplace_back(result_fields(c, matrices, problem.a.lines, problem.b.lines).packed());
   config.constants.set("type", mxfp8::packed_type(c.dtype)).set("aligned", has_aligned_rows(c.dtype, problem.b.lines));

@@ -58,12 +58,14 @@ struct Needs {
   std::vector<int> columns = {256, 192, 128};  ///< The widths of tile that it can take.
   int smem_bytes = 0;                          ///< Besides its Staging.
   bool stages_results = true;                  ///< It has a Staging of Config::pieces.
+  bool can_defer = false;                      ///< It only stores 16 bits, as DeferredStore does.
   std::optional<bool> pingpong;                ///< Only in 16 bits, and with up to 192 columns.
 };
 
 struct Config {
   int columns = 0;
   bool pingpong = false;
+  bool defers = false;
   int cluster = 0;
   int stages = 0;
   int pieces = 0;

@@ -6,6 +6,24 @@
 
 namespace cubind::gemm {
 
+/// The math warpgroups call it.
+template <class Config>
+__device__ __forceinline__ void sum_and_store(Mainloop<Config>& loop, Staging<Config::pieces>& staging,
+                                              const Params& params, const Result& c) {
+  using Sums = typename Mainloop<Config>::Sums;
+  constexpr Type kType{Config::type};
+  if constexpr (Config::defers) {
+    DeferredStore<kType, Config::aligned, Config::columns / 2> store(staging, c);
+    loop.sum(params, [&](const Work& work, int row, const Sums& sums) { store.hold(work, row, sums); }, [&] { store.step(); });
+    store.finish();
+  } else {
+    loop.sum(params, [&](const Work& work, int row, const Sums& sums) {
+      staging.template store<kType, Config::aligned>(c, work, row, work.column, sums);
+    });
+  }
+  wait_for_bulk_reads();
+}
+
 template <class Config>
 __global__ void __launch_bounds__(kBlockThreads, 1)
     product(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b,
@@ -22,10 +40,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
     smem.loop.produce(a, b, params);
   } else {
     grow_registers<232>();
-    smem.loop.sum(params, [&](const Work& work, int row, const typename Mainloop<Config>::Sums& sums) {
-      smem.staging.template store<Type{Config::type}, Config::aligned>(c, work, row, work.column, sums);
-    });
-    wait_for_bulk_reads();
+    sum_and_store<Config>(smem.loop, smem.staging, params, c);
   }
 }
 
