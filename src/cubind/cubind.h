@@ -6,6 +6,7 @@
 #include "cubind/dispatch/operation.h"
 #include "cubind/jit/module.h"
 #include "cubind/ops/attention/gather/api.h"
+#include "cubind/ops/attention/indexer/api.h"
 #include "cubind/ops/attention/lists/api.h"
 #include "cubind/ops/attention/paged/api.h"
 #include "cubind/ops/attention/sparse/api.h"

@@ -18,6 +18,7 @@ NAMES = (
     "scaling",
     "decode",
     "gather",
+    "indexer",
     "vmap",
     "models",
     "launch",
