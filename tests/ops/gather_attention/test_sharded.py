@@ -1,11 +1,14 @@
 """Gathered attention shards along the batch and the KV heads."""
 
 import jax
+import numpy as np
 import pytest
 
 import cubind as cb
 from tests.ops.gather_attention.cases import random_case
-from tests.support.meshes import KINDS, check_shards
+from tests.support.meshes import KINDS, check_shards, make_mesh, place
+from tests.support.transform_ops import plans_in
+from tests.support.user_kernels import lower_for_gpu
 
 P = jax.P
 
@@ -42,3 +45,12 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_each_shard_is_a_slice_of_the_whole(device, name, kind):
     check_shards(kind, *CASES[name](), tolerance=2**-8 if device == "cuda" else 0)
+
+
+def test_a_shard_of_nsa_still_gets_inverted_lists(for_hopper):
+    mesh = make_mesh("auto", data=2, model=4)
+    shapes = (2, 256, 64, 192), (2, 256, 4, 192), (2, 256, 4, 128)
+    arrays = [*(np.zeros(shape, "bfloat16") for shape in shapes), np.zeros((2, 256, 4, 4), np.int32)]
+    placed = [place(mesh, x, "data", None, "model") for x in arrays]
+    (plan,) = plans_in(lower_for_gpu(lambda *inputs: cb.gather_attention(*inputs, block_size=64), *placed))
+    assert "inverted_forward" in str(plan)

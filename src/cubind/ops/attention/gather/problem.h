@@ -12,7 +12,11 @@ struct Problem : attention::Problem {
   int64_t entry_keys;  ///< The caller's block_size.
   bool has_v;
 
-  [[nodiscard]] Expr group() const { return heads / max(kv_heads, 1); }
+  /// A shard has an unknown number of groups, but their size is known, and chooses the kernels.
+  [[nodiscard]] Expr group() const {
+    const bool is_shard = !heads.is_known() && heads.kind() == Expr::Kind::kMultiply && heads.left().same_as(kv_heads);
+    return is_shard ? heads.right() : heads / max(kv_heads, 1);
+  }
   /// Query i sees no key after i + shift.
   [[nodiscard]] Expr shift() const { return !right ? Expr(kMaxLength) : (bottom_right ? kv_len - q_len : Expr(0)); }
 };

@@ -26,7 +26,7 @@ int64_t query_rows_of(const Problem& problem) {
 bool can_invert(const Planner& planner) {
   const Problem& p = planner.problem;
   const bool fits = planner.dim % 64 == 0 && planner.dim <= 192 && planner.v_dim % 64 == 0 && planner.v_dim <= 128;
-  return planner.gpu.arch.sm == 90 && p.has_v && fits && p.entry_keys % 64 == 0 &&
+  return planner.gpu.arch.sm == 90 && p.has_v && fits && p.entry_keys % 64 == 0 && p.q_len.is_known() &&
          ((p.group() <= 64) & (p.top_k > 0) & (list_tiles_of(p) <= kMostListTiles) & (p.kv_len <= 64 * kMostKeyTiles))
              .surely();
 }
@@ -34,9 +34,8 @@ bool can_invert(const Planner& planner) {
 bool pays_to_invert(const Planner& planner) {
   const Problem& p = planner.problem;
   // Each tile of keys should be listed often enough to fill a few steps, and the steps should fill the card.
-  return ((p.group() <= 32) & (p.q_len * list_tiles_of(p) >= 16 * ceil_div(p.kv_len, 64)) &
-          (planner.groups * list_tiles_of(p) >= 8192))
-      .surely();
+  return ((p.group() <= 32) & (p.q_len * list_tiles_of(p) >= 16 * ceil_div(p.kv_len, 64))).surely() &&
+         !(planner.groups * list_tiles_of(p) < 8192).surely();
 }
 
 void add_inverted(Planner& planner, Pass pass) {
@@ -86,8 +85,9 @@ void add_inverted(Planner& planner, Pass pass) {
   }
 
   const Expr table_rows = chunk * list_tiles * p.group();
-  const Expr in_round =
-      min(count, max(ceil_div(count, kRounds), kLeastRoundBytes / max(table_rows * planner.v_dim * 2, 1)));
+  const Expr least = kLeastRoundBytes / max(table_rows * planner.v_dim * 2, 1);
+  // A symbolic size of scratch must be a simple bound.
+  const Expr in_round = min(count, max(ceil_div(count, kRounds), least)).known_or(ceil_div(count, kRounds) + least);
   const Buffer& values = planner.add_scratch("piece_values", {in_round, table_rows, planner.v_dim}, p.dtype);
   const Buffer& weights = planner.add_scratch("piece_weights", {in_round, table_rows, 2}, DType::kFloat32);
   for (int round = 0; round < kRounds && !(in_round * round >= count).surely(); ++round) {
