@@ -3,15 +3,15 @@
 
 #include "cubind/ops/matmul/grouped/sm90/epilogues.cuh"
 #include "cubind/ops/matmul/grouped/sm90/gather.cuh"
-#include "cubind/ops/matmul/shared/gemm/store.cuh"
+#include "cubind/ops/matmul/shared/gemm/product.cuh"
 
 namespace cubind::grouped {
 
-/// `produce` gets the loop, and `epilogue` its shared memory and what the loop gives an epilogue.
-template <class Config, class Own, class Produce, class Epilogue>
-__device__ __forceinline__ void run_loop(const gemm::Params& params, Produce produce, Epilogue epilogue) {
+/// Both roles get the loop, and `sum` the shared memory of its epilogue too.
+template <class Config, class Own, class Produce, class Sum>
+__device__ __forceinline__ void run_roles(Produce produce, Sum sum) {
   // A copier holds the number of each of its rows.
-  constexpr int kProducerRegisters = Config::scaled || Config::columns * (Config::pingpong ? 2 : 1) > 256 ? 40 : 56;
+  constexpr int kProducerRegisters = Config::scaled || Config::defers || (Config::pingpong && Config::columns > 128) ? 40 : 56;
   struct Smem {
     gemm::Mainloop<Config> loop;
     Own own;
@@ -24,10 +24,7 @@ __device__ __forceinline__ void run_loop(const gemm::Params& params, Produce pro
     produce(smem.loop);
   } else {
     device::grow_registers<252 - kProducerRegisters / 2>();
-    smem.loop.sum(params, [&](const gemm::Work& work, int row, const typename gemm::Mainloop<Config>::Sums& sums) {
-      epilogue(smem.own, work, row, sums);
-    });
-    device::wait_for_bulk_reads();
+    sum(smem.loop, smem.own);
   }
 }
 
@@ -47,15 +44,16 @@ __global__ void __launch_bounds__(gemm::kBlockThreads, 1)
       if (!Config::gated && step == prefetching_step) Own::prefetch_hidden(tile, work, Config::columns);
     };
   };
-  run_loop<Config, Own>(
-      params, [&](gemm::Mainloop<Config>& loop) { loop.produce(a, b, params, gather_tile); },
-      [&](Own& own, const gemm::Work& work, int row, const typename gemm::Mainloop<Config>::Sums& sums) {
-        if constexpr (Config::gated) {
-          own.template store_gate<Config::scaled>(tile, work, row, sums);
-        } else {
-          own.store_gradient(tile, work, row, sums);
-        }
-      });
+  const auto sum = [&](gemm::Mainloop<Config>& loop, Own& own) {
+    loop.sum(params, [&](const gemm::Work& work, int row, const typename gemm::Mainloop<Config>::Sums& sums) {
+      if constexpr (Config::gated) {
+        own.template store_gate<Config::scaled>(tile, work, row, sums);
+      } else {
+        own.store_gradient(tile, work, row, sums);
+      }
+    });
+  };
+  run_roles<Config, Own>([&](gemm::Mainloop<Config>& loop) { loop.produce(a, b, params, gather_tile); }, sum);
 }
 
 /// A gradient of weights, in 16 bits.
@@ -76,11 +74,8 @@ __global__ void __launch_bounds__(gemm::kBlockThreads, 1)
       }
     };
   };
-  run_loop<Config, Own>(
-      params, [&](gemm::Mainloop<Config>& loop) { loop.produce(a, b, params, gather_tile); },
-      [&](Own& own, const gemm::Work& work, int row, const typename gemm::Mainloop<Config>::Sums& sums) {
-        own.template store<packed::Type{Config::type}, true>(c, work, row, work.column, sums);
-      });
+  run_roles<Config, Own>([&](gemm::Mainloop<Config>& loop) { loop.produce(a, b, params, gather_tile); },
+                         [&](gemm::Mainloop<Config>& loop, Own& own) { gemm::sum_and_store(loop, own, params, c); });
 }
 
 }  // namespace cubind::grouped

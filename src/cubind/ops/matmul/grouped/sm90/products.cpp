@@ -74,8 +74,8 @@ Expr add_gate_product(Steps& steps, const Product& product, const TileJob& job, 
 void add_gathering_outer(Steps& steps, const Product& product, bool gathers_a) {
   gemm::Problem problem = loop_problem(product);
   (gathers_a ? problem.a : problem.b).gathered = true;
-  gemm::Config config = gemm::choose_config(steps.call(), problem, steps.gpu());
-  config.constants.set("type", mxfp8::packed_type(product.c.dtype));
+  gemm::Config config = gemm::choose_config(steps.call(), problem, steps.gpu(), {.can_defer = product.c.dtype != DType::kFloat32});
+  config.constants.set("type", mxfp8::packed_type(product.c.dtype)).set("aligned", true);
   add_fused(steps, "gathering_outer", problem, config, gemm::result_fields(product.c, product.groups, product.n, product.k));
 }
 

@@ -13,7 +13,8 @@ bool has_column_scales(const Problem& problem) { return problem.b.scales && !pro
 
 /// How many tiles of a matrix lie one below the other. Each group of rows ends in a tile that is half full, on average.
 Expr tiles_down(const Problem& problem) {
-  return ceil_div(problem.a.lines, kTileRows) + (problem.grouping == Grouping::kRows ? problem.entries / 2 : 0);
+  const Expr whole = ceil_div(problem.a.lines, kTileRows);
+  return problem.grouping == Grouping::kRows ? min(whole + problem.entries / 2, problem.a.lines) : whole;
 }
 
 /// Wide tiles load less for each product, and narrow ones leave fewer SMs idle in the last wave.
