@@ -1,6 +1,7 @@
 // The layer's products that gather an operand, or end in the gate or its gradient.
 #pragma once
 
+#include "cubind/ops/matmul/grouped/sm90/deferred.cuh"
 #include "cubind/ops/matmul/grouped/sm90/epilogues.cuh"
 #include "cubind/ops/matmul/grouped/sm90/gather.cuh"
 #include "cubind/ops/matmul/shared/gemm/product.cuh"
@@ -41,10 +42,15 @@ __global__ void __launch_bounds__(gemm::kBlockThreads, 1)
     const int prefetching_step = max(device::ceil_div(work.terms, Stage::kTerms) - kStepsAhead, 0);
     return [&, prefetching_step, lines = LineGather(gather, work)](Stage& stage, int step) {
       lines.copy(stage.a, step);
-      if (!Config::gated && step == prefetching_step) Own::prefetch_hidden(tile, work, Config::columns);
+      if (!Config::gated && !Config::defers && step == prefetching_step) Own::prefetch_hidden(tile, work, Config::columns);
     };
   };
   const auto sum = [&](gemm::Mainloop<Config>& loop, Own& own) {
+    if constexpr (Config::defers) {
+      DeferredGate<Config> gate(reinterpret_cast<typename DeferredGate<Config>::Smem&>(own), tile);
+      loop.sum(params, [&](const gemm::Work& work, int row, const typename gemm::Mainloop<Config>::Sums& sums) { gate.hold(work, row, sums); }, [&] { gate.step(); });
+      gate.finish();
+    } else
     loop.sum(params, [&](const gemm::Work& work, int row, const typename gemm::Mainloop<Config>::Sums& sums) {
       if constexpr (Config::gated) {
         own.template store_gate<Config::scaled>(tile, work, row, sums);

@@ -56,8 +56,8 @@ Expr add_gate_product(Steps& steps, const Product& product, const TileJob& job, 
   problem.gated = job.source == Source::kGate;
   problem.a.gathered = gathers;
   if (gathers && product.a_scales) problem.a_rows = steps.tokens();
-  gemm::Needs needs{.smem_bytes = kEpilogueBytes, .stages_results = false};
-  if (problem.gated) needs.columns = {256, 128};
+  gemm::Needs needs{.smem_bytes = kEpilogueBytes, .stages_results = false, .can_defer = true};
+  needs.columns = {256, 128};
   // TEMPORARY
   Call call = steps.call();
   for (const auto& [name, value] : steps.call().config) {
@@ -66,7 +66,7 @@ Expr add_gate_product(Steps& steps, const Product& product, const TileJob& job, 
   }
   gemm::Config config = gemm::choose_config(call, problem, steps.gpu(), needs);
   config.constants.set("type", mxfp8::packed_type(steps.dtype())).set("activation", job.activation);
-  const Expr across = ceil_div(job.width, config.columns);
+  const Expr across = ceil_div(job.width, config.defers ? kSide : config.columns);
   add_fused(steps, "gate_product", problem, config, steps.tile_fields(job, across));
   return across;
 }

@@ -85,7 +85,7 @@ Config choose_config(const Call& call, const Problem& problem, const DeviceInfo&
   }
   int pieces = config.columns / 64;
   while (pieces > 1 && bytes(config.stages, pieces) > kHopperSmemBytes) --pieces;
-  config.pieces = config.defers ? 1 : needs.stages_results ? knob("pieces", pieces) : 0;
+  config.pieces = !needs.stages_results ? 0 : config.defers ? 1 : knob("pieces", pieces);
   config.smem_bytes = bytes(config.stages, config.pieces);
   config.constants = constants_of(call, problem, config);
   return config;

@@ -1,0 +1,161 @@
+// The gate and its gradient in 16 bits, computed a vector at a time beside the steps of the next tile.
+#pragma once
+
+#include "cubind/ops/matmul/grouped/rows/gate_vectors.cuh"
+#include "cubind/ops/matmul/shared/gemm/mainloop.cuh"
+
+namespace cubind::grouped {
+
+/// A warp holds its 16 rows of the sums in rounds of two panels: the first in shared memory, and a second in registers.
+/// A round has 64 columns of both u and w, or 128 of D.
+template <class Config>
+class DeferredGate {
+ public:
+  using Panels = device::Tile<device::Bf16, device::kFragmentRows, 2 * device::kPanelColumns>;
+  struct Smem {
+    Panels of_warpgroup[2];
+  };
+
+  __device__ __forceinline__ DeferredGate(Smem& smem, const TileParams& params)
+      : panels_(smem.of_warpgroup[threadIdx.x / device::kWarpgroupThreads % 2]), params_(params) {}
+
+  __device__ __forceinline__ void hold(const gemm::Work& work, int first_row, const float (&sums)[Config::columns / 2]) {
+    finish();
+    row_ = first_row + threadIdx.x / 32 % 4 * 16;
+    rows_ = work.row_end - row_;
+    column_ = work.column;
+    const int own = device::lane_index() % 16;
+    pair_ = device::load_if(own < rows_, params_.pairs + row_ + own, 0);
+    pack_round(sums, 0);
+    stage_round();
+    if (kRounds > 1) pack_round(sums, 1);
+    done_ = kGated ? 0 : -kLookups;
+  }
+
+  __device__ __forceinline__ void step() {
+    if (done_ == kRounds * kVectors) return;
+    if (kRounds > 1 && done_ == kVectors) stage_round();
+    if constexpr (kGated) {
+      store_gate(Place(done_));
+    } else {
+      if (done_ == -kLookups) look_up();
+      if (done_ >= 0) store_gradient(Place(done_));
+      if (done_ >= -1) load_hidden(Place(done_ + 1));
+    }
+    ++done_;
+  }
+
+  __device__ __forceinline__ void finish() {
+#pragma unroll 1
+    while (done_ < kRounds * kVectors) step();
+  }
+
+ private:
+  static constexpr bool kGated = Config::gated;
+  static constexpr packed::Type kType{Config::type};
+  static constexpr Activation kActivation{Config::activation};
+  static constexpr int kRounds = Config::columns / 128;
+  static constexpr int kLanes = kGated ? 8 : 16;  ///< Those that share a row.
+  static constexpr int kVectors = kLanes / 2;     ///< Of a thread in a round.
+  /// The gradient's first steps bring H to L2, and then to registers.
+  static constexpr int kLookups = 3;
+  static_assert(Config::columns % 128 == 0);
+
+  /// Of one of the thread's vectors, among the warp's rows and the tile's columns.
+  struct Place {
+    int row;
+    int column;
+
+    __device__ __forceinline__ explicit Place(unsigned vector)
+        : row(vector % kVectors * (32 / kLanes) + device::lane_index() / kLanes),
+          column((vector / kVectors * kLanes + threadIdx.x % kLanes) * 8) {}
+  };
+
+  __device__ __forceinline__ void pack_round(const float (&sums)[Config::columns / 2], int round) {
+#pragma unroll
+    for (int i = 0; i < 32; ++i) {
+      const int at = kGated ? i / 16 * Config::columns / 4 + round * 32 + i % 16 * 2 : round * 64 + 2 * i;
+      words_[i] = packed::pack<kType>(sums + at);
+    }
+  }
+
+  __device__ __forceinline__ void stage_round() {
+    __syncwarp();
+    device::store_fragment(panels_, 0, 0, words_);
+    __syncwarp();
+  }
+
+  __device__ __forceinline__ Vector staged(int panel, Place place) const {
+    const auto* row = reinterpret_cast<const Vector*>(panels_.at(panel, threadIdx.x / 32 % 4 * 16 + place.row));
+    return row[(threadIdx.x ^ place.row) % 8];
+  }
+
+  __device__ __forceinline__ bool exists(Place place) const {
+    return place.row < rows_ && column_ + place.column < params_.width;
+  }
+
+  /// Of a vector in a matrix whose rows have `halves` times h elements.
+  __device__ __forceinline__ long long offset(int row, int halves, Place place) const {
+    return static_cast<long long>(row) * (halves * params_.width) + (column_ + place.column);
+  }
+
+  __device__ __forceinline__ int pair_of(Place place) const { return __shfl_sync(device::kWholeWarp, pair_, place.row); }
+
+  __device__ __forceinline__ static void store(unsigned short* to, const Vector& vector) {
+    *reinterpret_cast<Vector*>(to) = vector;
+  }
+
+  __device__ __forceinline__ void store_gate(Place place) const {
+    const Vector u = staged(0, place);
+    const Vector w = staged(1, place);
+    const int pair = pair_of(place);
+    if (!exists(place)) return;
+    store(params_.result.wide + offset(row_ + place.row, 1, place), gate_vector<kType>(kActivation, u, w));
+    if (params_.kept == nullptr) return;
+    unsigned short* kept = params_.kept + offset(pair, 2, place);
+    vector_io::store<vector_io::StoreHint::kEvictFirst>(kept, u);
+    vector_io::store<vector_io::StoreHint::kEvictFirst>(kept + params_.width, w);
+  }
+
+  __device__ __forceinline__ void look_up() {
+    weight_ = float_at(params_.weights, pair_);
+    if (device::lane_index() % 16 >= rows_) return;
+    const unsigned short* half = params_.x + (2LL * pair_ + device::lane_index() / 16) * params_.width;
+    vector_io::prefetch(half + column_, 2 * min(Config::columns, params_.width - column_));
+  }
+
+  __device__ __forceinline__ void load_hidden(Place place) {
+    const unsigned short* from = params_.x + offset(pair_of(place), 2, place);
+    const int count = place.column < Config::columns && exists(place) ? 8 : 0;
+    u_ = load_vector(from, count, true);
+    w_ = load_vector(from + params_.width, count, true);
+  }
+
+  __device__ __forceinline__ void store_gradient(Place place) const {
+    const float weight = __shfl_sync(device::kWholeWarp, weight_, place.row);
+    const GradientVectors parts = gradient_vectors<kType>(kActivation, u_, w_, staged(threadIdx.x / 8 % 2, place), weight);
+    const float dp = device::sum_of_lanes<kLanes>(exists(place) ? parts.dp : 0.0F);
+    if (!exists(place)) return;
+    const int row = row_ + place.row;
+    unsigned short* to = params_.result.wide + offset(row, 2, place);
+    store(to, parts.du);
+    store(to + params_.width, parts.dw);
+    if (params_.weighted.wide != nullptr) store(params_.weighted.wide + offset(row, 1, place), parts.weighted);
+    const long long part = static_cast<long long>(row) * params_.tiles_across.value + (column_ + place.column) / kSide;
+    if (threadIdx.x % kLanes == 0) params_.dp_parts[part] = dp;
+  }
+
+  Panels& panels_;
+  const TileParams& params_;
+  int done_ = kRounds * kVectors;
+  int row_;
+  int rows_;
+  int column_;
+  int pair_;  ///< Each lane looks up one of the warp's rows.
+  float weight_;
+  Vector u_;
+  Vector w_;
+  unsigned words_[32];
+};
+
+}  // namespace cubind::grouped
