@@ -51,7 +51,7 @@ def mxfp8_products(backend):
         x, w = (normal((lines, k) if direction == "rowwise" else (k, lines)) for lines in (m, n))
         a, b = cb.mxfp8.quantize(x, direction), cb.mxfp8.quantize(w, direction, scale_layout="swizzled")
         run(cb.mxfp8.matmul.plan(a, b, backend=backend), a.data, a.scales, b.data, b.scales)
-    config = {"cluster": 2, "splits": 1, "stages": 2, "warpgroups": 3} if backend == "tuned" else None
+    config = {"splits": 2, "stages": 2, "warpgroups": 3} if backend == "tuned" else None
     a, b = (cb.mxfp8.quantize(normal((lines, 7456))) for lines in (3, 201))
     run(cb.mxfp8.matmul.plan(a, b, backend=backend, config=config), a.data, a.scales, b.data, b.scales)
     x, w, table = (normal(shape, ml_dtypes.bfloat16) for shape in ((150, 136), (192, 136), (150, 64)))

@@ -1,6 +1,7 @@
-"""MXFP8 products and the MLA projection, against cuBLAS on bf16. A shape is m x n x k."""
+"""MXFP8 products, steps of decoding and the MLA projection, against cuBLAS on bf16. A shape is m x n x k."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,20 +19,39 @@ Shape = tuple[int, int, int]
 DIRECTIONS = {"matmul": ("rowwise", "rowwise"), "dx": ("rowwise", "colwise"), "dw": ("colwise", "colwise")}
 """Of a and b, in the three products of a linear layer."""
 
+AWKWARD_DATA: dict[str, Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]] = {
+    "softmax": lambda a, b: (jax.nn.softmax(20 * a), b),
+    "tiny-block": lambda a, b: (a, b.at[:, :32].set(2e-38)),
+    "nan": lambda a, b: (a, b * jnp.nan),
+    "huge": lambda a, b: (a * 1e-36, b * 1e36),
+}
+"""Operands that bf16 cannot hold once they are MXFP8, or that are not finite."""
+
 
 def cases(options: Options) -> Iterator[Case]:
     if options.tiny:
         large, skinny, projection = [(128, 256, 128)], [(16, 256, 128)], (64, 384, 128)
+        decoding, beside_round, awkward = skinny, [(16, 256, 136)], skinny
     else:
         large = [(8192, 8192, 8192), (4096, 24576, 1536)]
         skinny = [(m, 24576, 7168) for m in (64, 16, 1)]
         projection = (4096, 24576, 1536)
+        decoding = [(m, n, 4096) for n in (4096, 14336) for m in (1, 16, 128)]
+        beside_round = [(16, 8192, 4096), (16, 8192, 4104), (512, 14336, 4096), (513, 14336, 4096)]
+        awkward = [(16, 4096, 4096), (4096, 4096, 4096)]
     for shape in large + skinny:
         yield _product("matmul", shape, options)
+    for shape in beside_round:
+        yield _case("matmul", shape, [*_on_data(shape, None, options), _cublas(shape)])
+    for shape, data in itertools.product(awkward, AWKWARD_DATA):
+        usual = Contestant("normal data", functools.partial(_matmul, shape, None, None), _flops(shape), baseline=True)
+        yield _case(f"matmul-{data}", shape, [*_on_data(shape, data, options), usual])
+    for shape, format in itertools.product(decoding, ("fp8", "mxfp8")):
+        yield _decoding(format, shape, options)
     for name in ("dx", "dw"):
         yield _product(name, large[0], options)
     yield _layer(large[0], options)
-    for weights in ("bf16", "mxfp8"):
+    for weights in ("bf16", "mxfp8", "mxfp8-both"):
         yield _projection(weights, projection, options)
 
 
@@ -60,7 +80,7 @@ def scaled_matmul(a: cb.mxfp8.Mxfp8, b: cb.mxfp8.Mxfp8) -> jax.Array:
 def _inputs(shape: Shape) -> list[tuple[jax.Array, jax.Array]]:
     m, n, k = shape
     # A skinny product is short, and a program must last longer than its dispatch.
-    count = sets_to_rotate((m + n) * k, 1 << 30 if m <= 64 else 1 << 27)
+    count = sets_to_rotate((m + n) * k, 1 << 30 if m <= 128 else 1 << 27)
     return [(random_array(2 * at, (m, k)), random_array(2 * at + 1, (n, k))) for at in range(max(count, 2))]
 
 
@@ -97,6 +117,30 @@ def _product(name: str, shape: Shape, options: Options) -> Case:
     return _case(name, shape, [*ours(options, in_cubind, flops), _cublas(shape), *peers])
 
 
+def _matmul(shape: Shape, data: str | None, config: Config | None) -> Replay:
+    pairs = [AWKWARD_DATA[data](*pair) if data else pair for pair in _inputs(shape)]
+    sets = [[cb.mxfp8.quantize(x) for x in pair] for pair in pairs]
+    return jax_replay(functools.partial(cb.mxfp8.matmul, config=config), sets)
+
+
+def _on_data(shape: Shape, data: str | None, options: Options) -> list[Contestant]:
+    return ours(options, functools.partial(_matmul, shape, data), _flops(shape))
+
+
+def _decoding(format: str, shape: Shape, options: Options) -> Case:
+    """`linear` on weights that are quantized already, and too many for L2."""
+    linear: Callable[..., Any] = cb.fp8.linear if format == "fp8" else cb.mxfp8.linear
+
+    def in_cubind(config: Config | None) -> Replay:
+        sets = [
+            (x, cb.fp8.quantize(w, block_2d=True) if format == "fp8" else cb.mxfp8.quantize(w))
+            for x, w in _inputs(shape)
+        ]
+        return jax_replay(functools.partial(linear, config=config), sets)
+
+    return _case(f"decode-{format}", shape, [*ours(options, in_cubind, _flops(shape)), _cublas(shape)])
+
+
 def _layer(shape: Shape, options: Options) -> Case:
     """Forward and backward, with all the casts."""
 
@@ -119,7 +163,12 @@ def _projection(weights: str, shape: Shape, options: Options) -> Case:
     def in_cubind(config: Config | None) -> Replay:
         angles = random_array(100, (shape[0], 64))
         sets = [
-            (x, cb.mxfp8.quantize(w) if weights == "mxfp8" else w, jnp.cos(angles), jnp.sin(angles))
+            (
+                cb.mxfp8.quantize(x) if weights == "mxfp8-both" else x,
+                w if weights == "bf16" else cb.mxfp8.quantize(w),
+                jnp.cos(angles),
+                jnp.sin(angles),
+            )
             for x, w in _inputs(shape)
         ]
         return jax_replay(functools.partial(cb.mxfp8.mla_q_projection, config=config), sets)
