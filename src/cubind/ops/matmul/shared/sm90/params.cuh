@@ -68,6 +68,7 @@ struct SkinnyParams {
   Operands operands;
   void* c;
   unsigned splits;
+  int boxes;
   int prefetch_steps;  ///< Of each block's weights, which go to L2 while the previous kernel ends.
 };
 

@@ -58,9 +58,16 @@ class SkinnyPipeline {
     if constexpr (kLoadsA) prefetch_map(a);
     if constexpr (!Config::copies_b) prefetch_map(b);
     Math::prefetch(operands, tile);
-    if (tile.first_row == 0) prefetch_weights<kLines>(operands, tile, 0, params.prefetch_steps);
     const int a_matrix = operands.a.tile_batch.matrix(tile.entry);
     const int b_matrix = operands.b.tile_batch.matrix(tile.entry);
+    if (tile.first_row == 0 && (Config::copies_b || !params.boxes)) {
+      prefetch_weights<kLines>(operands, tile, 0, params.prefetch_steps);
+    } else if (tile.first_row == 0 && elect_one()) {
+#pragma unroll 1
+      for (int step = 0; step < min(tile.steps, params.prefetch_steps); ++step) {
+        prefetch_box(b, tile.term(step), tile.first_line, b_matrix);
+      }
+    }
     wait_for_previous_kernel();
     Position at;
 #pragma unroll 1

@@ -62,7 +62,7 @@ std::vector<Knob> with_skinny_knobs(std::vector<Knob> others) {
                                {"splits", {1, 2, 3, 4, 6, 8, 12, 16}},
                                {"prefetch_mb", {0, 4, 8, 16, 24}},
                                {"helpers", {3, 4, 5, 7, 8}},
-                               {"casts_first", {0, 1}}});
+                               {"boxes", {0, 1}}, {"casts_first", {0, 1}}});
   return others;
 }
 
@@ -82,6 +82,7 @@ SkinnyConfig skinny_config(const Call& call, const Product& p, const DeviceInfo&
   if (!is_mx(p) && p.a.is_wide() && knob(call, "casts_first", (p.m <= kMostCastRows).surely() ? 0 : 1) == 0) {
     config.a_source = RowSource::kCast;
   }
+  config.boxes = knob(call, "boxes", 1);
   choose_tiles(call, p, gpu, config);
   const int lines = 64 * config.warpgroups;
   const int stage_bytes =

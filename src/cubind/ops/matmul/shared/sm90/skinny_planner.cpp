@@ -26,7 +26,7 @@ void launch_skinny(Product p, const SkinnyConfig& config, const SkinnyKernel& ke
   const int lines = 64 * config.warpgroups;
   const Expr strips = p.batch * ceil_div(p.n, lines) * config.splits;
   Fields<SkinnyParams> to;
-  to.set(to->operands, planner.operands(a, b)).set(to->c, plan.buffer("c")).set(to->splits, config.splits);
+  to.set(to->operands, planner.operands(a, b)).set(to->c, plan.buffer("c")).set(to->splits, config.splits).set(to->boxes, config.boxes);
   to.set(to->prefetch_steps, config.prefetch_bytes / (max(strips, 1) * lines * kSkinnyDepth));
   // Registers move between whole warpgroups.
   const int threads = 128 * config.warpgroups + (config.warpgroups > 2 ? 128 : 32 * (1 + config.helpers));

@@ -11,6 +11,7 @@ struct SkinnyConfig {
   int splits = 0;
   int stages = 0;
   int helpers = 0;
+  int boxes = 0;
   RowSource a_source = RowSource::kTma;
   bool copies_b = false;
   int64_t prefetch_bytes = 0;
