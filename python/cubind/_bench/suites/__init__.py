@@ -10,6 +10,7 @@ from cubind._bench.case import Case, Options
 NAMES = (
     "mxfp8",
     "matmul",
+    "experts",
     "fused",
     "attention",
     "everyday",
@@ -18,6 +19,8 @@ NAMES = (
     "scaling",
     "decode",
     "serving",
+    "gather",
+    "indexer",
     "vmap",
     "models",
     "launch",
@@ -28,7 +31,19 @@ NAMES = (
 )
 """In the order they run. Those that time the host come last, when the compilers are done."""
 NEED_NO_GPU = ("compile", "cpu", "emulator")
-TAKE_CONFIG = ("mxfp8", "matmul", "fused", "attention", "everyday", "workloads", "scaling", "decode", "serving")
+TAKE_CONFIG = (
+    "mxfp8",
+    "matmul",
+    "experts",
+    "fused",
+    "attention",
+    "everyday",
+    "workloads",
+    "scaling",
+    "decode",
+    "serving",
+    "gather",
+)
 
 
 def cases_of(name: str, options: Options) -> Iterable[Case]:

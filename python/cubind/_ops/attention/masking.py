@@ -112,7 +112,7 @@ def parts_of(
 
 
 def attend_in_parts(
-    xp: Any, attend: Callable[..., Any], parts: list[Part], sinks: Array | None, return_lse: bool, heads_first: bool
+    attend: Callable[..., Any], parts: list[Part], sinks: Array | None, return_lse: bool, heads_first: bool
 ) -> Any:
     """`attend(part, sinks, needs_lse)` gives out, and then lse if it is needed. The sinks count in one part only."""
     outputs = attend(parts[0], sinks, len(parts) > 1 or return_lse)

@@ -93,4 +93,4 @@ def paged_attention(
         operands = arrays | {"sinks": to_sinks(sinks), **masking.mask_operands(part.mask)} | more
         return _OP(operands, attributes | {"v_dim": v_dim}, backend, config)
 
-    return masking.attend_in_parts(adapter.xp, attend, parts, sinks, return_lse, heads_first=False)
+    return masking.attend_in_parts(attend, parts, sinks, return_lse, heads_first=False)

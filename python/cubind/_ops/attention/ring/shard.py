@@ -45,7 +45,7 @@ def attend(q: Array, k: Array, v: Array, mask: BlockMask | None, axis_name: Hash
         result = _attend(q, k, v, part.mask, axis_name, heads_first, options | own)
         return result if needs_lse else (result,)
 
-    return attend_in_parts(jnp, attend_part, parts, options["sinks"], options["return_lse"], heads_first)
+    return attend_in_parts(attend_part, parts, options["sinks"], options["return_lse"], heads_first)
 
 
 def _segment_ids(adapter: Adapter, q: Array, axis_name: Hashable, q_ids: Array, kv_ids: Array) -> tuple[Array, Array]:
