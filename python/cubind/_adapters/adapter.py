@@ -64,6 +64,16 @@ class Adapter:
         """The array, gathered along any dimension whose sharding would keep all but the last from becoming one."""
         return array
 
+    def on_shards(
+        self, op: str, layer: Callable[..., Array], operands: Sequence[Any], units: tuple[int, int | None]
+    ) -> Array:
+        """`layer(*operands)`, a product of x [..., k] and w [n, k], on each device's shards if their types show any.
+
+        w may be a container of such arrays. A shard holds a multiple of `units` along n and k; None keeps k whole.
+        Any further operand is whole.
+        """
+        return layer(*operands)
+
     def constant_beside(self, array: Array, model: Array) -> Array:
         """A NumPy array that nothing will write to, ready for calls on the device of `model`. Any other is kept."""
         return array

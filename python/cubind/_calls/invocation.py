@@ -27,6 +27,8 @@ class Invocation(abc.ABC):
     """Equal invocations give equal Plans, so frameworks may cache on them."""
 
     name: str
+    operand_names: tuple[str, ...] = ()
+    """Those of a library op's inputs."""
     reference: Callable[..., Sequence[Array]] | None = None
     """Computes the outputs with the framework's own operations."""
     original: Callable[[Sequence[Array]], list[Array]] | None = None
@@ -92,6 +94,10 @@ class Invocation(abc.ABC):
     @abc.abstractmethod
     def splits(self, inputs: Sequence[Spec]) -> list[_core.Split]:
         """The dimensions along which shards do not depend on each other."""
+
+    def factors(self, inputs: Sequence[Spec]) -> list[_core.Split] | None:
+        """All the dimensions that can be cut once the shards are known, sums included. None leaves it to `splits`."""
+        return None
 
     @abc.abstractmethod
     def why_no_gradient(self) -> str:

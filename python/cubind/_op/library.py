@@ -131,7 +131,7 @@ def _run(adapter: Adapter, call: Invocation, operands: Sequence[Array]) -> list[
 @dataclasses.dataclass(eq=False, repr=False)
 class _LibraryInvocation(Invocation):
     op: LibraryOp
-    operand_names: tuple[str, ...]
+    operand_names: tuple[str, ...] = dataclasses.field()
     attributes: dict[str, Any]
     backend: str
     config: Config = dataclasses.field()
@@ -182,6 +182,9 @@ class _LibraryInvocation(Invocation):
 
     def splits(self, inputs: Sequence[Spec]) -> list[_core.Split]:
         return self.cpu_call(inputs).splits()
+
+    def factors(self, inputs: Sequence[Spec]) -> list[_core.Split] | None:
+        return self.cpu_call(inputs).factors()
 
     def why_no_gradient(self) -> str:
         return f"{self.name}: {self.op.why_no_gradient}"

@@ -139,7 +139,21 @@ std::vector<Operand> infer_outputs(const Call& call) {
   return validate(call, guards);
 }
 
+std::optional<std::vector<Split>> factors_of(const Call& call) {
+  const Op& op = find_op(call.op);
+  if (!op.factors) return std::nullopt;
+  const Sizes sizes = sizes_of(call);
+  const std::vector<Independent> declared = op.factors(call);
+  if (declared.empty()) return std::nullopt;
+  return derive_splits(call, operands_of(call), sizes, declared, true);
+}
+
 std::vector<Split> splits_of(const Call& call) {
+  if (call.flag("shards_sum") && call.mapped_rank == 0) {
+    std::vector<Split> sums = factors_of(call).value_or(std::vector<Split>());
+    std::erase_if(sums, [](const Split& split) { return split.axes.back() != kShared; });
+    return sums;
+  }
   const OperandRules operands = checked_rules(call);
   Guards guards(call.op);
   const Sizes sizes = sizes_of(call, operands, guards);

@@ -14,6 +14,8 @@ std::vector<Operand> infer_outputs(const Call& call);
 
 /// The dimensions along which the call can be sharded.
 std::vector<Split> splits_of(const Call& call);
+/// The leading dimensions and those of Op::factors. Nothing if it declares none for this call.
+std::optional<std::vector<Split>> factors_of(const Call& call);
 
 /// The card to plan for: that of CUBIND_ARCH, or else the current device.
 DeviceInfo planning_target(const PlanSettings& settings);

@@ -29,6 +29,10 @@ struct Choice {
 using WarningSink = std::function<void(const std::string&)>;
 void warn_on_stderr(const std::string& message);
 
+/// Warns or throws, as the policy says, that the call takes a worse way for these reasons.
+void report_fallback(const std::string& op, const std::vector<Operand>& inputs, const std::string& taken,
+                     const std::vector<std::string>& reasons, FallbackPolicy policy, const WarningSink& warn);
+
 /// Takes the first candidate that does not decline. Throws Unsupported, with every reason, if all do.
 Choice choose(const std::string& op, const std::vector<Operand>& inputs, const std::vector<Candidate>& candidates,
               FallbackPolicy policy, const WarningSink& warn = warn_on_stderr);

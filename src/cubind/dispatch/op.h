@@ -55,6 +55,9 @@ struct Op {
   bool broadcasts = false;
   /// Optional. The named axes along which sharding needs no communication, as it never does along leading ones.
   std::function<std::vector<Independent>(const Call&, const Sizes&)> independent;
+  /// Optional. Every named axis that can be cut, for a framework that tells the op its shards. An output that lacks one
+  /// is summed over it. With the flag shards_sum, such an axis takes the place of `independent`.
+  std::function<std::vector<Independent>(const Call&)> factors;
   /// The op that gives its gradients, if there is one. dispatch/gradient.h says how the two connect.
   std::string backward;
 

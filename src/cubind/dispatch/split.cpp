@@ -23,13 +23,13 @@ NamedShape named_shape(const Call& call, const Sizes& sizes, const OperandRule& 
 }
 
 std::optional<Split> split_along(const std::vector<std::string>& axes, const Expr& parts,
-                                 const std::vector<NamedShape>& operands) {
+                                 const std::vector<NamedShape>& operands, bool may_sum) {
   if ((parts <= 1).surely()) return std::nullopt;
   Split split{.parts = parts};
   for (const NamedShape& operand : operands) {
     const auto axis = std::ranges::find_first_of(operand.axes, axes) - operand.axes.begin();
     if (axis == std::ssize(operand.axes) || operand.shape[axis].known() == 1) {
-      if (!operand.is_input) return std::nullopt;
+      if (!operand.is_input && !may_sum) return std::nullopt;
       split.axes.push_back(kShared);
     } else if (const Expr& size = operand.shape[axis]; size.same_as(parts) || (size % parts == 0).surely()) {
       split.axes.push_back(static_cast<int>(axis));
@@ -43,7 +43,7 @@ std::optional<Split> split_along(const std::vector<std::string>& axes, const Exp
 }  // namespace
 
 std::vector<Split> derive_splits(const Call& call, const OperandRules& operands, const Sizes& sizes,
-                                 const std::vector<Independent>& declared) {
+                                 const std::vector<Independent>& declared, bool may_sum) {
   std::vector<NamedShape> shapes;
   shapes.reserve(call.inputs.size() + operands.outputs.size());
   for (const auto& [name, spec] : call.inputs) {
@@ -55,7 +55,7 @@ std::vector<Split> derive_splits(const Call& call, const OperandRules& operands,
   }
   std::vector<Split> splits;
   const auto add = [&](const std::vector<std::string>& axes, const Expr& parts) {
-    if (auto split = split_along(axes, parts, shapes)) splits.push_back(std::move(*split));
+    if (auto split = split_along(axes, parts, shapes, may_sum)) splits.push_back(std::move(*split));
   };
   for (size_t axis = 0; axis < sizes.leading().size(); ++axis) add({leading_name(axis)}, sizes.leading()[axis]);
   for (const auto& [axes, unit] : declared) {

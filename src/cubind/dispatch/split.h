@@ -22,8 +22,8 @@ struct Independent {
 };
 
 /// One for each leading dimension, and then those of `declared`. One is dropped, which costs communication but changes
-/// no result, unless it divides every output and each input that it cuts.
+/// no result, unless it divides every output and each input that it cuts. With `may_sum`, outputs may lack it.
 std::vector<Split> derive_splits(const Call& call, const OperandRules& operands, const Sizes& sizes,
-                                 const std::vector<Independent>& declared);
+                                 const std::vector<Independent>& declared, bool may_sum = false);
 
 }  // namespace cubind

@@ -32,4 +32,18 @@ CUBIND_HOST_DEVICE Scale scale_of(float largest, Scaling scaling) {
   return {mxfp8::scale_value(code), is_shown ? 0.0F : mxfp8::inverse_scale(code)};
 }
 
+/// The MXFP8 code of a scale, or 255, which is NaN, if it has none.
+CUBIND_HOST_DEVICE int code_of_scale(float value) {
+  const int code = mxfp8::bits_of(value) >> 23 & 0xFF;
+  return mxfp8::bits_of(mxfp8::scale_value(code)) == mxfp8::bits_of(value) ? code : 255;
+}
+
+/// The larger of two MXFP8 codes, for a block that holds both. NaN goes into the elements instead.
+CUBIND_HOST_DEVICE int joint_code(int largest, int code) { return code == 255 ? largest : mxfp8::larger(largest, code); }
+
+/// What the elements of an MXFP8 block are multiplied by when it joins one whose code is `joint`.
+CUBIND_HOST_DEVICE float shift_factor(int code, int joint) {
+  return mxfp8::scale_value(code == 255 ? 255 : mxfp8::larger(127 + code - joint, 1));
+}
+
 }  // namespace cubind::fp8

@@ -14,7 +14,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import find_top_trace
 
 from cubind._adapters.adapter import Adapter
-from cubind._adapters.jax import faults, gradient, mesh_types, primitive, shapes, watching
+from cubind._adapters.jax import explicit_axes, faults, gradient, mesh_types, primitive, shapes, watching
 from cubind._base.containers import Container
 from cubind._base.spec import Array
 
@@ -31,6 +31,7 @@ class JaxAdapter(Adapter):
     with_gradient = staticmethod(gradient.with_gradient)
     shard_count = staticmethod(mesh_types.shard_count)
     ready_to_flatten = staticmethod(mesh_types.ready_to_flatten)
+    on_shards = staticmethod(explicit_axes.on_shards)
     calls_of = staticmethod(watching.calls_of)
     reporting_to = staticmethod(watching.reporting_to)
     afresh = staticmethod(watching.afresh)

@@ -36,10 +36,10 @@ def place_outputs(op: Invocation, inputs: Sequence[Any], outputs: Sequence[Any])
         return list(outputs)
     specs: list[list[Any]] = [[None] * aval.ndim for aval in outputs]
     taken: set[Any] = set()
-    for split in op.splits(specs_of(inputs)) if any(map(_is_sharded, inputs)) else []:
+    for split in op.splits(specs_of(inputs)) if any(map(is_sharded, inputs)) else []:
         axes = split.axes
         entries = [aval.sharding.spec[axis] for aval, axis in zip(inputs, axes, strict=False) if axis is not None]
-        names = next((names for names in map(_names, entries) if names and taken.isdisjoint(names)), ())
+        names = next((names for names in map(names_in, entries) if names and taken.isdisjoint(names)), ())
         taken.update(names)
         shards = math.prod(mesh.shape[name] for name in names)
         for spec, aval, axis in zip(specs, outputs, axes[len(inputs) :], strict=True):
@@ -56,7 +56,7 @@ def with_automatic_axes(
     function: Callable[..., list[Array]], inputs: Sequence[Any], outputs: Sequence[Any]
 ) -> Callable[..., list[Array]]:
     """Leaves a function's shardings to XLA. With explicit axes, JAX would refuse some that the op itself takes."""
-    if not any(map(_is_sharded, inputs)):
+    if not any(map(is_sharded, inputs)):
         return function
 
     def automatic(*arrays: Array) -> list[Array]:
@@ -71,7 +71,7 @@ def with_automatic_axes(
 def shard_count(array: Array) -> int:
     """Counts every automatic axis, since types do not show which of them XLA will use."""
     sharding = jax.typeof(array).sharding
-    return math.prod(sharding.mesh.shape[name] for name in (*_names(sharding.spec[0]), *sharding.mesh.auto_axes))
+    return math.prod(sharding.mesh.shape[name] for name in (*names_in(sharding.spec[0]), *sharding.mesh.auto_axes))
 
 
 def ready_to_flatten(array: Array) -> Array:
@@ -80,7 +80,7 @@ def ready_to_flatten(array: Array) -> Array:
     aval = jax.typeof(array)
     inner = [axis for axis, size in enumerate(aval.shape[:-1]) if size != 1][1:]
     spec = PartitionSpec(*(None if axis in inner else entry for axis, entry in enumerate(aval.sharding.spec)))
-    return shard_like(array, aval.update(sharding=aval.sharding.update(spec=spec))) if _is_sharded(aval) else array
+    return shard_like(array, aval.update(sharding=aval.sharding.update(spec=spec))) if is_sharded(aval) else array
 
 
 def shard_like(array: Array, aval: Any) -> Array:
@@ -108,7 +108,7 @@ def _settled(array: Array) -> Array:
     return jax.sharding.reshard(array, sharding.update(spec=spec))
 
 
-def _is_sharded(aval: Any) -> bool:
+def is_sharded(aval: Any) -> bool:
     return any(entry is not None for entry in aval.sharding.spec)
 
 
@@ -116,5 +116,5 @@ def _varying(avals: Any) -> frozenset[Any]:
     return frozenset().union(*(aval.manual_axis_type.varying for aval in avals))
 
 
-def _names(entry: Any) -> tuple[Any, ...]:
+def names_in(entry: Any) -> tuple[Any, ...]:
     return () if entry is None else entry if isinstance(entry, tuple) else (entry,)

@@ -22,6 +22,7 @@ QUANTIZE = LibraryOp("fp8.quantize", WHY_NO_GRADIENT)
 QUANTIZE_GRADIENT = LibraryOp("fp8.quantize_gradient", WHY_NO_GRADIENT)
 QUANTIZE_NORM = LibraryOp("fp8.quantize_norm", WHY_NO_GRADIENT)
 _DEQUANTIZE = LibraryOp("fp8.dequantize", WHY_NO_GRADIENT)
+_TRANSPOSE = LibraryOp("fp8.transpose", WHY_NO_GRADIENT)
 
 
 @frameworks.container(arrays=("data", "scales"), static=("block_2d",))
@@ -71,7 +72,7 @@ def quantize(
     """
     options = {"direction": direction, "block_2d": block_2d, "rounding": rounding}
     outputs = QUANTIZE({"x": x}, {**options, "activation": activation, "gated": gated}, backend, config)
-    return _quantized(outputs, direction, block_2d)
+    return quantized_outputs(outputs, direction, block_2d)
 
 
 @entry
@@ -98,7 +99,7 @@ def quantize_gradient(
     options = {"direction": direction, "block_2d": block_2d, "rounding": rounding}
     form = {"activation": activation, "gated": gated, "return_dbias": return_dbias}
     outputs = QUANTIZE_GRADIENT({"g": g, "x": x}, {**options, **form}, backend, config)
-    quantized = _quantized(outputs, direction, block_2d)
+    quantized = quantized_outputs(outputs, direction, block_2d)
     return (quantized, outputs[-1]) if return_dbias else quantized
 
 
@@ -129,7 +130,7 @@ def quantize_norm(
     options = {"direction": direction, "block_2d": block_2d, "rounding": rounding}
     form = {"kind": kind, "epsilon": epsilon, "return_stats": return_stats}
     outputs = QUANTIZE_NORM({"x": x, "gamma": gamma, "beta": beta}, {**options, **form}, backend, config)
-    quantized = _quantized(outputs, direction, block_2d)
+    quantized = quantized_outputs(outputs, direction, block_2d)
     if not return_stats:
         return quantized
     return quantized, outputs[-1] if spelling(kind, "rms") == "rms" else tuple(outputs[-2:])
@@ -146,14 +147,16 @@ def dequantize(
     return _DEQUANTIZE({"data": q.data, "scales": q.scales}, attributes, backend, config)[0]
 
 
+@entry
 def transposed(w: Fp8, backend: str | None = None) -> Fp8:
     """The transpose of frozen weights, for the gradient of their input. 2D blocks keep their bytes."""
     if w.block_2d:
-        return Fp8(w.data.swapaxes(-1, -2), w.scales.swapaxes(-1, -2), True)
+        data, scales = _TRANSPOSE({"data": w.data, "scales": w.scales}, {}, backend)
+        return Fp8(data, scales, True)
     return quantize(dequantize(w, backend=backend), "transposed", block_2d=True, backend=backend)
 
 
-def _quantized(outputs: Sequence[Array], direction: str, block_2d: bool) -> Any:
+def quantized_outputs(outputs: Sequence[Array], direction: str, block_2d: bool) -> Any:
     """What the first outputs of a cast stand for: one direction, or the pair."""
     first = Fp8(outputs[0], outputs[1], bool(block_2d))
     return (first, Fp8(outputs[2], outputs[3], bool(block_2d))) if spelling(direction, "") == "both" else first

@@ -37,6 +37,16 @@ def matmul(
         backend: "tuned", "portable" or "cpu". A backend that is named never falls back.
         config: knobs of the tuned backend.
     """
+    return _MATMUL(*_operands(a, b, dtype), backend, config)[0]
+
+
+def matmul_over_shards(a: Fp8, b: Fp8, dtype: Any, *, backend: str | None, config: Mapping[str, int] | None) -> Array:
+    """`matmul` whose k is what XLA may have sharded, as the tokens of a weight gradient are."""
+    operands, attributes = _operands(a, b, dtype)
+    return _MATMUL(operands, attributes | {"shards_sum": True}, backend, config)[0]
+
+
+def _operands(a: Fp8, b: Fp8, dtype: Any) -> tuple[dict[str, Array], dict[str, Any]]:
     operands: dict[str, Array] = {}
     attributes: dict[str, Any] = {"dtype": dtype_name(to_dtype(dtype, f"{_MATMUL.name}: dtype: "))}
     for name, q in (("a", a), ("b", b)):
@@ -44,4 +54,4 @@ def matmul(
             raise InvalidArgument(f"{_MATMUL.name}: {name} is a {type(q).__name__}; pass one Fp8, from quantize")
         operands |= {f"{name}_data": q.data, f"{name}_scales": q.scales}
         attributes[f"{name}_block_2d"] = q.block_2d
-    return _MATMUL(operands, attributes, backend, config)[0]
+    return operands, attributes

@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import functools
-import math
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from cubind._adapters import frameworks
-from cubind._base.errors import InvalidArgument, Unsupported
-from cubind._base.spec import Array, Dim, Spec, dtype_name, to_dtype
+from cubind._base.errors import InvalidArgument
+from cubind._base.spec import Array, to_dtype
 from cubind._op.entry import entry
 from cubind._op.library import spelling
-from cubind._ops.mxfp8 import casts
-from cubind._ops.mxfp8.casts import Mxfp8
-from cubind._ops.mxfp8.products import matmul
+from cubind._ops.linear import Layer
+from cubind._ops.mxfp8 import products
+from cubind._ops.mxfp8.casts import Mxfp8, dequantize, quantize
 
 _BLOCK = 32
-_WIDE_TYPES = ("float32", "bfloat16", "float16")
+_PADDED_SIDE = 128
 
 
 @entry
@@ -30,91 +26,34 @@ def linear(x: Array, w: Array | Mxfp8, *, backend: str | None = None, config: Ma
 
     Args:
         x: [..., k]; bfloat16, float16 or float32.
-        w: [n, k], in any of those types. For inference it may be any rowwise Mxfp8; x is still quantized.
+        w: [n, k], in any of those types, or any rowwise Mxfp8. That is frozen, and still gives x a gradient.
         backend: "tuned", "portable" or "cpu". A backend that is named never falls back.
         config: knobs of the tuned matmul.
     """
-    operands = {"x": x, "w": w.data if isinstance(w, Mxfp8) else w}
-    adapter = frameworks.adapter_for("mxfp8.linear", operands)
-    _check_linear(x, w)
-    tokens = _reshaped(adapter.ready_to_flatten(x), (math.prod(x.shape[:-1]), x.shape[-1]))
-    dtypes = to_dtype(x.dtype), to_dtype(operands["w"].dtype)
-    product = functools.partial(_as_linear, matmul, backend=backend, config=config)
-    quantize = functools.partial(_as_linear, casts.quantize, backend=backend)
-
-    def infer(x: Array, w: Any) -> Array:
-        return product(quantize(x), w if isinstance(w, Mxfp8) else quantize(w), dtypes[0])
-
-    def refuse(residuals: None, g: Array) -> None:
-        raise Unsupported(
-            "mxfp8.linear: w is an Mxfp8, which serves inference; for a gradient, pass the array itself, and for none, "
-            "detach the weights before you quantize them"
-        )
-
-    wants_dx, wants_dw = (adapter.may_differentiate([operand]) for operand in operands.values())
-    # The weight gradient sums over tokens. Where they may be sharded, each device sums its own, and XLA adds those up.
-    shards = adapter.shard_count(tokens)
-    by_shard = shards > 1 and isinstance(tokens.shape[0], int) and tokens.shape[0] % (shards * _BLOCK) == 0
-
-    def grouped(rows: Array) -> Array:
-        return rows.reshape(shards, rows.shape[0] // shards, rows.shape[1]) if by_shard else rows
-
-    def forms(array: Array, rowwise: bool, colwise: bool) -> Any:
-        if rowwise and colwise:
-            return quantize(array, "both")
-        return (quantize(array), None) if rowwise else (None, quantize(array, "colwise"))
-
-    def forward(x: Array, w: Array) -> tuple[Array, tuple[Any, Any]]:
-        x_rows, x_columns = forms(grouped(x), True, wants_dw)
-        w_rows, w_columns = forms(w, True, wants_dx)
-        return _reshaped(product(x_rows, w_rows, dtypes[0]), (x.shape[0], w.shape[0])), (x_columns, w_columns)
-
-    def backward(residuals: tuple[Any, Any], g: Array) -> tuple[Array | None, Array | None]:
-        x_columns, w_columns = residuals
-        g_rows, g_columns = forms(grouped(g), wants_dx, wants_dw)
-        dx = product(g_rows, w_columns, dtypes[0]).reshape(g.shape[0], w_columns.data.shape[1]) if wants_dx else None
-        if by_shard:
-            return dx, product(g_columns, x_columns, "float32").sum(axis=0).astype(dtypes[1])
-        return dx, product(g_columns, x_columns, dtypes[1]) if wants_dw else None
-
-    if isinstance(w, Mxfp8):
-        y = adapter.with_gradient(infer, lambda x, w: (infer(x, w), None), refuse)(tokens, w)
-    else:
-        y = adapter.with_gradient(infer, forward, backward)(tokens, w)
-    return _reshaped(y, (*x.shape[:-1], y.shape[1]))
-
-
-def _as_linear(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Calls one of its ops, and words an error for the caller, who passed w and knows of no other op."""
-    try:
-        return op(*args, **kwargs)
-    except (InvalidArgument, Unsupported) as error:
-        message = re.sub(r"^mxfp8\.\w+: ", "", str(error))
-        message = re.sub(r"\bb[._](?=data|scale|direction)", "w.", message)
-        raise type(error)(f"mxfp8.linear: {message}") from None
-
-
-def _reshaped(array: Array, shape: tuple[Dim, ...]) -> Array:
-    """To or from two dimensions. Under `.plan`, the array may be a Spec."""
-    if array.ndim == len(shape):
-        return array
-    return Spec(shape, array.dtype) if isinstance(array, Spec) else array.reshape(shape)
-
-
-def _check_linear(x: Array, w: Array | Mxfp8) -> None:
-    """The ops that it is made of would report these under their own names for the operands."""
-    weights = w.data if isinstance(w, Mxfp8) else w
-    for name, array in (("x", x), ("w", weights)):
-        if not hasattr(array, "dtype"):
-            raise InvalidArgument(f"mxfp8.linear: {name} is a {type(array).__name__}; pass a cubind.Spec or an array")
-    for name, array in (("x", x), ("w", w)):
-        if not isinstance(array, Mxfp8) and dtype_name(to_dtype(array.dtype)) not in _WIDE_TYPES:
-            raise InvalidArgument(
-                f"mxfp8.linear: {name} is {array.dtype}; convert it to one of {', '.join(_WIDE_TYPES)}"
-            )
     if isinstance(w, Mxfp8) and spelling(w.direction) == "colwise":
         raise InvalidArgument("mxfp8.linear: w is colwise; quantize it rowwise")
-    if x.ndim < 1 or weights.ndim != 2 or x.shape[-1] != weights.shape[1]:
-        raise InvalidArgument(
-            f"mxfp8.linear: x is {list(x.shape)} and w is {list(weights.shape)}; pass x [..., k] and w [n, k]"
-        )
+    return _Mxfp8Layer(backend, config)(x, w)
+
+
+class _Mxfp8Layer(Layer):
+    name = "mxfp8.linear"
+    frozen_type = Mxfp8
+
+    def cast(self, array: Array, rows: bool, columns: bool, is_weight: bool = False) -> tuple[Any, Any]:
+        if rows and columns:
+            return quantize(array, "both", backend=self.backend)
+        q = quantize(array, "rowwise" if rows else "colwise", backend=self.backend)
+        return (q, None) if rows else (None, q)
+
+    def product(self, a: Any, b: Any, dtype: Any, over_shards: bool = False) -> Array:
+        multiply = products.matmul_over_shards if over_shards else products.matmul
+        return multiply(a, b, dtype, backend=self.backend, config=self.config)
+
+    def frozen_gradient(self, g: Array, w: Any) -> Array:
+        """Its blocks lie across this sum. Casting it anew would round it twice, and the product is no faster."""
+        return g @ dequantize(w, to_dtype(g.dtype), backend=self.backend)
+
+    def units(self, w: Any) -> tuple[int, int | None]:
+        if not isinstance(w, Mxfp8):
+            return 1, 1
+        return (1, _BLOCK) if spelling(w.scale_layout, "plain") == "plain" else (_PADDED_SIDE, None)

@@ -132,6 +132,7 @@ void bind_dispatch(nb::module_& module) {
       .def("__setstate__",
            [](Call* self, const nb::bytes& bytes) { new (self) Call(Call::deserialize(view_of(bytes))); })
       .def("splits", splits_of)
+      .def("factors", factors_of)
       .def("inputs_taking_strides", inputs_taking_strides)
       .def("gradient",
            [](const Call& self, int cotangents) {
@@ -174,6 +175,10 @@ void bind_dispatch(nb::module_& module) {
     nb::typed<nb::list, nb::str> names;
     for (const GpuBackend& backend : find_op(op).gpu_backends) names.append(backend.name);
     return names;
+  });
+  module.def("report_fallback", [](const std::string& op, const Iterable<Operand>& inputs, const std::string& taken,
+                                   const std::vector<std::string>& reasons, const PlanSettings& settings) {
+    report_fallback(op, to_operands(inputs), taken, reasons, settings.on_fallback, warn_in_python);
   });
   module.def("choose", [](const std::string& op, const Iterable<Operand>& inputs,
                           const Iterable<std::pair<nb::str, PlanFunction>>& pairs, const PlanSettings& settings,

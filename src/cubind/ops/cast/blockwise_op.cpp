@@ -1,13 +1,18 @@
-// Declares blockwise fp8's casts: fp8.quantize, quantize_gradient, quantize_norm and dequantize.
+// Declares blockwise fp8's casts: fp8.quantize, quantize_gradient, quantize_norm and dequantize, with their typed
+// entries, and the gradient of an activation that fp8.linear has fused.
 #include "cubind/base/error.h"
 #include "cubind/dispatch/op_shapes.h"
+#include "cubind/ops/cast/api.h"
 #include "cubind/ops/cast/rules.h"
 
 namespace cubind::mxfp8 {
 namespace {
 
-std::vector<AttributeRule> blockwise_attributes(Cast cast) {
+std::vector<AttributeRule> blockwise_attributes(Cast cast, std::string_view name) {
   using Rule = AttributeRule;
+  if (name == kWideGradient) {
+    return {Rule::choice("activation", {kActivationNames.begin(), kActivationNames.end()}), Rule::flag("gated")};
+  }
   if (cast == Cast::kDequantize) {
     return {Rule::flag("block_2d"), Rule::choice("dtype", {"float32", "bfloat16", "float16"})};
   }
@@ -27,6 +32,10 @@ OperandRules blockwise_operands(Cast cast, const Call& call) {
   std::vector<OperandRule>& outputs = operands.outputs;
   if (cast == Cast::kDequantize) {
     outputs.push_back({"y", rows + "n", {wide_dtypes().at(call.choice("dtype"))}});
+    return operands;
+  }
+  if (call.op == kWideGradient) {
+    outputs.push_back({.name = "y", .axes = rows + "n", .dtype_of = "g"});
     return operands;
   }
   for (const Side& side : {kRows, kColumns}) {
@@ -52,6 +61,9 @@ OperandRules blockwise_operands(Cast cast, const Call& call) {
 
 void check_blockwise(Cast cast, const Call& call, Sizes& sizes, Guards& guards) {
   const Problem problem = check_inputs(cast, call, sizes, guards);
+  if (problem.stays_wide() && !problem.has_prologue()) {
+    throw InvalidArgument(call.op, ": there is no activation; pass one, such as \"silu\"");
+  }
   if (problem.options.grouped && problem.options.block_2d) {
     throw InvalidArgument(call.op, ": block_2d is True, but groups have blocks of 1 x 128; leave one of them out");
   }
@@ -80,22 +92,67 @@ std::vector<Independent> blockwise_splits(Cast cast, const Call& call, const Siz
            .unit = options.colwise || options.block_2d ? problem.block() : 1}};
 }
 
-bool register_blockwise(Cast cast, std::string name) {
+bool register_blockwise(Cast cast, const std::string& name) {
   const auto run_cpu = cast == Cast::kDequantize ? dequantize_blockwise_on_cpu : quantize_blockwise_on_cpu;
-  return register_op({.name = std::move(name),
-                      .attributes = blockwise_attributes(cast),
+  return register_op({.name = name,
+                      .attributes = blockwise_attributes(cast, name),
                       .operands = std::bind_front(blockwise_operands, cast),
                       .check = std::bind_front(check_blockwise, cast),
                       .independent = std::bind_front(blockwise_splits, cast),
-                      .run_cpu = std::bind_front(run_cpu, cast),
+.factors = std::bind_front(cast_factors, cast),
+.run_cpu = std::bind_front(run_cpu, cast),
 .gpu_backends = gpu_backends(cast),
 .knobs = cast_knobs(cast, true)});
 }
 
 const bool kBlockwiseRegistered = register_blockwise(Cast::kQuantize, "fp8.quantize") &&
                                   register_blockwise(Cast::kGradient, "fp8.quantize_gradient") &&
-                                  register_blockwise(Cast::kNorm, "fp8.quantize_norm") &&
+                                  register_blockwise(Cast::kGradient, std::string(kWideGradient)) &&
+register_blockwise(Cast::kNorm, "fp8.quantize_norm") &&
                                   register_blockwise(Cast::kDequantize, "fp8.dequantize");
 
 }  // namespace
 }  // namespace cubind::mxfp8
+
+namespace cubind::fp8 {
+namespace {
+
+Operation quantizing_blockwise(Call call, const QuantizeOptions& options) {
+  call.attributes.insert({{"direction", spell(options.direction, {"rowwise", "transposed", "both"})},
+                          {"block_2d", options.block_2d},
+                          {"rounding", spell(options.rounding, {"rceil", "none"})}});
+  if (options.activation != Activation::kNone) {
+    call.attributes["activation"] = spell(options.activation, mxfp8::kActivationNames);
+  }
+  if (options.gated) call.attributes["gated"] = true;
+  return {std::move(call), options.backend};
+}
+
+}  // namespace
+
+Operation quantize(Spec x, const QuantizeOptions& options) {
+  return quantizing_blockwise(make_call("fp8.quantize", {{"x", std::move(x)}}), options);
+}
+
+Operation quantize_gradient(Spec g, std::optional<Spec> x, const GradientOptions& options) {
+  Call call = make_call("fp8.quantize_gradient", {{"g", std::move(g)}, {"x", std::move(x)}});
+  call.attributes = {{"return_dbias", options.return_dbias}};
+  return quantizing_blockwise(std::move(call), options.cast);
+}
+
+Operation quantize_norm(Spec x, Spec gamma, std::optional<Spec> beta, const NormOptions& options) {
+  Call call =
+      make_call("fp8.quantize_norm", {{"x", std::move(x)}, {"gamma", std::move(gamma)}, {"beta", std::move(beta)}});
+  call.attributes = {{"kind", spell(options.kind, {"rms", "layer"})},
+                     {"epsilon", options.epsilon},
+                     {"return_stats", options.return_stats}};
+  return quantizing_blockwise(std::move(call), options.cast);
+}
+
+Operation dequantize(Spec data, Spec scales, const DequantizeOptions& options) {
+  Call call = make_call("fp8.dequantize", {{"data", std::move(data)}, {"scales", std::move(scales)}});
+  call.attributes = {{"block_2d", options.block_2d}, {"dtype", std::string(name_of(options.dtype))}};
+  return {std::move(call), options.backend};
+}
+
+}  // namespace cubind::fp8

@@ -29,7 +29,7 @@ Problem problem_of(Cast cast, const Call& call) {
   const Spec& spec = call.input(cast == Cast::kDequantize ? "data" : problem.source());
   const int direction = call.choice("direction");
   Options& options = problem.options;
-  options = {.rowwise = direction != 1,
+  options = {.rowwise = direction != 1 && call.op != kWideGradient,
              .colwise = direction != 0,
              .block_2d = call.flag("block_2d"),
              .format = cast == Cast::kDequantize ? format_of(spec.dtype) : static_cast<Format>(call.choice("format")),

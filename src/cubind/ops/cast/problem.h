@@ -24,6 +24,8 @@ struct Problem {
   Expr gammas = 1;  ///< The rows of gamma, which only vmap makes more than one.
   double epsilon = 0;
 
+  /// It writes what the prologue gives to the output y, and quantizes nothing.
+  [[nodiscard]] bool stays_wide() const { return !options.rowwise && !options.colwise; }
   [[nodiscard]] bool is_norm() const { return form.norm != Normalization::kNone; }
   [[nodiscard]] bool has_prologue() const { return form.activation != Activation::kNone || form.dbias || is_norm(); }
   /// The operand of the plain cast, or the one that a prologue takes as x.
@@ -49,6 +51,7 @@ struct Problem {
   [[nodiscard]] Spec scales_spec(const Side& side) const;
 };
 
+inline constexpr std::string_view kWideGradient = "fp8.activation_gradient";
 inline bool is_blockwise(const Call& call) { return call.op.starts_with("fp8."); }
 Problem problem_of(Cast cast, const Call& call);
 

@@ -99,4 +99,17 @@ Problem check_inputs(Cast cast, const Call& call, Sizes& sizes, Guards& guards) 
   return problem;
 }
 
+std::vector<Independent> cast_factors(Cast cast, const Call& call) {
+  const Problem problem = problem_of(cast, call);
+  const Options& options = problem.options;
+  if (problem.is_vector || problem.padded || call.has_input("group_sizes")) return {};
+  const auto unit = [&](bool has_blocks) { return has_blocks || options.block_2d ? problem.block() : 1; };
+  std::vector<Independent> factors = {
+      {.axes = {"m", "scales_m", "row_scales_m", "column_scales_m"}, .unit = unit(options.colwise)}};
+  if (!problem.is_norm() && !problem.form.gated) {
+    factors.push_back({.axes = {"n", "scales_n", "row_scales_n", "column_scales_n"}, .unit = unit(options.rowwise)});
+  }
+  return factors;
+}
+
 }  // namespace cubind::mxfp8

@@ -12,5 +12,6 @@ std::vector<OperandRule> cast_inputs(Cast cast, const Call& call, const std::str
 void add_prologue_outputs(const Call& call, const std::string& rows, std::vector<OperandRule>& outputs);
 /// Also sets the axis n.
 Problem check_inputs(Cast cast, const Call& call, Sizes& sizes, Guards& guards);
+std::vector<Independent> cast_factors(Cast cast, const Call& call);
 
 }  // namespace cubind::mxfp8

@@ -116,6 +116,15 @@ void quantize_columns(const Source& x, cubind::fp8::Scaling scaling, const Block
   }
 }
 
+void copy_rows(const Source& x, void* y, const Tile& tile) {
+  const Index width = item_bytes(x.dtype);
+  for (int row = 0; row < tile.rows; ++row) {
+    std::memcpy(static_cast<std::byte*>(y) + (tile.start + row * tile.stride) * width,
+                static_cast<const std::byte*>(x.data) + (x.tile.start + row * x.tile.stride) * width,
+                tile.columns * width);
+  }
+}
+
 void dequantize_rows(const BlockwiseSide& from, void* y, DType dtype, const Tile& tile) {
   Row<float> values;
   std::array<float, kTileBlocks> scales;
@@ -145,6 +154,7 @@ void quantize_blockwise_on_cpu(Cast cast, const Call& call, const HostTensors& t
   cpu::Prologue prologue(problem, call, tensors);
   cpu::for_each_tile(problem, strips, [&](const cpu::Tile& tile) {
     with_best_isa([&, x = prologue(tile)](Isa) {
+      if (problem.stays_wide()) cpu::copy_rows(x, tensors.get("y"), tile);
       if (problem.options.rowwise) cpu::quantize_rows(x, scaling, rows, tile);
       if (problem.options.colwise) cpu::quantize_columns(x, scaling, columns, tile);
     });

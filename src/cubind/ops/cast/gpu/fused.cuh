@@ -31,6 +31,27 @@ __global__ void __launch_bounds__(Tile::kThreads, generated::Config::resident_bl
   if constexpr (kForm.dbias) prologue.store_sums();
 }
 
+/// Stores the prologue's results as they are, in the place of the rowwise data.
+template <class Tile = TunedTile, Form kForm = generated::Form::as<Form>(), int kHalves = generated::Config::halves>
+__global__ void __launch_bounds__(Tile::kThreads, generated::Config::resident_blocks)
+    activation_gradient(const __grid_constant__ FusedParams params) {
+  using Prologue = ActivationPrologue<Tile, kForm, kHalves>;
+  __shared__ typename Prologue::Smem prologue_smem;
+  __shared__ typename Tile::template Stage<4> stage;
+  static_assert(kHalves == 1 || !Tile::kStaged);
+  const Tile tile(params.cast.matrices);
+  typename Prologue::Vectors results[kHalves];
+  Prologue(params, tile, prologue_smem)(results);
+#pragma unroll
+  for (int half = 0; half < kHalves; ++half) {
+    const Tile place = kHalves == 2 ? tile.in_half(half) : tile;
+#pragma unroll
+    for (int i = 0; i < Tile::kThreadRows; ++i) place.store(params.cast.rows.data, stage, i, results[half][i]);
+  }
+  if constexpr (Tile::kStaged) __syncthreads();
+  tile.flush(params.cast.rows.data, stage);
+}
+
 template <class Tile = TunedTile, Form kForm = generated::Form::as<Form>(), int kCluster = generated::Config::cluster>
 __global__ void __launch_bounds__(Tile::kThreads, generated::Config::resident_blocks)
     quantize_norm(const __grid_constant__ FusedParams params) {

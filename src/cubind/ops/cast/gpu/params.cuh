@@ -85,6 +85,25 @@ struct DequantizeParams {
   Groups groups;
 };
 
+/// Of the kernels that convert or transpose quantized arrays.
+struct ConversionParams {
+  Quantized from;
+  Quantized to;
+  Matrices matrices;
+  bool swizzled;  ///< The MXFP8 scales.
+  bool block_2d;
+};
+
+/// They take tiles of bytes, in vectors of 8.
+template <bool kAligned>
+inline constexpr Tiling kConversionTiling = {.lanes_across = 16,
+                                             .warps_across = 1,
+                                             .warps_down = 8,
+                                             .aligned = kAligned,
+                                             .staged = !kAligned,
+                                             .square = true,
+                                             .transposed_aligned = kAligned};
+
 /// An array whose type is known only at run time.
 struct WideArray {
   const Byte* data;

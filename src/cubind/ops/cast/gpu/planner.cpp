@@ -2,8 +2,7 @@
 #include "cubind/base/parallel.h"
 #include "cubind/base/text.h"
 #include "cubind/dispatch/smaller_clusters.h"
-#include "cubind/jit/library_kernels.h"
-#include "cubind/ops/cast/gpu/tuning.h"
+#include "cubind/ops/cast/gpu/grid.h"
 
 namespace cubind::mxfp8 {
 namespace {
@@ -45,7 +44,7 @@ KernelOptions<Form> kernel_form(const Form& form) {
 Fields<Quantized> quantized(const Plan& plan, const Problem& problem, const Side& side) {
   const ScaleShape scales = problem.has(side) ? problem.scales(side) : ScaleShape{};
   Fields<Quantized> to;
-  to.set(to->data, plan.find(side.data)).set(to->scales, plan.find(side.scales));
+  to.set(to->data, plan.find(problem.stays_wide() ? "y" : side.data)).set(to->scales, plan.find(side.scales));
   return to.set(to->grid.lines, scales.lines).set(to->grid.blocks, scales.blocks);
 }
 
@@ -63,38 +62,6 @@ Fields<WideArray> wide_array(const Buffer* buffer) {
   Fields<WideArray> to;
   return to.set(to->data, buffer).set(to->type, type_of(buffer));
 }
-
-/// The tiles of a launch, which has one thread block for each.
-struct Grid {
-  Expr n;  ///< The columns that they divide.
-  Expr across;
-  Expr down;
-  int threads = 0;
-  Expr prefetch_rows = 0;
-
-  /// Quantizing also writes the padding of the scales. A tile that serves two halves has that of the second.
-  Grid(Cast cast, const Problem& problem, const Tiling& tiling, int halves = 1)
-      : n(problem.n / halves), threads(mxfp8::threads(tiling)) {
-    const bool pads = cast != Cast::kDequantize && problem.padded;
-    across =
-        ceil_div((pads ? problem.covered(problem.n) : problem.n) - n * (halves - 1), tile_columns(tiling, problem));
-    down = problem.options.grouped ? problem.strips() + (pads ? kPaddedSide / kBlock : 0)
-                                   : ceil_div(pads ? problem.covered(problem.m) : problem.m, tile_rows(tiling));
-  }
-
-  [[nodiscard]] Fields<Matrices> matrices(const Problem& problem) const {
-    Fields<Matrices> to;
-    to.set(to->m, problem.m).set(to->n, n).set(to->size, problem.batch * problem.m * n);
-    return to.set(to->tiles_across, divisor_fields(across)).set(to->tiles_down, divisor_fields(down));
-  }
-
-  [[nodiscard]] Launch launch(const Problem& problem, const Binary& binary, std::vector<Argument> args) const {
-    return {.kernel = binary.kernel(),
-            .grid = {problem.batch * down * across},
-            .block = {threads},
-            .args = std::move(args)};
-  }
-};
 
 Fields<QuantizeParams> quantize_params(const Plan& plan, const Problem& problem, const Grid& grid, std::string_view x) {
   Fields<QuantizeParams> to;
@@ -186,7 +153,8 @@ Binary tuned_cast(Cast cast, const CastTiling& chosen, const Problem& problem, c
   config.set("gamma", type_of(plan.find("gamma"))).set("beta", type_of(plan.find("beta")));
   config.set("halves", chosen.halves).set("cluster", chosen.cluster).set("resident_blocks", chosen.resident_blocks);
   const bool is_fused = problem.has_prologue();
-  const std::string_view fused_kernel = problem.is_norm() ? "quantize_norm" : "quantize_activation";
+  std::string_view fused_kernel = problem.is_norm() ? "quantize_norm" : "quantize_activation";
+  if (problem.stays_wide()) fused_kernel = "activation_gradient";
   return tuned_binary(
       concat("cubind/ops/cast/gpu/", is_fused ? "fused" : "tuned", ".cuh"),
       concat("cubind::mxfp8::", is_fused ? fused_kernel : kernel_name(cast), "<>"), gpu.arch,
@@ -229,8 +197,8 @@ void plan_portable_prologue(Cast cast, const Problem& problem, const DeviceInfo&
   const Reductions kernels = [&](const std::string& name) { return portable_binary("cast/gpu", name, gpu.arch); };
   const Form& form = problem.form;
   if (problem.is_norm()) find_row_stats(plan, problem, kernels);
-  const Buffer& values =
-      plan.add_scratch("values", {problem.shape, problem.is_norm() ? DType::kFloat32 : problem.wide});
+  const Spec spec = {problem.shape, problem.is_norm() ? DType::kFloat32 : problem.wide};
+  const Buffer& values = problem.stays_wide() ? plan.buffer("y") : plan.add_scratch("values", spec);
   Problem tiled = problem;
   tiled.wide = DType::kFloat32;  // Its tiles have a column for each thread, and 32 rows.
   tiled.blockwise.reset();
@@ -245,6 +213,7 @@ void plan_portable(Cast cast, const Call& call, const DeviceInfo& gpu, Plan& pla
   const char* x = problem.source();
   if (problem.has_prologue()) {
     plan_portable_prologue(cast, problem, gpu, plan);
+    if (problem.stays_wide()) return;
     x = "values";
     problem.wide = plan.buffer(x).dtype;
   }

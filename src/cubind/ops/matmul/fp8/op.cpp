@@ -1,4 +1,5 @@
 // Declares fp8.matmul, and its typed entry.
+#include "cubind/formats/blockwise.cuh"
 #include "cubind/ops/matmul/fp8/api.h"
 #include "cubind/ops/matmul/fp8/backends.h"
 #include "cubind/ops/matmul/shared/cpu.h"
@@ -25,13 +26,14 @@ mxfp8::Product blockwise_product(const Call& call, const Sizes& sizes) {
 const bool kMatmulIsRegistered = register_op({
     .name = "fp8.matmul",
     .attributes = {AttributeRule::choice("dtype", {"bfloat16", "float32", "float16"}),
-                   AttributeRule::flag("a_block_2d"), AttributeRule::flag("b_block_2d")},
+                   AttributeRule::flag("a_block_2d"), AttributeRule::flag("b_block_2d"), AttributeRule::flag("shards_sum")},
     .operands = matmul_operands,
     .check = [](const Call& call, Sizes& sizes,
                 Guards& guards) { check_product(call, blockwise_product(call, sizes), guards); },
     .broadcasts = true,
     .independent = [](const Call& call,
                       const Sizes& sizes) { return independent_lines(blockwise_product(call, sizes)); },
+    .factors = [](const Call& call) { return mxfp8::matmul_factors(call, kBlock); },
     .run_cpu = [](const Call& call, const HostTensors& tensors) { multiply_on_cpu(matmul_problem(call), tensors); },
     .gpu_backends = matmul_backends(),
     .knobs = matmul_knobs(),

@@ -23,12 +23,13 @@ void check_matmul(const Call& call, Sizes& sizes, Guards& guards) {
 
 const bool kMatmulIsRegistered = register_op({
     .name = "mxfp8.matmul",
-    .attributes = with_layouts_of({"a", "b"}, {AttributeRule::choice("dtype", {"bfloat16", "float32", "float16"})}),
+    .attributes = with_layouts_of({"a", "b"}, {AttributeRule::choice("dtype", {"bfloat16", "float32", "float16"}), AttributeRule::flag("shards_sum")}),
     .operands = matmul_operands,
     .check = check_matmul,
     .broadcasts = true,
     .independent = [](const Call& call,
                       const Sizes& sizes) { return independent_lines(product_of(call, sizes, "a", "b")); },
+    .factors = [](const Call& call) { return matmul_factors(call, kBlock); },
     .run_cpu = [](const Call& call, const HostTensors& tensors) { multiply_on_cpu(matmul_problem(call), tensors); },
     .gpu_backends = matmul_backends(),
     .knobs = matmul_knobs(),

@@ -108,6 +108,13 @@ std::vector<Independent> independent_lines(const Product& problem) {
   return {{.axes = {cuts_b ? "n" : "m", cuts_b ? "b_scale_lines" : "a_scale_lines"}, .unit = unit}};
 }
 
+std::vector<Independent> matmul_factors(const Call& call, int block) {
+  if (call.choice("a_scale_layout") + call.choice("b_scale_layout") != 0) return {};
+  return {{.axes = {"m", "a_scale_lines"}, .unit = call.flag("a_block_2d") ? block : 1},
+          {.axes = {"n", "b_scale_lines"}, .unit = call.flag("b_block_2d") ? block : 1},
+          {.axes = {"k", "a_scale_blocks", "b_scale_blocks"}, .unit = block}};
+}
+
 void fold_batch_into_rows(Product& problem) {
   Factor& a = problem.a;
   const auto is_whole = [&](const BatchedInput& input) { return input.matrices.same_as(problem.batch); };

@@ -1,4 +1,5 @@
 // Blockwise fp8's casts as the build compiles them: one for each wide type, with the options as arguments.
+#include "cubind/ops/cast/gpu/blockwise/conversions.cuh"
 #include "cubind/ops/cast/gpu/blockwise/quantize.cuh"
 #include "cubind/ops/cast/gpu/dequantize.cuh"
 
@@ -19,5 +20,14 @@ using PortableSquare = Tile<kWide, kPortableSquare<kWide>>;
 CUBIND_BLOCKWISE_KERNELS(bfloat16, kBf16)
 CUBIND_BLOCKWISE_KERNELS(float16, kFp16)
 CUBIND_BLOCKWISE_KERNELS(float32, kFp32)
+
+#define CUBIND_CONVERSION_KERNEL(name)                                                \
+  extern "C" __global__ void name##_any(const __grid_constant__ ConversionParams params) { \
+    name##_tile<ConversionTile<false>>(params);                                       \
+  }
+
+CUBIND_CONVERSION_KERNEL(transpose)
+CUBIND_CONVERSION_KERNEL(to_mxfp8)
+CUBIND_CONVERSION_KERNEL(from_mxfp8)
 
 }  // namespace cubind::mxfp8

@@ -1,0 +1,51 @@
+"""Runs a linear layer under shard_map where its operands' types show how they are sharded."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from cubind import _core
+from cubind._adapters.jax import mesh_types
+from cubind._adapters.jax.shapes import specs_of
+from cubind._adapters.jax.shards import Factor, Operand, Shards
+from cubind._base.spec import Array, Spec
+from cubind._calls import watching
+
+
+def on_shards(op: str, layer: Callable[..., Array], operands: Sequence[Any], units: tuple[int, int | None]) -> Array:
+    avals = [jax.typeof(leaf) for leaf in jax.tree.leaves(operands)]
+    mesh = next((aval.sharding.mesh for aval in avals if mesh_types.is_sharded(aval)), None)
+    if mesh is None or watching.is_uncompiled():
+        return layer(*operands)
+    shards = _choose(avals[0], avals[1], units, mesh.shape)
+    shards.report(op, _core.PlanSettings.from_environment())
+    x_spec, w_spec, y_spec = (PartitionSpec(*(names or None for names in shards.sharding_of(at))) for at in range(3))
+    specs = (x_spec, w_spec, *[PartitionSpec()] * (len(operands) - 2))
+
+    def local(*operands: Any) -> Array:
+        y = layer(*operands)
+        return jax.lax.psum(y, summed) if (summed := shards.summed_over(2)) else y
+
+    pairs = zip(mesh_types.vary_alike(tuple(operands)), specs, strict=True)
+    placed = [jax.sharding.reshard(operand, NamedSharding(mesh, spec)) for operand, spec in pairs]
+    axes = frozenset(mesh.explicit_axes)
+    return jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=y_spec, axis_names=axes)(*placed)
+
+
+def _choose(x: Any, w: Any, units: tuple[int, int | None], sizes: Any) -> Shards:
+    def parts(size: Any, unit: int) -> int:
+        return 0 if unit == 1 else size // unit if isinstance(size, int) and size % unit == 0 else 1
+
+    last = x.ndim - 1
+    factors = [Factor(0, (axis, None, axis)) for axis in range(last)]
+    factors.append(Factor(parts(w.shape[0], units[0]), (None, 0, last)))
+    if units[1] is not None:
+        factors.append(Factor(parts(w.shape[1], units[1]), (last, 1, None)))
+    inputs = [
+        Operand(name, spec, [mesh_types.names_in(entry) for entry in aval.sharding.spec])
+        for name, spec, aval in zip("xw", specs_of([x, w]), (x, w), strict=True)
+    ]
+    y = Spec((*inputs[0].spec.shape[:-1], inputs[1].spec.shape[0]), x.dtype)
+    return Shards(factors, inputs, [Operand("y", y, [()] * x.ndim)], sizes)
