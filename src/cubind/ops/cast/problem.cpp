@@ -1,5 +1,7 @@
 #include "cubind/ops/cast/problem.h"
 
+#include "cubind/ops/cast/rules.h"
+
 namespace cubind::mxfp8 {
 
 Spec Problem::scales_spec(const Side& side) const {
@@ -44,7 +46,7 @@ Problem problem_of(Cast cast, const Call& call) {
                          .block_major = call.flag("block_major") && !options.block_2d};
   }
   problem.padded = call.choice("scale_layout") != 0;
-  problem.wide = cast == Cast::kDequantize ? operands_of(call).outputs[0].dtypes[0] : spec.dtype;
+  problem.wide = cast == Cast::kDequantize ? wide_dtypes().at(call.choice("dtype")) : spec.dtype;
   if (options.grouped) problem.groups = call.input("group_sizes").dim(-1);
 
   const std::span<const Expr> dims = spec.shape;
