@@ -1,8 +1,11 @@
 #include "cubind/ops/attention/shared/cpu/problem.h"
 
+#include <cmath>
+
 #include "cubind/base/parallel.h"
 #include "cubind/dispatch/dispatch.h"
 #include "cubind/dispatch/op_shapes.h"
+#include "cubind/ops/attention/shared/function/functions.h"
 
 namespace cubind::attention {
 
@@ -20,7 +23,11 @@ HostProblem::HostProblem(const Problem& validated, const HostTensors& tensors)
       softcap(static_cast<float>(problem.softcap.value_or(0))) {
   const Call& call = problem.call;
   for (const Operand& input : call.inputs) place(tensors, input, batch_shape_of(call, input.name));
-  for (const Operand& output : infer_outputs(call)) place(tensors, output, problem.batch);
+  for (const Operand& output : infer_outputs(call)) {
+    Shape batch = problem.batch;
+    if (is_read_by_functions(output.name)) batch.back() = 1;
+    place(tensors, output, batch);
+  }
 }
 
 void HostProblem::place(const HostTensors& tensors, const Operand& operand, const Shape& batch) {
@@ -35,7 +42,7 @@ std::byte* HostProblem::address(std::string_view name, int64_t entry) const {
   const auto found = placements_.find(name);
   if (found == placements_.end()) return nullptr;
   std::byte* data = found->second.data;
-  for (size_t axis = problem.batch.size(); axis-- > 0;) {
+  for (size_t axis = problem.batch.size(); entry > 0 && axis-- > 0;) {
     const int64_t size = value_of(problem.batch[axis]);
     data += entry % size * found->second.batch_strides_bytes[axis];
     entry /= size;
@@ -74,6 +81,17 @@ Lists HostProblem::lists(int64_t entry, int64_t head) const {
           .kv_blocks = value_of(ceil_div(kv_len, problem.block_size))};
 }
 
+void HostProblem::store_sink_gradient(int64_t entry, int64_t head, const float* deltas) const {
+  const double sink = find<float>("sinks", entry)[head];
+  const float* lse = per_query("lse", entry, head);
+  double sum = 0;
+  for (int64_t query = 0; query < q_len && sink != -INFINITY; ++query) {
+    const double weight = sink == lse[query] ? 1 : std::exp(sink - lse[query]);  // Both may be +inf.
+    sum -= weight * deltas[query];
+  }
+  find<float>("d_sinks", entry)[head] = static_cast<float>(sum);
+}
+
 std::vector<int64_t> HostProblem::ordered_offsets(std::string_view name, int64_t entry, int64_t len) const {
   std::vector<int64_t> offsets;
   for (const int64_t offset : std::span(find<int32_t>(name, entry), value_of(problem.call.input(name).shape.back()))) {
@@ -96,8 +114,7 @@ std::vector<Sequence> HostProblem::sequences(int64_t entry) const {
   return all;
 }
 
-void HostProblem::for_each_share(Held held, int64_t head_count, int64_t len,
-                                 const std::function<void(const Share&)>& task) const {
+std::vector<Share> HostProblem::shares(Held held, int64_t head_count, int64_t len) const {
   std::vector<Share> tiles;
   for (int64_t entry = 0; entry < entries; ++entry) {
     for (const Sequence& sequence : sequences(entry)) {
@@ -107,11 +124,17 @@ void HostProblem::for_each_share(Held held, int64_t head_count, int64_t len,
       });
     }
   }
-  parallel_for(head_count * std::ssize(tiles), [&](int64_t index) {
-    Share share = tiles[index % std::ssize(tiles)];
-    share.head = index / std::ssize(tiles);
-    task(share);
-  });
+  std::vector<Share> all;
+  for (int64_t head = 0; head < head_count; ++head) {
+    for (const Share& tile : tiles) all.emplace_back(tile).head = head;
+  }
+  return all;
+}
+
+void HostProblem::for_each_share(Held held, int64_t head_count, int64_t len,
+                                 const std::function<void(const Share&)>& task) const {
+  const std::vector<Share> all = shares(held, head_count, len);
+  parallel_for(std::ssize(all), [&](int64_t index) { task(all[index]); });
 }
 
 }  // namespace cubind::attention
