@@ -25,8 +25,7 @@ std::vector<AttributeRule> blockwise_attributes(Cast cast, std::string_view name
 
 OperandRules blockwise_operands(Cast cast, const Call& call) {
   const int direction = call.choice("direction");
-  const bool has_groups = call.has_input("group_sizes");
-  const bool may_be_vector = direction == 0 && !has_groups && !call.flag("block_2d") && !call.flag("block_major");
+  const bool may_be_vector = direction == 0 && !call.flag("block_2d") && !call.flag("block_major");
   const std::string rows = may_be_vector ? "... m? " : "... m ";
   OperandRules operands{.inputs = cast_inputs(cast, call, rows)};
   std::vector<OperandRule>& outputs = operands.outputs;
@@ -41,9 +40,8 @@ OperandRules blockwise_operands(Cast cast, const Call& call) {
   for (const Side& side : {kRows, kColumns}) {
     if (direction == (side.colwise ? 0 : 1)) continue;
     const bool is_exact = cast != Cast::kNorm;
-    const std::string transposed = has_groups ? "... n padded_m" : "... n m";
     outputs.push_back({.name = side.data,
-                       .axes = side.colwise ? transposed : rows + "n",
+                       .axes = side.colwise ? "... n m" : rows + "n",
                        .dtypes = {DType::kFloat8E4m3},
                        .scales = side.scales,
                        .is_exact = is_exact});
@@ -64,9 +62,6 @@ void check_blockwise(Cast cast, const Call& call, Sizes& sizes, Guards& guards) 
   if (problem.stays_wide() && !problem.has_prologue()) {
     throw InvalidArgument(call.op, ": there is no activation; pass one, such as \"silu\"");
   }
-  if (problem.options.grouped && problem.options.block_2d) {
-    throw InvalidArgument(call.op, ": block_2d is True, but groups have blocks of 1 x 128; leave one of them out");
-  }
   if (cast == Cast::kDequantize) {
     const Spec expected = problem.scales_spec(problem.dequantized_side());
     require_shape(guards, call.input("scales"), expected.shape, 0,
@@ -74,7 +69,6 @@ void check_blockwise(Cast cast, const Call& call, Sizes& sizes, Guards& guards) 
                          "; check the block_2d of the Fp8"));
     return;
   }
-  sizes.set("padded_m", problem.transposed_length());
   for (const Side& side : {kRows, kColumns}) {
     const auto [lines, blocks] = problem.scales(side);
     const bool counts_rows = !side.colwise && !problem.options.block_2d;
@@ -87,7 +81,7 @@ void check_blockwise(Cast cast, const Call& call, Sizes& sizes, Guards& guards) 
 std::vector<Independent> blockwise_splits(Cast cast, const Call& call, const Sizes& /*sizes*/) {
   const Problem problem = problem_of(cast, call);
   const Options& options = problem.options;
-  if (problem.is_vector || options.grouped || problem.form.dbias) return {};
+  if (problem.is_vector || problem.form.dbias) return {};
   return {{.axes = {"m", "scales_m", "row_scales_m", "column_scales_m"},
            .unit = options.colwise || options.block_2d ? problem.block() : 1}};
 }

@@ -17,7 +17,7 @@ struct Options {
   bool grouped = false;  ///< Strips of 32 rows start anew with each group of rows.
 };
 
-/// Blockwise fp8 takes `Options` for its directions, blocks and groups, and these. Its colwise side is transposed.
+/// Blockwise fp8 takes `Options` for its directions and blocks, and these. Its colwise side is transposed.
 struct Blockwise {
   cubind::fp8::Rounding rounding = cubind::fp8::Rounding::kRceil;
   bool shows_infinity = false;

@@ -33,8 +33,6 @@ struct Problem {
   [[nodiscard]] int block() const { return blockwise ? cubind::fp8::kBlock : kBlock; }
   /// The runs of up to a block of rows that a matrix can have. With groups, the last ones may be unused.
   [[nodiscard]] Expr strips() const { return ceil_div(m, block()) + groups; }
-  /// The length of a row of transposed data. With groups, each strip is padded with zeros to a whole block.
-  [[nodiscard]] Expr transposed_length() const { return options.grouped ? strips() * block() : m; }
 
   [[nodiscard]] bool has(const Side& side) const { return side.colwise ? options.colwise : options.rowwise; }
   /// The operands of dequantize.

@@ -63,6 +63,7 @@ void add_prologue_attributes(Cast cast, std::vector<AttributeRule>& rules) {
 
 std::vector<OperandRule> cast_inputs(Cast cast, const Call& call, const std::string& rows) {
   std::vector<OperandRule> inputs = array_inputs(cast, call, rows);
+  if (is_blockwise(call)) return inputs;
   inputs.push_back(
       {.name = "group_sizes", .axes = "... groups", .dtypes = {DType::kInt32, DType::kInt64}, .optional = true});
   return inputs;

@@ -23,7 +23,7 @@ struct BlockwiseSide {
       : data(tensors.get<uint8_t>(side.data)),
         scales(tensors.get<float>(side.scales)),
         grid{value_of(problem.scales(side).lines), value_of(problem.scales(side).blocks)},
-        length(value_of(side.colwise ? problem.transposed_length() : problem.n)),
+        length(value_of(side.colwise ? problem.m : problem.n)),
         block_2d(problem.options.block_2d),
         block_major(blockwise.block_major) {}
 
@@ -146,20 +146,15 @@ void quantize_blockwise_on_cpu(Cast cast, const Call& call, const HostTensors& t
   const cubind::fp8::Scaling scaling = {.rounding = blockwise.rounding, .shows_infinity = blockwise.shows_infinity};
   const cpu::BlockwiseSide rows(problem, blockwise, kRows, tensors);
   const cpu::BlockwiseSide columns(problem, blockwise, kColumns, tensors);
-  if (problem.options.grouped && problem.options.colwise) {
-    std::fill_n(columns.data, value_of(problem.batch * problem.n) * columns.length, 0);
-    std::fill_n(columns.scales, value_of(problem.scales_spec(kColumns).size()), scale_of(0, scaling).value);
-  }
-  const std::vector<cpu::Strip> strips = cpu::find_strips(problem, call, tensors);
   cpu::Prologue prologue(problem, call, tensors);
-  cpu::for_each_tile(problem, strips, [&](const cpu::Tile& tile) {
+  cpu::for_each_tile(problem, {}, [&](const cpu::Tile& tile) {
     with_best_isa([&, x = prologue(tile)](Isa) {
       if (problem.stays_wide()) cpu::copy_rows(x, tensors.get("y"), tile);
       if (problem.options.rowwise) cpu::quantize_rows(x, scaling, rows, tile);
       if (problem.options.colwise) cpu::quantize_columns(x, scaling, columns, tile);
     });
   });
-  if (problem.form.dbias) prologue.sum_dbias(strips, tensors.get<float>("dbias"));
+  if (problem.form.dbias) prologue.sum_dbias({}, tensors.get<float>("dbias"));
 }
 
 void dequantize_blockwise_on_cpu(Cast cast, const Call& call, const HostTensors& tensors) {

@@ -10,7 +10,6 @@ std::vector<Strip> find_strips(const Problem& problem, const Call& call, const H
   const Index groups = value_of(problem.groups);
   const Index down = value_of(problem.strips());
   const Index batch = value_of(problem.batch);
-  const Index height = problem.block();
   const bool are_int64 = call.input("group_sizes").dtype == DType::kInt64;
   const auto size_at = [&, sizes = tensors.get("group_sizes")](Index at) -> Index {
     return are_int64 ? static_cast<const int64_t*>(sizes)[at] : static_cast<const int32_t*>(sizes)[at];
@@ -20,8 +19,8 @@ std::vector<Strip> find_strips(const Problem& problem, const Call& call, const H
     Index next = matrix * down;
     for (Index group = 0, first = 0; group <= groups; ++group) {
       const Index end = first + std::clamp<Index>(group < groups ? size_at(matrix * groups + group) : m, 0, m - first);
-      for (Index row = first; row < end; row += height) {
-        strips[next++] = {.row = row, .rows = static_cast<int>(std::min(height, end - row)), .group = group};
+      for (Index row = first; row < end; row += kBlock) {
+        strips[next++] = {.row = row, .rows = static_cast<int>(std::min<Index>(kBlock, end - row)), .group = group};
       }
       first = end;
     }

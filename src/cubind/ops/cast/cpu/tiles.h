@@ -36,7 +36,7 @@ struct Tile {
   [[nodiscard]] int blocks() const { return (columns + kBlock - 1) / kBlock; }
 };
 
-/// Up to a block of rows of one group. The rows that the sizes leave over are one more group.
+/// Up to 32 rows of one group. The rows that the sizes leave over are one more group.
 struct Strip {
   Index row = 0;
   int rows = 0;

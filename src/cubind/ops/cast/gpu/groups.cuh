@@ -16,14 +16,6 @@ __device__ __forceinline__ unsigned group_size(const Groups& groups, Index matri
   return max(0LL, min(given, Index{limit}));
 }
 
-__device__ __forceinline__ int strip_rows(const Groups& groups) {
-  return groups.are_blockwise ? cubind::fp8::kBlock : kBlock;
-}
-
-__device__ __forceinline__ unsigned strip_count(const Groups& groups, unsigned rows) {
-  return (rows + strip_rows(groups) - 1) >> (groups.are_blockwise ? 7 : 5);
-}
-
 struct Group {
   unsigned first_row;
   unsigned rows;
@@ -53,7 +45,7 @@ __device__ __forceinline__ Group find_group(const Groups& groups, Index matrix, 
     const unsigned end = running_sum(group_size(groups, matrix, number, left), left);
     const unsigned previous_end = __shfl_up_sync(device::kWholeWarp, end, 1);
     const unsigned start = device::lane_index() == 0 ? 0 : previous_end;
-    const unsigned blocks = strip_count(groups, end - start);
+    const unsigned blocks = (end - start + kBlock - 1) / kBlock;
     const unsigned end_block = rest.first_block + running_sum(blocks, ~0U);
     if (const unsigned wanted = __ballot_sync(device::kWholeWarp, is_wanted(number, end_block)); wanted != 0) {
       const int lane = __ffs(wanted) - 1;
@@ -72,9 +64,8 @@ __device__ __forceinline__ Strip find_strip(const Groups& groups, Index matrix, 
     return {listed.x, static_cast<int>(listed.y)};
   }
   const Group group = find_group(groups, matrix, m, [&](int, unsigned end) { return number < end; });
-  const unsigned height = strip_rows(groups);
-  const unsigned skipped = (number - group.first_block) * height;
-  return {group.first_row + skipped, static_cast<int>(min(group.rows - min(skipped, group.rows), height))};
+  const unsigned skipped = (number - group.first_block) * kBlock;
+  return {group.first_row + skipped, static_cast<int>(min(group.rows - min(skipped, group.rows), unsigned{kBlock}))};
 }
 
 }  // namespace cubind::mxfp8

@@ -41,7 +41,7 @@ inline constexpr Tiling kPortableSquare = {.lanes_across = kWide == packed::Type
 /// In a thread block of the kernels in reductions.cuh.
 inline constexpr int kReductionThreads = 512;
 
-/// Up to a block of rows of one group.
+/// Up to 32 rows of one group.
 struct alignas(8) Strip {
   unsigned first_row;
   int rows;
@@ -52,7 +52,6 @@ struct Groups {
   const Strip* strips;  ///< [batch, strips], or null.
   int count;
   bool are_int64;
-  bool are_blockwise;  ///< A strip has 128 rows, and not 32.
 };
 
 struct Matrices {

@@ -52,7 +52,6 @@ Fields<Groups> groups_of(const Plan& plan, const Problem& problem) {
   const Buffer* sizes = plan.find("group_sizes");
   Fields<Groups> to;
   to.set(to->sizes, sizes).set(to->strips, plan.find("strips")).set(to->count, problem.groups);
-  to.set(to->are_blockwise, problem.blockwise.has_value());
   return to.set(to->are_int64, sizes != nullptr && sizes->dtype == DType::kInt64);
 }
 

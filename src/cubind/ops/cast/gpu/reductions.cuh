@@ -20,7 +20,7 @@ extern "C" __global__ void __launch_bounds__(kReductionThreads) sum_dbias(const 
     const int wanted = result % params.groups.count;
     const Group group = find_group(params.groups, matrix, params.m, [&](int at, unsigned) { return at == wanted; });
     first = matrix * params.strips + group.first_block;
-    strips = strip_count(params.groups, group.rows);
+    strips = (group.rows + kBlock - 1) / kBlock;
   }
   if (column >= params.n) strips = 0;
   const int warp = threadIdx.x / 32;
@@ -48,7 +48,6 @@ extern "C" __global__ void __launch_bounds__(kReductionThreads) sum_dbias(const 
 extern "C" __global__ void __launch_bounds__(kReductionThreads)
     list_strips(const __grid_constant__ StripsParams params) {
   Strip* list = params.list + blockIdx.x * params.strips;
-  const int height = strip_rows(params.groups);
   Index earlier_rows = 0;
   unsigned earlier_strips = 0;
   for (int first = 0; first <= params.groups.count; first += kReductionThreads) {
@@ -56,14 +55,14 @@ extern "C" __global__ void __launch_bounds__(kReductionThreads)
     const device::Scan<Index> rows = device::scan_block(size);
     const unsigned start = min(earlier_rows + rows.before, params.m);
     const unsigned end = min(start + size, params.m);
-    const device::Scan<unsigned> strips = device::scan_block(strip_count(params.groups, end - start));
+    const device::Scan<unsigned> strips = device::scan_block((end - start + kBlock - 1) / kBlock);
     Strip* to = list + earlier_strips + strips.before;
-    for (unsigned row = start; row < end; row += height) *to++ = {row, min(static_cast<int>(end - row), height)};
+    for (unsigned row = start; row < end; row += kBlock) *to++ = {row, min(static_cast<int>(end - row), kBlock)};
     earlier_rows += rows.total;
     earlier_strips += strips.total;
   }
   for (unsigned extra = threadIdx.x; earlier_strips + extra < params.strips; extra += kReductionThreads) {
-    list[earlier_strips + extra] = {static_cast<unsigned>(params.m) + extra * height, 0};
+    list[earlier_strips + extra] = {static_cast<unsigned>(params.m) + extra * kBlock, 0};
   }
 }
 

@@ -84,9 +84,9 @@ struct Tile {
     left = ((warp - warps_above * kTiling.warps_across) * kLanesAcross + lane % kLanesAcross) * kVector;
   }
 
-  /// With groups, a strip of tiles is a block of rows of one group.
+  /// With groups, a strip of tiles is 32 rows of one group.
   __device__ __forceinline__ Tile(const Matrices& matrices, const Groups& groups, bool grouped) : Tile(matrices) {
-    if ((kRows != kBlock && !kSquare) || !grouped) return;
+    if (kRows != kBlock || !grouped) return;
     const Strip found = find_strip(groups, matrix, matrices.m, matrices.tiles_down.value, first_block);
     first_row = found.first_row;
     start = (matrix * matrices.m + first_row) * n + first_column;

@@ -114,7 +114,7 @@ void make_square(Tiling& tiling, const Call& call, const Problem& problem) {
   tiling.thread_rows = may_be_short && call.knob("thread_rows", 8) <= 4 ? 4 : 8;
   tiling.warps_across = 1;
   tiling.warps_down = kSide * tiling.lanes_across / 32 / tiling.thread_rows;
-  tiling.transposed_aligned = problem.options.colwise && (problem.transposed_length() % 16 == 0).surely();
+  tiling.transposed_aligned = problem.options.colwise && (problem.m % 16 == 0).surely();
   tiling.band = static_cast<int>(call.knob("band", 1));
   // Its rows are short, so stores that end inside a sector gain nothing from a stage.
   tiling.staged = !tiling.aligned || call.knob("staged", 0) == 1;

@@ -30,7 +30,7 @@ __device__ __forceinline__ void transpose_tile(const ConversionParams& params) {
     transposer.put(tile, at, {__byte_perm(pair(0), pair(2), 0x5410), __byte_perm(pair(4), pair(6), 0x5410)});
   }
   __syncthreads();
-  transposer.flush(tile, params.to.data, tile.m, tile.rows);
+  transposer.flush(tile, params.to.data);
 }
 
 /// The tiles cover the padding of the scales.

@@ -75,7 +75,7 @@ class BlockwiseQuantizer {
       if constexpr (Tile::kSquare) {
 #pragma unroll
         for (int at = 0; options_.colwise && at < kVector; ++at) {
-          runs[at].word[first / 4] = encoded_down(batch, first, at, column_factors[at]);
+          runs[at].word[first / 4] = encoded_down(batch, at, column_factors[at]);
         }
       }
     }
@@ -90,9 +90,7 @@ class BlockwiseQuantizer {
     if constexpr (Tile::kSquare || Tile::kStaged) __syncthreads();
     if (options_.rowwise) tile_.flush(rows.data, smem_.row_data);
     if constexpr (Tile::kSquare) {
-      if (!options_.colwise) return;
-      const Index length = options_.grouped ? columns.grid.blocks * kSide : tile_.m;
-      smem_.columns.transposer.flush(tile_, columns.data, length, options_.grouped ? kSide : tile_.rows);
+      if (options_.colwise) smem_.columns.transposer.flush(tile_, columns.data);
     }
   }
 
@@ -173,14 +171,12 @@ class BlockwiseQuantizer {
     }
   }
 
-  /// Four rows of one column. Below the end of a group they are padding, and zero.
-  __device__ __forceinline__ unsigned encoded_down(const Vector (&batch)[kBatch], int first, int at,
-                                                   float factor) const {
+  /// Four rows of one column.
+  __device__ __forceinline__ static unsigned encoded_down(const Vector (&batch)[kBatch], int at, float factor) {
     float scaled[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) scaled[i] = packed::element<kType>(batch[i].word, at) * factor;
-    const unsigned word = encode_word(scaled, Format::kE4m3);
-    return options_.grouped ? word & __funnelshift_lc(~0U, 0, 8 * max(0, tile_.rows - tile_.row(first))) : word;
+    return encode_word(scaled, Format::kE4m3);
   }
 
   const Tile& tile_;
@@ -193,7 +189,7 @@ template <class Tile>
 __device__ __forceinline__ void quantize_blockwise_tile(const QuantizeParams& params, Options options,
                                                         Blockwise blockwise) {
   __shared__ typename BlockwiseQuantizer<Tile>::Smem smem;
-  const Tile tile(params.matrices, params.groups, options.grouped);
+  const Tile tile(params.matrices);
   const BlockwiseQuantizer<Tile> quantizer(tile, smem, options, blockwise);
   typename BlockwiseQuantizer<Tile>::Vectors x;
   tile.load(params.x, x);

@@ -19,21 +19,21 @@ struct alignas(16) Transposer {
     if (!Tile::kTransposedAligned && threadIdx.x == 0 && at == 0) device::allow_garbage<16>(bytes + kSide * kSide);
   }
 
-  /// After a barrier. `data` is the whole batch, in rows of `length` bytes, of which this tile has `run_bytes`.
-  __device__ __forceinline__ void flush(const Tile& tile, Byte* data, Index length, int run_bytes) const {
-    Byte* corner = data + (tile.matrix * tile.n + tile.first_column) * length + tile.first_block * kSide;
+  /// After a barrier. `data` is the whole batch.
+  __device__ __forceinline__ void flush(const Tile& tile, Byte* data) const {
+    Byte* corner = data + (tile.matrix * tile.n + tile.first_column) * tile.m + tile.first_row;
     if constexpr (Tile::kTransposedAligned) {
       const int start = threadIdx.x % 8 * 16;
 #pragma unroll
       for (int first = 0; first < kSide; first += Tile::kThreads / 8) {
         const int line = first + threadIdx.x / 8;
-        if (line >= tile.columns || start >= run_bytes) break;
+        if (line >= tile.columns || start >= tile.rows) break;
         const Words<4> vector = *reinterpret_cast<const Words<4>*>(bytes + offset(line, start));
-        vector_io::store<Tile::kStoreHint>(corner + line * length + start, vector);
+        vector_io::store<Tile::kStoreHint>(corner + line * tile.m + start, vector);
       }
     } else {
-      vector_io::store_rows<Tile::kThreads, kSide, kSide, Tile::kStoreHint>(bytes, corner, length, tile.columns,
-                                                                            run_bytes);
+      vector_io::store_rows<Tile::kThreads, kSide, kSide, Tile::kStoreHint>(bytes, corner, tile.m, tile.columns,
+                                                                            tile.rows);
     }
   }
 
