@@ -62,6 +62,7 @@ nav:
           - guides/paged-attention.md
           - guides/ring-attention.md
           - guides/models.md
+      - guides/fp8.md
       - MXFP8:
           - guides/mxfp8.md
           - guides/mxfp8-fused.md
@@ -80,6 +81,7 @@ nav:
       - reference/ops.md
       - reference/python-ops.md
       - reference/python-attention.md
+      - reference/python-fp8.md
       - reference/python-mxfp8.md
       - reference/python-tools.md
       - reference/command-line.md

@@ -12,6 +12,7 @@ from tests.ops.attention import cases as attention_cases
 from tests.ops.attention.range_cases import varlen_case
 from tests.ops.cast.checks import WIDE_TYPES, check_dequantize, check_quantize, random_quantized, random_values
 from tests.ops.cast.fused_checks import check_activation, check_norm, normal
+from tests.ops.fp8 import checks as blockwise_casts
 from tests.ops.indexer import cases as indexer_cases
 from tests.ops.matmul import skinny_checks as skinny
 from tests.ops.matmul.checks import Factor, assert_product, assert_projection, exact_inputs, project
@@ -49,6 +50,16 @@ def gradient(backend, dtype="bfloat16", sizes=None):
 def norm(backend, shape, config=None):
     gamma, beta = (normal(shape[-1:], "float32", seed) for seed in (1, 2))
     check_norm(normal(shape), gamma, beta, backend, config, kind="layer", direction="both")
+
+
+def fp8_casts(backend, dtype="bfloat16", shape=(144, 264), **options):
+    blockwise_casts.check_quantize(backend, shape, dtype, direction="both", **options)
+    blockwise_casts.check_dequantize(backend, shape, dtype)
+
+
+def fp8_fused(backend):
+    blockwise_casts.check_activation(backend, (144, 136), "relu", True, True, direction="both")
+    blockwise_casts.check_wide_gradient(backend, (20, 128), True)
 
 
 def matmul(backend, m, n, k, direction="rowwise", config=None):
@@ -131,6 +142,9 @@ CASES = [
     tuned("gradient", WITH_FP8, "list_strips quantize_activation sum_dbias", gradient, sizes=MANY_GROUPS),
     tuned("norm_in_clusters", HOPPER, "quantize_norm", norm, shape=(70, 768), sm_count=16),
     tuned("norm_in_two_passes", WITH_FP8, "row_stats quantize_norm", norm, shape=(37, 200), config={"cluster": 0}),
+    tuned("fp8_casts", WITH_FP8, "quantize dequantize", fp8_casts),
+    tuned("fp8_fused", HOPPER, "quantize_activation sum_dbias activation_gradient", fp8_fused),
+    tuned("fp8_conversions", HOPPER, "transpose to_mxfp8 from_mxfp8", blockwise_casts.check_conversions, shape=(144, 136)),
     tuned("large_matmul", HOPPER, LARGE, matmul, m=272, n=400, k=160, config={"skinny": 0, "cluster": 2}),
     tuned("colwise_matmul", HOPPER, LARGE, matmul, m=131, n=70, k=75, direction="colwise"),
     tuned("extreme_scales", HOPPER, LARGE, skinny.check_extremes, m=40, n=70, k=304, config={"skinny": 0}),
@@ -197,6 +211,9 @@ CASES = [
     tuned("paged_stream_k", ARCHS, "attend_stream_k merge_stream_k", paged, config={"splits": 0}),
     tuned("indexer", HOPPER, "score_tiles select_best", indexer, heads=50, dim=128, kv_len=700),
     portable("norm", "row_stats prologue_bfloat16 quantize_float32", norm, shape=(37, 200)),
+    portable(
+        "fp8_conversions", "transpose_any to_mxfp8_any from_mxfp8_any", blockwise_casts.check_conversions, shape=(131, 70)
+    ),
     portable("matmul", "matmul", matmul, m=131, n=70, k=160),
     portable("colwise_matmul", "matmul", matmul, m=131, n=70, k=75, direction="colwise"),
     portable("cast_matmul", "cast_rows_to_mxfp8 matmul", skinny.check_cast_to_mxfp8, m=5, n=70, k=75),
@@ -208,6 +225,7 @@ CASES = [
 for dtype in WIDE_TYPES:
     CASES += [
         portable(f"casts_{dtype}", f"quantize_{dtype} dequantize_{dtype}", casts, dtype=dtype),
+        portable(f"fp8_casts_{dtype}", f"quantize_{dtype} dequantize_{dtype}", fp8_casts, dtype=dtype, shape=(131, 70)),
         portable(f"gradient_{dtype}", f"prologue_{dtype} sum_dbias quantize_{dtype}", gradient, dtype=dtype),
     ]
 for dtype, dim in itertools.product(HALVES, DIMS):

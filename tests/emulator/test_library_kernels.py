@@ -63,6 +63,7 @@ def test_no_kernel_that_a_macro_makes_is_left_out(monkeypatch):
     monkeypatch.setenv("CUBIND_ARCH", "sm_80")
     plans = {
         "cast/gpu/portable.cu": cb.mxfp8.quantize.plan(np.zeros((1, 32), np.float32), backend="portable"),
+        "cast/gpu/blockwise/portable.cu": cb.fp8.quantize.plan(np.zeros((1, 32), np.float32), backend="portable"),
         "attention/indexer/portable.cu": cb.index_top_k.plan(*indexer_case(0).arrays, 5, backend="portable"),
         "attention/paged/portable.cu": random_case([20]).plan(backend="portable"),
     }

@@ -155,6 +155,10 @@ def every_op(q, k, x, mask, rows, grouped):
     ]
 
 
+def blockwise():
+    return cb.fp8.quantize(np.arange(260, dtype=np.float32).reshape(2, 130), block_2d=True, rounding="none")
+
+
 def problems():
     """How tuning tables name the calls of `every_op`."""
     calls, _ = calls_of(every_op, every_op_inputs(), {})
@@ -176,6 +180,7 @@ MAKERS = {
     "cpu_sharded_v1.exported": lambda: export_sharded().serialize(),
     "every_op_v1.exported": lambda: export(every_op, *every_op_inputs()).serialize(),
     "problems_v1.txt": lambda: problems().encode(),
+    "fp8_v1.pickle": lambda: pickle.dumps(blockwise()),
     "containers_v1.pickle": lambda: pickle.dumps(containers()),
 }
 

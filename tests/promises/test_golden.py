@@ -63,12 +63,12 @@ def test_pickled_containers_load_and_name_no_private_module():
     """In a process of its own: with an old ml_dtypes, unpickling an fp8 array spoils that dtype for JAX."""
     run_python("""
         import pickle, jax
-        from tests.promises.golden_programs import GOLDEN, as_bytes, containers
+        from tests.promises.golden_programs import GOLDEN, as_bytes, blockwise, containers
 
-        expected = jax.tree.flatten(as_bytes(containers()))
-        stored = pickle.loads((GOLDEN / "containers_v1.pickle").read_bytes())
-        assert jax.tree.flatten(as_bytes(stored)) == expected
-        assert b"cubind._" not in pickle.dumps(stored)
+        for name, expected in (("containers_v1", containers()), ("fp8_v1", blockwise())):
+            stored = pickle.loads((GOLDEN / f"{name}.pickle").read_bytes())
+            assert jax.tree.flatten(as_bytes(stored)) == jax.tree.flatten(as_bytes(expected))
+            assert b"cubind._" not in pickle.dumps(stored)
         """)
 
 

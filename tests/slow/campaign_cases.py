@@ -15,6 +15,7 @@ from tests.ops.attention import cases as attention_cases
 from tests.ops.cast.checks import LAYOUTS, WIDE_TYPES, check_dequantize, check_quantize, random_quantized, random_values
 from tests.ops.cast.fused_checks import check_activation, check_grouped_dequantize, check_norm, normal
 from tests.ops.cast.fused_reference import ACTIVATIONS, EXACT
+from tests.ops.fp8 import checks as blockwise_casts
 from tests.ops.indexer import cases as indexer_cases
 from tests.ops.matmul.checks import Factor, assert_layer, assert_product, assert_projection, exact_inputs, project
 from tests.ops.paged_attention import cases as paged_cases
@@ -124,6 +125,23 @@ def norm(rng):
     return Case(described(x, gamma, beta, **options), lambda backend: check_norm(x, gamma, beta, backend, **options))
 
 
+def fp8_cast(rng):
+    shape, dtype = matrices(rng), pick(rng, *WIDE_TYPES)
+    options = {"direction": pick(rng, "rowwise", "transposed", "both"), "block_2d": pick(rng, False, False, True)}
+    form = pick(rng, None, None, (pick(rng, *ACTIVATIONS), pick(rng, False, True), pick(rng, False, True)))
+    rounding, scale_layout = pick(rng, "rceil", "none"), pick(rng, *LAYOUTS)
+
+    def check(backend):
+        if form:
+            blockwise_casts.check_activation(backend, shape, *form, dtype, **options)
+            return
+        blockwise_casts.check_quantize(backend, shape, dtype, rounding=rounding, **options)
+        blockwise_casts.check_dequantize(backend, shape, dtype, block_2d=options["block_2d"])
+        blockwise_casts.check_conversions(backend, shape, scale_layout, block_2d=options["block_2d"])
+
+    return Case(described(shape=shape, dtype=dtype, form=form, rounding=rounding, **options), check)
+
+
 def matmul(rng):
     m, n, k = (size(rng, most) for most in pick(rng, (16, 900, 2100), (130, 500, 600), (700, 500, 400)))
     batches = pick(rng, ((), ()), ((), ()), ((2,), (2,)), ((3,), ()), ((2, 1), (2,)))
@@ -229,6 +247,7 @@ def indexer(rng):
 # Seeds take these in turn. The first twelve are every kind once.
 KINDS = [quantize, dequantize, groups, activation, gradient, norm, matmul, linear, projection]
 KINDS += [attention, attention_of_any_dim, paged_attention, quantize, matmul, paged_attention, indexer]
+KINDS += [fp8_cast]
 
 
 def kind_of(seed):

@@ -46,7 +46,8 @@ def test_batch_and_whole_blocks_of_rows_need_no_communication(kind, rows, option
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_random_shardings_that_need_not_divide(seed):
+def test_random_shardings_that_need_not_divide(seed, monkeypatch):
+    monkeypatch.setenv("CUBIND_ON_FALLBACK", "ignore")
     rng = random.Random(seed)
     shape = (rng.choice([1, 3, 4]), rng.choice([8, 64, 96, 99, 256, 384]), rng.choice([8, 40, 256]))
     function = functools.partial(
@@ -82,8 +83,8 @@ def test_the_form_for_eight_devices_runs_on_one(device, monkeypatch, options):
 
 def test_lowers_for_hopper_on_a_mesh(monkeypatch):
     monkeypatch.setenv("CUBIND_ARCH", "sm_90a")
-    x = place(make_mesh("auto", a=2, b=4), make_input(2, 128, 64), "a", "b")
-    assert lower_for_gpu(functools.partial(round_trip, direction="both"), x).count('num_batch_dims = "2"') == 3
+    x = place(make_mesh("auto", a=2, b=4), make_input(2, 512, 64), "a", "b")
+    assert lower_for_gpu(functools.partial(round_trip, direction="both", scale_layout="padded"), x).count('num_batch_dims = "2"') == 3
 
 
 def by_batch_and_rows(function, *inputs):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import cubind as cb
-from tests.ops.matmul.checks import assert_layer
+from tests.ops.matmul.checks import Factor, assert_layer, assert_product
 
 
 def inputs(tokens=(2, 48), n=80, k=112):
@@ -53,12 +53,16 @@ def test_only_mxfp8_is_kept_for_the_backward_pass():
     ]
 
 
-def test_quantized_weights_serve_inference(device):
+@pytest.mark.parametrize("scale_layout", ["plain", "swizzled"])
+def test_quantized_weights_are_frozen_and_give_dx(device, scale_layout):
     x, w, g = inputs()
-    q = cb.mxfp8.quantize(jnp.asarray(w))
+    q = cb.mxfp8.quantize(jnp.asarray(w), scale_layout=scale_layout)
     assert_layer(x, w, g, y=jax.jit(cb.mxfp8.linear)(x, q))
-    with pytest.raises(cb.Unsupported, match="w is an Mxfp8, which serves inference"):
-        jax.grad(lambda x: cb.mxfp8.linear(x, q).sum())(x)
+    (dx,) = jax.jit(lambda x, q: jax.vjp(lambda x: cb.mxfp8.linear(x, q), x)[1](g))(x, q)
+    tensor = to_torch(x, device).requires_grad_()
+    cb.mxfp8.linear(tensor, cb.mxfp8.quantize(to_torch(w, device))).backward(to_torch(g, device))
+    for result in (dx, to_numpy(tensor.grad)):
+        assert_product(result, g.astype(np.float64), Factor.of(w).values().T, "bfloat16")
 
 
 def test_numpy_vectors_and_empty_batches():

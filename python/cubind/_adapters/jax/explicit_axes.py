@@ -15,6 +15,7 @@ from cubind._calls import watching
 
 
 def on_shards(op: str, layer: Callable[..., Array], operands: Sequence[Any], units: tuple[int, int | None]) -> Array:
+    operands = mesh_types.vary_alike(tuple(operands))
     avals = [jax.typeof(leaf) for leaf in jax.tree.leaves(operands)]
     mesh = next((aval.sharding.mesh for aval in avals if mesh_types.is_sharded(aval)), None)
     if mesh is None or watching.is_uncompiled():
@@ -28,9 +29,10 @@ def on_shards(op: str, layer: Callable[..., Array], operands: Sequence[Any], uni
         y = layer(*operands)
         return jax.lax.psum(y, summed) if (summed := shards.summed_over(2)) else y
 
-    pairs = zip(mesh_types.vary_alike(tuple(operands)), specs, strict=True)
+    pairs = zip(operands, specs, strict=True)
     placed = [jax.sharding.reshard(operand, NamedSharding(mesh, spec)) for operand, spec in pairs]
-    axes = frozenset(mesh.explicit_axes)
+    # No names stand for all, less any axis that vmap has taken.
+    axes = frozenset(() if mesh.are_all_axes_explicit else mesh.explicit_axes)
     return jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=y_spec, axis_names=axes)(*placed)
 
 

@@ -30,7 +30,9 @@ def cases(options: Options) -> Iterator[Case]:
         yield _product("matmul", shape, options)
     for name in ("dx", "dw"):
         yield _product(name, large[0], options)
-    yield _layer(large[0], options)
+    yield _layer("linear", cb.mxfp8.linear, large[0], options)
+    for shape in large[:1] if options.tiny else [large[0], (16384, 14336, 4096)]:
+        yield _layer("fp8-linear", cb.fp8.linear, shape, options)
     for weights in ("bf16", "mxfp8"):
         yield _projection(weights, projection, options)
 
@@ -97,7 +99,7 @@ def _product(name: str, shape: Shape, options: Options) -> Case:
     return _case(name, shape, [*ours(options, in_cubind, flops), _cublas(shape), *peers])
 
 
-def _layer(shape: Shape, options: Options) -> Case:
+def _layer(name: str, linear: Callable[..., Any], shape: Shape, options: Options) -> Case:
     """Forward and backward, with all the casts."""
 
     def step(layer: Callable[[jax.Array, jax.Array], jax.Array]) -> Replay:
@@ -108,11 +110,11 @@ def _layer(shape: Shape, options: Options) -> Case:
         return jax_replay(both_passes, [(*pair, random_array(100, shape[:2])) for pair in _inputs(shape)])
 
     def in_cubind(config: Config | None) -> Replay:
-        return step(functools.partial(cb.mxfp8.linear, config=config))
+        return step(functools.partial(linear, config=config))
 
     flops = 3 * _flops(shape)
     in_bf16 = Contestant("XLA bf16", functools.partial(step, bf16_product), flops, baseline=True)
-    return _case("linear", shape, [*ours(options, in_cubind, flops), in_bf16])
+    return _case(name, shape, [*ours(options, in_cubind, flops), in_bf16])
 
 
 def _projection(weights: str, shape: Shape, options: Options) -> Case:

@@ -47,6 +47,7 @@ def cases(options: Options) -> Iterator[Case]:
             Contestant(
                 f"{OURS}, with mxfp8.linear", functools.partial(build, our_attention, cb.mxfp8.linear), ours=True
             ),
+            Contestant(f"{OURS}, with fp8.linear", functools.partial(build, our_attention, cb.fp8.linear), ours=True),
         ]
         yield Case(f"jax-{name}", contestants, rounds=5)
     for name, model in IN_TRANSFORMERS.items():

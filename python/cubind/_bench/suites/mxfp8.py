@@ -1,4 +1,4 @@
-"""MXFP8 casts of bf16, as bytes per second of least traffic, against a device copy."""
+"""Casts of bf16 to MXFP8 and to blockwise fp8, as bytes per second of least traffic, against a device copy."""
 
 import functools
 import math
@@ -35,6 +35,8 @@ def cases(options: Options) -> Iterator[Case]:
             yield quantize_case(shape, form, options)
         for direction in ("rowwise", "colwise"):
             yield _dequantize(shape, direction, options)
+        for direction, block_2d in (("rowwise", False), ("transposed", False), ("both", False), ("both", True)):
+            yield _blockwise(shape, direction, block_2d, options)
 
 
 def least_bytes(shape: Shape, direction: str) -> int:
@@ -78,6 +80,17 @@ def quantize_case(shape: Shape, form: str, options: Options) -> Case:
     if _has_whole_blocks(shape) and form == "rowwise":
         peers += [Contestant("Triton", functools.partial(in_triton, n), moved, f"{n} blocks") for n in (64, 128, 256)]
     return _case(f"quantize-{form}", shape, ours(options, in_cubind, moved), peers)
+
+
+def _blockwise(shape: Shape, direction: str, block_2d: bool, options: Options) -> Case:
+    size = math.prod(shape)
+    moved = 2 * size + (size + (0 if block_2d else size // 32)) * (2 if direction == "both" else 1)
+
+    def in_cubind(config: Config | None) -> Replay:
+        cast = functools.partial(cb.fp8.quantize, direction=direction, block_2d=block_2d, config=config)
+        return jax_replay(cast, [(x,) for x in _inputs(shape)])
+
+    return _case(f"fp8-{direction}{'-2d' * block_2d}", shape, ours(options, in_cubind, moved), [])
 
 
 def _dequantize(shape: Shape, direction: str, options: Options) -> Case:

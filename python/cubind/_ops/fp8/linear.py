@@ -85,7 +85,7 @@ def _cast(
 
 
 @entry
-def _activation_gradient(g: Array, x: Array, activation: str | None, gated: bool, backend: str | None) -> Array:
+def activation_gradient(g: Array, x: Array, activation: str | None, gated: bool, backend: str | None) -> Array:
     return _ACTIVATION_GRADIENT({"g": g, "x": x}, {"activation": activation, "gated": gated}, backend)[0]
 
 
@@ -117,7 +117,7 @@ class _ActivatedLayer(_Fp8Layer):
         return forms[0], forms[1], x
 
     def input_gradients(self, adapter: Adapter, d: Array, kept: Any) -> tuple[Array, ...]:
-        return (_activation_gradient(d, kept, self.activation, self.gated, self.backend),)
+        return (activation_gradient(d, kept, self.activation, self.gated, self.backend),)
 
     def input_width(self, k: Dim) -> Dim:
         return 2 * k if self.gated else k

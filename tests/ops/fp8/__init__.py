@@ -1,0 +1,1 @@
+"""Blockwise fp8: its casts, its conversions and its linear layer."""

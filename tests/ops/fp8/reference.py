@@ -1,0 +1,42 @@
+"""Blockwise fp8 in NumPy, written from docs/guides/fp8.md."""
+
+import ml_dtypes
+import numpy as np
+
+import cubind as cb
+from tests.ops.cast.reference import block_maxima, scale_codes, spread
+
+E4M3 = ml_dtypes.float8_e4m3fn
+
+
+def encode(scaled):
+    return np.where(np.isnan(scaled), np.uint8(0x7F), np.clip(scaled, -448, 448).astype(E4M3).view(np.uint8)).view(E4M3)
+
+
+@np.errstate(all="ignore")
+def quantize(x, block_2d=False, rounding="rceil"):
+    matrix = np.atleast_2d(np.asarray(x).astype(np.float32))
+    block = (128 if block_2d else 1, 128)
+    largest = block_maxima(matrix, *block)
+    if rounding == "rceil":
+        scales = np.ldexp(np.float32(1), scale_codes(largest, "e4m3", "rceil").astype(np.int32) - 127)
+    else:
+        scales = np.maximum(largest / np.float32(448), np.float32(2.0**-126))
+    data = encode(matrix * spread(np.float32(1) / scales, *block, matrix.shape))
+    return cb.fp8.Fp8(data.reshape(x.shape), scales[0] if x.ndim == 1 else scales, block_2d)
+
+
+@np.errstate(all="ignore")
+def dequantize(q, dtype=np.float32):
+    data = np.atleast_2d(np.asarray(q.data))
+    scales = spread(np.atleast_2d(np.asarray(q.scales)), 128 if q.block_2d else 1, 128, data.shape)
+    return (data.astype(np.float32) * scales).astype(dtype).reshape(q.data.shape)
+
+
+@np.errstate(all="ignore")
+def from_mxfp8(data, codes):
+    """`codes` are plain."""
+    joint = block_maxima(np.where(codes == 255, 0, codes).astype(np.float32), 1, 4).astype(np.int32)
+    own = spread(codes.astype(np.int32), 1, 32, data.shape)
+    shifted = np.ldexp(data.astype(np.float64), own - spread(joint, 1, 128, data.shape))
+    return cb.fp8.Fp8(encode(np.where(own == 255, np.nan, shifted)), np.ldexp(np.float32(1), joint - 127))
