@@ -10,6 +10,7 @@ from cubind._bench.case import Case, Options
 NAMES = (
     "mxfp8",
     "matmul",
+    "experts",
     "fused",
     "attention",
     "everyday",
@@ -17,6 +18,7 @@ NAMES = (
     "workloads",
     "scaling",
     "decode",
+    "gather",
     "indexer",
     "vmap",
     "models",
@@ -28,7 +30,18 @@ NAMES = (
 )
 """In the order they run. Those that time the host come last, when the compilers are done."""
 NEED_NO_GPU = ("compile", "cpu", "emulator")
-TAKE_CONFIG = ("mxfp8", "matmul", "fused", "attention", "everyday", "workloads", "scaling", "decode")
+TAKE_CONFIG = (
+    "mxfp8",
+    "matmul",
+    "experts",
+    "fused",
+    "attention",
+    "everyday",
+    "workloads",
+    "scaling",
+    "decode",
+    "gather",
+)
 
 
 def cases_of(name: str, options: Options) -> Iterable[Case]:

@@ -14,6 +14,7 @@ enum Family : uint8_t { kPlain, kLatent, kInverted };
 constexpr int64_t kWidestDim = 576;
 /// A split of fewer keys costs more to merge than it saves.
 constexpr int64_t kLeastSplitKeys = 128;
+constexpr int64_t kManySms = 256;
 
 /// The lists apply the causal edge, so the Rule has only the scale.
 PlannedRule rule_of(Problem problem) {
@@ -50,9 +51,9 @@ GpuBackend tuned(Pass pass) {
     }
     return why_no_kernel_takes(make_problem(call), kWidestDim);
   };
-  return {.name = "tuned",
-          .why_not = why_not,
-          .plan = [pass](const Call& call, const DeviceInfo& gpu, Plan& plan) { plan_pass(pass, call, gpu, plan); }};
+  return {.name = "tuned", .why_not = why_not, .plan = [pass](const Call& call, const DeviceInfo& gpu, Plan& plan) {
+            plan_pass(pass, call, gpu, plan);
+          }};
 }
 
 }  // namespace
@@ -97,7 +98,8 @@ Argument Planner::make_params() const {
       .set(fields->rule, rule_of(problem).fields);
 }
 
-void Planner::launch(std::string_view header, std::string_view kernel, Launch launch, std::vector<Constants> constants) {
+void Planner::launch(std::string_view header, std::string_view kernel, Launch launch,
+                     std::vector<Constants> constants) {
   constants.push_back(rule_of(problem).constants);
   constants.push_back(Constants("Features")
                           .set("is_bf16", problem.dtype == DType::kBfloat16)
@@ -124,12 +126,14 @@ Fields<Results> Planner::whole_results() const {
   return results.clear(results->split_sums).clear(results->split_weights);
 }
 
-void Planner::add_split_forward(const Expr& tasks, int64_t tile_heads, const Expr& slots,
+void Planner::add_split_forward(const Expr& tasks, int64_t tile_heads, int64_t on_one_sm,
                                 const std::function<void(const Expr&, const Argument&)>& add_main) {
   const int64_t forced = problem.call.knob("splits", 0);
-  const Expr most = problem.top_k * problem.entry_keys / kLeastSplitKeys;
+  const Expr slots = Expr::sm_count() * on_one_sm;
+  const bool fills_any_card = (tasks >= kManySms * on_one_sm).surely();
+  const Expr most = fills_any_card ? Expr(1) : problem.top_k * problem.entry_keys / kLeastSplitKeys;
   const Expr splits = forced != 0 ? Expr(forced) : max(min(slots / max(tasks, 1), most), 1);
-  if (splits.is(1)) {
+  if (forced != 0 ? forced == 1 : (most <= 1).surely()) {
     add_main(tasks, whole_results());
     return;
   }
@@ -142,7 +146,7 @@ void Planner::add_split_forward(const Expr& tasks, int64_t tile_heads, const Exp
       .set(results->split_sums, add_scratch("split_sums", {room, v_dim}, DType::kFloat32))
       .set(results->split_weights, add_scratch("split_weights", {room, 2}, DType::kFloat32));
   add_main(tasks * splits, results);
-  launch("results", "merge_splits<>",
+  launch("results", "merge_list_splits<>",
          {.grid = {ceil_div(rows * (splits > 1).value() * (v_dim / 4), kRowwiseThreads)},
           .block = {kRowwiseThreads},
           .programmatic = gpu.arch.sm >= 90,
@@ -159,7 +163,7 @@ void Planner::add_backward(bool sums_dq, const std::function<void(const Argument
           .args = {params, plan.buffer("out"), plan.buffer("d_out"), plan.buffer("lse"),
                    d_lse == nullptr ? Argument(nullptr) : Argument(*d_lse), statistics}});
   if (const Buffer* d_sinks = plan.find("d_sinks")) {
-    launch("rowwise", "sum_d_sinks<>",
+    launch("rowwise", "sum_sink_gradients<>",
            {.grid = {product(d_sinks->shape)}, .block = {kRowwiseThreads}, .args = {params, statistics, *d_sinks}});
   }
 
