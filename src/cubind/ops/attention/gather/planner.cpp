@@ -186,7 +186,7 @@ void Planner::add_backward(bool sums_dq, const std::function<void(const Argument
       .set(gradients->dv_sums, problem.has_v ? add_sums("dv") : nullptr);
   add_main(gradients);
   for (const auto& [sums, gradient] : summed) {
-    launch("rowwise", concat("round_sums<", gradient->shape.back(), ">"),
+    launch("rowwise", concat("round_sums<", value_of(gradient->shape.back()), ">"),
            {.grid = {ceil_div(product(sums->shape), 8 * kRowwiseThreads)},
             .block = {kRowwiseThreads},
             .args = {*sums, *gradient, sums->shape[0]}});

@@ -75,7 +75,7 @@ void add_inverted(Planner& planner, Pass pass) {
   };
   planner.launch(
       "inverted/tables", "invert_lists<>",
-      {.grid = {count}, .block = {kSortThreads}, .smem_bytes = 8 * kv_tiles, .args = {planner.params, tables}},
+      {.grid = {count}, .block = {kSortThreads}, .smem_bytes = 8 * round_up(kv_tiles, 4096), .args = {planner.params, tables}},
       {Constants("Inversion").set("query_rows", 64 / step_queries)});
   if (!is_forward) {
     planner.add_backward(true, [&](const Argument& gradients) {
