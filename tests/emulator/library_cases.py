@@ -9,6 +9,7 @@ import numpy as np
 
 import cubind as cb
 from tests.ops.attention import cases as attention_cases
+from tests.ops.attention.functions.lists import check_documents
 from tests.ops.attention.range_cases import varlen_case
 from tests.ops.cast.checks import WIDE_TYPES, check_dequantize, check_quantize, random_quantized, random_values
 from tests.ops.cast.fused_checks import check_activation, check_norm, normal
@@ -111,6 +112,7 @@ PORTABLE = "portable_forward prepare_rows portable_backward_keys round_dq"
 MANY_GROUPS = np.arange(-1, 39, dtype=np.int32) % 4
 
 CASES = [
+    tuned("function_lists", ARCHS, "measure classify compact", check_documents),
     tuned("casts", WITH_FP8, "quantize dequantize", casts, dtype="bfloat16", scale_layout="swizzled"),
     tuned("whole_tiles", HOPPER, "quantize dequantize", casts, dtype="float32", shape=(128, 256), block_2d=True),
     tuned("gradient", WITH_FP8, "list_strips quantize_activation sum_dbias", gradient, sizes=MANY_GROUPS),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -11,12 +12,14 @@ from cubind._adapters import frameworks
 from cubind._base.errors import InvalidArgument, Unsupported
 from cubind._base.spec import Array
 from cubind._ops.attention.block_mask import BlockMask
+from cubind._ops.attention.functions.mods import KEYWORDS, Mods
 from cubind._ops.attention.mask_rule import Rule
 from cubind._ops.attention.masking import check_mask
-from cubind._ops.attention.sparse import attention
+from cubind._ops.attention.sparse import attend_with, attention
 
 _OP = "flax.attention_fn"
-_OPTIONS = ("causal", "window", "align", "kv_lengths", "segment_ids", "scale", "softcap", "sinks", "backend", "config")
+_RULES = ("causal", "window", "align", "kv_lengths", "segment_ids", "score_mod", "mask_mod")
+_OPTIONS = (*_RULES, "scale", "softcap", "sinks", "backend", "config")
 
 
 def attention_fn(
@@ -44,21 +47,21 @@ def attention_fn(
 ) -> Array:
     """Takes the place of Flax's `dot_product_attention`. Set its own options with `functools.partial`.
 
-    A bias, dropout, a mask over pairs of tokens, sown weights and custom einsums raise `cubind.Unsupported`.
+    Sown weights and custom einsums raise `cubind.Unsupported`. Dropout draws other bits than Flax's own does.
 
     Args:
         query: [batch..., q_len, heads, dim]. The batch dimensions count as one for the block mask and the options.
-        mask: From the layer's call: a BlockMask, or a mask of keys, [batch..., 1, 1, kv_len].
+        bias: It broadcasts to [batch..., heads, q_len, kv_len].
+        mask: From the layer's call: a BlockMask, or a mask that broadcasts like the bias. A mask of keys,
+            [batch..., 1, 1, kv_len], is the fastest.
         block_mask: A BlockMask, or a function that makes one from the query and the key. Under a mask of keys it gets
             them with any left padding moved to the end of the keys, and of as many queries.
         deterministic_gradients: The `deterministic` of `cubind.attention`. Flax uses that name for dropout.
-        options: causal, window, align, kv_lengths, segment_ids, scale, softcap, sinks, backend and config, as in
-            `cubind.attention`.
+        options: causal, window, align, kv_lengths, segment_ids, score_mod, mask_mod, scale, softcap, sinks, backend
+            and config, as in `cubind.attention`.
     """
     known = ", ".join(("block_mask", "deterministic_gradients", *_OPTIONS))
     refused = {
-        "bias": (bias is not None, "the kernels add nothing to the logits"),
-        f"dropout_rate={dropout_rate}": (dropout_rate > 0 and not deterministic, "set it to 0"),
         "sow_weights": (module is not None, "the weights are never formed"),
         "qk_attn_weights_einsum": (qk_attn_weights_einsum is not None, "the products are inside the kernel"),
         "attn_weights_value_einsum": (attn_weights_value_einsum is not None, "the products are inside the kernel"),
@@ -81,13 +84,22 @@ def attention_fn(
         if options.get("causal") == "bottom_right" and (q_len != kv_len or options.get("kv_lengths") is not None):
             raise InvalidArgument(f'{_OP}: is_causal=True means "top_left", but causal is "bottom_right"; pass one')
         options["causal"] = options.get("causal") or "top_left"
+    sizes = q.shape[2], q_len, kv_len
+    if bias is not None:
+        options["bias"] = _by_pair(jnp, "bias", jnp.asarray(bias, jnp.result_type(bias, dtype)), batch, sizes)
+    if dropout_rate > 0 and not deterministic:
+        options |= {"dropout": dropout_rate, "seed": dropout_rng}
     visible = None
     if isinstance(mask, BlockMask):
         if block_mask is not None:
             raise InvalidArgument(f"{_OP}: mask is a BlockMask and block_mask is set too; pass one of them")
         block_mask = mask
+    elif mask is not None and any(size != 1 for size in jnp.shape(mask)[-3:-1]):
+        pairs = _by_pair(jnp, "mask", jnp.asarray(mask).astype(bool), batch, sizes)
+        options["bias"] = pairs if bias is None else jnp.where(pairs, options["bias"], -jnp.inf)
     elif mask is not None:
-        visible = _visible_keys(jnp, jnp.asarray(mask), batch, kv_len)
+        keys = _by_pair(jnp, "mask", jnp.asarray(mask).astype(bool), batch, (1, 1, kv_len))
+        visible = jnp.broadcast_to(keys[:, 0, 0], (len(q), kv_len))
         if options.get("segment_ids") is not None:
             raise InvalidArgument(
                 f"{_OP}: a mask of keys and segment_ids are both set; give hidden keys an id of their own"
@@ -98,7 +110,7 @@ def attention_fn(
         if q_len == 1 and not is_causal and has_diagonal:
             options.pop("align", None)
             options |= _at_last_visible_key(jnp, visible, options.get("kv_lengths"))
-    attend: Any = functools.partial(attention, deterministic=deterministic_gradients, **options)
+    attend: Any = functools.partial(_attention, broadcast_dropout, deterministic=deterministic_gradients, **options)
     if callable(block_mask) and visible is not None and visible.size:
         out = _attend_from_first_key(jnp, attend, block_mask, q, k, v, visible)
     else:
@@ -106,18 +118,21 @@ def attention_fn(
     return out.reshape(*batch, *out.shape[1:])
 
 
-def _visible_keys(jnp: Any, mask: Array, batch: tuple[int, ...], kv_len: int) -> Array:
-    """bool [batch, kv_len]."""
-    if any(size != 1 for size in mask.shape[-3:-1]):
-        raise Unsupported(
-            f"{_OP}: mask has shape {mask.shape}, and a mask for each head or query is not supported; pass a "
-            "cubind.BlockMask or a mask of keys, [batch, 1, 1, kv_len], and say the rest with causal, window or "
-            "segment_ids"
-        )
-    try:
-        return jnp.broadcast_to(mask.astype(bool), (*batch, 1, 1, kv_len)).reshape(math.prod(batch), kv_len)
-    except ValueError:
-        raise InvalidArgument(f"{_OP}: mask has shape {mask.shape}; it must fit {(*batch, 1, 1, kv_len)}") from None
+def _attention(broadcast_dropout: bool, q: Array, k: Array, v: Array, mask: BlockMask | None, **options: Any) -> Array:
+    options = attention.__wrapped__.__kwdefaults__ | options  # type: ignore[attr-defined]
+    mods = Mods.of(_OP, q, *(options.pop(name) for name in KEYWORDS))
+    return attend_with(dataclasses.replace(mods, shares_dropout=broadcast_dropout), q, k, v, mask, **options)
+
+
+def _by_pair(jnp: Any, name: str, array: Array, batch: tuple[int, ...], sizes: tuple[int, int, int]) -> Array:
+    """With one batch axis. What it broadcasts along stays 1."""
+    whole = (*batch, *sizes)
+    shape = (1,) * (len(whole) - array.ndim) + array.shape
+    if len(shape) > len(whole) or any(own not in (1, size) for own, size in zip(shape, whole, strict=True)):
+        raise InvalidArgument(f"{_OP}: {name} has shape {array.shape}; it must fit {whole}")
+    if all(size == 1 for size in shape[:-3]):
+        return array.reshape(1, *shape[-3:])
+    return jnp.broadcast_to(array, (*batch, *shape[-3:])).reshape(math.prod(batch), *shape[-3:])
 
 
 def _at_last_visible_key(jnp: Any, visible: Array, lengths: Any) -> dict[str, Any]:
@@ -152,7 +167,12 @@ def _attend_from_first_key(
             f"{_OP}: a function as block_mask is not supported while decoding, since it cannot tell how much of the "
             "cache is filled; let it return None for a single query, or pass a BlockMask that is made for this step"
         )
-    check_mask(_OP, blocks)
+    check_mask(_OP, blocks, takes_functions=True)
+    if moved := [name for name in ("bias", "score_mod", "mask_mod") if options.get(name) is not None]:
+        raise Unsupported(
+            f"{_OP}: under a mask of keys, a function as block_mask moves the tokens, which {moved[0]} would not "
+            "follow; pass a BlockMask, which counts slots"
+        )
     rule = Rule.from_text(blocks._rule) if blocks._rule else None
     has_diagonal = options.get("causal") or options.get("window") or rule
     if (q_len > 1 and options.get("kv_lengths") is not None) or (has_diagonal and q_len != kv_len):

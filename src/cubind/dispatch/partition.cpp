@@ -28,10 +28,14 @@ bool never_mixes_with_padding(int64_t parts, int64_t device_count) {
 }
 
 /// Each part costs a copy of the sums, so a split keeps only as many as devices can use, and as memory allows.
-std::vector<Split> for_sums(const std::vector<Split>& splits, int64_t sum_bytes, int64_t device_count) {
+std::vector<Split> for_sums(const std::vector<Split>& splits, int input_count, int64_t sum_bytes, int64_t device_count) {
   int64_t copies_left = device_count * std::max<int64_t>(1, kSumBytesPerDevice / sum_bytes);
   std::vector<Split> coarser;
   for (const Split& split : splits) {
+    if (std::ranges::count(std::span(split.axes).subspan(input_count), kShared) == 0) {
+      coarser.push_back(split);
+      continue;
+    }
     const int64_t most = std::gcd(split.parts.evaluate({}), device_count);
     int64_t parts = std::min(most, copies_left);
     while (most % parts != 0 || !never_mixes_with_padding(parts, device_count)) --parts;
@@ -69,9 +73,10 @@ std::optional<Partition> Partition::make(const std::vector<Spec>& operands, int 
   }
   int64_t sum_bytes = 0;
   for (size_t at = input_count; at < operands.size(); ++at) {
-    if (splits[0].axes.at(at) == kShared) sum_bytes += operands[at].bytes().evaluate({});
+    const auto sums_it = [&](const Split& split) { return split.axes.at(at) == kShared; };
+    if (std::ranges::any_of(splits, sums_it)) sum_bytes += operands[at].bytes().evaluate({});
   }
-  const std::vector<Split> used = sum_bytes == 0 ? splits : for_sums(splits, sum_bytes, device_count);
+  const std::vector<Split> used = sum_bytes == 0 ? splits : for_sums(splits, input_count, sum_bytes, device_count);
   if (used.empty()) return std::nullopt;
   for (const Split& split : used) {
     const int64_t parts = partition.parts_.emplace_back(split.parts.evaluate({}));
@@ -196,11 +201,12 @@ std::vector<Partition::Unwritten> Partition::restore(std::span<Tensor> tensors, 
       throw InvalidArgument("buffer ", at, " of a sharded call is ", tensor.spec(), ", but one part of it is [",
                             join(view.part_shape), "]");
     }
-    if (const int64_t rest = product_of(tensor.shape) - product_of(own); view.cut_count() == 0 && rest > 0) {
-      const int64_t width = item_bytes(tensor.dtype);
-      unwritten.push_back({static_cast<std::byte*>(tensor.data) + product_of(own) * width, rest * width});
-    }
     shapes[at] = view.shape_for(tensor.shape);
+    const int64_t written = product_of(shapes[at]);
+    if (const int64_t rest = product_of(tensor.shape) - written; at >= input_count && rest > 0) {
+      const int64_t width = item_bytes(tensor.dtype);
+      unwritten.push_back({static_cast<std::byte*>(tensor.data) + written * width, rest * width});
+    }
     tensor.shape = shapes[at];
   }
   return unwritten;

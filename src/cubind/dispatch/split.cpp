@@ -8,7 +8,7 @@ namespace {
 struct NamedShape {
   Shape shape;
   std::vector<std::string> axes;  ///< A leading dimension's name is "#" and its place among those of the call.
-  bool is_input;
+  bool may_be_shared;             ///< An input, or a gradient in fp32, to which each part then adds.
 };
 
 std::string leading_name(size_t place) { return "#" + std::to_string(place); }
@@ -19,7 +19,7 @@ NamedShape named_shape(const Call& call, const Sizes& sizes, const OperandRule& 
   for (int axis = leading; axis-- > 0;) {
     axes.insert(axes.begin(), leading_name(axis < call.mapped_rank ? axis : axis + sizes.leading().size() - leading));
   }
-  return {spec.shape, std::move(axes), is_input};
+  return {spec.shape, std::move(axes), is_input || (!rule.gradient_of.empty() && spec.dtype == DType::kFloat32)};
 }
 
 std::optional<Split> split_along(const std::vector<std::string>& axes, const Expr& parts,
@@ -29,7 +29,7 @@ std::optional<Split> split_along(const std::vector<std::string>& axes, const Exp
   for (const NamedShape& operand : operands) {
     const auto axis = std::ranges::find_first_of(operand.axes, axes) - operand.axes.begin();
     if (axis == std::ssize(operand.axes) || operand.shape[axis].known() == 1) {
-      if (!operand.is_input) return std::nullopt;
+      if (!operand.may_be_shared) return std::nullopt;
       split.axes.push_back(kShared);
     } else if (const Expr& size = operand.shape[axis]; size.same_as(parts) || (size % parts == 0).surely()) {
       split.axes.push_back(static_cast<int>(axis));

@@ -74,19 +74,21 @@ def emit(
         partition=partition.serialize(),
         **attributes,
     )
-    # Only a sum has copies along every leading dimension.
     return [
-        _reshape(
-            _add_up(ctx, result, aval) if len(each.copies) == leading_rank else stablehlo.transpose(result, each.order),
-            wanted.shape,
-        )
+        _reshape(_add_up(ctx, result, aval, each), wanted.shape)
         for result, aval, each, wanted in zip(results, avals[count:], arrangements[count:], ctx.avals_out, strict=False)
     ]
 
 
-def _add_up(ctx: mlir.LoweringRuleContext, copies: Any, aval: Any) -> Any:
-    rule = mlir.lower_fun(lambda x: x.sum(range(aval.ndim - 1)).astype(aval.dtype), multiple_results=False)
-    return rule(ctx.replace(avals_in=[aval], avals_out=[aval.update(shape=aval.shape[-1:])]), copies)[0]
+def _add_up(ctx: mlir.LoweringRuleContext, result: Any, aval: Any, arrangement: _core.Arrangement) -> Any:
+    """Gives its axes the order of memory, and adds the copies of a sum, which then come first."""
+    result, count = stablehlo.transpose(result, arrangement.order), len(arrangement.copies)
+    shape = tuple(aval.shape[axis] for axis in arrangement.order)
+    if math.prod(shape[:count]) == 1:
+        return result
+    rule = mlir.lower_fun(lambda x: x.sum(range(count)).astype(aval.dtype), multiple_results=False)
+    ordered, summed = (jax.core.ShapedArray(each, aval.dtype) for each in (shape, shape[count:]))
+    return rule(ctx.replace(avals_in=[ordered], avals_out=[summed]), result)[0]
 
 
 def _arrange(operand: Any, arrangement: _core.Arrangement) -> Any:

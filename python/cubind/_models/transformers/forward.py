@@ -15,7 +15,7 @@ from cubind._models.transformers.texts import attend_by_text
 from cubind._ops.attention.sparse import attention
 
 # Layers also forward the model's own keywords, such as use_cache, so an unknown one cannot be an error.
-_REFUSED = ("position_bias", "alibi", "head_mask", "indices", "block_indices")
+_REFUSED = ("alibi", "head_mask", "indices", "block_indices")
 
 
 def attend(
@@ -32,8 +32,6 @@ def attend(
     **more: Any,
 ) -> tuple[torch.Tensor, None]:
     """Takes [batch, heads, length, dim], and gives [batch, length, heads, dim] and no weights."""
-    if dropout:
-        refuse(f"dropout={dropout}", "call model.eval(), or set the attention dropout of its config to 0")
     if more.get("output_attentions"):
         refuse("output_attentions", 'use attn_implementation="eager"')
     if more.get("write_index") is not None or more.get("block_table") is not None:
@@ -41,26 +39,41 @@ def attend(
     for name in _REFUSED:
         if more.get(name) is not None:
             refuse(name)
-    rules = _rules(module, attention_mask, query, key.shape[2], more)
+    is_token_mask = isinstance(attention_mask, torch.Tensor) and attention_mask.ndim == 4
+    rules = None if is_token_mask else _rules(module, attention_mask, query, key.shape[2], more)
+    bias = _bias(more.get("position_bias"), attention_mask[..., : key.shape[2]] if is_token_mask else None)
     if torch.is_autocast_enabled(kind := query.device.type):
         query, key, value = (x.to(torch.get_autocast_dtype(kind)) for x in (query, key, value))
     sinks = more.get("sinks") if more.get("s_aux") is None else more["s_aux"]
-    run: Callable[..., Any] = functools.partial(
+    run = functools.partial(
         _heads_first,
         scale=scaling,
         softcap=more.get("softcap"),
         sinks=None if sinks is None else sinks.float(),
+        **{name: value for name, value in (("bias", bias), ("dropout", dropout or None)) if value is not None},
         **{**settings, "deterministic": settings["deterministic"] or bool(more.get("deterministic"))},
     )
-    if block_mask and rules is not None and not rules.is_whole:
+    if rules is not None and rules.layout.pattern.function is not None:
+        own = block_mask(module, query, key) if block_mask else None
+        if own is not None:
+            refuse("a block_mask in a layer with a mask function of the model's", "return None for that layer")
+        out = run(query, key, value, rules.function_mask(query), **rules.options_on(query.device))
+    elif block_mask and rules is not None and not rules.is_whole:
         out = attend_by_text(run, functools.partial(block_mask, module), rules, query, key, value)
     else:
         if rules is not None:
             options = rules.options_on(query.device)
         else:
-            options = {"causal": "top_left"} if _is_causal(module, more) and query.shape[2] > 1 else {}
+            options = {"causal": "top_left"} if not is_token_mask and _is_causal(module, more) and query.shape[2] > 1 else {}
         out = run(query, key, value, block_mask(module, query, key) if block_mask else None, **options)
     return out.transpose(1, 2).contiguous(), None
+
+
+def _bias(position_bias: torch.Tensor | None, mask: torch.Tensor | None) -> torch.Tensor | None:
+    """A mask of floats is additive, and hides keys with their type's lowest value."""
+    if position_bias is None or mask is None:
+        return mask if position_bias is None else position_bias
+    return position_bias + mask if mask.is_floating_point() else torch.where(mask, position_bias, -torch.inf)
 
 
 def _heads_first(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, **options: Any) -> Any:
@@ -83,8 +96,8 @@ def _rules(
         mask = rules_of(layout, knows_positions=True)
     elif not isinstance(mask, Rules):
         refuse(
-            f"an arbitrary token mask (an attention_mask of shape {tuple(getattr(mask, 'shape', ()))})",
-            "pass a padding mask, [batch, length], or position_ids for packed documents",
+            f"an attention_mask of shape {tuple(getattr(mask, 'shape', ()))}",
+            "pass a padding mask, [batch, length], or a token mask, [batch, 1 or heads, q_len, kv_len]",
         )
     rules: Rules = mask.with_documents_of(more)
     if rules.kv_length != kv_length and rules.options:

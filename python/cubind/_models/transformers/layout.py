@@ -41,6 +41,8 @@ class Layout:
 
     @property
     def is_self_attention(self) -> bool:
+        if self.pattern.function is not None and self.cache is not None:
+            return not self.is_cross
         return self.pattern.causal or (not self.is_cross and bool(self.end == self.kv_length))
 
     def real(self, slots: torch.Tensor) -> torch.Tensor:

@@ -1,7 +1,7 @@
 """Reads the mask that a model describes.
 
 Transformers describes a mask as a function of indices, which it composes from a few of its own. Those are recognized
-by their code, and any other is refused.
+by their code, and become attention's fixed rules. Any other is traced.
 """
 
 import dataclasses
@@ -11,8 +11,6 @@ from typing import Any
 
 import torch
 from transformers import masking_utils
-
-from cubind._models.transformers.refusal import refuse
 
 
 @dataclasses.dataclass
@@ -27,17 +25,28 @@ class Pattern:
     """[batch, length]: each token's document, where Transformers has found packed ones."""
     places: torch.Tensor | None = None
     """[batch, length]: each token's place in its document, from which chunks then count."""
+    function: Callable[..., Any] | None = None
+    """The whole description, if the other fields cannot say it. It then applies on top of them."""
 
 
-def read(function: Callable[..., Any], pattern: Pattern) -> Pattern:
-    """Adds what the function says to the pattern."""
+def read(function: Callable[..., Any]) -> Pattern:
+    pattern = Pattern()
+    if not _add(function, pattern):
+        pattern.function = function
+        if not pattern.causal:  # Only the function knows where the diagonal is.
+            pattern.left = pattern.right = None
+    return pattern
+
+
+def _add(function: Callable[..., Any], pattern: Pattern) -> bool:
+    """Adds what the function says to the pattern. False if it may hide more than that."""
     name = getattr(function, "__qualname__", type(function).__name__).partition(".<locals>")[0]
     is_theirs = getattr(function, "__module__", None) == masking_utils.__name__
     held = inspect.getclosurevars(function).nonlocals if is_theirs else {}
     match name if is_theirs else None:
         case "and_masks":
-            for part in held["mask_functions"]:
-                read(part, pattern)
+            added = [_add(part, pattern) for part in held["mask_functions"]]
+            return all(added)
         case "bidirectional_mask_function":
             pass
         case "causal_mask_function":
@@ -53,7 +62,7 @@ def read(function: Callable[..., Any], pattern: Pattern) -> Pattern:
         case "remap_positions_for_packed_sequence":
             # Within a document these positions rise by one, so distances stay as they are. Only chunks move.
             pattern.places = held["position_ids"]
-            read(held["mask_function"], pattern)
+            return _add(held["mask_function"], pattern)
         case _:
-            refuse(f"an arbitrary token mask (the mask function {name})")
-    return pattern
+            return False
+    return True

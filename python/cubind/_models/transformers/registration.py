@@ -22,8 +22,7 @@ def register(
 ) -> str:
     """Makes `attn_implementation=name` mean `cubind.attention`, and returns the name.
 
-    A model that asks for a bias, dropout, attention weights or an arbitrary token mask raises `cubind.Unsupported`, as
-    does one that would never call cubind.
+    A model that asks for attention weights raises `cubind.Unsupported`, as does one that would never call cubind.
 
     Args:
         name: Registering one again replaces its settings.

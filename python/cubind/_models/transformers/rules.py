@@ -14,6 +14,7 @@ from cubind._base.errors import Unsupported
 from cubind._models.transformers.layout import Layout
 from cubind._models.transformers.pattern import Pattern, read
 from cubind._models.transformers.refusal import OP, WAY_OUT, refuse
+from cubind._ops.attention.block_mask import BlockMask
 
 _noted = threading.local()
 
@@ -39,12 +40,19 @@ class Rules:
     """Spares later layers the work of `with_documents_of`."""
     texts: list[Any] = dataclasses.field(default_factory=list)
     """Likewise for `attend_by_text`."""
+    masks: dict[torch.device, BlockMask] = dataclasses.field(default_factory=dict)
+    """And for `function_mask`."""
     ndim: int = 4
     """Tells Transformers that this is no padding mask."""
 
     def options_on(self, device: torch.device) -> dict[str, Any]:
         """A model's layers may be on several devices."""
         return dict(map_leaves(lambda x: x.to(device) if isinstance(x, torch.Tensor) else x, self.options))
+
+    def function_mask(self, query: torch.Tensor) -> BlockMask:
+        if query.device not in self.masks:
+            self.masks[query.device] = _function_mask(self.layout).to(query.device)
+        return self.masks[query.device]
 
     def with_documents_of(self, keywords: Mapping[str, Any]) -> "Rules":
         """Some marks of packed documents reach only the layers."""
@@ -138,7 +146,7 @@ def _described(
     positions = getattr(_noted, "positions", None) if positions is None else positions
     if padding is not None and padding.ndim != 2:
         refuse(f"an attention_mask of shape {tuple(padding.shape)}", "pass a padding mask, [batch, length]")
-    pattern = read(mask_function, Pattern())
+    pattern = read(mask_function)
     q_offset = q_offset + 0  # A static cache adds to its own tensor in place.
     layout = Layout(pattern, batch_size, q_length, kv_length, device, q_offset, kv_offset, padding, cache, is_cross)
     layout.check_cache()
@@ -161,6 +169,21 @@ def _repacked(rules: Rules, *marks: Any) -> Rules:
             layout = layout.packed_by_positions(positions)
         rules.packed_by[key] = (rules_of(layout, knows_positions=True), marks)  # Holding them keeps their ids apart.
     return rules.packed_by[key][0]
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _function_mask(layout: Layout) -> BlockMask:
+    """The offsets are arrays, so that a step of decoding compiles nothing."""
+    function = cast(Callable[..., Any], layout.pattern.function)
+    q_offset, kv_offset = (torch.as_tensor(x, device=layout.device) for x in (layout.q_offset, layout.kv_offset))
+    return BlockMask.from_function(
+        # Transformers makes one mask for all heads, as that of head 0.
+        lambda b, h, i, j: function(b, h.new_zeros(()), i + q_offset, j + kv_offset),
+        layout.q_length,
+        layout.kv_length,
+        batch=layout.batch_size,
+        like=q_offset,
+    )
 
 
 def rules_of(layout: Layout, *, knows_positions: bool) -> Rules:

@@ -1,6 +1,7 @@
 """Applies a `block_mask` function to each text on its own, so that blocks count from the text's start."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -26,7 +27,7 @@ class Text:
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def attend_by_text(
-    attend: Callable[..., torch.Tensor],
+    attend: functools.partial[torch.Tensor],
     make_mask: Callable[[torch.Tensor, torch.Tensor], Any],
     rules: Rules,
     query: torch.Tensor,
@@ -48,6 +49,9 @@ def attend_by_text(
     for text, mask in parts:
         rows, queries, keys = text.rows, _slice(text.queries), _slice(text.keys)
         own = dict(options)
+        if (bias := attend.keywords.get("bias")) is not None:
+            cuts = zip(bias.shape, (rows, slice(None), queries, keys), strict=True)
+            own["bias"] = bias[tuple(slice(None) if size == 1 else cut for size, cut in cuts)]
         if ids is not None and (rules.layout.pattern.chunk_size is not None or text.has_gaps):
             own["segment_ids"] = (ids[0][rows, queries].contiguous(), ids[1][rows, keys].contiguous())
         out[rows, :, queries] = attend(query[rows, :, queries], key[rows, :, keys], value[rows, :, keys], mask, **own)

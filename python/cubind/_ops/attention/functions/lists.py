@@ -20,11 +20,11 @@ _BUILDER = "BlockMask.from_function"
 
 
 def block_lists(
-    function: Function | None, bias: Array | None, sizes: Sequence[Any], model: Array, **attributes: Any
+    function: Function | None, others: dict[str, Any], sizes: Sequence[Any], model: Array, **attributes: Any
 ) -> list[Array]:
     """indices, counts and whole_blocks, on the device of `model`. `sizes` are batch, heads, q_len and kv_len."""
     adapter = frameworks.adapter_of(model)
-    operands = {"extent": adapter.filled_beside((*sizes, 0), 0, model), "bias": bias}
+    operands = {"extent": adapter.filled_beside((*sizes, 0), 0, model), **others}
     if function is not None:
         operands |= {name: adapter.stop_gradient(x) for name, x in function.operands("mask_mod").items()}
     return _OP(operands, {"mask_mod": function and function.text, **attributes})
@@ -43,7 +43,7 @@ def from_function(
         max_count = check_count(_BUILDER, "max_count", max_count)
     adapter = frameworks.adapter_of(like)
     function = traced(_BUILDER, "mask_mod", mask_mod, like).with_own_arrays()
-    indices, counts, whole = block_lists(function, None, counted, like, block_size=block_size, max_count=max_count)
+    indices, counts, whole = block_lists(function, {}, counted, like, block_size=block_size, max_count=max_count)
     may_overflow = max_count is not None and max_count * block_size < counted[-1] and 0 not in counted
     if may_overflow and not adapter.is_capturing():
         may_overflow = False

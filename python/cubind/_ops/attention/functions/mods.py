@@ -18,6 +18,7 @@ from cubind._ops.attention.functions.lists import block_lists
 from cubind._ops.attention.functions.tracing import traced, traced_early
 from cubind._ops.attention.mask_builders import positions
 
+_QUERIES_BETWEEN = "v1;array int 0;array int 0;query;load 0;load 1;le 1 0;lt 0 2;and 3 4"
 KEYWORDS = ("score_mod", "mask_mod", "bias", "dropout", "seed")
 
 
@@ -27,6 +28,7 @@ def trace_keywords(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, A
     return {name: traced_early("attention", name, x, q) if name in ARGUMENTS else x for name, x in kwargs.items()}
 
 
+@frameworks.container(arrays=("score_mod", "mask_mod", "bias", "seed", "whole_blocks", "origin"), static=("dropout", "shares_dropout"))
 @dataclasses.dataclass(frozen=True, eq=False)
 class Mods:
     score_mod: Function | None = None
@@ -38,6 +40,8 @@ class Mods:
     """Where all of `mask_mod` and of a bias of bools is true."""
     origin: Array | None = None
     """The positions of the first query and the first key."""
+    shares_dropout: bool = False
+    """All batch entries and heads drop the same pairs, as Flax's layers ask by default."""
 
     @classmethod
     def of(cls, op: str, q: Array, score_mod: Any, mask_mod: Any, bias: Any, dropout: Any, seed: Any) -> Mods:
@@ -59,7 +63,10 @@ class Mods:
         return self.bias if self.bias is not None and to_dtype(self.bias.dtype) == np.bool_ else None
 
     def attributes(self) -> dict[str, Any]:
-        return {role: function.text for role, function in self._functions().items()} | {"dropout": self.dropout}
+        return {role: function.text for role, function in self._functions().items()} | {
+            "dropout": self.dropout,
+            "shares_dropout": (self.dropout is not None and self.shares_dropout) or None,
+        }
 
     def operands(self) -> dict[str, Array]:
         named = {name: getattr(self, name) for name in ("bias", "seed", "whole_blocks", "origin")}
@@ -70,6 +77,12 @@ class Mods:
     def learned(self) -> tuple[str, ...]:
         """The operands that may have a gradient, in the order of the bits of the attribute `gradients`."""
         return ("bias", *(self.score_mod.operands("score_mod") if self.score_mod else ())) if self else ()
+
+    def gradient(self, sums: dict[str, Array]) -> Mods:
+        """The gradients of some operands, by name, in this form and with their dtypes."""
+        own = {name: frameworks.cast(total, self.operands()[name].dtype) for name, total in sums.items()}
+        score_mod = self.score_mod and Function(tuple(map(own.get, self.learned()[1:])), self.score_mod.text)
+        return Mods(score_mod, bias=own.get("bias"), dropout=self.dropout, shares_dropout=self.shares_dropout)
 
     def shard_ids(self, adapter: Adapter, batch: Any | None, heads: Any) -> dict[str, Array]:
         """JAX may shard any call, and it cuts these along with q. So b and h count in the whole arrays."""
@@ -108,9 +121,14 @@ class Mods:
         for axis, leaf in enumerate(("batch", "head")):
             if not (function and function.reads(leaf)) and (bias is None or bias.shape[axis] == 1):
                 extent[axis] = 1
-        indices, counts, whole = block_lists(function, bias, extent, q)
+        indices, counts, whole = block_lists(function, {"bias": bias, "origin": self.origin}, extent, q)
         mods = dataclasses.replace(self, whole_blocks=whole if bias is self.token_mask else None)
         return mods, BlockMask(indices, counts)
+
+    def only_queries(self, first: Array, end: Array) -> Mods:
+        """Hides every key from the rows that only pad a call, so that no function's value there reaches a result."""
+        between = Function((first, end), _QUERIES_BETWEEN)
+        return dataclasses.replace(self, mask_mod=self.mask_mod.both(between) if self.mask_mod else between)
 
     def _functions(self) -> dict[str, Function]:
         return {role: getattr(self, role) for role in ARGUMENTS if getattr(self, role) is not None}

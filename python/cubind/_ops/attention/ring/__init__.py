@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 from cubind._adapters import frameworks
@@ -26,9 +26,15 @@ def ring_attention(
     scale: float | None = None,
     softcap: float | None = None,
     sinks: Array | None = None,
+    score_mod: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | None = None,
+    bias: Array | None = None,
+    dropout: float = 0.0,
+    seed: Array | int | None = None,
     layout: str = "bshd",
     deterministic: bool = False,
     return_lse: bool = False,
+    return_max_logit: bool = False,
     backend: str | None = None,
     config: Mapping[str, int] | None = None,
 ) -> Any:
@@ -47,6 +53,10 @@ def ring_attention(
         window: It needs equal lengths, and a bound on each side that `causal` leaves open. A device then fetches and
             holds just the keys within its reach.
         kv_lengths: Integers [batch], counted in the whole sequence.
+        score_mod: Its positions count in the whole sequence, as do those of `mask_mod` and of dropout. Every device
+            needs all of the arrays that they capture.
+        bias: The rows of this device's queries, for the keys of the whole sequence.
+        return_max_logit: It is the same on every device.
     """
     arguments = dict(locals())
     if frameworks.adapter_for("ring_attention", {"q": q, "k": k, "v": v}) is not frameworks.loaded.get("jax"):

@@ -13,8 +13,9 @@ import jax.numpy as jnp
 
 from cubind._base.spec import Array
 from cubind._ops.attention.block_mask import BlockMask
-from cubind._ops.attention.ring.schedule import Ring
-from cubind._ops.attention.sparse import attention
+from cubind._ops.attention.functions.mods import Mods
+from cubind._ops.attention.ring.schedule import Ring, key_columns
+from cubind._ops.attention.sparse import attend_with
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,13 +66,17 @@ class _Frame:
         indices = self.rows(mask.indices - self.start // block, 2, block)
         return BlockMask(indices, self.rows(mask.counts, 2, block), block, sizes)
 
+    def bias(self, bias: Array) -> Array:
+        bias = self.rows(bias, 2) if bias.shape[2] > 1 else bias
+        return key_columns(bias, self.start, self.left + self.ring.kv_len + self.right)
+
     def lengths(self, kv_lengths: Array | None, batch: int) -> Array:
         end = jnp.minimum(self.shard_start + self.ring.kv_len + self.right, self.ring.size * self.ring.kv_len)
         return (jnp.full(batch, end) if kv_lengths is None else jnp.clip(kv_lengths, self.start, end)) - self.start
 
 
 def attend_in_window(
-    ring: Ring, q: Array, k: Array, v: Array, mask: BlockMask | None, token_axis: int, options: dict[str, Any]
+    ring: Ring, mods: Mods, q: Array, k: Array, v: Array, mask: BlockMask | None, token_axis: int, options: dict[str, Any]
 ) -> Any:
     """The window has a bound on each side, and queries and keys are equally many."""
 
@@ -80,11 +85,15 @@ def attend_in_window(
 
     left, right = options["window"]
     frame = _Frame(ring, halo(left), 0 if ring.causal else halo(right))
-    rules = {"kv_lengths": frame.lengths(options["kv_lengths"], q.shape[0]), "return_lse": True}
+    rules = {"kv_lengths": frame.lengths(options["kv_lengths"], q.shape[0])}
     if options["segment_ids"] is not None:
         q_ids, kv_ids = options["segment_ids"]
         rules["segment_ids"] = frame.rows(q_ids, 1), frame.keys(kv_ids, 1)
     arrays = frame.rows(q, token_axis), frame.keys(k, token_axis), frame.keys(v, token_axis)
-    out, lse = attention(*arrays, mask and frame.mask(mask), **options | rules)
-    out = frame.own_rows(out, token_axis)
-    return (out, frame.own_rows(lse, 2)) if options["return_lse"] else out
+    if mods.score_mod or options["return_max_logit"]:
+        mods = mods.only_queries(frame.shard_start, frame.shard_start + ring.kv_len)
+    if mods:
+        bias = None if mods.bias is None else frame.bias(mods.bias)
+        mods = dataclasses.replace(mods, bias=bias, origin=jnp.full(2, frame.start, jnp.int32))
+    out, lse, *max_logit = attend_with(mods, *arrays, mask and frame.mask(mask), **options | rules)
+    return frame.own_rows(out, token_axis), frame.own_rows(lse, 2), *max_logit

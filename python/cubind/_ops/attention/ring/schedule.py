@@ -103,3 +103,8 @@ class Ring:
 
     def _trade(self, array: Array) -> Array:
         return jax.lax.ppermute(array, self.axis_name, [(at, self.size - 1 - at) for at in range(self.size)])
+
+
+def key_columns(bias: Array, start: Array, count: int) -> Array:
+    """Of a bias for all keys. Past their end, the last one repeats."""
+    return bias if bias.shape[-1] == 1 else jnp.take(bias, start + jnp.arange(count, dtype=jnp.int32), -1, mode="clip")

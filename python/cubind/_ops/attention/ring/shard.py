@@ -1,5 +1,6 @@
 """One device's call of ring attention: its checks, and the choice between rotating the keys and a halo exchange."""
 
+import dataclasses
 from collections.abc import Hashable
 from typing import Any
 
@@ -13,11 +14,12 @@ from cubind._base.errors import InvalidArgument, Unsupported
 from cubind._base.spec import Array
 from cubind._op.library import spelling
 from cubind._ops.attention.block_mask import BlockMask
+from cubind._ops.attention.functions.mods import KEYWORDS, Mods
 from cubind._ops.attention.masking import Part, attend_in_parts, parts_of, segment_id_pair, window_sides
 from cubind._ops.attention.ring.halo import attend_in_window
 from cubind._ops.attention.ring.rotation import attend_around_ring
 from cubind._ops.attention.ring.schedule import Ring
-from cubind._ops.attention.sparse import attention
+from cubind._ops.attention.sparse import attend_with, attention, finish
 from cubind._ops.operand_types import to_int32, to_segment_ids, to_sinks
 
 _OP = "ring_attention"
@@ -25,27 +27,41 @@ _OP = "ring_attention"
 
 def attend(q: Array, k: Array, v: Array, mask: BlockMask | None, axis_name: Hashable, **options: Any) -> Any:
     size = _ring_size(axis_name)
+    mods = Mods.of(_OP, q, *(options.pop(name) for name in KEYWORDS))
     _check_shard(q, k, v, mask, options)
     adapter = frameworks.load("jax")
     heads_first = spelling(options["layout"]) == "bhsd"
     q_len, kv_len = (size * array.shape[2 if heads_first else 1] for array in (q, k))
+    sizes = q.shape[0], q.shape[1 if heads_first else 2], q_len, kv_len
+    mods = dataclasses.replace(mods.with_mask(_OP, mask, sizes), whole_blocks=None)
+    _check_bias(mods.bias, (*sizes[:2], q_len // size, kv_len))
     options |= {"kv_lengths": to_int32(options["kv_lengths"]), "sinks": to_sinks(options["sinks"])}
     if options["segment_ids"] is not None:
         options["segment_ids"] = _segment_ids(adapter, q, axis_name, *segment_id_pair(_OP, options["segment_ids"]))
     call = Part(mask, options["causal"], window_sides(_OP, options["window"]), options["align"])
     # A device has only its own rows of the lists, so a rule's lists cannot be made anew for other lengths.
     parts = parts_of(_OP, adapter, q, call, (q_len, kv_len), None if mask and mask._rule else options["kv_lengths"])
+    maxima: list[Array] = []
 
     def attend_part(part: Part, sinks: Array | None, needs_lse: bool) -> Any:
         window = part.window
         if window != call.window:  # The mask's window may leave a side open, and then reaches every device.
             window = (kv_len if window[0] is None else window[0], kv_len if window[1] is None else window[1])
             window = call.window if part.causal and part.window[0] is None else window
-        own = {"causal": part.causal, "window": window, "align": part.align, "sinks": sinks, "return_lse": needs_lse}
-        result = _attend(q, k, v, part.mask, axis_name, heads_first, options | own)
-        return result if needs_lse else (result,)
+        own = {"causal": part.causal, "window": window, "align": part.align, "sinks": sinks, "return_lse": True}
+        results = _attend(mods, q, k, v, part.mask, axis_name, heads_first, options | own)
+        maxima.extend(jax.lax.pmax(jax.lax.stop_gradient(each), axis_name) for each in results[2:])
+        return results[:2]
 
-    return attend_in_parts(jnp, attend_part, parts, options["sinks"], options["return_lse"], heads_first)
+    result = attend_in_parts(jnp, attend_part, parts, options["sinks"], options["return_lse"], heads_first)
+    return finish(jnp, mask, result if options["return_lse"] else (result,), maxima)
+
+
+def _check_bias(bias: Array | None, sizes: tuple[int, ...]) -> None:
+    if bias is not None and any(own not in (1, size) for own, size in zip(bias.shape, sizes, strict=True)):
+        raise InvalidArgument(
+            f"{_OP}: bias has shape {bias.shape}; it must broadcast to {sizes}: this device's queries, and all keys"
+        )
 
 
 def _segment_ids(adapter: Adapter, q: Array, axis_name: Hashable, q_ids: Array, kv_ids: Array) -> tuple[Array, Array]:
@@ -63,6 +79,7 @@ def _segment_ids(adapter: Adapter, q: Array, axis_name: Hashable, q_ids: Array, 
 
 
 def _attend(
+    mods: Mods,
     q: Array,
     k: Array,
     v: Array,
@@ -71,15 +88,15 @@ def _attend(
     heads_first: bool,
     options: dict[str, Any],
 ) -> Any:
-    """The mask is bare lists."""
+    """The mask is bare lists. It gives out, lse and, if that is asked for, max_logit."""
     size, token_axis = _ring_size(axis_name), 2 if heads_first else 1
     ring = Ring(axis_name, size, bool(options["causal"]), k.shape[token_axis], int(mask.block_size) if mask else 1)
     _check_ring(ring, q.shape[token_axis], mask)
     has_window = _check_diagonal(ring, q.shape[token_axis], options)
-    options |= {"causal": ring.causal, "align": "top_left"}
+    options |= {"causal": ring.causal, "align": "top_left", "q_offsets": None, "kv_offsets": None}
     if size == 1:
-        return attention(q, k, v, mask, **options)
-    return (attend_in_window if has_window else attend_around_ring)(ring, q, k, v, mask, token_axis, options)
+        return attend_with(mods, q, k, v, mask, **options)
+    return (attend_in_window if has_window else attend_around_ring)(ring, mods, q, k, v, mask, token_axis, options)
 
 
 def _ring_size(axis_name: Hashable) -> int:

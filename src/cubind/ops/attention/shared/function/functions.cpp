@@ -75,7 +75,7 @@ class Composer {
   Functions compose() && {
     const ir::Arguments local{program_.leaf(Kind::kScore), program_.leaf(Kind::kBatch), program_.leaf(Kind::kHead),
                               program_.leaf(Kind::kQuery), program_.leaf(Kind::kKey)};
-    const ir::Arguments global = in_whole_problem(local);
+    ir::Arguments global = in_whole_problem(local);
     ir::Arguments seen = in_sequence(global);
     if (call_.has_input("bias")) add_bias(local);
     if (functions_.score != kNone) seen.score = functions_.score;
@@ -83,6 +83,7 @@ class Composer {
     seen.score = kNone;
     if (call_.has("mask_mod")) hide_unless(parse("mask", seen, Type::kBool));
     if (const double rate = call_.real("dropout", 0); rate > 0) {
+      if (call_.flag("shares_dropout")) global.batch = global.head = program_.integer(0);
       functions_.kept = ir::is_kept(program_, load("seed", {}), global, rate);
       functions_.kept_scale = rate < 1 ? static_cast<float>(1 / (1 - rate)) : 0;
     }
@@ -209,6 +210,7 @@ std::vector<ir::HostArray> host_arrays(const Functions& functions,
 std::vector<AttributeRule> with_function_attributes(std::vector<AttributeRule> own) {
   own.insert(own.end(), {AttributeRule::choice("score_mod", {}), AttributeRule::choice("mask_mod", {}),
                          AttributeRule::real("dropout", 0, 1, "a probability from 0 to 1"),
+                         AttributeRule::flag("shares_dropout"),  // Among all batch entries and heads.
                          AttributeRule::integer("gradients", 0, (2 << ir::kMaxCaptured) - 1, "a bit for each array")});
   return own;
 }

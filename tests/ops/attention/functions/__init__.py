@@ -1,0 +1,1 @@
+"""Score and mask functions, bias and dropout."""
