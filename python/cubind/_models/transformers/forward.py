@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from cubind._base.errors import InvalidArgument
+from cubind._models.transformers.latent import attend_to_lists
 from cubind._models.transformers.layout import Layout
 from cubind._models.transformers.pattern import Pattern
 from cubind._models.transformers.refusal import OP, WAY_OUT, refuse
@@ -15,7 +16,7 @@ from cubind._models.transformers.texts import attend_by_text
 from cubind._ops.attention.sparse import attention
 
 # Layers also forward the model's own keywords, such as use_cache, so an unknown one cannot be an error.
-_REFUSED = ("alibi", "head_mask", "indices", "block_indices")
+_REFUSED = ("alibi", "head_mask", "block_indices")
 
 
 def attend(
@@ -39,6 +40,10 @@ def attend(
     for name in _REFUSED:
         if more.get(name) is not None:
             refuse(name)
+    if more.get("indices") is not None:
+        if dropout or block_mask or more.get("position_bias") is not None:
+            refuse("dropout, a bias or a block_mask beside an indexer", "leave them out")
+        return attend_to_lists(module, query, key, value, more["indices"], scaling, settings), None
     is_token_mask = isinstance(attention_mask, torch.Tensor) and attention_mask.ndim == 4
     rules = None if is_token_mask else _rules(module, attention_mask, query, key.shape[2], more)
     bias = _bias(more.get("position_bias"), attention_mask[..., : key.shape[2]] if is_token_mask else None)

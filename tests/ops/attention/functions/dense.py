@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 import cubind as cb
+from tests.ops.attention.functions.lists import kept_pairs
 
 
 def tensors(device, batch=2, heads=(4, 2), lengths=(150, 200), dim=64):
@@ -20,14 +21,6 @@ def learned(device, *shape, seed=1):
 def grid(sizes, device="cpu"):
     """b, h, q_idx and kv_idx, which broadcast to `sizes`."""
     return [torch.from_numpy(axis).to(device, torch.int32) for axis in np.ix_(*map(np.arange, sizes))]
-
-
-def kept_pairs(sizes, dropout, seed):
-    """What dropout multiplies each weight by, read from equal weights of one-hot values on the CPU."""
-    *rows, kv_len = sizes
-    values = np.broadcast_to(np.eye(kv_len, dtype=np.float32), (*rows[:2], kv_len, kv_len))
-    q = np.zeros((*rows, kv_len), np.float32)
-    return cb.attention(q, values, values, dropout=dropout, seed=seed, layout="bhsd") * kv_len
 
 
 def dense(q, k, v, score_mod=None, mask_mod=None, bias=None, dropout=0, seed=None, softcap=None, visible=True):

@@ -1,4 +1,4 @@
-"""What a function's lists must be, from its matrix of tokens."""
+"""Checks of lists and of dropout that need only NumPy."""
 
 import numpy as np
 
@@ -31,3 +31,11 @@ def check_documents(backend=None, q_len=200, kv_len=2200):
     mask = cb.BlockMask.from_function(Function((ids,), text), q_len, kv_len, batch=2, heads=2, block_size=64, like=ids)
     b, h, i, j = np.ix_(*map(np.arange, (2, 2, q_len, kv_len)))
     assert_exact(mask, (ids[b, i] == ids[b, j]) & ((i - j) % 3 + h != 0))
+
+
+def kept_pairs(sizes, dropout, seed):
+    """What dropout multiplies each weight by, read from equal weights of one-hot values on the CPU."""
+    *rows, kv_len = sizes
+    values = np.broadcast_to(np.eye(kv_len, dtype=np.float32), (*rows[:2], kv_len, kv_len))
+    q = np.zeros((*rows, kv_len), np.float32)
+    return cb.attention(q, values, values, dropout=dropout, seed=seed, layout="bhsd") * kv_len

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import cubind as cb
-from tests.ops.attention.functions.dense import assert_agree, attend, check, dense, kept_pairs, learned, tensors
+from tests.ops.attention.functions.dense import assert_agree, attend, check, dense, learned, tensors
+from tests.ops.attention.functions.lists import kept_pairs
 from tests.ops.attention.reference import allowed, times_seen
 
 
