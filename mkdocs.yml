@@ -59,6 +59,7 @@ nav:
           - guides/plans.md
       - Attention:
           - guides/attention.md
+          - guides/attention-functions.md
           - guides/paged-attention.md
           - guides/ring-attention.md
           - guides/models.md
@@ -93,6 +94,7 @@ nav:
       - internals/architecture.md
       - internals/adding-an-op.md
       - internals/attention-kernels.md
+      - internals/functions.md
       - internals/paged-kernels.md
       - internals/ring.md
       - internals/mxfp8-kernels.md

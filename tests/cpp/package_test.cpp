@@ -194,6 +194,27 @@ TEST(TypedEntries, AttentionTakesOffsets) {
   EXPECT_EQ(attention::backward(inputs).outputs().size(), 3);
 }
 
+TEST(TypedEntries, AttentionTakesFunctions) {
+  const std::array<int64_t, 4> shape = {1, 2, 1, 1};
+  const std::array<int64_t, 3> lse_shape = {1, 1, 2};
+  const std::array<int64_t, 1> table_shape = {2};
+  std::array<float, 2> values = {1, 3};
+  std::array<float, 2> logits = {5, 5};
+  std::array<float, 2> out{};
+  std::array<float, 2> lse{};
+  const Tensor x{values.data(), DType::kFloat32, shape};
+  const Tensor table{logits.data(), DType::kFloat32, table_shape};
+  const attention::Inputs inputs{.q = x.spec(), .k = x.spec(), .v = x.spec(), .score_arrays = {table.spec()}};
+  const attention::Options options{
+      .score_mod = "v1;array float 1;key;load 0 0", .mask_mod = "v1;query;key;le 1 0", .gradients = 2};
+  attention::forward(inputs, options)
+      .run_on_cpu({x, x, x, table, {out.data(), x.dtype, shape}, {lse.data(), x.dtype, lse_shape}});
+  EXPECT_EQ(out, (std::array<float, 2>{1, 2}));
+  EXPECT_EQ(attention::backward(inputs, options).outputs().back().name, "d_score_array0");
+  const Operation lists = attention::block_lists({{1, 1, 300, 300, 0}, DType::kInt32}, {}, {options.mask_mod});
+  EXPECT_TRUE(lists.outputs().front().spec.size().is(9));
+}
+
 TEST(TypedEntries, PagedAttentionTakesItsOptions) {
   const std::array<int64_t, 4> q_shape = {1, 1, 1, 1};
   const std::array<int64_t, 4> pages_shape = {2, 2, 1, 1};

@@ -7,6 +7,9 @@
 #include "cubind/base/settings.h"
 #include "cubind/dispatch/op_signature.h"
 #include "cubind/dispatch/tuning_table.h"
+#include "cubind/ops/attention/shared/function/derivative.h"
+#include "cubind/ops/attention/shared/function/interpreter.h"
+#include "cubind/ops/attention/shared/function/text.h"
 #include "targets.h"
 
 namespace cubind::fuzz {
@@ -79,12 +82,49 @@ bool fuzz_settings(std::string_view input) {
   return true;
 }
 
+std::vector<std::string> function_seeds() {
+  return {"v1;array float 2;score;head;query;key;sub 2 3;load 0 1 4;mul 0 5;tanh 6;pow 7 0;max 8 5",
+          "v1;array int 1;query;key;load 0 0;constant int -1;floor_div 2 3;mul 1 3;add 5 0;shl 4 6;lt 7 1;to_float 8"};
+}
+
+/// What parses is differentiated and run, on arrays that have just their own elements.
+bool fuzz_function(std::string_view input) {
+  namespace ir = attention::ir;
+  ir::Program program;
+  const ir::Arguments leaves{program.leaf(ir::Kind::kScore), program.leaf(ir::Kind::kBatch),
+                             program.leaf(ir::Kind::kHead), program.leaf(ir::Kind::kQuery), program.leaf(ir::Kind::kKey)};
+  const auto result = unless_refused([&] { return ir::parse_into(program, input, leaves); });
+  if (!result) return false;
+  std::vector<ir::Id> sources = {leaves.score};
+  for (ir::Id id = 0; id < program.size(); ++id) {
+    if (program[id].kind == ir::Kind::kLoad && program[id].type == ir::Type::kFloat) sources.push_back(id);
+  }
+  std::vector<ir::Id> roots = ir::differentiate(program, *result, sources);
+  roots.push_back(*result);
+  std::vector<std::vector<int32_t>> memory;
+  std::vector<ir::HostArray> arrays;
+  for (const auto [type, rank] : ir::arrays_of(input)) {
+    const DType dtype = type == ir::Type::kBool ? DType::kBool : DType::kInt32;
+    arrays.push_back({memory.emplace_back(size_t{1} << rank, INT32_MIN).data(), dtype, std::vector<int64_t>(rank, 2)});
+  }
+  const std::array scores = {-1.5F, 0.0F, 1e30F};
+  ir::Interpreter by_keys(program, roots, arrays, ir::Interpreter::Side::kKeys);
+  ir::Interpreter by_queries(program, roots, arrays, ir::Interpreter::Side::kQueries);
+  by_keys.start(1, 2, 4, scores.size());
+  by_keys.run_row(9, scores.data());
+  by_queries.start(1, 2, 8, scores.size());
+  by_queries.run_row(5, scores.data());
+  ensure(by_keys.bits(*result)[1] == by_queries.bits(*result)[1] || program[*result].type == ir::Type::kFloat);
+  return true;
+}
+
 }  // namespace
 
 std::vector<Target> text_targets() {
   return {{"tuning_table", table_seeds, fuzz_table},
           {"signature", signature_seeds, fuzz_signature},
-          {"settings", setting_seeds, fuzz_settings}};
+          {"settings", setting_seeds, fuzz_settings},
+          {"function", function_seeds, fuzz_function}};
 }
 
 }  // namespace cubind::fuzz

@@ -193,9 +193,10 @@ def test_from_flex_carries_a_band(q_len, mask_mod):
     ],
     ids=["prefix", "prefix_of_whole_blocks", "documents", "by_head"],
 )
-def test_from_flex_refuses_any_other_function(device, mask_mod):
-    with pytest.raises(cb.InvalidArgument, match="cannot carry a function"):
-        cb.BlockMask.from_flex(flex.create_block_mask(mask_mod, 1, 2, 256, 256, device, 64), allow_partial=True)
+def test_from_flex_takes_no_other_function_for_a_rule(device, mask_mod):
+    mask = cb.BlockMask.from_flex(flex.create_block_mask(mask_mod, 1, 2, 256, 256, device, 64), allow_partial=True)
+    assert mask._rule is None
+    assert mask._function.reads("key")
 
 
 def test_a_mask_of_numpy_arrays_is_copied_once_and_is_never_stale(device, monkeypatch):

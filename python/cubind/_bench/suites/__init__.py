@@ -20,6 +20,7 @@ NAMES = (
     "indexer",
     "vmap",
     "models",
+    "masks",
     "launch",
     "eager",
     "compile",

@@ -134,7 +134,11 @@ ffi::Error execute_gpu(Stream stream, int32_t device, std::string_view plan, std
 
 ffi::Error execute_cpu(std::string_view call, std::string_view partition, ffi::RemainingArgs inputs,
                        ffi::RemainingRets results) {
-  return guarded([&] { run_on_cpu(Call::deserialize(call), operands_of(partition, inputs, results).tensors); });
+  return guarded([&] {
+    const auto [tensors, unwritten] = operands_of(partition, inputs, results);
+    for (const auto& [data, bytes] : unwritten) std::memset(data, 0, bytes);
+    run_on_cpu(Call::deserialize(call), tensors);
+  });
 }
 
 auto instantiate_binding() {

@@ -29,7 +29,7 @@ def in_torch(t):
         lambda s, i: functional.relu(s) + functional.leaky_relu(s, 0.2) + functional.softplus(s, beta=2),
         lambda s, i: functional.logsigmoid(s) + torch.erfc(s) + torch.special.expit(s) + s.abs().rsqrt(),
         lambda s, i: torch.div(i - 7, 3, rounding_mode="trunc") + torch.div(i - 7, -3, rounding_mode="floor") * s,
-        lambda s, i: torch.fmod(i - 7, 3) + s % 0.7 + s // 0.7 + torch.fmod(s, 0.7) + s.trunc() + s.sign(),
+        lambda s, i: torch.fmod(i - 7, 3) + s % 0.7 + s.detach() // 0.7 + torch.fmod(s, 0.7) + s.trunc() + s.sign(),
         lambda s, i: 2**i + i**2 + 2.0**s + s**-2 + (3 - s) / (i + 1) + 7 // (i + 1) + (1 << i),
         lambda s, i: s.where(i > 3, -s) + s.masked_fill(i == 2, 5) + s.clamp_min(0) + s.clamp(max=t[0, 0]),
         lambda s, i: (s * 3).int() + (i * 50).to(torch.int8) + (i * 50).to(torch.uint8) + i.bool() + i.to(s.dtype),

@@ -42,7 +42,8 @@ void expect_end(std::string_view words) {
 
 std::vector<ArrayType> take_arrays(std::string_view& text) {
   if (const std::string_view version = take(text, ';'); version != kVersion) {
-    throw InvalidArgument("it starts with \"", version.substr(0, 20), "\", and this release reads \"", kVersion, "\"");
+    throw InvalidArgument("it starts with \"", version.substr(0, 20), "\", and this release reads \"", kVersion,
+                          "\"; upgrade cubind if a later one wrote it");
   }
   std::vector<ArrayType> arrays;
   while (text.starts_with("array ")) {

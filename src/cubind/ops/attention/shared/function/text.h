@@ -1,4 +1,4 @@
-// The stored form of one function. docs/internals/formats.md describes it.
+// The stored form of one function. docs/internals/functions.md describes it.
 #pragma once
 
 #include "cubind/ops/attention/shared/function/program.h"
