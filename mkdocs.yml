@@ -61,6 +61,7 @@ nav:
           - guides/attention.md
           - guides/attention-functions.md
           - guides/paged-attention.md
+          - guides/gather-attention.md
           - guides/ring-attention.md
           - guides/models.md
       - MXFP8:
@@ -96,6 +97,7 @@ nav:
       - internals/attention-kernels.md
       - internals/functions.md
       - internals/paged-kernels.md
+      - internals/gather-kernels.md
       - internals/ring.md
       - internals/mxfp8-kernels.md
       - internals/recording.md

@@ -23,7 +23,7 @@ from cubind._ops.operand_types import to_int32, to_segment_ids, to_sinks
 _OP = LibraryOp("attention", "it has first derivatives in reverse mode only")
 
 
-@entry_with(trace_keywords, "score_mod", "mask_mod")
+@entry_with(trace_keywords, "score_mod", "mask_mod", "dropout")
 def attention(
     q: Array,
     k: Array,

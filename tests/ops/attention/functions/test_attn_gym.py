@@ -106,4 +106,7 @@ def test_scores(device, flex_attention, name):
     results = cb.attention(*qkv, score_mod=score_mod, layout="bhsd", return_lse=True)
     if "approx" in name:  # Only compiled FlexAttention can run that.
         score_mod = generators()[name.split()[0]](arguments[0])
+    if "mla" in name:  # FlexAttention has no gradient for a row of an array.
+        assert_agree(results, dense(*qkv, bias=0.2 * arrays[0] @ arrays[1].mT), arrays)
+        score_mod, arrays = generators()[name](*(x.detach() for x in arrays), *arguments[2:]), []
     assert_agree(results, flex_attention(*qkv, score_mod=score_mod), [*qkv, *arrays])

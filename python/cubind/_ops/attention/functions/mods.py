@@ -12,6 +12,7 @@ from cubind._adapters.adapter import Adapter
 from cubind._base.arrays import framework_of
 from cubind._base.errors import InvalidArgument
 from cubind._base.spec import Array, Spec, is_shaped, to_dtype
+from cubind._calls import handles
 from cubind._ops.attention.block_mask import BlockMask, FunctionMask
 from cubind._ops.attention.functions.function import ARGUMENTS, Function
 from cubind._ops.attention.functions.lists import block_lists
@@ -23,9 +24,13 @@ KEYWORDS = ("score_mod", "mask_mod", "bias", "dropout", "seed")
 
 
 def trace_keywords(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """A function is the same object whatever its closure now holds, so a repeated call is known by its trace."""
+    """In PyTorch, a repeated call is known by its arguments, and launched on them. So a function, which is the same
+    object whatever its closure now holds, becomes its trace, and a missing seed is drawn."""
     q = args[0] if args else kwargs.get("q")
-    return {name: traced_early("attention", name, x, q) if name in ARGUMENTS else x for name, x in kwargs.items()}
+    kwargs = {name: traced_early("attention", name, x, q) if name in ARGUMENTS else x for name, x in kwargs.items()}
+    if not handles.is_compiling() and framework_of(q) == "torch" and _drops(kwargs.get("dropout")):
+        kwargs["seed"] = _to_seed("attention", kwargs.get("seed"), q)
+    return kwargs
 
 
 @frameworks.container(arrays=("score_mod", "mask_mod", "bias", "seed", "whole_blocks", "origin"), static=("dropout", "shares_dropout"))
@@ -45,8 +50,7 @@ class Mods:
 
     @classmethod
     def of(cls, op: str, q: Array, score_mod: Any, mask_mod: Any, bias: Any, dropout: Any, seed: Any) -> Mods:
-        if isinstance(dropout, int | float | np.number) and dropout == 0:
-            dropout = None
+        dropout = dropout if _drops(dropout) else None
         return cls(
             None if score_mod is None else traced(op, "score_mod", score_mod, q),
             None if mask_mod is None else traced(op, "mask_mod", mask_mod, q),
@@ -132,6 +136,11 @@ class Mods:
 
     def _functions(self) -> dict[str, Function]:
         return {role: getattr(self, role) for role in ARGUMENTS if getattr(self, role) is not None}
+
+
+def _drops(dropout: Any) -> bool:
+    """True too for what is no number, which the op refuses."""
+    return not (dropout is None or (isinstance(dropout, int | float | np.number) and dropout == 0))
 
 
 def _broadcasts(shape: Any, sizes: Any) -> bool:

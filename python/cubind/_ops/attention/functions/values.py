@@ -31,7 +31,7 @@ class Value:
     @classmethod
     def captured(cls, graph: Graph, array: int, shape: Sequence[Any], dtype: str) -> Value:
         if len(shape) > MAX_INDICES:
-            raise Unsupported(f"it reads an array of {len(shape)} axes, and the limit is {MAX_INDICES}; reshape it")
+            raise InvalidArgument(f"it reads an array of {len(shape)} axes, and the limit is {MAX_INDICES}; reshape it")
         return cls(graph, shape, lambda indices: graph.add("load", type_of(dtype), array, *indices))
 
     def beside(self, other: Any) -> Value:

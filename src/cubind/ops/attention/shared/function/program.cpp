@@ -95,7 +95,9 @@ Id Program::apply(Kind kind, std::vector<Id> operands) {
   const Node node{.kind = kind, .type = result_of(kind, type), .operands = std::move(operands)};
   if (const Id simpler = simplified(node); simpler != kNone) return simpler;
   if (const Id diagonal = with_diagonal(node); diagonal != kNone) return diagonal;
-  return add(node);
+  const Id id = add(node);
+  if (node.type == Type::kInt) affine(id);  // Found now, a long chain needs no deep recursion later.
+  return id;
 }
 
 Id Program::load(int array, Type type, std::span<const Id> indices) {
