@@ -92,7 +92,8 @@ bool fuzz_function(std::string_view input) {
   namespace ir = attention::ir;
   ir::Program program;
   const ir::Arguments leaves{program.leaf(ir::Kind::kScore), program.leaf(ir::Kind::kBatch),
-                             program.leaf(ir::Kind::kHead), program.leaf(ir::Kind::kQuery), program.leaf(ir::Kind::kKey)};
+                             program.leaf(ir::Kind::kHead), program.leaf(ir::Kind::kQuery),
+                             program.leaf(ir::Kind::kKey)};
   const auto result = unless_refused([&] { return ir::parse_into(program, input, leaves); });
   if (!result) return false;
   std::vector<ir::Id> sources = {leaves.score};

@@ -56,7 +56,9 @@ def test_any_batch_with_a_mask_of_keys(batch):
     assert_close(*results)
 
 
-@pytest.mark.parametrize(("mask", "bias"), [((3, 1, 5, 9), None), ((5, 9), (2, 1, 2, 5, 9)), ((9,), (2, 5, 9))], ids=str)
+@pytest.mark.parametrize(
+    ("mask", "bias"), [((3, 1, 5, 9), None), ((5, 9), (2, 1, 2, 5, 9)), ((9,), (2, 5, 9))], ids=str
+)
 def test_a_bias_and_a_mask_of_pairs(mask, bias):
     q, k, mask = normal(2, 3, 5, 2, 8), normal(2, 3, 9, 2, 8, seed=1), normal(*mask) > -0.5
 

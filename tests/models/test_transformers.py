@@ -299,7 +299,9 @@ def test_a_mask_function_of_the_model_applies(how):
     def logits():
         overlay = {how: lambda batch, head, query, key: (query - key) % 2 == 0}
         embedded = torch.ones(3, 11, 32)
-        mask = transformers.masking_utils.create_causal_mask(model.config, embedded, inputs["attention_mask"], None, **overlay)
+        mask = transformers.masking_utils.create_causal_mask(
+            model.config, embedded, inputs["attention_mask"], None, **overlay
+        )
         return model(inputs["input_ids"], attention_mask=mask).logits[inputs["attention_mask"].bool()]
 
     assert_close(*both_ways(model, logits))

@@ -12,9 +12,9 @@ from cubind._adapters import frameworks
 from cubind._base.errors import InvalidArgument, Unsupported
 from cubind._base.spec import Array
 from cubind._ops.attention.block_mask import BlockMask
-from cubind._ops.attention.functions.mods import KEYWORDS, Mods
 from cubind._ops.attention.mask_rule import Rule
 from cubind._ops.attention.masking import check_mask
+from cubind._ops.attention.mods import KEYWORDS, Mods
 from cubind._ops.attention.sparse import attend_with, attention
 
 _OP = "flax.attention_fn"

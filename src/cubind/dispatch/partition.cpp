@@ -28,7 +28,8 @@ bool never_mixes_with_padding(int64_t parts, int64_t device_count) {
 }
 
 /// Each part costs a copy of the sums, so a split keeps only as many as devices can use, and as memory allows.
-std::vector<Split> for_sums(const std::vector<Split>& splits, int input_count, int64_t sum_bytes, int64_t device_count) {
+std::vector<Split> for_sums(const std::vector<Split>& splits, int input_count, int64_t sum_bytes,
+                            int64_t device_count) {
   int64_t copies_left = device_count * std::max<int64_t>(1, kSumBytesPerDevice / sum_bytes);
   std::vector<Split> coarser;
   for (const Split& split : splits) {

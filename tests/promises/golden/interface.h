@@ -186,7 +186,8 @@ inline void attention_ops(const Spec& x, const BackendOptions& backend, bool has
   use(Inputs{.q = x, .k = x, .v = x, .bias = x, .seed = x, .whole_blocks = x, .score_arrays = {x}, .mask_arrays = {x}},
       Inputs{.q = x, .k = x, .v = x, .q_sequences = x, .q_positions = x, .kv_positions = x},
       Options{.score_mod = "", .mask_mod = "", .dropout = 0.5, .gradients = 1, .return_max_logit = true});
-  use<Operation>(block_lists(x, {x}, ListOptions{.mask_mod = "", .block_size = 64, .max_count = 1, .backend = backend}));
+  use<Operation>(
+      block_lists(x, {x}, ListOptions{.mask_mod = "", .block_size = 64, .max_count = 1, .backend = backend}));
 
   const PagedInputs paged{.q = x,
                           .k_pages = x,

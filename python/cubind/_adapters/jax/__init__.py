@@ -41,7 +41,9 @@ class JaxAdapter(Adapter):
 
     def to_seed(self, seed: Any, model: Array) -> Any:
         is_array = isinstance(seed, jax.Array)
-        is_key = is_array and (jnp.issubdtype(seed.dtype, jax.dtypes.prng_key) or (seed.dtype, seed.ndim) == ("uint32", 1))
+        is_key = is_array and (
+            jnp.issubdtype(seed.dtype, jax.dtypes.prng_key) or (seed.dtype, seed.ndim) == ("uint32", 1)
+        )
         return jax.random.bits(seed, (), "uint32") if is_key else seed
 
     def named(self, arrays: list[Array], name: str) -> list[Array]:

@@ -43,7 +43,9 @@ def with_gradient(
             custom.defvjp(selective_forward, selective_backward, symbolic_zeros=True)
         else:
             custom.defvjp(saving_forward, placed_backward)
-        return custom(*reverse_only(inputs))
+        # An eager shard_map takes no symbolic zeros, but it takes a compiled function whole.
+        is_manual = selective and jax.sharding.get_abstract_mesh().manual_axes
+        return (jax.jit(custom) if is_manual else custom)(*reverse_only(inputs))
 
     return differentiable
 

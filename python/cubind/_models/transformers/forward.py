@@ -13,6 +13,7 @@ from cubind._models.transformers.pattern import Pattern
 from cubind._models.transformers.refusal import OP, WAY_OUT, refuse
 from cubind._models.transformers.rules import Rules, rules_of
 from cubind._models.transformers.texts import attend_by_text
+from cubind._op.library import given
 from cubind._ops.attention.sparse import attention
 
 # Layers also forward the model's own keywords, such as use_cache, so an unknown one cannot be an error.
@@ -50,12 +51,12 @@ def attend(
     if torch.is_autocast_enabled(kind := query.device.type):
         query, key, value = (x.to(torch.get_autocast_dtype(kind)) for x in (query, key, value))
     sinks = more.get("sinks") if more.get("s_aux") is None else more["s_aux"]
-    run = functools.partial(
+    run: Any = functools.partial(
         _heads_first,
         scale=scaling,
         softcap=more.get("softcap"),
         sinks=None if sinks is None else sinks.float(),
-        **{name: value for name, value in (("bias", bias), ("dropout", dropout or None)) if value is not None},
+        **given({"bias": bias, "dropout": dropout or None}),
         **{**settings, "deterministic": settings["deterministic"] or bool(more.get("deterministic"))},
     )
     if rules is not None and rules.layout.pattern.function is not None:
@@ -69,7 +70,9 @@ def attend(
         if rules is not None:
             options = rules.options_on(query.device)
         else:
-            options = {"causal": "top_left"} if not is_token_mask and _is_causal(module, more) and query.shape[2] > 1 else {}
+            options = (
+                {"causal": "top_left"} if not is_token_mask and _is_causal(module, more) and query.shape[2] > 1 else {}
+            )
         out = run(query, key, value, block_mask(module, query, key) if block_mask else None, **options)
     return out.transpose(1, 2).contiguous(), None
 

@@ -12,7 +12,7 @@ from transformers import masking_utils
 from cubind._base.containers import map_leaves
 from cubind._base.errors import Unsupported
 from cubind._models.transformers.layout import Layout
-from cubind._models.transformers.pattern import Pattern, read
+from cubind._models.transformers.pattern import read
 from cubind._models.transformers.refusal import OP, WAY_OUT, refuse
 from cubind._ops.attention.block_mask import BlockMask
 

@@ -117,7 +117,9 @@ class BlockMask:
         """
         function = traced_early("BlockMask.from_function", "mask_mod", mask_mod, like)
         sizes = {"batch": batch, "heads": heads, "q_len": q_len, "kv_len": kv_len}
-        indices, counts, whole, carried, may_overflow = lists.from_function(function, sizes, block_size, max_count, like)
+        indices, counts, whole, carried, may_overflow = lists.from_function(
+            function, sizes, block_size, max_count, like
+        )
         return FunctionMask.of((indices, counts), whole, carried, block_size, (q_len, kv_len), may_overflow)
 
     @classmethod

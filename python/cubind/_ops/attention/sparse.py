@@ -16,8 +16,8 @@ from cubind._op.entry import entry_with
 from cubind._op.library import LibraryOp, given, spelling
 from cubind._ops.attention import masking
 from cubind._ops.attention.block_mask import BlockMask, FunctionMask
-from cubind._ops.attention.functions.mods import KEYWORDS, Mods, trace_keywords
 from cubind._ops.attention.masking import Part
+from cubind._ops.attention.mods import KEYWORDS, Mods, trace_keywords
 from cubind._ops.operand_types import to_int32, to_segment_ids, to_sinks
 
 _OP = LibraryOp("attention", "it has first derivatives in reverse mode only")

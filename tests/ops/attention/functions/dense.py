@@ -57,7 +57,7 @@ def assert_agree(results, expected, inputs):
     pairs = zip(with_gradients(results), with_gradients(expected[: len(results)]), strict=True)
     for place, (ours, theirs) in enumerate(pairs):
         limit = tolerance * max(1, theirs.detach().nan_to_num(neginf=0).abs().max().item())
-        torch.testing.assert_close(ours.float(), theirs.float(), rtol=0, atol=limit, msg=lambda text: f"{place}: {text}")  # noqa: B023
+        torch.testing.assert_close({place: ours.float()}, {place: theirs.float()}, rtol=0, atol=limit)
 
 
 def attend(q, k, v, mask=None, **options):

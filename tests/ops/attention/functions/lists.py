@@ -8,7 +8,9 @@ from cubind._ops.attention.functions.function import Function
 
 def assert_exact(mask, visible):
     """`visible` is bool [batch, heads, q_len, kv_len]."""
-    indices, counts, words = (np.asarray(x.cpu() if hasattr(x, "cpu") else x) for x in (mask.indices, mask.counts, mask._whole))
+    indices, counts, words = (
+        np.asarray(x.cpu() if hasattr(x, "cpu") else x) for x in (mask.indices, mask.counts, mask._whole)
+    )
 
     def by_block(reduce):
         rows = reduce.reduceat(visible, np.arange(0, visible.shape[2], mask.block_size), 2)

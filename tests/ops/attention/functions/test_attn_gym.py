@@ -27,7 +27,11 @@ def generators():
         for module in pkgutil.iter_modules(package.__path__)
     ]
     named = {name: value for module in modules for name, value in vars(module).items()}
-    return {name: value for name, value in named.items() if re.search("^generate_(?!random)|_mask_mod$", name) and callable(value)}
+    return {
+        name: value
+        for name, value in named.items()
+        if re.search("^generate_(?!random)|_mask_mod$", name) and callable(value)
+    }
 
 
 def masks(device):

@@ -1,5 +1,6 @@
 """Functions under JAX's transformations, on meshes and around rings."""
 
+import dataclasses
 import functools
 
 import jax
@@ -76,14 +77,18 @@ def test_vmap_with_mapped_and_shared_arrays(device):
     mapped = jax.jit(jax.vmap(function, (None, None, None, 0, None)))(q, k, v, tables, bias)
     one = jax.jit(function)
     for at, own in enumerate(tables):
-        assert_close(jax.tree.map(lambda x, at=at: x[at], mapped), one(q, k, v, own, bias), 1e-5 if device == "cpu" else 2**-6)
+        assert_close(
+            jax.tree.map(lambda x, at=at: x[at], mapped), one(q, k, v, own, bias), 1e-5 if device == "cpu" else 2**-6
+        )
 
 
 def test_an_exported_program_with_symbolic_sizes():
     function, (batch, length) = jax.jit(with_gradients(attend)), jax.export.symbolic_shape("batch, length")
     shapes = [*[(batch, length, 4, 8)] * 3, (4, 48), (1, 4, length, length)]
     checks = map(jax.export.DisabledSafetyCheck.custom_call, cb.XLA_TARGETS)
-    exported = jax.export.export(function, disabled_checks=list(checks))(*(jax.ShapeDtypeStruct(x, "float32") for x in shapes))
+    exported = jax.export.export(function, disabled_checks=list(checks))(
+        *(jax.ShapeDtypeStruct(x, "float32") for x in shapes)
+    )
     assert_close(jax.export.deserialize(exported.serialize()).call(*inputs()), function(*inputs()))
 
 
@@ -99,7 +104,12 @@ def test_b_and_h_stay_global_and_only_gradients_are_communicated(kind, bias):
 
 @pytest.mark.parametrize(
     ("options", "bias"),
-    [({}, (1, 4, 21, 21)), ({"causal": True}, (1, 1, 21, 21)), ({"window": (4, 2)}, (1, 4, 21, 21)), ({"causal": True}, (1, 1, 1, 21))],
+    [
+        ({}, (1, 4, 21, 21)),
+        ({"causal": True}, (1, 1, 21, 21)),
+        ({"window": (4, 2)}, (1, 4, 21, 21)),
+        ({"causal": True}, (1, 1, 1, 21)),
+    ],
     ids=["full", "causal", "window", "bias of keys"],
 )
 def test_positions_stay_global_around_a_ring(options, bias):
@@ -112,3 +122,28 @@ def test_positions_stay_global_around_a_ring(options, bias):
     )
     expected = quick_jit(with_gradients(functools.partial(attend, **options)))(*arrays)
     assert_close(quick_jit(with_gradients(on_ring))(*arrays), expected)
+
+
+def test_an_eager_shard_map_sums_the_gradient_of_a_shared_bias():
+    def function(q, bias):
+        return cb.attention(q, q, q, bias=bias)
+
+    q, *_, bias = inputs()
+    mapped = jax.shard_map(function, mesh=make_mesh("auto", x=2), in_specs=(P("x"), P()), out_specs=P("x"))
+    assert_close(mapped(q, bias), function(q, bias))
+    assert_close(with_gradients(mapped)(q, bias), with_gradients(function)(q, bias))
+
+
+def test_a_mask_brings_its_function_to_a_ring():
+    q, prefix, tokens = inputs(1, 128)[0], jnp.array([70]), P(None, "ring")
+    mask = cb.BlockMask.from_function(lambda b, h, i, j: (i >= j) | (j < prefix[b]), 128, 128, block_size=64, like=q)
+    specs = dataclasses.replace(
+        jax.tree.map(lambda _: P(), mask), indices=P(None, None, "ring"), counts=P(None, None, "ring")
+    )
+    on_ring = jax.shard_map(
+        lambda q, mask: cb.ring_attention(q, q, q, mask, axis_name="ring"),
+        mesh=make_mesh("auto", ring=2),
+        in_specs=(tokens, specs),
+        out_specs=tokens,
+    )
+    assert_close(quick_jit(on_ring)(q, mask), cb.attention(q, q, q, mask))

@@ -31,7 +31,9 @@ def test_arrays_of_every_type(device, dtype):
 
 def test_a_long_mask_needs_no_matrix_of_tokens(device):
     length, like = 131072, torch.zeros((), device=device)
-    mask = cb.BlockMask.from_function(lambda b, h, i, j: (i >= j) & (i - j < 1000), length, length, max_count=9, like=like)
+    mask = cb.BlockMask.from_function(
+        lambda b, h, i, j: (i >= j) & (i - j < 1000), length, length, max_count=9, like=like
+    )
     expected = cb.BlockMask.sliding_window(length, (999, 0), causal=True)
     np.testing.assert_array_equal(mask.indices.cpu(), expected.indices)
 
@@ -67,8 +69,10 @@ def test_from_flex_carries_the_function(device):
     theirs = flex.create_block_mask(mask_mod, 2, None, 150, 200, device, 64)
     for mask in cb.BlockMask.from_flex(theirs), cb.BlockMask.from_flex(theirs, allow_partial=True):
         assert_agree(attend(*qkv, mask), dense(*qkv, mask_mod=mask_mod), qkv)
-    assert not (np.asarray(mask.to("cpu")._whole) & ~cb.BlockMask.from_function(
-        mask_mod, 150, 200, batch=2, block_size=64, like=qkv[0])._whole.cpu().numpy()).any()
+    assert not (
+        np.asarray(mask.to("cpu")._whole)
+        & ~cb.BlockMask.from_function(mask_mod, 150, 200, batch=2, block_size=64, like=qkv[0])._whole.cpu().numpy()
+    ).any()
 
 
 def test_a_flex_mask_from_the_cpu_serves_jax():
@@ -92,7 +96,12 @@ def test_lists_that_overflow_are_never_silent():
 
 @pytest.mark.parametrize(
     ("built", "message"),
-    [({"q_len": 149}, "q_len=149"), ({"kv_len": 199}, "kv_len=199"), ({"batch": 1}, "batch=1"), ({"heads": 2}, "heads=2")],
+    [
+        ({"q_len": 149}, "q_len=149"),
+        ({"kv_len": 199}, "kv_len=199"),
+        ({"batch": 1}, "batch=1"),
+        ({"heads": 2}, "heads=2"),
+    ],
 )
 def test_a_mask_for_other_arguments_is_refused(built, message):
     qkv, sizes = tensors("cpu"), {"q_len": 150, "kv_len": 200, "batch": 2, "heads": 4}
@@ -108,7 +117,9 @@ def test_paged_attention_refuses_a_function():
         cb.paged_attention(q, pages, pages, np.zeros((1, 1), np.int32), np.ones(1, np.int32), mask)
 
 
-@pytest.mark.parametrize("bad", [{"like": "cuda"}, {"q_len": -1}, {"block_size": 32}, {"max_count": 1.5}, {"batch": None}])
+@pytest.mark.parametrize(
+    "bad", [{"like": "cuda"}, {"q_len": -1}, {"block_size": 32}, {"max_count": 1.5}, {"batch": None}]
+)
 def test_bad_arguments(bad):
     with pytest.raises(cb.InvalidArgument, match=f"from_function: {next(iter(bad))} is"):
         cb.BlockMask.from_function(lambda b, h, i, j: i > j, **{"q_len": 4, "kv_len": 4, "like": np.ones(1)} | bad)

@@ -57,11 +57,16 @@ def test_scores_and_masks_in_jax(seed):
 
     def results(attention, q, floats):
         def run(q, floats):
-            return attention(q, *(make(seed, jnp, arrays | floats) for make in (expressions.score_mod, expressions.mask_mod)))
+            return attention(
+                q, *(make(seed, jnp, arrays | floats) for make in (expressions.score_mod, expressions.mask_mod))
+            )
 
         out, pull_back = jax.vjp(run, q, floats)
         return jax.tree.leaves((out, pull_back(q)))
 
-    both = jax.jit(lambda *inputs: (results(ours, *inputs), results(theirs, *inputs)), compiler_options={"xla_backend_optimization_level": 0})
+    both = jax.jit(
+        lambda *inputs: (results(ours, *inputs), results(theirs, *inputs)),
+        compiler_options={"xla_backend_optimization_level": 0},
+    )
     for result, expected in zip(*both(q, floats), strict=True):
         np.testing.assert_allclose(result, expected, rtol=0, atol=2e-4 * max(1, np.abs(expected).max()))

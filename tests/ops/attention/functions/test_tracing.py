@@ -33,8 +33,12 @@ def in_torch(t):
         lambda s, i: 2**i + i**2 + 2.0**s + s**-2 + (3 - s) / (i + 1) + 7 // (i + 1) + (1 << i),
         lambda s, i: s.where(i > 3, -s) + s.masked_fill(i == 2, 5) + s.clamp_min(0) + s.clamp(max=t[0, 0]),
         lambda s, i: (s * 3).int() + (i * 50).to(torch.int8) + (i * 50).to(torch.uint8) + i.bool() + i.to(s.dtype),
-        lambda s, i: torch.logical_and(i, s > 0) + torch.logical_not(i) * s + s.isfinite() + (s * s.detach()).type_as(s),
-        lambda s, i: torch.full_like(s, 2) + s.new_zeros(()) + torch.tensor(3.0, device=s.device) - torch.finfo(s.dtype).eps,
+        lambda s, i: (
+            torch.logical_and(i, s > 0) + torch.logical_not(i) * s + s.isfinite() + (s * s.detach()).type_as(s)
+        ),
+        lambda s, i: (
+            torch.full_like(s, 2) + s.new_zeros(()) + torch.tensor(3.0, device=s.device) - torch.finfo(s.dtype).eps
+        ),
         lambda s, i: t[i].sum() + t[i].mean(0) + t[i, 1:4].amax(-1) + t[i][::2].min() + t[..., 2][i] + t[i, -1],
         lambda s, i: torch.dot(t[i], t[0]) + t[i] @ (t[11 - i] * s) + (t[i] > s).any() + (t[i] > s[None]).all(dim=-1),
         lambda s, i: torch.stack([s, s * s, t[i, 0]])[i % 3] + torch.max(s, t[i, 1]) + (t[:, 0] * s)[-i] + t[0, 0] ** i,
@@ -45,7 +49,9 @@ def in_jax(t):
     return [
         lambda s, i: jax.nn.gelu(s) + jax.nn.gelu(s, False) + jax.nn.silu(s) + jax.nn.relu(s) + jax.nn.softplus(s),
         lambda s, i: jax.lax.div(i - 7, 3) + jax.lax.rem(i - 7, 3) * s + s % 0.7 + jax.lax.round(i / 2) + (i - 7) // -3,
-        lambda s, i: (i * 50).astype("int8") + jax.lax.shift_right_logical(-i, 28) + s * jax.lax.stop_gradient(s) + i**2,
+        lambda s, i: (
+            (i * 50).astype("int8") + jax.lax.shift_right_logical(-i, 28) + s * jax.lax.stop_gradient(s) + i**2
+        ),
         lambda s, i: t[i].sum() + t[i, 1:4].max() + t[i][::2].min() + t[:, 2][i] + t[i, -1] + jnp.dot(t[i], t[0] * s),
         lambda s, i: t[3 * i - 20, i - 9] + jnp.take(t[0], i - 3, fill_value=9) + t.at[i + 5, 0].get(mode="clip") * s,
         lambda s, i: jnp.exp2(-jnp.arange(12.0))[i] * s + jnp.array([1, 5, 2])[i % 3] + jnp.stack([s, -s])[i % 2],
@@ -60,7 +66,10 @@ def test_pytorchs_operations(number):
     ours = values(torch, function)(scale)
     scores = torch.tensor(SCORES) * scale.flatten()
     theirs = torch.stack([function(score, torch.tensor(i)) + 0 * score for i, score in enumerate(scores)])
-    for result, expected in zip(*((x, *torch.autograd.grad(x.sum(), (scale, table), materialize_grads=True)) for x in (ours, theirs)), strict=True):
+    for result, expected in zip(
+        *((x, *torch.autograd.grad(x.sum(), (scale, table), materialize_grads=True)) for x in (ours, theirs)),
+        strict=True,
+    ):
         torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-4)
 
 

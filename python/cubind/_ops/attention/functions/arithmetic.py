@@ -46,7 +46,7 @@ def floor_divide(x: Any, y: Any) -> Value:
 
 
 def remainder(x: Any, y: Any) -> Value:
-    return x - floor(x / y) * y if common_type(x, y) == "float" else apply("mod", x, y, lowest="int")  # type: ignore[no-any-return]
+    return x - floor(x / y) * y if common_type(x, y) == "float" else apply("mod", x, y, lowest="int")
 
 
 def trunc_divide(x: Any, y: Any) -> Value:
@@ -93,7 +93,7 @@ def converted(x: Value, dtype: str) -> Value:
     """Floats keep their 32 bits, and narrow integers wrap."""
     x = x.to(type_of(dtype))
     if dtype in ("uint8", "uint16"):
-        return x & (2 ** int(dtype[4:]) - 1)
+        return apply("and", x, (1 << int(dtype[4:])) - 1)
     if dtype in ("int8", "int16"):
         return apply("shr", apply("shl", x, 32 - int(dtype[3:])), 32 - int(dtype[3:]))
     return x

@@ -98,8 +98,10 @@ class _Reader:
         def outside() -> Sequence[Array]:
             bound = equation.primitive.get_bind_params(equation.params)
             functions, keywords = bound if isinstance(bound, tuple) else ((), bound)  # JAX has had both forms.
-            results = equation.primitive.bind(*functions, *(each.outside and each.outside() for each in inputs), **keywords)
-            return results if equation.primitive.multiple_results else [results]  # type: ignore[no-any-return]
+            results = equation.primitive.bind(
+                *functions, *(each.outside and each.outside() for each in inputs), **keywords
+            )
+            return results if equation.primitive.multiple_results else [results]
 
         def result(at: int) -> Array:
             return outside()[at]
@@ -159,7 +161,9 @@ def _gather(params: Any, x: Value, indices: Value) -> Value:
         for entry, axis in enumerate(numbers.start_index_map):
             starts[axis] = Value.scalar(graph, indices.at((*of_batch, graph.constant(entry))))
         within = {own[axis]: index for axis, index in enumerate(place) if axis in own}
-        node = _dynamic_slice(x, starts, sizes).at(tuple(within.get(axis, graph.constant(0)) for axis in range(len(sizes))))
+        node = _dynamic_slice(x, starts, sizes).at(
+            tuple(within.get(axis, graph.constant(0)) for axis in range(len(sizes)))
+        )
         element = Value.scalar(graph, node)
         for axis in numbers.start_index_map if params["mode"].name == "FILL_OR_DROP" else ():
             fits = (starts[axis] >= 0) & (starts[axis] <= values.fixed_size(x.shape[axis]) - sizes[axis])

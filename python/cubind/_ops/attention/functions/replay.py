@@ -95,7 +95,9 @@ def _getitem(value: Value, key: Any) -> Value:
 
 def _axes(x: Value, dim: Any) -> list[int]:
     axes = range(len(x.shape))
-    return list(axes) if dim is None or not axes else [axes[each] for each in (dim if isinstance(dim, tuple) else [dim])]
+    return (
+        list(axes) if dim is None or not axes else [axes[each] for each in (dim if isinstance(dim, tuple) else [dim])]
+    )
 
 
 def _squeeze(x: Value, dim: Any = None) -> Value:

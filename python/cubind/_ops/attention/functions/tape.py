@@ -32,7 +32,7 @@ class Tape:
 class Recorder:
     def __init__(self, model: Array, fault: tuple[int, Error] | None) -> None:
         self.model, self.fault = model, fault
-        self.torch: Any = sys.modules["torch"] if hasattr(model, "requires_grad") else None
+        self.torch: Any = sys.modules.get("torch")
         self.has_gradients = self.torch is not None and self.torch.is_grad_enabled()
         self.steps: list[str] = []
         self.arrays: list[Array] = []
@@ -125,7 +125,7 @@ class Symbol:
     def dtype(self) -> Any:
         if self.known_dtype is None:
             return self.recorder.step("dtype", (self,), {})
-        return getattr(self.recorder.torch or np, self.known_dtype)
+        return getattr(self.recorder.torch if hasattr(self.recorder.model, "requires_grad") else np, self.known_dtype)
 
     def _method(self, name: str, /, *args: Any, **kwargs: Any) -> Symbol:
         return self.recorder.step("where_else" if name == "where" else name, (self, *args), kwargs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import traceback
@@ -39,15 +40,29 @@ def traced(op: str, role: str, function: Any, model: Array) -> Function:
     if not (callable(function) or isinstance(function, Tape)):
         raise InvalidArgument(f"{op}: {role} is {function!r:.80}; pass a function of {', '.join(ARGUMENTS[role])}")
     try:
-        if framework_of(model) == "jax":
-            from cubind._ops.attention.functions import jaxprs  # It imports JAX.
-
-            result = jaxprs.trace(role, function)
-        else:
-            result = _replayed(role, function, model)
+        result = _by_framework(role, function, model)
     except Error as error:
         _blame(f"{op}: {role}", error)
     return Function(tuple(map(_readable, result.arrays)), result.text)
+
+
+def _by_framework(role: str, function: Any, model: Array) -> Function:
+    """NumPy arrays and Specs go along with a function of either framework, and only running it tells which."""
+    if (framework := framework_of(model)) == "jax":
+        return _by_jax(role, function)
+    try:
+        return _replayed(role, function, model)
+    except (Error, TypeError, IndexError):
+        if framework != "torch" and "jax" in frameworks.loaded:
+            with contextlib.suppress(Error, TypeError, IndexError):
+                return _by_jax(role, function)
+        raise
+
+
+def _by_jax(role: str, function: Any) -> Function:
+    from cubind._ops.attention.functions import jaxprs  # It imports JAX.
+
+    return jaxprs.trace(role, function)
 
 
 def _replayed(role: str, function: Any, model: Array) -> Function:

@@ -1,4 +1,4 @@
-"""The arrays inside a function. Each is only a rule for the node of one element, so what is never read costs nothing."""
+"""The arrays inside a function. Each is only a rule for the node of one element, so what is not read costs nothing."""
 
 from __future__ import annotations
 
@@ -116,7 +116,9 @@ def fixed_size(size: Any) -> int:
 def rearranged(value: Value, shape: Sequence[Any], sources: Sequence[int | None]) -> Value:
     """Each axis of `value` takes the index of that axis of the result, or 0 for None."""
     zero = value.graph.constant(0)
-    return Value(value.graph, shape, lambda indices: value.at(tuple(zero if at is None else indices[at] for at in sources)))
+    return Value(
+        value.graph, shape, lambda indices: value.at(tuple(zero if at is None else indices[at] for at in sources))
+    )
 
 
 def reshaped(value: Value, shape: Sequence[Any]) -> Value:

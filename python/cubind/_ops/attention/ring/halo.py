@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from cubind._base.spec import Array
 from cubind._ops.attention.block_mask import BlockMask
-from cubind._ops.attention.functions.mods import Mods
+from cubind._ops.attention.mods import Mods
 from cubind._ops.attention.ring.schedule import Ring, key_columns
 from cubind._ops.attention.sparse import attend_with
 
@@ -76,7 +76,14 @@ class _Frame:
 
 
 def attend_in_window(
-    ring: Ring, mods: Mods, q: Array, k: Array, v: Array, mask: BlockMask | None, token_axis: int, options: dict[str, Any]
+    ring: Ring,
+    mods: Mods,
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: BlockMask | None,
+    token_axis: int,
+    options: dict[str, Any],
 ) -> Any:
     """The window has a bound on each side, and queries and keys are equally many."""
 
@@ -85,7 +92,7 @@ def attend_in_window(
 
     left, right = options["window"]
     frame = _Frame(ring, halo(left), 0 if ring.causal else halo(right))
-    rules = {"kv_lengths": frame.lengths(options["kv_lengths"], q.shape[0])}
+    rules = {"kv_lengths": frame.lengths(options["kv_lengths"], q.shape[0]), "return_lse": True}
     if options["segment_ids"] is not None:
         q_ids, kv_ids = options["segment_ids"]
         rules["segment_ids"] = frame.rows(q_ids, 1), frame.keys(kv_ids, 1)

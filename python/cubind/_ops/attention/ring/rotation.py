@@ -13,9 +13,9 @@ from cubind._adapters.jax.mesh_types import vary_alike
 from cubind._base.spec import Array
 from cubind._op.library import LibraryOp
 from cubind._ops.attention.block_mask import BlockMask
-from cubind._ops.attention.functions.mods import Mods
 from cubind._ops.attention.masking import mask_operands
 from cubind._ops.attention.merging import merge
+from cubind._ops.attention.mods import Mods
 from cubind._ops.attention.ring.schedule import Pair, Ring, key_columns
 
 Operands = dict[str, Array]
@@ -26,7 +26,14 @@ _BACKWARD = LibraryOp("attention.backward")
 
 
 def attend_around_ring(
-    ring: Ring, mods: Mods, q: Array, k: Array, v: Array, mask: BlockMask | None, token_axis: int, options: dict[str, Any]
+    ring: Ring,
+    mods: Mods,
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: BlockMask | None,
+    token_axis: int,
+    options: dict[str, Any],
 ) -> Any:
     q_ids, kv_ids = options["segment_ids"] or (None, None)
     device = jax.lax.axis_index(ring.axis_name)
@@ -50,9 +57,9 @@ def attend_around_ring(
     attributes = {name: options[name] for name in ("scale", "softcap", "layout", "deterministic")}
     attributes |= {"block_size": mask and mask.block_size, "return_max_logit": options["return_max_logit"] or None}
     passes = _Passes(ring, token_axis == 2, attributes, options["backend"], options["config"])
-    attend = ADAPTER.with_gradient(passes.forward, passes.saving_forward, passes.backward, selective=True)
+    attend = ADAPTER.with_gradient(passes.forward, passes.saving_forward, passes.backward, selective=bool(mods))
     out, lse, *max_logit = attend(rows, keys, whole, mods)
-    return ring.to_shard(out, token_axis), ring.to_shard(lse, 2), *max_logit
+    return ring.to_shard(out, token_axis), ring.to_shard(lse, 2) if options["return_lse"] else None, *max_logit
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,12 +95,12 @@ class _Passes:
         results = self.forward(*groups)
         return results, (groups, results[:2])
 
-    def backward(self, residuals: Any, cotangents: tuple[Array, ...], needed: Sequence[bool]) -> tuple[Any, ...]:
+    def backward(self, residuals: Any, cotangents: tuple[Array, ...], needed: Sequence[bool] = ()) -> tuple[Any, ...]:
         """With the final out and lse among the rows, the pairs' gradients just add up."""
         groups, results = residuals
         rows, keys, whole, mods = groups
         rows = rows | dict(zip(("out", "lse", "d_out", "d_lse"), (*results, *cotangents[:2]), strict=True))
-        is_needed = jax.tree.unflatten(jax.tree.structure(groups), needed)[3].operands()
+        is_needed = jax.tree.unflatten(jax.tree.structure(groups), needed)[3].operands() if mods else {}
         learned = {name: 1 << bit for bit, name in enumerate(mods.learned()) if is_needed.get(name)}
         call = functools.partial(self._call, _BACKWARD, rows, whole, mods, gradients=sum(learned.values()) or None)
 
@@ -175,7 +182,9 @@ class _Passes:
             attributes["deterministic"] = True
         return op(operands, attributes, self.backend, self.config)
 
-    def _with_mods(self, operands: Operands, mods: Mods, key_start: Array, piece: Any) -> tuple[Operands, dict[str, Any]]:
+    def _with_mods(
+        self, operands: Operands, mods: Mods, key_start: Array, piece: Any
+    ) -> tuple[Operands, dict[str, Any]]:
         """The operands of one pair's call, and the attributes to add."""
         ring, q = self.ring, operands["q"]
         tokens, heads = (2, 1) if self.heads_first else (1, 2)

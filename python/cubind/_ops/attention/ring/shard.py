@@ -14,8 +14,8 @@ from cubind._base.errors import InvalidArgument, Unsupported
 from cubind._base.spec import Array
 from cubind._op.library import spelling
 from cubind._ops.attention.block_mask import BlockMask
-from cubind._ops.attention.functions.mods import KEYWORDS, Mods
 from cubind._ops.attention.masking import Part, attend_in_parts, parts_of, segment_id_pair, window_sides
+from cubind._ops.attention.mods import KEYWORDS, Mods
 from cubind._ops.attention.ring.halo import attend_in_window
 from cubind._ops.attention.ring.rotation import attend_around_ring
 from cubind._ops.attention.ring.schedule import Ring
@@ -48,7 +48,7 @@ def attend(q: Array, k: Array, v: Array, mask: BlockMask | None, axis_name: Hash
         if window != call.window:  # The mask's window may leave a side open, and then reaches every device.
             window = (kv_len if window[0] is None else window[0], kv_len if window[1] is None else window[1])
             window = call.window if part.causal and part.window[0] is None else window
-        own = {"causal": part.causal, "window": window, "align": part.align, "sinks": sinks, "return_lse": True}
+        own = {"causal": part.causal, "window": window, "align": part.align, "sinks": sinks, "return_lse": needs_lse}
         results = _attend(mods, q, k, v, part.mask, axis_name, heads_first, options | own)
         maxima.extend(jax.lax.pmax(jax.lax.stop_gradient(each), axis_name) for each in results[2:])
         return results[:2]
@@ -88,14 +88,14 @@ def _attend(
     heads_first: bool,
     options: dict[str, Any],
 ) -> Any:
-    """The mask is bare lists. It gives out, lse and, if that is asked for, max_logit."""
+    """The mask is bare lists. It gives out, a place for lse and, if that is asked for, max_logit."""
     size, token_axis = _ring_size(axis_name), 2 if heads_first else 1
     ring = Ring(axis_name, size, bool(options["causal"]), k.shape[token_axis], int(mask.block_size) if mask else 1)
     _check_ring(ring, q.shape[token_axis], mask)
     has_window = _check_diagonal(ring, q.shape[token_axis], options)
     options |= {"causal": ring.causal, "align": "top_left", "q_offsets": None, "kv_offsets": None}
     if size == 1:
-        return attend_with(mods, q, k, v, mask, **options)
+        return attend_with(mods, q, k, v, mask, **options | {"return_lse": True})
     return (attend_in_window if has_window else attend_around_ring)(ring, mods, q, k, v, mask, token_axis, options)
 
 

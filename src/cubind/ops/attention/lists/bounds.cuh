@@ -10,7 +10,9 @@ struct Bounds {
   int low, high;
 };
 
-CUBIND_HOST_DEVICE Bounds unbounded(bool is_bool) { return is_bool ? Bounds{0, 1} : Bounds{-0x7FFFFFFF - 1, 0x7FFFFFFF}; }
+CUBIND_HOST_DEVICE Bounds unbounded(bool is_bool) {
+  return is_bool ? Bounds{0, 1} : Bounds{-0x7FFFFFFF - 1, 0x7FFFFFFF};
+}
 CUBIND_HOST_DEVICE Bounds hull(Bounds x, Bounds y) { return {min_(x.low, y.low), max_(x.high, y.high)}; }
 
 /// Between two values in either order. If one would wrap around, anything can come of it.
@@ -27,7 +29,8 @@ CUBIND_HOST_DEVICE Bounds bound(Kind kind, bool is_bool, Bounds x, Bounds y = {}
   const long long high = x.high;
   const bool overlap = x.low <= y.high && y.low <= x.high;
   const bool are_same = x.low == y.high && y.low == x.high;
-  if (is_bool) kind = kind == Kind::kAnd ? Kind::kMin : kind == Kind::kOr ? Kind::kMax : kind == Kind::kXor ? Kind::kNe : kind;
+  if (is_bool)
+    kind = kind == Kind::kAnd ? Kind::kMin : kind == Kind::kOr ? Kind::kMax : kind == Kind::kXor ? Kind::kNe : kind;
   switch (kind) {
     case Kind::kNeg: return between(-low, -high);
     case Kind::kAbs: return low >= 0 ? x : between(high < 0 ? -high : 0, high > -low ? high : -low);

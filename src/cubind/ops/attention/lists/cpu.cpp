@@ -77,7 +77,9 @@ class HostHead {
       } else if (problem_.is_opaque(id)) {
         bounds[id] = ir::unbounded(is_bool);
       } else {
-        const auto at = [&](size_t place) { return place < node.operands.size() ? bounds[node.operands[place]] : Bounds{}; };
+        const auto at = [&](size_t place) {
+          return place < node.operands.size() ? bounds[node.operands[place]] : Bounds{};
+        };
         bounds[id] = ir::bound(node.kind, is_bool, at(0), at(1), at(2));
       }
     }

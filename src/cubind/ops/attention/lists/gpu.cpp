@@ -62,7 +62,9 @@ std::string values_source(const Functions& functions, std::span<const Id> roots)
 std::string bounds_source(const Problem& problem) {
   const ir::Program& program = problem.functions.program;
   std::string source;
-  const auto define = [&](Id id, const auto&... parts) { source += concat("    const Bounds n", id, " = ", parts..., ";\n"); };
+  const auto define = [&](Id id, const auto&... parts) {
+    source += concat("    const Bounds n", id, " = ", parts..., ";\n");
+  };
   for (size_t at = 0; at < problem.measured.size(); ++at) {
     const Id id = problem.measured[at];
     define(id, program[id].label() == ir::Label::kColumn ? "of_keys[" : "of_queries[", at, "]");
@@ -94,12 +96,17 @@ Module module_of(const Problem& problem) {
   const std::string text = concat(
       "#include \"cubind/ops/attention/lists/kernels.cuh\"\n"
       "namespace cubind::attention::lists {\nusing namespace ir;\nstruct Mask {\n"
-      "  static constexpr int kBlockSize = ", problem.block_size, ", kMeasured = ", problem.measured.size(),
-      ", kUnroll = ", functions.program.needed_by(root).size() <= kMostNodesToUnroll ? 16 : 1, ";\n"
+      "  static constexpr int kBlockSize = ",
+      problem.block_size, ", kMeasured = ", problem.measured.size(),
+      ", kUnroll = ", functions.program.needed_by(root).size() <= kMostNodesToUnroll ? 16 : 1,
+      ";\n"
       "  static __device__ __forceinline__ void measure(const Head& at, int query, int key, int* values) {\n",
-      values_source(functions, problem.measured), measures, "  }\n"
-      "  static __device__ __forceinline__ Bounds bound(const Bounds* of_queries, const Bounds* of_keys, Bounds diagonals) {\n",
-      bounds_source(problem), "    return n", functions.visible, ";\n  }\n"
+      values_source(functions, problem.measured), measures,
+      "  }\n"
+      "  static __device__ __forceinline__ Bounds bound(const Bounds* of_queries, const Bounds* of_keys, Bounds "
+      "diagonals) {\n",
+      bounds_source(problem), "    return n", functions.visible,
+      ";\n  }\n"
       "  static __device__ __forceinline__ bool visible(const Head& at, int query, int key) {\n",
       values_source(functions, root), "    return n", functions.visible, ";\n  }\n};\n}\n");
   return Module(Source{.text = text});
@@ -109,7 +116,8 @@ Fields<ListParams> params_of(const Call& call, const Problem& problem, const Exp
   const Expr measures = all_heads * (problem.q_blocks + problem.kv_blocks) * std::ssize(problem.measured);
   Fields<ListParams> params;
   params.set(params->measures, plan.add_scratch("measures", {{measures + 1, 2}, DType::kInt32}))
-      .set(params->listed, plan.add_scratch("listed", {{all_heads * problem.q_blocks * problem.kv_words + 1}, DType::kInt32}))
+      .set(params->listed,
+           plan.add_scratch("listed", {{all_heads * problem.q_blocks * problem.kv_words + 1}, DType::kInt32}))
       .set(params->whole, plan.buffer("whole_blocks"))
       .set(params->indices, plan.buffer("indices"))
       .set(params->counts, plan.buffer("counts"))

@@ -59,7 +59,8 @@ __global__ void __launch_bounds__(kWarps * 32) measure(const __grid_constant__ L
   }
 #pragma unroll
   for (int at = 0; at < Mask::kMeasured; ++at) {
-    const ir::Bounds all = {__reduce_min_sync(kWholeWarp, bounds[at].low), __reduce_max_sync(kWholeWarp, bounds[at].high)};
+    const ir::Bounds all = {__reduce_min_sync(kWholeWarp, bounds[at].low),
+                            __reduce_max_sync(kWholeWarp, bounds[at].high)};
     if (threadIdx.x % 32 == 0) params.measures[index * Mask::kMeasured + at] = all;
   }
 }
@@ -97,11 +98,13 @@ __global__ void __launch_bounds__(kWarps * 32) classify(const __grid_constant__ 
   const int first = blockIdx.x % params.kv_words * 32;
   const int warp = threadIdx.x / 32;
   const int kv_block = first + threadIdx.x % 32;
-  const long long blocks_before = static_cast<long long>(list / params.q_blocks) * max(params.q_blocks, params.kv_blocks);
+  const long long blocks_before =
+      static_cast<long long>(list / params.q_blocks) * max(params.q_blocks, params.kv_blocks);
   const auto measures_of = [&](int block) { return params.measures + (blocks_before + block) * Mask::kMeasured; };
   ir::Bounds visible = {0, 0};
   if (kv_block < params.kv_blocks) {
-    visible = Mask::bound(measures_of(q_block), measures_of(kv_block), ir::diagonals_of(q_block, kv_block, Mask::kBlockSize));
+    visible =
+        Mask::bound(measures_of(q_block), measures_of(kv_block), ir::diagonals_of(q_block, kv_block, Mask::kBlockSize));
   }
   unsigned whole = __ballot_sync(kWholeWarp, visible.low != 0);
   unsigned listed = whole;

@@ -1,4 +1,5 @@
-// Declares attention.lists, which finds the blocks in which a mask function shows any key, and those where it shows all.
+// Declares attention.lists, which finds the blocks in which a mask function shows any key, and those where it shows
+// all.
 #include <algorithm>
 
 #include "cubind/base/error.h"
@@ -24,7 +25,8 @@ void check_lists(const Call& call, Sizes& sizes, Guards& guards) {
     throw InvalidArgument(call.op, ": block_size is ", block_size, "; pass 64 or 128");
   }
   if (call.mapped_rank >= kMaxBatchRank) {
-    throw InvalidArgument(call.op, ": vmap is nested ", call.mapped_rank, " deep, and the limit is ", kMaxBatchRank - 1);
+    throw InvalidArgument(call.op, ": vmap is nested ", call.mapped_rank, " deep, and the limit is ",
+                          kMaxBatchRank - 1);
   }
   guards.require((sizes["q_len"] < kMaxLength) & (sizes["kv_len"] < kMaxLength), "lengths must be below 2^29",
                  {{"q_len", sizes["q_len"]}, {"kv_len", sizes["kv_len"]}});

@@ -86,7 +86,8 @@ double Problem::logit_scale() const { return scale.value_or(1 / std::sqrt(static
 
 Shape batch_shape_of(const Call& call, std::string_view operand) {
   const Shape& shape = call.input(operand).shape;
-  const bool lacks_batch = is_varlen(call) || is_read_by_functions(operand) || operand == "sinks" || operand.ends_with("_pages") ||
+  const bool lacks_batch = is_varlen(call) || is_read_by_functions(operand) || operand == "sinks" ||
+                           operand.ends_with("_pages") ||
                            (operand == "kv_block_sizes" && std::ssize(shape) == call.mapped_rank + 1);
   Shape batch(shape.begin(), shape.begin() + call.mapped_rank);
   batch.push_back(lacks_batch ? Expr(1) : shape[call.mapped_rank]);

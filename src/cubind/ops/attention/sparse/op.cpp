@@ -179,7 +179,8 @@ std::vector<std::string> tuning_key(const Call& call) {
     if (call.has(name)) others[name] = to_hex(digest_of(std::get<std::string>(others[name]))).substr(0, 12);
   }
   std::ranges::move(attribute_key(others), std::back_inserter(key));
-  for (const char* name : {"kv_block_sizes", "kv_lengths", "q_segment_ids", "sinks", "q_offsets", "kv_offsets", "bias"}) {
+  for (const char* name :
+       {"kv_block_sizes", "kv_lengths", "q_segment_ids", "sinks", "q_offsets", "kv_offsets", "bias"}) {
     if (call.has_input(name)) key.emplace_back(name);
   }
   return key;
@@ -190,7 +191,8 @@ bool register_pass(Op op) {
   op.check = check;
   op.broadcasts = true;
   op.independent = [](const Call& call, const Sizes& /*sizes*/) {
-    return where_functions_allow(call, is_varlen(call) ? std::vector{head_axes()} : std::vector{batch_axes(), head_axes()});
+    return where_functions_allow(call,
+                                 is_varlen(call) ? std::vector{head_axes()} : std::vector{batch_axes(), head_axes()});
   };
   op.knobs = sm90_knobs();
   op.tuning_key = tuning_key;

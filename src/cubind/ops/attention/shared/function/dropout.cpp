@@ -17,7 +17,9 @@ Id is_kept(Program& program, Id seed, const Arguments& positions, double rate) {
     return fold(with(kMul, fold(sum, 16), 0x85EBCA6B), 15);
   };
   const Id of_head = mix(mix(mix(program.integer(1), seed), positions.batch), positions.head);
-  const auto of_token = [&](int side, Id token) { return with(kOr, mix(mix(of_head, program.integer(side)), token), 1); };
+  const auto of_token = [&](int side, Id token) {
+    return with(kOr, mix(mix(of_head, program.integer(side)), token), 1);
+  };
   const Id hash = program.apply(kMul, {of_token(1, positions.query), of_token(2, positions.key)});
   const double threshold = std::round(rate * 0x1p32) - 0x1p31;
   if (threshold >= 0x1p31) return program.constant(Type::kBool, 0);

@@ -38,7 +38,8 @@ struct Operands {
 
 // A name with overloads cannot be passed as it is.
 #define CUBIND_CASE(kind, function) \
-  case Kind::kind: return operands.map<T>([](auto... values) -> decltype(function(values...)) { return function(values...); })
+  case Kind::kind:                  \
+    return operands.map<T>([](auto... values) -> decltype(function(values...)) { return function(values...); })
 
 template <class T>
 void compute_number(Kind kind, const Operands& operands) {

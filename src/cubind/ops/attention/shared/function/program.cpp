@@ -13,10 +13,10 @@ namespace {
 using enum Kind;
 
 constexpr auto kNames = std::to_array<std::string_view>(
-    {"constant", "score",   "batch", "head", "query", "key", "diagonal", "index", "load",      "exp",    "exp2", "log",
-     "log2",     "tanh",    "sigmoid", "erf", "sqrt", "sin", "cos",      "floor", "round",     "detach", "div",  "pow",
-     "neg",      "abs",     "add",   "sub",  "mul",   "min", "max",      "lt",    "le",        "floor_div", "mod", "shl",
-     "shr",      "ushr",    "not",   "and",  "or",    "xor", "eq",       "ne",    "to_int",    "to_float", "select"});
+    {"constant", "score", "batch",   "head", "query", "key", "diagonal", "index", "load",   "exp",       "exp2",  "log",
+     "log2",     "tanh",  "sigmoid", "erf",  "sqrt",  "sin", "cos",      "floor", "round",  "detach",    "div",   "pow",
+     "neg",      "abs",   "add",     "sub",  "mul",   "min", "max",      "lt",    "le",     "floor_div", "mod",   "shl",
+     "shr",      "ushr",  "not",     "and",  "or",    "xor", "eq",       "ne",    "to_int", "to_float",  "select"});
 static_assert(kNames.size() == static_cast<size_t>(kSelect) + 1);
 
 size_t arity_of(Kind kind) {

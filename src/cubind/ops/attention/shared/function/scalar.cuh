@@ -102,9 +102,15 @@ CUBIND_HOST_DEVICE float min_(float x, float y) { return x < y || x != x ? x : y
 CUBIND_HOST_DEVICE float max_(float x, float y) { return x > y || x != x ? x : y; }
 
 // Integers wrap around.
-CUBIND_HOST_DEVICE int add_(int x, int y) { return static_cast<int>(static_cast<unsigned>(x) + static_cast<unsigned>(y)); }
-CUBIND_HOST_DEVICE int sub_(int x, int y) { return static_cast<int>(static_cast<unsigned>(x) - static_cast<unsigned>(y)); }
-CUBIND_HOST_DEVICE int mul_(int x, int y) { return static_cast<int>(static_cast<unsigned>(x) * static_cast<unsigned>(y)); }
+CUBIND_HOST_DEVICE int add_(int x, int y) {
+  return static_cast<int>(static_cast<unsigned>(x) + static_cast<unsigned>(y));
+}
+CUBIND_HOST_DEVICE int sub_(int x, int y) {
+  return static_cast<int>(static_cast<unsigned>(x) - static_cast<unsigned>(y));
+}
+CUBIND_HOST_DEVICE int mul_(int x, int y) {
+  return static_cast<int>(static_cast<unsigned>(x) * static_cast<unsigned>(y));
+}
 CUBIND_HOST_DEVICE int neg_(int x) { return sub_(0, x); }
 CUBIND_HOST_DEVICE int abs_(int x) { return x < 0 ? neg_(x) : x; }
 CUBIND_HOST_DEVICE int min_(int x, int y) { return x < y ? x : y; }
@@ -118,9 +124,13 @@ CUBIND_HOST_DEVICE int floor_div_(int x, int y) {
 CUBIND_HOST_DEVICE int mod_(int x, int y) { return y == 0 ? 0 : sub_(x, mul_(floor_div_(x, y), y)); }
 
 /// A count outside 0..31 shifts every bit out.
-CUBIND_HOST_DEVICE int shl_(int x, int y) { return y < 0 || y > 31 ? 0 : static_cast<int>(static_cast<unsigned>(x) << y); }
+CUBIND_HOST_DEVICE int shl_(int x, int y) {
+  return y < 0 || y > 31 ? 0 : static_cast<int>(static_cast<unsigned>(x) << y);
+}
 CUBIND_HOST_DEVICE int shr_(int x, int y) { return x >> (y < 0 || y > 31 ? 31 : y); }
-CUBIND_HOST_DEVICE int ushr_(int x, int y) { return y < 0 || y > 31 ? 0 : static_cast<int>(static_cast<unsigned>(x) >> y); }
+CUBIND_HOST_DEVICE int ushr_(int x, int y) {
+  return y < 0 || y > 31 ? 0 : static_cast<int>(static_cast<unsigned>(x) >> y);
+}
 
 CUBIND_HOST_DEVICE int not_(int x) { return ~x; }
 CUBIND_HOST_DEVICE int and_(int x, int y) { return x & y; }

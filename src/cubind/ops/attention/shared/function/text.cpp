@@ -80,7 +80,8 @@ Id parse_node(Program& program, std::string_view words, const Arguments& argumen
   while (!words.empty()) operands.push_back(earlier[take_number(words, 0, std::ssize(earlier) - 1)]);
   if (kind != Kind::kLoad) return program.apply(*kind, std::move(operands));
   if (std::ssize(operands) != arrays[array].rank) {
-    throw InvalidArgument("array ", array, " has ", arrays[array].rank, " axes, and gets ", operands.size(), " indices");
+    throw InvalidArgument("array ", array, " has ", arrays[array].rank, " axes, and gets ", operands.size(),
+                          " indices");
   }
   return program.load(arguments.first_array + array, arrays[array].type, operands);
 }

@@ -38,7 +38,8 @@ class HostColumns {
 
 class Backward {
  public:
-  explicit Backward(const HostProblem& host) : host_(host), functions_(functions_of(host.problem.call)), deltas_(host.entries * host.heads * host.q_len) {}
+  explicit Backward(const HostProblem& host)
+      : host_(host), functions_(functions_of(host.problem.call)), deltas_(host.entries * host.heads * host.q_len) {}
 
   void run() {
     for_each_share_with_sums(host_, functions_, [&](const Share& share, Sums sums) { query_gradients(share, sums); });

@@ -33,7 +33,9 @@ def trace_keywords(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, A
     return kwargs
 
 
-@frameworks.container(arrays=("score_mod", "mask_mod", "bias", "seed", "whole_blocks", "origin"), static=("dropout", "shares_dropout"))
+@frameworks.container(
+    arrays=("score_mod", "mask_mod", "bias", "seed", "whole_blocks", "origin"), static=("dropout", "shares_dropout")
+)
 @dataclasses.dataclass(frozen=True, eq=False)
 class Mods:
     score_mod: Function | None = None
