@@ -47,19 +47,25 @@ def replay(role: str, text: str, arrays: Sequence[tuple[tuple[Any, ...], str]]) 
         raise StepError(len(results), error) from None
 
 
-def _run(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def rule_named(name: str) -> tuple[str, bool]:
+    """The rule for a step's name, and whether that takes the arguments in reverse. It raises if there is none."""
     # attn-gym wraps this operator, which only picks a GPU's faster tanh, in an autograd.Function.
-    if "approx.tanh" in name:
-        name = "tanh"
+    if name in ("approx.tanh", "no_grad approx.tanh"):
+        return "tanh", False
     if name.startswith("no_grad "):
         raise Unsupported("it uses torch.no_grad or an autograd.Function; write it with plain operations and detach()")
     name = name.removeprefix("aten.").removesuffix(".default").removeprefix("special_")
-    if name.startswith("__"):
-        name = name.strip("_")
-        if name not in _RULES and name[0] == "r":
-            name, args = name[1:], args[::-1]
-    if name not in _RULES:
-        raise Unsupported(f"it calls {name}, which is no operation that a function may use")
+    bare = name.strip("_") if name.startswith("__") else name
+    if bare in _RULES:
+        return bare, False
+    if name.startswith("__r") and bare[1:] in _RULES:
+        return bare[1:], True
+    raise Unsupported(f"it calls {bare}, which is no operation that a function may use")
+
+
+def _run(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    name, is_reflected = rule_named(name)
+    args = args[::-1] if is_reflected else args
     kwargs = {"dim" if key == "axis" else key: value for key, value in kwargs.items() if key != "device"}
     try:
         inspect.signature(_RULES[name]).bind(*args, **kwargs)

@@ -19,6 +19,7 @@ from cubind._base.errors import Error, InvalidArgument
 from cubind._base.spec import Array
 from cubind._calls import handles
 from cubind._ops.attention.functions.function import ARGUMENTS
+from cubind._ops.attention.functions.replay import rule_named
 
 
 @container(arrays=("arrays",), static=("text",))
@@ -42,6 +43,8 @@ class Recorder:
             raise self.fault[1]
         if self.has_gradients and not self.torch.is_grad_enabled():
             name = f"no_grad {name}"
+        if handles.is_compiling() and name != "argument":
+            rule_named(name)  # Later the function is gone, and an error could not name its line.
         keywords = ",".join([f'"{key}":{self.encode(value)}' for key, value in kwargs.items()])
         self.steps.append(f'["{name}",{self.encode(args)},{{{keywords}}}]')
         return Symbol(self, len(self.steps) - 1, dtype)
