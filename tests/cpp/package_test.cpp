@@ -103,6 +103,19 @@ TEST(TypedEntries, Mxfp8Multiplies) {
                      [&] { mxfp8::matmul(a, {column.spec(), {{2, 1}, DType::kFloat8E8m0}}); }));
 }
 
+TEST(TypedEntries, Fp8Multiplies) {
+  const std::array<int64_t, 2> row_shape = {1, 2};
+  const std::array<int64_t, 2> single = {1, 1};
+  std::array<uint8_t, 2> one_and_two = {0x38, 0x40};
+  float thrice = 3;
+  float sum = 0;
+  const Tensor row{one_and_two.data(), DType::kFloat8E4m3, row_shape};
+  const Tensor scale{&thrice, DType::kFloat32, single};
+  fp8::matmul({row.spec(), scale.spec()}, {row.spec(), scale.spec(), true}, {.dtype = DType::kFloat32})
+      .run_on_cpu({row, scale, row, scale, {&sum, DType::kFloat32, single}});
+  EXPECT_EQ(sum, 45);
+}
+
 TEST(TypedEntries, TheMlaProjectionTakesBothKindsOfWeights) {
   const Spec x{{40, 64}, DType::kBfloat16};
   const Spec table{{40, 64}, DType::kFloat32};

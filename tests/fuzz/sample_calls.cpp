@@ -84,6 +84,12 @@ void add_products(std::vector<Call>& calls) {
                               {"b_data", {{2, 37, 19}, kFloat8E5m2}},
                               {"b_scales", {{2, 2, 19}, kFloat8E8m0}}},
                    .attributes = {{"b_direction", "colwise"s}, {"dtype", "float32"s}}});
+  calls.push_back({.op = "fp8.matmul",
+                   .inputs = {{"a_data", {{2, 7, 137}, kFloat8E4m3}},
+                              {"a_scales", {{2, 7, 2}, kFloat32}},
+                              {"b_data", {{19, 137}, kFloat8E4m3}},
+                              {"b_scales", {{1, 2}, kFloat32}}},
+                   .attributes = {{"b_block_2d", true}}});
   const Spec table{{3, 64}};
   calls.push_back(
       {.op = "mxfp8.mla_q_projection",

@@ -20,7 +20,14 @@ def projection():
     return cb.mxfp8.mla_q_projection, [jnp.round(x), jnp.round(w), cos, sin], False
 
 
+def blockwise(block_2d):
+    a, b = cb.fp8.quantize(jnp.round(normal(4096, 256))), cb.fp8.quantize(jnp.round(normal(4096, 256, seed=1)), block_2d=block_2d)
+    return lambda **options: cb.fp8.matmul(a, b, **options), [], False
+
+
 CASES = {
+    "fp8.matmul": lambda: blockwise(True),
+    "fp8.matmul-rows": lambda: blockwise(False),
     "mxfp8.matmul": lambda: matmul(4096, 4096, 64),
     "mxfp8.matmul-skinny": lambda: matmul(16, 16384, 2048),
     "mxfp8.mla_q_projection": projection,

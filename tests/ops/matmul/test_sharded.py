@@ -98,7 +98,15 @@ def projection():
     return cb.mxfp8.mla_q_projection, inputs, [tokens, jax.P(), tokens, tokens]
 
 
+def blockwise(a_shape, a_spec, b_shape, b_spec):
+    a, b = integers(a_shape, b_shape)
+    operands = [cb.fp8.quantize(a), cb.fp8.quantize(b, block_2d=True)]
+    return lambda a, b: cb.fp8.matmul(a, b, "float32"), operands, [a_spec, b_spec]
+
+
 CASES = {
+    "fp8.matmul": lambda: blockwise((2, 1024, 256), jax.P("data", "model"), (256, 256), jax.P()),
+    "fp8.matmul-skinny": lambda: blockwise((8, 256), jax.P(), (1024, 256), jax.P("model")),
     "mxfp8.matmul": lambda: product((2, 1024, 256), jax.P("data", "model"), (256, 256), jax.P()),
     "mxfp8.matmul-skinny": lambda: product((8, 256), jax.P(), (1024, 256), jax.P("model")),
     "mxfp8.mla_q_projection": projection,

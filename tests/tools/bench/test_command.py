@@ -22,6 +22,7 @@ def short_samples(monkeypatch):
         ("mxfp8/dequantize-colwise-128x256", ["cubind", "copy"]),
         ("matmul/dw", ["cubind", "cuBLAS bf16"]),
         ("matmul/mla-mxfp8", ["cubind", "cuBLAS bf16"]),
+        ("blockwise/rows", ["cubind"]),
         ("fused/dswiglu-both", ["cubind", "copy"]),
         ("attention/block128-dim64-density0.500-forward", ["cubind", "cuDNN, dense"]),
         ("attention/block128-dim64-density0.500-backward", ["cubind", "cuDNN, dense"]),

@@ -10,6 +10,7 @@ from cubind._bench.case import Case, Options
 NAMES = (
     "mxfp8",
     "matmul",
+    "blockwise",
     "fused",
     "attention",
     "everyday",
@@ -27,7 +28,7 @@ NAMES = (
 )
 """In the order they run. Those that time the host come last, when the compilers are done."""
 NEED_NO_GPU = ("compile", "cpu", "emulator")
-TAKE_CONFIG = ("mxfp8", "matmul", "fused", "attention", "everyday", "workloads", "scaling", "decode")
+TAKE_CONFIG = ("mxfp8", "matmul", "blockwise", "fused", "attention", "everyday", "workloads", "scaling", "decode")
 
 
 def cases_of(name: str, options: Options) -> Iterable[Case]:
