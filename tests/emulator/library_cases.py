@@ -12,6 +12,7 @@ from tests.ops.attention import cases as attention_cases
 from tests.ops.attention.range_cases import varlen_case
 from tests.ops.cast.checks import WIDE_TYPES, check_dequantize, check_quantize, random_quantized, random_values
 from tests.ops.cast.fused_checks import check_activation, check_norm, normal
+from tests.ops.matmul.blockwise import check_blockwise
 from tests.ops.matmul.checks import Factor, assert_product, assert_projection, exact_inputs, project
 from tests.ops.paged_attention import cases as paged_cases
 
@@ -108,6 +109,7 @@ FORWARD_AND_KEYS = "forward schedule_columns prepare_rows backward_keys join_pie
 WIDE = "start_queue prepare_rows wide_backward_keys wide_backward_queries"
 FUSED = "start_queue prepare_rows fused_backward_keys round_dq"
 PORTABLE = "portable_forward prepare_rows portable_backward_keys round_dq"
+WIDEST_TILES = {"skinny": 0, "tile_columns": 256}
 MANY_GROUPS = np.arange(-1, 39, dtype=np.int32) % 4
 
 CASES = [
@@ -130,6 +132,8 @@ CASES = [
         k=1056,
         config={"splits": 2, "cluster": 2},
     ),
+    tuned("blockwise", HOPPER, "product", check_blockwise, m=300, n=520, k=656, config=WIDEST_TILES),
+    tuned("blockwise_by_rows", HOPPER, "transpose_scales pad_rows product", check_blockwise, m=160, n=261, k=300, tiles=(False, False), config=WIDEST_TILES),
     tuned("projection", HOPPER, "widen project", projections),
     tuned(
         "dense_attention",

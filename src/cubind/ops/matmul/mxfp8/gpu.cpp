@@ -1,25 +1,20 @@
 // The Plans of matmul's tuned and portable backends.
 #include "cubind/ops/matmul/mxfp8/backends.h"
-#include "cubind/ops/matmul/mxfp8/sm90/config.h"
 #include "cubind/ops/matmul/shared/row_cast.h"
 #include "cubind/ops/matmul/shared/sm90/skinny_planner.h"
 
 namespace cubind::mxfp8 {
 namespace {
 
-void plan_large(sm90::Planner& planner, const Product& problem, const sm90::LargeConfig& config, const Plan& plan) {
-  const Buffer& c = plan.buffer("c");
-  const TensorMap c_map{.base = pointer_to(c),
-                        .shape = {problem.batch, problem.m, problem.n},
-                        .box = {1, 16, sm90::kPieceRowBytes / item_bytes(c.dtype)},
-                        .swizzle_bytes = 128};
-  Launch launch = planner.mainloop_launch(config.mainloop, 3);
-  // Without pieces no tensor map can describe c, and the kernel uses none.
-  launch.args.insert(launch.args.begin() + 2, config.pieces > 0 ? Argument(c_map) : PackedArgument{kTensorMapBytes});
-  launch.args.emplace_back(c);
-  Constants constants = planner.mainloop_constants(config.mainloop);
-  constants.set("type", packed_type(c.dtype)).set("pieces", config.pieces);
-  planner.add("mxfp8/sm90/large.cuh", "large_matmul", constants, launch);
+void plan_large(const Call& call, const Product& problem, const DeviceInfo& gpu, Plan& plan) {
+  sm90::Planner planner(problem, plan);
+  const auto [widened, widening] = planner.widened();
+  gemm::Config config = gemm::choose_config(call, widened, gpu, {.can_defer = problem.dtype != DType::kFloat32});
+  Launch launch = gemm::mainloop_launch(widened, config, plan);
+  launch.args.emplace_back(widening.packed());
+  gemm::add_result(widened, pointer_to(plan.buffer("c")), config, launch);
+  planner.add("mxfp8/sm90/large.cuh", "large_matmul", config.constants, launch);
+  planner.finish(gpu.arch);
 }
 
 sm90::Source arrange_rows(const sm90::SkinnyConfig& /*config*/, Product& p, sm90::Planner& planner, Plan& plan) {
@@ -51,13 +46,13 @@ void plan_tuned_matmul(const Call& call, const DeviceInfo& gpu, Plan& plan) {
     return sm90::plan_skinny(call, problem, {"mxfp8/sm90/skinny.cuh", "skinny_matmul", arrange_rows}, gpu, plan);
   }
   if (problem.a.is_wide()) launch_cast(problem, gpu, plan);
-  sm90::Planner planner(problem, plan);
-  plan_large(planner, problem, sm90::matmul_config(call, problem, gpu), plan);
-  planner.finish(gpu.arch);
+  plan_large(call, problem, gpu, plan);
 }
 
 }  // namespace
 
 std::vector<GpuBackend> matmul_backends() { return product_backends(plan_tuned_matmul, plan_on_any_card); }
+
+std::vector<Knob> matmul_knobs() { return sm90::with_skinny_knobs(gemm::knobs()); }
 
 }  // namespace cubind::mxfp8

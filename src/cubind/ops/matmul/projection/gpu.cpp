@@ -35,11 +35,13 @@ void plan_tuned_projection(const Call& call, const DeviceInfo& gpu, Plan& plan) 
     plan.require_aligned(plan.buffer(name), 16);
   }
   sm90::Planner planner(problem, plan);
-  const auto config = sm90::mainloop_config(call, problem, kHeadFeatures, sm90::kTileRows * kHeadFeatures * 2, 8);
-  Launch launch = planner.mainloop_launch(config, 4);
-  launch.args.emplace_back(head_fields(projection, plan).packed());
-  planner.add("projection/sm90.cuh", "project",
-              planner.mainloop_constants(config).set("table_type", packed_type(projection.table_dtype)), launch);
+  const auto [widened, widening] = planner.widened();
+  gemm::Config config = gemm::choose_config(call, widened, gpu,
+      {.columns = {kHeadFeatures}, .smem_bytes = gemm::kTileRows * kHeadFeatures * 2 + sm90::kBarrierBytes, .stages_results = false, .whole_tiles = true});
+  Launch launch = gemm::mainloop_launch(widened, config, plan);
+  launch.block = {gemm::kBlockThreads + 128};
+  launch.args.insert(launch.args.end(), {widening, head_fields(projection, plan)});
+  planner.add("projection/sm90.cuh", "project", config.constants.set("table_type", packed_type(projection.table_dtype)), launch);
   planner.finish(gpu.arch);
 }
 
@@ -49,6 +51,6 @@ std::vector<GpuBackend> projection_backends() {
   return product_backends(plan_tuned_projection, plan_portable_projection);
 }
 
-std::vector<Knob> projection_knobs() { return sm90::mainloop_knobs(); }
+std::vector<Knob> projection_knobs() { return gemm::pipeline_knobs(); }
 
 }  // namespace cubind::mxfp8

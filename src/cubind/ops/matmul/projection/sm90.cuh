@@ -3,7 +3,8 @@
 #pragma once
 
 #include "cubind/ops/matmul/projection/params.cuh"
-#include "cubind/ops/matmul/shared/sm90/mainloop.cuh"
+#include "cubind/ops/matmul/shared/gemm/mainloop.cuh"
+#include "cubind/ops/matmul/shared/sm90/exact.cuh"
 
 namespace cubind::mxfp8::sm90 {
 
@@ -18,7 +19,13 @@ __device__ __forceinline__ void store_if(bool wanted, unsigned char* to, int byt
                "r"(static_cast<int>(wanted)));
 }
 
-using HeadTile = Tile<Bf16, kTileRows, kHeadFeatures>;
+using HeadTile = Tile<Bf16, gemm::kTileRows, kHeadFeatures>;
+
+struct Corner {
+  unsigned entry;
+  int row;
+  int column;
+};
 
 /// A warp's 32 rows of one panel. A thread has 8 columns of every fourth row.
 class Patch {
@@ -140,37 +147,41 @@ class Patch {
 template <class Config>
 __global__ void __launch_bounds__(4 * kWarpgroupThreads, 1)
     project(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w,
-            const __grid_constant__ TileParams params, const __grid_constant__ HeadParams head) {
+            const __grid_constant__ gemm::Params params, const __grid_constant__ Widening widening,
+            const __grid_constant__ HeadParams head) {
+  using Mainloop = gemm::Mainloop<Config>;
   struct Smem {
-    Mainloop<Config> mainloop;
+    Mainloop loop;
     HeadTile y;
-    typename Mainloop<Config>::Barriers ring;
     ThreadRing<1> y_ring;
   };
   static_assert(sizeof(Smem) <= Config::smem_bytes, "the Plan reserves too little shared memory");
   Smem& smem = dynamic_smem<Smem>();
-  if (threadIdx.x == 0) smem.y_ring.init(kWarpgroupThreads, kMathWarps * 32);
-  Mainloop<Config>::start(smem.ring);
-  const int warp = uniform(threadIdx.x / 32);
+  if (threadIdx.x == 0) smem.y_ring.init(kWarpgroupThreads, gemm::kMathWarps * 32);
+  smem.loop.start(kWarpgroupThreads);
+  const int warpgroup = uniform(threadIdx.x / kWarpgroupThreads);
   RingPosition<1> at;
-  if (warp < 4) {
+  if (warpgroup == 0) {
     shrink_registers<40>();
-    if (warp == 0) smem.mainloop.load(smem.ring, x, w, params);
-  } else if (warp < 4 + kMathWarps) {
+    smem.loop.produce(x, w, params);
+  } else if (warpgroup < 3) {
     grow_registers<144>();
-    const int warpgroup = warp / 4 - 1;
-    smem.mainloop.sum(smem.ring, params, warpgroup, [&](Corner, const typename Mainloop<Config>::Sums& sums) {
+    const Restorer restore(widening);
+    smem.loop.sum(params, [&](const gemm::Work& work, int row, typename Mainloop::Sums& sums) {
+      restore(work.entry, row, work.column, sums);
       uint32_t pairs[kHeadFeatures / 4];
       pack_fragment<Bf16>(pairs, sums);
       smem.y_ring.wait_until_free(at);
-      store_fragment(smem.y, warpgroup * kFragmentRows, 0, pairs);
+      store_fragment(smem.y, (warpgroup - 1) * kFragmentRows, 0, pairs);
       smem.y_ring.filled(0).arrive();
       at.advance();
     });
   } else {
     grow_registers<184>();
-    const int t = params.operands.a.factor.lines;
-    for_each_tile<Config>(params, [&](Corner corner) {
+    const int t = params.a.lines;
+    smem.loop.for_each_work([&](const gemm::Work& work) {
+      if (work.row_end == work.row) return;
+      Corner corner{work.entry, work.row, work.column};
       smem.y_ring.take(at);
 #pragma unroll 1
       for (int panel = 0; panel < HeadTile::kPanels; ++panel, corner.column += kPanelColumns) {
@@ -181,7 +192,7 @@ __global__ void __launch_bounds__(4 * kWarpgroupThreads, 1)
           patch.read_with_rope<Type{Config::table_type}>(smem.y, head, corner, t);
           smem.y_ring.release(0);
         }
-        patch.quantize(head, corner, t, params.operands.b.factor.lines);
+        patch.quantize(head, corner, t, params.b.lines);
       }
     });
   }

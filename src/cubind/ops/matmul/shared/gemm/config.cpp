@@ -41,17 +41,20 @@ Constants constants_of(const Call& call, const Problem& problem, const Config& c
 
 }  // namespace
 
+std::vector<Knob> pipeline_knobs() {
+  return {{"cluster", {1, 2}}, {"stages", {2, 3, 4, 5, 6, 8}}, {"band", {2, 4, 8, 16}}};
+}
+
 std::vector<Knob> knobs() {
-  return {{"tile_columns", {128, 192, 256}},
+  std::vector<Knob> all = pipeline_knobs();
+  all.insert(all.end(), {{"tile_columns", {128, 192, 256}},
           {"pingpong", {0, 1}},
-          {"cluster", {1, 2}},
-          {"stages", {2, 3, 4, 5, 6, 8}},
           {"pieces", {1, 2, 3, 4}},
-          {"band", {2, 4, 8, 16}},
           {"defers", {0, 1}},
           {"turns", {0, 1}},
           {"early", {0, 2, 4, 6, 8}},
-          {"a_in_registers", {0, 1, 2}}};
+          {"a_in_registers", {0, 1, 2}}});
+  return all;
 }
 
 Config choose_config(const Call& call, const Problem& problem, const DeviceInfo& gpu, const Needs& needs) {
@@ -62,7 +65,7 @@ Config choose_config(const Call& call, const Problem& problem, const DeviceInfo&
   // One knob serves all the products of an op, and each takes it only if it can.
   const int wanted_columns = knob("tile_columns", 0);
   if (std::ranges::count(widths, wanted_columns) > 0) widths = {wanted_columns};
-  config.pingpong = !problem.a.scales && std::ranges::min(widths) <= 192 &&
+  config.pingpong = !problem.a.scales && std::ranges::min(widths) <= 192 && !needs.whole_tiles &&
                     knob("pingpong", needs.pingpong.value_or(false) ? 1 : 0) == 1;
   if (config.pingpong) std::erase(widths, 256);
   config.columns = best_columns(problem, widths, gpu);
@@ -86,7 +89,7 @@ Config choose_config(const Call& call, const Problem& problem, const DeviceInfo&
   while (pieces > 1 && bytes(config.stages, pieces) > kHopperSmemBytes) --pieces;
   config.pieces = config.defers ? 1 : needs.stages_results ? knob("pieces", pieces) : 0;
   config.smem_bytes = bytes(config.stages, config.pieces);
-  config.constants = constants_of(call, problem, config);
+  config.constants = constants_of(call, problem, config).set("whole_tiles", needs.whole_tiles);
   return config;
 }
 

@@ -11,7 +11,8 @@
 namespace cubind::gemm {
 
 struct Nothing {
-  __device__ __forceinline__ void operator()() const {}
+  template <class... Arguments>
+  __device__ __forceinline__ void operator()(const Arguments&...) const {}
 };
 
 /// It lies in shared memory. It takes the named barriers 1 and 2.
@@ -97,7 +98,7 @@ class Mainloop {
     return ceil_div(uniform(work.terms), Stage<Config>::kTerms);
   }
   __device__ __forceinline__ static bool has_rows(const Work& work, int fragment) {
-    return uniform(work.row_end - work.row) > fragment * kFragmentRows;
+    return uniform(work.row_end - work.row) > (Config::whole_tiles ? 0 : fragment * kFragmentRows);
   }
 
   __device__ __forceinline__ void schedule(const Params& params) {

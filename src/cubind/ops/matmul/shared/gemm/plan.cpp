@@ -86,6 +86,8 @@ Fields<OperandParams> operand_fields(const Operand& operand, Plan& plan) {
   return to.set(to->scales.block_stride, scales.block_stride).set(to->scales.line_shift, scales.block_2d ? 7 : 0);
 }
 
+Expr matrices_of_result(const Problem& problem) { return problem.grouping == Grouping::kRows ? 1 : problem.entries; }
+
 }  // namespace
 
 Scales Scales::dense(Pointer data, mxfp8::BatchedInput batch, const Expr& lines, const Expr& k, bool block_2d) {
@@ -140,15 +142,18 @@ Fields<Result> result_fields(const Pointer& data, const Expr& matrices, const Ex
                                    .swizzle_bytes = 128});
 }
 
+void add_result(const Problem& problem, const Pointer& c, Config& config, Launch& launch) {
+  launch.args.emplace_back(result_fields(c, matrices_of_result(problem), problem.a.lines, problem.b.lines).packed());
+  config.constants.set("type", mxfp8::packed_type(c.dtype)).set("aligned", has_aligned_rows(c.dtype, problem.b.lines));
+}
+
 void plan_product(const Call& call, const Problem& problem, const Pointer& c, const DeviceInfo& gpu, Plan& plan,
                   std::vector<TunedLaunch>& launches) {
-  const Expr matrices = problem.grouping == Grouping::kRows ? 1 : problem.entries;
-  if ((matrices * problem.a.lines * problem.b.lines).is(0)) return;
+  if ((matrices_of_result(problem) * problem.a.lines * problem.b.lines).is(0)) return;
   const Problem readable = made_readable(problem, plan, launches);
   Config config = choose_config(call, readable, gpu, {.can_defer = c.dtype != DType::kFloat32});
   Launch launch = mainloop_launch(readable, config, plan);
-  launch.args.emplace_back(result_fields(c, matrices, problem.a.lines, problem.b.lines).packed());
-  config.constants.set("type", mxfp8::packed_type(c.dtype)).set("aligned", has_aligned_rows(c.dtype, problem.b.lines));
+  add_result(problem, c, config, launch);
   add_launch(launches, "product.cuh", "product", config.constants, launch);
 }
 

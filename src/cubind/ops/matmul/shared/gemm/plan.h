@@ -58,6 +58,7 @@ struct Needs {
   std::vector<int> columns = {256, 192, 128};  ///< The widths of tile that it can take.
   int smem_bytes = 0;                          ///< Besides its Staging.
   bool stages_results = true;                  ///< It has a Staging of Config::pieces.
+  bool whole_tiles = false;                    ///< It runs for a tile's second 64 rows even if none of them exists.
   bool can_defer = false;                      ///< It only stores 16 bits, as DeferredStore does.
   std::optional<bool> pingpong;                ///< Only in 16 bits, and with up to 192 columns.
 };
@@ -74,6 +75,8 @@ struct Config {
   Constants constants{"Config"};  ///< All that Mainloop reads, and `pieces` and `smem_bytes`.
 };
 
+/// Those that every kernel has, and all.
+std::vector<Knob> pipeline_knobs();
 std::vector<Knob> knobs();
 Config choose_config(const Call& call, const Problem& problem, const DeviceInfo& gpu, const Needs& needs = {});
 
@@ -87,6 +90,8 @@ inline bool has_aligned_rows(DType dtype, const Expr& columns) {
 }
 Fields<Result> result_fields(const Pointer& data, const Expr& matrices, const Expr& rows, const Expr& columns);
 
+/// Gives the kernel of a product that is only stored its last argument, and the constants for it.
+void add_result(const Problem& problem, const Pointer& c, Config& config, Launch& launch);
 /// Adds all the launches of a product that is only stored. Sizes may be 0.
 void plan_product(const Call& call, const Problem& problem, const Pointer& c, const DeviceInfo& gpu, Plan& plan,
                   std::vector<TunedLaunch>& launches);

@@ -123,8 +123,8 @@ class DeferredStore {
  public:
   __device__ __forceinline__ DeferredStore(Staging<1>& staging, const Result& to) : staging_(staging), to_(to) {}
 
+  /// What it held before must have been stored.
   __device__ __forceinline__ void hold(const Work& work, int row, const float (&values)[kCount]) {
-    finish();
     target_ = Target(to_, work, row, work.column);
 #pragma unroll
     for (int i = 0; i < kCount / 2; ++i) words_[i / kWords][i % kWords] = packed::pack<kType>(values + 2 * i);

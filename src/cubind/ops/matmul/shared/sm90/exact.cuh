@@ -172,4 +172,25 @@ __device__ __forceinline__ void restore_sums(float (&sums)[kCount], const Operan
       [&](int index) { return a.is_lossy(place_of(index).row) || b.is_lossy(place_of(index).column); });
 }
 
+/// Restores the fragments of a large product, where that is needed.
+class Restorer {
+ public:
+  __device__ __forceinline__ explicit Restorer(const Widening& widening)
+      : operands_(widening.operands),
+        extremes_(widening.extremes == nullptr ? 0 : __shfl_sync(kWholeWarp, *widening.extremes, 0)) {}
+
+  template <int kCount>
+  __device__ __forceinline__ void operator()(unsigned entry, int row, int column, float (&sums)[kCount]) const {
+    if (extremes_ == 0) return;
+    restore_sums(sums, operands_, extremes_, entry, [&](int index) {
+      return Place{row + fragment_row() + index / 2 % 2 * 8, column + fragment_column() + index / 4 * 8 + index % 2};
+    });
+    __syncwarp();
+  }
+
+ private:
+  const Operands& operands_;
+  int extremes_;
+};
+
 }  // namespace cubind::mxfp8::sm90

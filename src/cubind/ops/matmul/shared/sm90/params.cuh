@@ -8,10 +8,6 @@ namespace cubind::mxfp8::sm90 {
 /// The barriers, rounded up to the alignment of the tiles.
 inline constexpr int kBarrierBytes = 1024;
 
-/// The kernels for large products sum tiles of kTileRows rows, kTileDepth terms at a time.
-inline constexpr int kTileRows = 128;
-inline constexpr int kTileDepth = 64;
-
 /// A thread block widens a patch of this many rows and columns, as they lie in memory.
 inline constexpr int kWidenRows = 8;
 inline constexpr int kWidenColumns = 1024;
@@ -46,11 +42,10 @@ struct Operands {
   int k;
 };
 
-struct TileParams {
+/// How the operands of a large product were widened.
+struct Widening {
   Operands operands;
   const int* extremes;  ///< What the survey has found. Null if no operand is MXFP8.
-  int batch;
-  int band;  ///< Clusters go down bands of this many of their tiles, so that they share their operands in L2.
 };
 
 /// The skinny kernel takes this many terms in a step.

@@ -4,10 +4,6 @@
 
 namespace cubind::mxfp8::sm90 {
 
-std::vector<Knob> mainloop_knobs() {
-  return {{"cluster", {1, 2}}, {"stages", {2, 3, 4, 5, 6, 8}}, {"band", {2, 4, 8, 16}}};
-}
-
 int stage_count(const Call& call, int wanted, int fixed_bytes, int stage_bytes) {
   const int most = (kHopperSmemBytes - fixed_bytes) / stage_bytes;
   const int stages = knob(call, "stages", std::min(wanted, most));
@@ -15,26 +11,10 @@ int stage_count(const Call& call, int wanted, int fixed_bytes, int stage_bytes) 
   throw InvalidArgument(call.op, ": config sets stages to ", stages, ", but shared memory holds only ", most);
 }
 
-int cluster_size(const Call& call, const Product& problem) {
-  const Expr tiles = ceil_div(problem.m, kTileRows);
-  return knob(call, "cluster", ((tiles % 2 == 1) & (tiles < 8)).surely() ? 1 : 2);
-}
-
-MainloopConfig mainloop_config(const Call& call, const Product& problem, int columns, int epilogue_bytes, int band) {
-  const int fixed_bytes = kBarrierBytes + epilogue_bytes;
-  const int stage_bytes = (kTileRows + columns) * kTileDepth * 2;
-  const int stages = stage_count(call, kMostStages, fixed_bytes, stage_bytes);
-  return {.columns = columns,
-          .cluster = cluster_size(call, problem),
-          .stages = stages,
-          .band = knob(call, "band", band),
-          .smem_bytes = fixed_bytes + stages * stage_bytes};
-}
-
 Planner::Planner(const Product& problem, Plan& plan) : problem_(problem), plan_(plan) {
   plan.require(problem.k > 0, "k is 0, but the Plan was made for any k; plan again for this shape");
   // m may have taken in a batch whose size is not known yet.
-  const Expr tiles = problem.batch * ceil_div(problem.m, kTileRows) * ceil_div(problem.n, kTileRows);
+  const Expr tiles = problem.batch * ceil_div(problem.m, gemm::kTileRows) * ceil_div(problem.n, gemm::kTileRows);
   plan.require(max(problem.m, tiles) < kMaxProductSize,
                "m and the number of 128 x 128 tiles must stay below 2^31 - 1024; split the product");
 }
@@ -44,31 +24,25 @@ void Planner::add(std::string_view header, std::string_view kernel, Constants co
   launch.programmatic |= !pending_.empty();
   pending_.push_back({.header = concat("cubind/ops/matmul/", header),
                       .kernel = concat("cubind::mxfp8::sm90::", kernel, "<cubind::generated::Config>"),
-                      .constants = {config.set("smem_bytes", launch.smem_bytes.evaluate({}))},
+                      .constants = {std::move(config)},
                       .launch = std::move(launch)});
 }
 
-Launch Planner::mainloop_launch(const MainloopConfig& config, int warpgroups) {
+Widened Planner::widened() {
   const Product& p = problem_;
   Source a = as_given(p.a);
   Source b = as_given(p.b);
   if (p.a.scales || p.b.scales) widen_operands(a, b);
-  Fields<TileParams> to;
+  const auto for_loop = [](const Factor& factor, const Source& source) {
+    return gemm::Operand{.data = pointer_to(*source.buffer),
+                         .batch = source.batch,
+                         .lines = factor.lines,
+                         .colwise = factor.colwise,
+                         .stride = source.stride};
+  };
+  Fields<Widening> to;
   to.set(to->operands, operands(a, b)).set(to->extremes, plan_.find("states"));
-  to.set(to->batch, p.batch).set(to->band, config.band);
-  const Expr tiles = p.batch * ceil_div(p.m, kTileRows * config.cluster) * ceil_div(p.n, config.columns);
-  return {.grid = {min(tiles, Expr::sm_count() / config.cluster) * config.cluster},
-          .block = {128 * warpgroups},
-          .cluster = {config.cluster},
-          .smem_bytes = config.smem_bytes,
-          .args = {a.map(p.a.colwise ? kTileDepth : kTileRows),
-                   b.map((p.b.colwise ? kTileDepth : config.columns) / config.cluster), to}};
-}
-
-Constants Planner::mainloop_constants(const MainloopConfig& config) const {
-  Constants constants("Config");
-  constants.set("columns", config.columns).set("stages", config.stages).set("cluster", config.cluster);
-  return constants.set("colwise_a", problem_.a.colwise).set("colwise_b", problem_.b.colwise);
+  return {{.a = for_loop(p.a, a), .b = for_loop(p.b, b), .k = p.k, .entries = p.batch}, to};
 }
 
 Source Planner::as_given(const Factor& factor) const {

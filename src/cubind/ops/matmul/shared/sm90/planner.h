@@ -1,7 +1,7 @@
-// What the products' planners for Hopper share: the main loop's config and launch, and the widening of operands.
+// What the products' planners for Hopper share: the chain of launches, and the widening of MXFP8 operands.
 #pragma once
 
-#include "cubind/jit/tuned_launches.h"
+#include "cubind/ops/matmul/shared/gemm/plan.h"
 #include "cubind/ops/matmul/shared/gpu.h"
 #include "cubind/ops/matmul/shared/sm90/params.cuh"
 
@@ -9,23 +9,11 @@ namespace cubind::mxfp8::sm90 {
 
 inline constexpr int kMostStages = 8;
 
-/// Both operands are widened to bf16 in scratch, and a persistent grid sums tiles of 128 rows.
-struct MainloopConfig {
-  int columns = 0;
-  int cluster = 0;
-  int stages = 0;
-  int band = 0;
-  int64_t smem_bytes = 0;
-};
-
-std::vector<Knob> mainloop_knobs();
 inline int knob(const Call& call, std::string_view name, int otherwise) {
   return static_cast<int>(call.knob(name, otherwise));
 }
 /// As many as fit, up to `wanted`, unless the knob says how many.
 int stage_count(const Call& call, int wanted, int fixed_bytes, int stage_bytes);
-int cluster_size(const Call& call, const Product& problem);
-MainloopConfig mainloop_config(const Call& call, const Product& problem, int columns, int epilogue_bytes, int band);
 
 inline bool has_no_terms(const Product& problem) {
   return (problem.batch * problem.m * problem.n == 0).surely() || problem.k.is(0);
@@ -56,15 +44,20 @@ struct Source {
   }
 };
 
+/// A product for the main loop, and what a kernel needs to restore its sums.
+struct Widened {
+  gemm::Problem problem;
+  Fields<Widening> widening;
+};
+
 class Planner {
  public:
   Planner(const Product& problem, Plan& plan);
 
   /// `header` is a path under ops/matmul, and `kernel` a template there that takes the generated Config.
   void add(std::string_view header, std::string_view kernel, Constants config, Launch launch);
-  /// Adds the launches that widen the operands. Gives one whose arguments are their tensor maps and the TileParams.
-  Launch mainloop_launch(const MainloopConfig& config, int warpgroups);
-  [[nodiscard]] Constants mainloop_constants(const MainloopConfig& config) const;
+  /// Adds the launches that widen the operands to bf16 in scratch.
+  Widened widened();
   void finish(Arch arch) { compile_and_launch(std::move(pending_), arch, plan_); }
 
   [[nodiscard]] Source as_given(const Factor& factor) const;

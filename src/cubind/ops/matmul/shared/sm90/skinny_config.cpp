@@ -71,7 +71,7 @@ bool wants_skinny(const Call& call, const Product& problem, const DeviceInfo& /*
   const int most_rows = is_mx(problem) ? 1024 : 256;
   const bool is_skinny = (problem.m <= most_rows).surely() && !(problem.n < problem.m).surely();
   // The kernel that serves a colwise b without a copy is slower than the copy, but for few rows.
-  return knob(call, "skinny", is_skinny && (!problem.b.colwise || (problem.m <= kTileRows).surely()) ? 1 : 0) == 1;
+  return knob(call, "skinny", is_skinny && (!problem.b.colwise || (problem.m <= gemm::kTileRows).surely()) ? 1 : 0) == 1;
 }
 
 SkinnyConfig skinny_config(const Call& call, const Product& p, const DeviceInfo& gpu) {

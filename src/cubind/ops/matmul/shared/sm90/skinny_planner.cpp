@@ -13,6 +13,7 @@ Constants skinny_constants(const Product& p, const SkinnyConfig& config, int thr
                         config.a_source != RowSource::kCopy && config.rows * config.warpgroups <= 64;
   Constants constants("Config");
   constants.set("rows", config.rows).set("warpgroups", config.warpgroups).set("stages", config.stages);
+  constants.set("smem_bytes", config.smem_bytes);
   constants.set("helpers", config.helpers).set("threads", threads).set("blocks", is_light ? 2 : 1);
   constants.set("a_source", config.a_source).set("a_type", packed_type(p.a.dtype)).set("copies_b", config.copies_b);
   constants.set("format", format_of(p.b.dtype)).set("swizzled", p.b.swizzled).set("batched", !p.batch.is(1));
