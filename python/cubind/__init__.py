@@ -22,6 +22,7 @@ from cubind._kernels.plan import Plan
 from cubind._op.user import Op, op
 from cubind._ops.attention.block_mask import BlockMask
 from cubind._ops.attention.gather import gather_attention
+from cubind._ops.attention.indexer import index_scores, index_top_k
 from cubind._ops.attention.paged import paged_attention
 from cubind._ops.attention.ring import ring_attention
 from cubind._ops.attention.sparse import attention
@@ -70,6 +71,8 @@ __all__ = [
     "from_torch",
     "gather_attention",
     "grouped_linear",
+    "index_scores",
+    "index_top_k",
     "maximum",
     "minimum",
     "moe",

@@ -18,6 +18,7 @@ NAMES = (
     "workloads",
     "scaling",
     "decode",
+    "indexer",
     "vmap",
     "models",
     "launch",
