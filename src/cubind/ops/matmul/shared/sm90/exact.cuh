@@ -112,11 +112,12 @@ __device__ __forceinline__ void restore_each_sum(float (&sums)[kCount], const Op
   const float noticeable = static_cast<float>(end - first) * 0x1p-55F;
   float smallest = noticeable;
 #pragma unroll
-  for (int index = 0; index < kCount; ++index) {
-    smallest = fminf(smallest, fabsf(sums[index]));
-    sums[index] = times_power_of_two(sums[index], -shift_of(index));
-  }
-  if (is_bounded && !__any_sync(kWholeWarp, smallest < noticeable)) return;
+  for (int index = 0; index < kCount; ++index) smallest = fminf(smallest, fabsf(sums[index]));
+  // The vote comes first, or the compiler keeps each sum both before and after its shift.
+  const bool any_is_small = __any_sync(kWholeWarp, smallest < noticeable);
+#pragma unroll
+  for (int index = 0; index < kCount; ++index) sums[index] = times_power_of_two(sums[index], -shift_of(index));
+  if (is_bounded && !any_is_small) return;
 #pragma unroll 1
   for (int index = 0; index < kCount; ++index) {
     const Place own = place_of(index);
