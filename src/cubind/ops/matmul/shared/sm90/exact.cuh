@@ -5,6 +5,7 @@
 // drop can lose its small values. Of such a line's sums, those that are small enough to notice are recomputed in fp64.
 #pragma once
 
+#include "cubind/device/barrier.cuh"
 #include "cubind/device/fragment.cuh"
 #include "cubind/device/packed.cuh"
 #include "cubind/device/vector_io.cuh"
@@ -113,8 +114,9 @@ __device__ __forceinline__ void restore_each_sum(float (&sums)[kCount], const Op
   float smallest = noticeable;
 #pragma unroll
   for (int index = 0; index < kCount; ++index) smallest = fminf(smallest, fabsf(sums[index]));
-  // The vote comes first, or the compiler keeps each sum both before and after its shift.
+  // This ends first, or the compilers keep each sum both before and after its shift.
   const bool any_is_small = __any_sync(kWholeWarp, smallest < noticeable);
+  keep_before_wait(smallest);
 #pragma unroll
   for (int index = 0; index < kCount; ++index) sums[index] = times_power_of_two(sums[index], -shift_of(index));
   if (is_bounded && !any_is_small) return;
