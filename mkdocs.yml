@@ -60,8 +60,10 @@ nav:
       - Attention:
           - guides/attention.md
           - guides/paged-attention.md
+          - guides/gather-attention.md
           - guides/ring-attention.md
           - guides/models.md
+      - guides/fp8.md
       - MXFP8:
           - guides/mxfp8.md
           - guides/mxfp8-fused.md
@@ -80,6 +82,7 @@ nav:
       - reference/ops.md
       - reference/python-ops.md
       - reference/python-attention.md
+      - reference/python-fp8.md
       - reference/python-mxfp8.md
       - reference/python-tools.md
       - reference/command-line.md
@@ -94,6 +97,7 @@ nav:
       - internals/adding-an-op.md
       - internals/attention-kernels.md
       - internals/paged-kernels.md
+      - internals/gather-kernels.md
       - internals/ring.md
       - internals/mxfp8-kernels.md
       - internals/recording.md

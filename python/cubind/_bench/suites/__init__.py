@@ -11,6 +11,7 @@ NAMES = (
     "mxfp8",
     "matmul",
     "blockwise",
+    "experts",
     "fused",
     "attention",
     "everyday",
@@ -18,6 +19,7 @@ NAMES = (
     "workloads",
     "scaling",
     "decode",
+    "gather",
     "indexer",
     "vmap",
     "models",
@@ -29,7 +31,19 @@ NAMES = (
 )
 """In the order they run. Those that time the host come last, when the compilers are done."""
 NEED_NO_GPU = ("compile", "cpu", "emulator")
-TAKE_CONFIG = ("mxfp8", "matmul", "blockwise", "fused", "attention", "everyday", "workloads", "scaling", "decode")
+TAKE_CONFIG = (
+    "mxfp8",
+    "matmul",
+    "blockwise",
+    "experts",
+    "fused",
+    "attention",
+    "everyday",
+    "workloads",
+    "scaling",
+    "decode",
+    "gather",
+)
 
 
 def cases_of(name: str, options: Options) -> Iterable[Case]:

@@ -13,7 +13,8 @@ bool has_column_scales(const Problem& problem) { return problem.b.scales && !pro
 
 /// How many tiles of a matrix lie one below the other. Each group of rows ends in a tile that is half full, on average.
 Expr tiles_down(const Problem& problem) {
-  return ceil_div(problem.a.lines, kTileRows) + (problem.grouping == Grouping::kRows ? problem.entries / 2 : 0);
+  const Expr whole = ceil_div(problem.a.lines, kTileRows);
+  return problem.grouping == Grouping::kRows ? min(whole + problem.entries / 2, problem.a.lines) : whole;
 }
 
 /// Wide tiles load less for each product, and narrow ones leave fewer SMs idle in the last wave.
@@ -87,7 +88,7 @@ Config choose_config(const Call& call, const Problem& problem, const DeviceInfo&
   }
   int pieces = config.columns / 64;
   while (pieces > 1 && bytes(config.stages, pieces) > kHopperSmemBytes) --pieces;
-  config.pieces = config.defers ? 1 : needs.stages_results ? knob("pieces", pieces) : 0;
+  config.pieces = !needs.stages_results ? 0 : config.defers ? 1 : knob("pieces", pieces);
   config.smem_bytes = bytes(config.stages, config.pieces);
   config.constants = constants_of(call, problem, config).set("whole_tiles", needs.whole_tiles);
   return config;
