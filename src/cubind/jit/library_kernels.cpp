@@ -47,10 +47,10 @@ std::string Constants::source() const {
 }
 
 Binary tuned_binary(std::string_view header, const std::string& kernel, Arch arch,
-                    const std::vector<Constants>& constants) {
+                    const std::vector<Constants>& constants, std::string_view definitions) {
   Source source;
   for (const Constants& each : constants) source.text += each.source();
-  source.text += concat("#include \"", header, "\"");
+  source.text += concat(definitions, "#include \"", header, "\"");
   return Module(source).compile(kernel, arch, Author::kLibrary);
 }
 

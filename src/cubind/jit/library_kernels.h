@@ -77,8 +77,9 @@ inline Fields<device::Divisor> divisor_fields(const Expr& value) {
 }
 
 /// Compiles a kernel of an embedded header, such as "cubind/ops/cast/gpu/tuned.cuh". Throws Unsupported without NVRTC.
+/// `definitions` is source that goes between the constants and the header.
 Binary tuned_binary(std::string_view header, const std::string& kernel, Arch arch,
-                    const std::vector<Constants>& constants = {});
+                    const std::vector<Constants>& constants = {}, std::string_view definitions = {});
 
 /// A kernel that the build has compiled, of ops/<op_folder>/portable.cu or of the part that a portable.cmake so names.
 /// Takes a cubin if one runs on `arch`, and else the newest PTX that does. Only the sizes of its parameters are known.

@@ -11,6 +11,7 @@ struct TunedLaunch {
   std::string header;
   std::string kernel;
   std::vector<Constants> constants;
+  std::string definitions;
   Launch launch;
 };
 

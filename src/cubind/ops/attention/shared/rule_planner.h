@@ -15,10 +15,12 @@ namespace cubind::attention {
 struct PlannedRule {
   Fields<Rule> fields;
   Constants constants;
+  double score_factor;  ///< Above 0. Turns a score into a logit in base e.
 };
 
-/// The main kernels of a call with segments find the window in each token's span, and get a Rule without it.
-inline PlannedRule plan_rule(const Problem& problem, bool for_spans = false) {
+/// The main kernels of a call with segments find the window in each token's span, and get a Rule without it. A
+/// score function takes the Rule's scores, and gives logits in base 2.
+inline PlannedRule plan_rule(const Problem& problem, bool for_spans = false, bool has_score_function = false) {
   const bool has_window = for_spans || !problem.has_segments();
   const auto finite = [](double factor) {
     return std::clamp<double>(factor, std::numeric_limits<float>::lowest(), std::numeric_limits<float>::max());
@@ -40,12 +42,14 @@ inline PlannedRule plan_rule(const Problem& problem, bool for_spans = false) {
   options.set_base_of(rule);
   rule.set(rule->left, problem.left.value_or(0)).set(rule->right, problem.right.value_or(0)).set(rule->scale, scale);
   const double base_2_scale = finite(scale * std::numbers::log2e);
-  if (has_softcap) {
+  if (has_score_function) {
+    rule.set(rule->score_scale, finite(has_softcap ? scale / softcap : scale)).set(rule->exp2_scale, 1);
+  } else if (has_softcap) {
     rule.set(rule->score_scale, finite(scale / softcap)).set(rule->exp2_scale, softcap * std::numbers::log2e);
   } else {
     rule.set(rule->score_scale, scale_first ? base_2_scale : 0).set(rule->exp2_scale, scale_first ? 1 : base_2_scale);
   }
-  return {rule, options.constants()};
+  return {rule, options.constants(), has_softcap ? softcap : (scale_first ? 1 : scale)};
 }
 
 }  // namespace cubind::attention

@@ -83,9 +83,10 @@ class Softmax {
   }
 
   /// `follow`, `weigh` and `pack_fragment` in one, for steps after the first. It keeps the reference without looking at
-  /// the maximum, and starts again only if the sum of the weights shows that a score has outgrown it.
+  /// the maximum, and starts again only if the sum of the weights shows that a score has outgrown it. True if
+  /// it had to.
   template <class Element, int kCount, class Out>
-  __device__ __forceinline__ void weigh_on_trust(float (&scores)[kCount], float exp2_scale,
+  __device__ __forceinline__ bool weigh_on_trust(float (&scores)[kCount], float exp2_scale,
                                                  uint32_t (&weights)[kCount / 2], Out& out) {
     float sums[4];
 #pragma unroll
@@ -100,11 +101,12 @@ class Softmax {
     if (__builtin_expect(__all_sync(kWholeWarp, of_row[0] <= kLargestSum && of_row[1] <= kLargestSum), 1)) {
       total_[0] += of_row[0];
       total_[1] += of_row[1];
-    } else {
-      follow(scores, exp2_scale, out);
-      weigh(scores, exp2_scale);
-      pack_fragment<Element>(weights, scores);
+      return false;
     }
+    follow(scores, exp2_scale, out);
+    weigh(scores, exp2_scale);
+    pack_fragment<Element>(weights, scores);
+    return true;
   }
 
   template <int kCount>

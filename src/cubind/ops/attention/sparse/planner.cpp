@@ -3,7 +3,7 @@
 namespace cubind::attention {
 
 Planner::Planner(const Call& call, Plan& plan, int dense_block)
-    : plan_(plan), problem_(make_problem(call)), dense_block_(dense_block) {
+    : plan_(plan), problem_(make_problem(call)), dense_block_(dense_block), function_(problem_, plan) {
   // The kernels count tiles, and the steps of one column, in 30 bits.
   const Expr tiles = batch() * problem_.heads * ceil_div(max(problem_.q_len, problem_.kv_len), 64);
   plan.require(tiles < 1 << 29, "batch x heads x length must stay below 2^35; split the batch",
@@ -13,7 +13,7 @@ Planner::Planner(const Call& call, Plan& plan, int dense_block)
   }
   geometry().set_base_of(params_);
   features().set_base_of(params_);
-  params_.set(params_->rule, plan_rule(problem_).fields);
+  params_.set(params_->rule, function_.rule().fields);
   set_sizes();
   set_tensors();
   set_segments();
@@ -37,6 +37,13 @@ KernelOptions<Features> Planner::features() const {
       .set<&Features::has_segment_ids>(call.has_input("q_segment_ids"))
       .set<&Features::has_sinks>(call.has_input("sinks"))
       .set<&Features::bottom_right>(problem_.bottom_right);
+}
+
+std::vector<Constants> Planner::constants(int tile_dim, bool reads_options) const {
+  std::vector all = {geometry().constants()};
+  all.front().set("is_bf16", problem_.dtype == DType::kBfloat16).set("tile_dim", tile_dim);
+  if (reads_options) all.insert(all.end(), {features().constants(), function_.rule().constants});
+  return all;
 }
 
 void Planner::set_sizes() {

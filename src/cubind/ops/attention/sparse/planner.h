@@ -1,8 +1,7 @@
 // What the Plans of both GPU backends share: the structs of params.cuh, and the steps that precede the main kernels.
 #pragma once
 
-#include "cubind/ops/attention/shared/rule_planner.h"
-#include "cubind/ops/attention/sparse/params.cuh"
+#include "cubind/ops/attention/sparse/function/planned.h"
 
 namespace cubind::attention {
 
@@ -27,6 +26,9 @@ class Planner {
   [[nodiscard]] const Problem& problem() const { return problem_; }
   [[nodiscard]] Plan& plan() const { return plan_; }
   [[nodiscard]] Argument params() const { return params_; }
+  /// Those of a main kernel.
+  [[nodiscard]] Argument params(PlannedFunction::Use use) const { return function_.with_params(params_, use); }
+  [[nodiscard]] const PlannedFunction& function() const { return function_; }
   [[nodiscard]] Expr batch() const { return product(problem_.batch); }
   [[nodiscard]] int block() const { return problem_.has_mask() ? problem_.block_size : dense_block_; }
   [[nodiscard]] Expr kv_blocks() const { return ceil_div(problem_.kv_len, block()); }
@@ -56,6 +58,8 @@ class Planner {
 
   [[nodiscard]] KernelOptions<Geometry> geometry() const;
   [[nodiscard]] KernelOptions<Features> features() const;
+  /// For a kernel that is compiled at run time. Unless it `reads_options`, one compilation serves them all.
+  [[nodiscard]] std::vector<Constants> constants(int tile_dim, bool reads_options = true) const;
   /// Of `heads` in each batch entry, how many advance together if `sharing` of them read the same `head_bytes`.
   [[nodiscard]] Expr heads_together(const Expr& heads, const Expr& sharing, const Expr& head_bytes) const;
 
@@ -68,6 +72,7 @@ class Planner {
   Plan& plan_;
   Problem problem_;
   int dense_block_;
+  PlannedFunction function_;
   Fields<Params> params_;
 };
 

@@ -36,6 +36,9 @@ class PingPong {
 ///   Task   has status and slot, and a first_query below 0 if Config::skips_idle_rows and the warpgroup has no rows
 ///   Step   has is_last
 ///   take_task, exp2_scale, score_and_hide and store
+///
+/// One that runs a call's function also has `prepare` for a step whose scores are under way, `drop` for its weights,
+/// `skip_step`, and kScoresMayClimb.
 template <class Pass>
 class Attender {
   using Element = typename Pass::Element;
@@ -50,6 +53,8 @@ class Attender {
   static constexpr bool kValuesLag = Pass::kValuesLag;
   static constexpr bool kQueriesInRegisters = Config::queries_in_registers;
   static constexpr bool kChainsTasks = Config::chains_tasks;
+  static constexpr bool kScoresMayClimb = requires { requires Pass::kScoresMayClimb; };
+  static constexpr bool kRunsFunction = requires { requires Pass::kRunsFunction; };
   static_assert(kValuesLag || !kChainsTasks);
 
  public:
@@ -92,9 +97,16 @@ class Attender {
     return task.status == Status::kBusy && !is_idle(task);
   }
 
-  __device__ __forceinline__ void store(const Task& task, const Softmax& softmax, const Sums& sums) {
+  __device__ __forceinline__ void store(const Task& task, const Softmax& softmax, Sums& sums) {
     pass_.store(smem_, task, warpgroup_, softmax, sums);
     __syncwarp();
+  }
+
+  __device__ __forceinline__ void prepare(const Task& task, const Step& step) {
+    if constexpr (kRunsFunction) pass_.prepare(task, step);
+  }
+  __device__ __forceinline__ void drop(Weights& weights) {
+    if constexpr (kRunsFunction) pass_.drop(weights);
   }
 
   /// For a warpgroup that has none of a task's queries.
@@ -106,6 +118,9 @@ class Attender {
       if (taken % 2 == 0) {
         ping_pong_.wait();
         ping_pong_.pass();
+      }
+      if constexpr (kRunsFunction) {
+        if (taken % 2 == 1) pass_.skip_step();
       }
       ends += uniform(smem_.steps[slot].is_last);
       smem_.ring.release(slot);
@@ -135,12 +150,15 @@ class Attender {
     const uint32_t v_slot = start_sums(sums, weights);
     ping_pong_.pass();
     const Step step = smem_.steps[k_slot];
+    prepare(task, step);
     await_products<1>(scores);
     smem_.ring.release(k_slot);
     pass_.score_and_hide(task, step, scores);
     await_products<0>(sums);
     smem_.ring.release(v_slot);
-    softmax.weigh_on_trust<Element>(scores, pass_.exp2_scale(), weights, sums);
+    if (kScoresMayClimb && is_climbing_) is_climbing_ = softmax.follow(scores, pass_.exp2_scale(), sums);
+    if (softmax.weigh_on_trust<Element>(scores, pass_.exp2_scale(), weights, sums)) is_climbing_ = true;
+    drop(weights);
     return step.is_last;
   }
 
@@ -155,6 +173,7 @@ class Attender {
     if constexpr (kChainsTasks) ping_pong_.pass();
     if constexpr (kQueriesInRegisters) smem_.resident_ring.release(task.slot);
     Step step = smem_.steps[k_slot];
+    prepare(task, step);
     await_products<0>(scores);
 #pragma unroll 1
     while (true) {
@@ -164,6 +183,7 @@ class Attender {
       softmax.follow(scores, pass_.exp2_scale());
       softmax.weigh(scores, pass_.exp2_scale());
       pack_fragment<Element>(weights, scores);
+      drop(weights);
       clear(sums);
 #pragma unroll 1
       for (int is_last = step.is_last; !uniform(is_last);) is_last = lagging_step(task, q, softmax, weights, sums);
@@ -181,6 +201,7 @@ class Attender {
       await_products<1>(sums);
       smem_.ring.release(v_slot);
       store(task, softmax, sums);
+      prepare(next, step);
       await_products<0>(scores);
       task = next;
     }
@@ -204,6 +225,7 @@ class Attender {
       q.start_times(scores, smem_.stages[k_slot]);
       ping_pong_.pass();
       step = smem_.steps[k_slot];
+      prepare(task, step);
       await_products<0>(scores);
       smem_.ring.release(k_slot);
       if (step.is_last) smem_.resident_ring.release(task.slot);
@@ -212,6 +234,7 @@ class Attender {
       softmax.weigh(scores, pass_.exp2_scale());
       Weights weights;
       pack_fragment<Element>(weights, scores);
+      drop(weights);
       const uint32_t v_slot = smem_.ring.take(at_);
       ping_pong_.wait();
       start_product<Element, kTileKv, true>(sums, weights, columns_of(smem_.stages[v_slot]));
@@ -225,6 +248,8 @@ class Attender {
   Smem& smem_;
   int warpgroup_;
   PingPong ping_pong_;
+  /// While each step outgrows the one before, as under a position bias, trust would only make it start again.
+  bool is_climbing_ = false;
   RingPosition<kStages> at_;
   RingPosition<Pass::kQueryStages> task_at_;
 };

@@ -9,6 +9,7 @@ namespace cubind::attention {
 namespace {
 
 constexpr int kWarpThreads = 32;
+constexpr PlannedFunction::Use kFunctionUse = {.has_aligned_keys = true};
 
 /// The sizes that the kernels' headers derive from DIM.
 class Tiling {
@@ -76,6 +77,14 @@ class PortablePlanner final : public Planner {
     return portable_binary("attention/" + part, "cubind::attention::" + kernel, gpu_.arch).kernel();
   }
 
+  /// The build has compiled none with a function.
+  [[nodiscard]] Kernel main_kernel(std::string_view file, const std::string& kernel) const {
+    if (!runs_function(problem().call)) return kernel_of(file, kernel);
+    return tuned_binary(concat("cubind/ops/attention/sparse/portable/", file, ".cuh"), "cubind::attention::" + kernel,
+                        gpu_.arch, constants(tiling_.dim()), function().source(kFunctionUse))
+        .kernel();
+  }
+
   /// One block for each tile of each head, with `roles` warps for each warp_tokens() of it.
   struct MainKernel {
     Kernel kernel;
@@ -90,7 +99,7 @@ class PortablePlanner final : public Planner {
   void launch_main(const MainKernel& main, std::vector<Argument> args) {
     Fields<Grid> grid;
     grid.set(grid->tile_tokens, main.tile_tokens).set(grid->heads_together, main.heads_together);
-    args.insert(args.begin(), {params(), grid});
+    args.insert(args.begin(), {params(kFunctionUse), grid});
     plan().launch({.kernel = main.kernel,
                    .grid = {batch() * main.heads * ceil_div(main.length, main.tile_tokens)},
                    .block = {main.tile_tokens / tiling_.warp_tokens() * main.roles * kWarpThreads},
@@ -101,7 +110,7 @@ class PortablePlanner final : public Planner {
   void launch_on_rows(std::string_view file, const std::string& kernel, int tile_tokens, int roles, int64_t smem_bytes,
                       std::vector<Argument> args) {
     const Problem& p = problem();
-    launch_main({.kernel = kernel_of(file, kernel),
+    launch_main({.kernel = main_kernel(file, kernel),
                  .heads = p.heads,
                  .length = p.q_len,
                  .heads_together = heads_together(p.heads, p.heads / p.kv_heads, 2 * p.kv_len * (p.dim + p.v_dim)),
@@ -121,7 +130,7 @@ class PortablePlanner final : public Planner {
     // A KV head streams q and d_out of all its group, and perhaps the fp32 sums of dq.
     const Expr head_bytes = p.heads / p.kv_heads * p.q_len * (p.dim * (p.deterministic ? 2 : 6) + p.v_dim * 2);
     const Argument columns = transpose_mask();
-    launch_main({.kernel = kernel_of("dkv", "portable_backward_keys"),
+    launch_main({.kernel = main_kernel("dkv", "portable_backward_keys"),
                  .heads = p.kv_heads,
                  .length = p.kv_len,
                  .heads_together = heads_together(p.kv_heads, 1, head_bytes),
@@ -137,7 +146,9 @@ class PortablePlanner final : public Planner {
 
 std::optional<std::string> why_not(const Call& call, const DeviceInfo& gpu) {
   if (auto reason = why_too_old(gpu, 80)) return reason;
-  return why_no_kernel_takes(make_problem(call));
+  const Problem problem = make_problem(call);
+  if (auto reason = why_no_kernel_takes(problem)) return reason;
+  return why_no_kernel_runs_function(problem);
 }
 
 void plan_forward(const Call& call, const DeviceInfo& gpu, Plan& plan) {

@@ -81,13 +81,13 @@ __device__ __forceinline__ void add_dq(const Params& params, ColumnSmem& smem, f
 
 /// Two or four pairs of warps. Without `dq_sums`, dq is left to a pass of its own.
 __global__ void __launch_bounds__(256, 1)
-    portable_backward_keys(const __grid_constant__ Params params, const Grid grid, const Columns columns,
+    portable_backward_keys(const __grid_constant__ KernelParams params, const Grid grid, const Columns columns,
                            const RowStatistics statistics, Element* dk, Element* dv, float* dq_sums) {
   ColumnSmem& smem = dynamic_smem<ColumnSmem>();
   const ColumnTask<kStep>& task = smem.task;
   if (threadIdx.x == 0) smem.task.start(params, grid, columns, statistics);
   __syncthreads();
-  PairedWarp<ColumnTask<kStep>, true> warp(params, smem);
+  PairedWarp<ColumnTask<kStep>> warp(params, smem);
   Walk walk(task.steps.begin, task.steps.end);
 #pragma unroll 1
   for (int previous = -1;;) {
@@ -114,6 +114,7 @@ __global__ void __launch_bounds__(256, 1)
     warp.take_step(code, dq_sums != nullptr);
     previous = code;
   }
+  warp.finish_function();
   const bool has_dv = warp.product() == kOfScores;
   warp.store(has_dv ? dv : dk, has_dv ? params.v_strides : params.kv_strides, params.kv_len);
 }

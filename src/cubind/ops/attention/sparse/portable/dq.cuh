@@ -8,13 +8,13 @@ namespace cubind::attention {
 
 /// Two pairs of warps.
 __global__ void __launch_bounds__(128, 2)
-    portable_backward_queries(const __grid_constant__ Params params, const Grid grid, const RowStatistics statistics,
+    portable_backward_queries(const __grid_constant__ KernelParams params, const Grid grid, const RowStatistics statistics,
                               Element* dq) {
   auto& smem = dynamic_smem<StepSmem<RowTask<kStep>>>();
   const RowTask<kStep>& task = smem.task;
   if (threadIdx.x == 0) smem.task.start(params, grid);
   __syncthreads();
-  PairedWarp<RowTask<kStep>, false> warp(params, smem);
+  PairedWarp<RowTask<kStep>> warp(params, smem);
   Walk walk(task.steps.begin, task.steps.end);
 #pragma unroll 1
   for (bool first = true;; first = false) {

@@ -26,7 +26,7 @@ __device__ __forceinline__ void copy_step(const ForwardSmem& smem, int warp, Pro
 }
 
 /// The exponentials of the step's second half run beside the products of its first.
-__device__ __forceinline__ void add_values(const Params& params, uint32_t v_tile, const WarpValues<kStep>& scores,
+__device__ __forceinline__ void add_values(const Params& params, const WarpPlace& place, uint32_t v_tile, const WarpValues<kStep>& scores,
                                            Softmax (&softmax)[kStacked], WarpValues<kDim>& sums) {
   constexpr int kHalf = kStep / 2;
   WarpPairs<kHalf> weights[2];
@@ -40,6 +40,8 @@ __device__ __forceinline__ void add_values(const Params& params, uint32_t v_tile
       for (int at = 0; at < kHalf / 2; ++at) values[at] = scores[matrix][half * kHalf / 2 + at];
       softmax[matrix].weigh(values, params.rule.exp2_scale);
       pack_fragment<Element>(weights[half][matrix], values);
+      StepFunction<kHalf>(params, {place.batch, place.head, place.query + 16 * matrix, place.key + half * kHalf})
+          .drop(params, weights[half][matrix]);
       witness += softmax[matrix].witness();
     }
     if (half == 1) add_weighted(sums, weights[0], v_tile, params.v_dim);
@@ -50,7 +52,7 @@ __device__ __forceinline__ void add_values(const Params& params, uint32_t v_tile
 }
 
 __device__ __forceinline__ void attend(const Params& params, const ForwardSmem& smem, int warp,
-                                       Softmax (&softmax)[kStacked], WarpValues<kDim>& sums) {
+                                       Softmax (&softmax)[kStacked], LargestScores (&largest)[kStacked], WarpValues<kDim>& sums) {
   const RowTask<kStep>& task = smem.task;
   const int first_row = warp * kWarpTokens;
   const uint32_t q_tile = shared_address(&smem + 1);
@@ -73,19 +75,20 @@ __device__ __forceinline__ void attend(const Params& params, const ForwardSmem& 
     wait_for_copies<0>();
     __syncthreads();
     if (next >= 0) copy_step(smem, warp, kOfScores, next);
-    score_and_hide(params, task, code, first_row, scores);
+    score_and_hide<true>(params, task, code, first_row, scores);
 #pragma unroll
     for (int matrix = 0; matrix < kStacked; ++matrix) {
+      largest[matrix].watch(scores[matrix]);
       if (softmax[matrix].follow(scores[matrix], params.rule.exp2_scale)) softmax[matrix].rescale(sums[matrix]);
     }
-    add_values(params, shared_address(smem.streamed[kOfValues]), scores, softmax, sums);
+    add_values(params, task.place(params, code, first_row), shared_address(smem.streamed[kOfValues]), scores, softmax, sums);
     code = next;
   } while (code >= 0);
 }
 
 /// A warp for each kWarpTokens of the tile.
 __global__ void __launch_bounds__(128, kDim == 64 ? 3 : 2)
-    portable_forward(const __grid_constant__ Params params, const Grid grid, Element* out, float* lse) {
+    portable_forward(const __grid_constant__ KernelParams params, const Grid grid, Element* out, float* lse) {
   ForwardSmem& smem = dynamic_smem<ForwardSmem>();
   if (threadIdx.x == 0) smem.task.start(params, grid);
   __syncthreads();
@@ -93,7 +96,13 @@ __global__ void __launch_bounds__(128, kDim == 64 ? 3 : 2)
   Softmax softmax[kStacked];
   WarpValues<kDim> sums;
   clear_all(sums);
-  attend(params, smem, warp, softmax, sums);
+  LargestScores largest[kStacked];
+  attend(params, smem, warp, softmax, largest, sums);
+#pragma unroll
+  for (int matrix = 0; matrix < kStacked; ++matrix) {
+    make_up_for_dropout(params, sums[matrix]);
+    largest[matrix].report(params, smem.task.place(params, 0, warp * kWarpTokens + 16 * matrix));
+  }
 
   const int batch = smem.task.batch;
   const int head = smem.task.head;

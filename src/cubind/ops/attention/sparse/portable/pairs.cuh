@@ -10,6 +10,7 @@
 #pragma once
 
 #include "cubind/device/barrier.cuh"
+#include "cubind/ops/attention/sparse/function/weights.cuh"
 #include "cubind/ops/attention/sparse/portable/walks.cuh"
 
 namespace cubind::attention {
@@ -44,8 +45,10 @@ struct alignas(256) StepSmem {
 
 __device__ __forceinline__ int pair_count() { return blockDim.x / 64; }
 
-template <class Task, bool kHoldsKeys>
+template <class Task>
 class PairedWarp {
+  static constexpr bool kHoldsKeys = Task::kHoldsKeys;
+
  public:
   /// The first half of the warps take kOfScores. With four pairs, each scheduler then has one warp of either kind.
   __device__ __forceinline__ PairedWarp(const Params& params, StepSmem<Task>& smem)
@@ -91,25 +94,35 @@ class PairedWarp {
     dot_products(dots, shared_address(own().held[product_]), shared_address(smem_.streamed[product_]),
                  width_of(product_));
     if (product_ == kOfScores) {
-      score_and_hide(params_, smem_.task, code, first_row(), dots);
-      if (params_.rule.has_slope()) {
+      score_and_hide<false>(params_, smem_.task, code, first_row(), dots);
+      if constexpr (kWeighsByFunction) {
+        weigh_by_function(code, dots);
+      } else if (params_.rule.has_slope()) {
         weigh<true>(dots);
       } else {
         weigh<false>(dots);
       }
-    } else {
+    } else if (!kWeighsByFunction) {
       subtract_delta(dots);
     }
     // The warps that hand over need only arrive, but with a named barrier here racecheck reports races that are none.
     __syncthreads();
     if (has_sums()) {
-      if (product_ == kOfValues) apply_slopes(dots);
+      if (product_ == kOfValues) apply_slopes(code, dots);
       WarpPairs<kStep> weights;
 #pragma unroll
       for (int matrix = 0; matrix < kStacked; ++matrix) pack_fragment<Element>(weights[matrix], dots[matrix]);
       if (product_ == kOfValues && keeps_d_scores) keep(weights);
       add_weighted(sums_, weights, shared_address(smem_.streamed[1 - product_]), width_of(1 - product_));
     }
+  }
+
+  /// Follows the last step of a kernel that holds keys.
+  __device__ __forceinline__ void finish_function() {
+    gradient_sums_.flush();
+    if (product_ != kOfScores) return;
+#pragma unroll
+    for (int matrix = 0; matrix < kStacked; ++matrix) make_up_for_dropout(params_, sums_[matrix]);
   }
 
   /// Writes the held tile's rows that lie below `length`.
@@ -174,6 +187,43 @@ class PairedWarp {
     }
   }
 
+  __device__ __forceinline__ float statistic_of(Product product, int matrix, int i) const {
+    const float4 four = statistics_of(product, matrix, i / 4);
+    return i % 4 < 2 ? (i % 2 == 0 ? four.x : four.y) : (i % 2 == 0 ? four.z : four.w);
+  }
+
+  __device__ __forceinline__ void weigh_by_function(int code, WarpValues<kStep>& scores) const {
+#pragma unroll
+    for (int matrix = 0; matrix < kStacked; ++matrix) {
+      float left[kScores];
+#pragma unroll
+      for (int i = 0; i < kScores; ++i) left[i] = scores[matrix][i];
+      Weigher<kHoldsKeys, kStep>(params_, smem_.task.place(params_, code, first_row() + 16 * matrix))
+          .weigh(params_, left, scores[matrix], [&](int i) { return statistic_of(kOfScores, matrix, i); });
+#pragma unroll
+      for (int i = 0; i < kScores; i += 4) {
+        own().slopes[matrix][i / 4][lane_index()] = {left[i], left[i + 1], left[i + 2], left[i + 3]};
+      }
+    }
+  }
+
+  __device__ __forceinline__ void apply_function(int code, int matrix, float (&d_weights)[kScores]) {
+    float left[kScores];
+#pragma unroll
+    for (int i = 0; i < kScores; i += 4) {
+      const float4 four = own().slopes[matrix][i / 4][lane_index()];
+      left[i] = four.x;
+      left[i + 1] = four.y;
+      left[i + 2] = four.z;
+      left[i + 3] = four.w;
+    }
+    const WarpPlace place = smem_.task.place(params_, code, first_row() + 16 * matrix);
+    const auto sums = find_d_scores<kHoldsKeys, kStep>(
+        params_, place, left, d_weights, [&](int i) { return statistic_of(kOfScores, matrix, i); },
+        [&](int i) { return statistic_of(kOfValues, matrix, i); });
+    if constexpr (kHoldsKeys) gradient_sums_.add(params_, place, sums);
+  }
+
   __device__ __forceinline__ void subtract_delta(WarpValues<kStep>& d_weights) const {
 #pragma unroll
     for (int at = 0; at < kStacked * kScores / 4; ++at) {
@@ -187,7 +237,12 @@ class PairedWarp {
   }
 
   /// That makes them d_scores.
-  __device__ __forceinline__ void apply_slopes(WarpValues<kStep>& d_weights) const {
+  __device__ __forceinline__ void apply_slopes(int code, WarpValues<kStep>& d_weights) {
+    if constexpr (kWeighsByFunction) {
+#pragma unroll
+      for (int matrix = 0; matrix < kStacked; ++matrix) apply_function(code, matrix, d_weights[matrix]);
+      return;
+    }
 #pragma unroll
     for (int at = 0; at < kStacked * kScores / 4; ++at) {
       float* four = d_weights[at % kStacked] + at / kStacked * 4;
@@ -211,6 +266,7 @@ class PairedWarp {
   StepSmem<Task>& smem_;
   int product_;
   int pair_;
+  GradientSums gradient_sums_;
   WarpValues<kDim> sums_;
 };
 

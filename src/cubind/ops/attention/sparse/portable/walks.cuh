@@ -5,6 +5,7 @@
 // main loops have no registers to spare for it.
 #pragma once
 
+#include "cubind/ops/attention/sparse/function/scores.cuh"
 #include "cubind/ops/attention/sparse/lists.cuh"
 #include "cubind/ops/attention/sparse/portable/tiles.cuh"
 #include "cubind/ops/attention/sparse/walk.cuh"
@@ -42,6 +43,8 @@ __device__ __forceinline__ Span real_part(const Params& params, int batch, int k
 /// Holds queries, and takes kStep keys at a time. A code has the step's last real key.
 template <int kStep>
 struct RowTask {
+  static constexpr bool kHoldsKeys = false;
+
   Source streamed[2];  ///< By Product.
   const int* blocks;
   Span steps;
@@ -77,7 +80,7 @@ struct RowTask {
     if (!is_block(params, block)) return -1;
     const int first = block * params.block + step % steps_per_block * kStep;
     const Span real = real_part(params, batch, keys, block, first, kStep);
-    const Coverage covered = coverage<kMostHeld, kStep>(params, batch, held, real, shift);
+    const Coverage covered = with_mask_function(params, coverage<kMostHeld, kStep>(params, batch, held, real, shift), batch, head, held.begin, block);
     return covered == kHidden ? -1 : (real.end - 1) << 1 | covered;
   }
 
@@ -87,6 +90,12 @@ struct RowTask {
     return streamed[product].from(first_key(code));
   }
   __device__ __forceinline__ int count(uint32_t code) const { return code / 2 % kStep + 1; }
+
+  /// Of the 16 rows from `first_row` of the held tile.
+  __device__ __forceinline__ WarpPlace place(const Params& /*params*/, int code, int first_row) const {
+    return {batch, head, held.begin + first_row, first_key(code)};
+  }
+  __device__ __forceinline__ int padding(int code) const { return kStep - count(code); }
 
   /// `row` is that of this thread's first scores, within the held tile.
   __device__ __forceinline__ void hide(const Params& params, int code, int row, float* scores) const {
@@ -104,6 +113,8 @@ struct RowTask {
 /// the group.
 template <int kStep>
 struct ColumnTask {
+  static constexpr bool kHoldsKeys = true;
+
   Source streamed[2];  ///< By Product, for the group's first head.
   int64_t head_strides[2];
   int64_t first_row;  ///< RowStatistics::offset of that head.
@@ -143,8 +154,10 @@ struct ColumnTask {
     const uint32_t tile =
         (params.has_mask ? __ldg(list.rows + entry) : entry) * steps_per_block + step % steps_per_block;
     const int first = tile % q_tiles * kStep;
-    const Coverage covered =
+    const Coverage by_rules =
         coverage<kStep, kMostHeld>(params, batch, {first, min(first + kStep, q_len)}, held, shift, tile_keys);
+    const Coverage covered = with_mask_function(params, by_rules, batch, head * params.group + repeat + tile / q_tiles,
+                                                first, held.begin / params.block);
     return covered == kHidden ? -1 : static_cast<int>((repeat * q_tiles + tile) << 1) | covered;
   }
 
@@ -158,6 +171,11 @@ struct ColumnTask {
     return source;
   }
   __device__ __forceinline__ int count(int code) const { return q_len - first_query(code); }
+
+  __device__ __forceinline__ WarpPlace place(const Params& params, uint32_t code, int first_row) const {
+    return {batch, head * params.group + static_cast<int>(code / 2 / q_tiles), first_query(code), held.begin + first_row};
+  }
+  __device__ __forceinline__ int padding(int /*code*/) const { return tile_keys - (held.end - held.begin); }
 
   __device__ __forceinline__ void hide(const Params& params, int code, int row, float* scores) const {
     const auto tile = TileOrigin::by_keys(first_query(code), held.begin, shift);
@@ -175,18 +193,25 @@ __device__ __forceinline__ int next_step(const Params& params, const Task& task,
   return walk.next([&](int step) { return task.classify(params, step); });
 }
 
-/// For the scores of a warp whose tokens start at `first_row` of the held tile.
-template <class Task, int kCount>
+/// For the scores of a warp whose tokens start at `first_row` of the held tile. The backward pass hides scores before
+/// it gives them to a function, and so goes without kModifies.
+template <bool kModifies, class Task, int kCount>
 __device__ __forceinline__ void score_and_hide(const Params& params, const Task& task, int code, int first_row,
                                                float (&scores)[kStacked][kCount]) {
 #pragma unroll
-  for (int matrix = 0; matrix < kStacked; ++matrix) params.rule.score(scores[matrix]);
+  for (int matrix = 0; matrix < kStacked; ++matrix) {
+    params.rule.score(scores[matrix]);
+    if constexpr (kModifies && kHasScoreFunction) {
+      StepFunction<2 * kCount>(params, task.place(params, code, first_row + 16 * matrix)).modify(params, scores[matrix]);
+    }
+  }
   if (!is_partial(code)) return;
   // Or the rows below would be kept in registers through the whole loop.
   const int row = uniform(first_row) + lane_row();
 #pragma unroll
   for (int matrix = 0; matrix < kStacked; ++matrix) {
-    task.hide(params, code, row + 16 * matrix, scores[matrix]);
+    hide_by_function<Task::kHoldsKeys, 2 * kCount>(params, task.place(params, code, first_row + 16 * matrix), scores[matrix]);
+    if (rules_may_hide(params, task.padding(code))) task.hide(params, code, row + 16 * matrix, scores[matrix]);
   }
 }
 

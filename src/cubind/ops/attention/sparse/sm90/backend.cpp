@@ -205,12 +205,21 @@ class Sm90Planner final : public Planner {
                          int tile_heads = 1) {
     const bool is_wide = config.chunk != 0;
     if (is_wide) constants.set("chunk", config.chunk);
-    std::vector<Argument> all = {tensor_maps(tile_q, block(), tile_heads, is_wide ? block() / 64 : 1), params(),
+    const PlannedFunction::Use use = {.stages = config.stages_array, .has_aligned_keys = has_aligned_keys()};
+    std::vector<Argument> all = {tensor_maps(tile_q, block(), tile_heads, is_wide ? block() / 64 : 1), params(use),
                                  queue.argument};
     all.insert(all.end(), args.begin(), args.end());
     launch(concat(is_wide ? "sm90/wide/" : "sm90/", file), (is_wide ? "wide_" : "") + kernel,
            min(queue.most_tasks, Expr::sm_count()), config.threads(), std::move(all));
     configure_last(config, std::move(constants));
+    pending_.back().definitions = function().source(use);
+  }
+
+  /// Only a function gains by it, and asking ties a Plan to such lengths.
+  [[nodiscard]] bool has_aligned_keys() const {
+    const Problem& p = problem();
+    return has_functions(p.call) && !p.has_offsets() && !p.call.has_input("kv_lengths") &&
+           !p.call.has_input("kv_block_sizes") && (p.kv_len % block() == 0).surely();
   }
 
   void configure_last(const BlockConfig& config, Constants constants) {
@@ -224,15 +233,10 @@ class Sm90Planner final : public Planner {
 
   void launch(std::string_view file, const std::string& kernel, const Expr& grid, int threads,
               std::vector<Argument> args) override {
-    std::vector constants = {geometry().constants()};
-    constants.front().set("is_bf16", problem().dtype == DType::kBfloat16).set("tile_dim", config_.dim);
-    // These files read no other option, so one compilation of them serves all.
-    if (!file.ends_with("rowwise") && file != "transpose" && file != "spans" && file != "sm90/start_queue") {
-      constants.insert(constants.end(), {features().constants(), plan_rule(problem()).constants});
-    }
+    const bool reads_options = !file.ends_with("rowwise") && file != "transpose" && file != "spans" && file != "sm90/start_queue";
     pending_.push_back({.header = concat("cubind/ops/attention/sparse/", file, ".cuh"),
                         .kernel = "cubind::attention::" + kernel,
-                        .constants = std::move(constants),
+                        .constants = constants(config_.dim, reads_options),
                         .launch = {.grid = {grid}, .block = {threads}, .args = std::move(args)}});
   }
 
@@ -308,7 +312,9 @@ class Sm90Planner final : public Planner {
 
 std::optional<std::string> why_not_sm90(const Call& call, const DeviceInfo& gpu) {
   if (gpu.arch.sm != 90) return concat("needs a Hopper card (sm_90), found sm_", gpu.arch.sm);
-  return why_no_kernel_takes(make_problem(call), kWidestDim);
+  const Problem problem = make_problem(call);
+  if (auto reason = why_no_kernel_takes(problem, kWidestDim)) return reason;
+  return why_no_kernel_runs_function(problem);
 }
 
 void plan_sm90_forward(const Call& call, const DeviceInfo& gpu, Plan& plan) {

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "cubind/base/error.h"
+#include "cubind/ops/attention/sparse/function/planned.h"
 
 namespace cubind::attention {
 namespace {
@@ -26,6 +27,7 @@ bool fit_task(BandConfig& config, int rounds) {
 
 std::optional<BandConfig> fitting_config(const Problem& problem) {
   const Call& call = problem.call;
+  if (runs_function(call)) return std::nullopt;
   // Offsets of their own give each sequence's keys another diagonal.
   if (!problem.left || !problem.right || problem.has_mask() || call.has_input("kv_offsets")) return std::nullopt;
   if (!(max(problem.dim, problem.v_dim) <= 64).surely() || problem.kv_len.is(0)) return std::nullopt;

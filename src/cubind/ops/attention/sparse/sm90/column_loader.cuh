@@ -3,7 +3,7 @@
 
 #include "cubind/device/garbage.cuh"
 #include "cubind/ops/attention/sparse/sm90/key_tile.cuh"
-#include "cubind/ops/attention/sparse/sm90/roles.cuh"
+#include "cubind/ops/attention/sparse/sm90/staged.cuh"
 
 namespace cubind::attention {
 
@@ -39,9 +39,26 @@ struct ColumnTask : KeyBlockPlace {
   int pass;
 };
 
-struct alignas(16) ColumnStep {
+/// What a function needs to know of a step besides its first query. `first_key` is that of the block's row 0.
+template <bool kExists = Function::exists>
+struct StepOrigin {
+  int batch, head, first_key;
+};
+template <>
+struct StepOrigin<false> {
+  StepOrigin() = default;
+  __device__ __forceinline__ StepOrigin(int, int, int) {}
+  static constexpr int batch = 0, head = 0, first_key = 0;
+};
+
+struct alignas(16) ColumnStep : StepOrigin<> {
   int row_tile;  ///< RowStatistics::offset of the first query, in units of 64.
   int first_query, is_partial, is_last;
+
+  /// Of the calling warp, whose warpgroup starts at `first_row` of the block.
+  __device__ __forceinline__ WarpPlace warp_place(int first_row, int part = 0) const {
+    return {batch, head, first_query + part * kPartQ, first_key + first_row + warp_row()};
+  }
 };
 
 /// What dq needs of shared memory on each path.
@@ -67,7 +84,7 @@ struct DqBuffers<DqPath::kThroughSmem> : DqBuffers<DqPath::kFromRegisters> {
 template <int kRows>
 using ValueTile = OperandTile<Element, kRows, (kDim < 128 ? kDim : 128)>;
 
-struct ColumnSmem : DqBuffers<kDqPath> {
+struct ColumnSmem : StagedTiles<1>, DqBuffers<kDqPath> {
   HeadTile<kKeySlots * kBlock> k;
   ValueTile<kValueSlots * kBlock> v;
   HeadTile<kTileQ> q[kStages];
@@ -81,6 +98,7 @@ struct ColumnSmem : DqBuffers<kDqPath> {
   Ring<kStages> ring;
   /// A phase ends once both warpgroups have written one buffer of d_scores, and are done with the other.
   Barrier handover;
+  Ring<kStagedSlots> staged_ring;
 
   __device__ __forceinline__ ColumnTask& task_in(uint32_t slot) { return slot == 0 ? task : second_task; }
 
@@ -90,6 +108,7 @@ struct ColumnSmem : DqBuffers<kDqPath> {
     resident_ring.init(kMathThreads);
     ring.init(kMathThreads);
     handover.init(kMathThreads);
+    if (kHasStaged) staged_ring.init(kMathThreads);
   }
 };
 
@@ -125,6 +144,11 @@ class QueryStream {
     }
     at_.advance();
     late_at_.advance();
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      send_staged(params_, smem_, staged_at_, batch, head,
+                  [&](int) { return int2{step.first_query + part * kPartQ, ceil_div(step.first_key, kBlock)}; });
+    }
   }
 
  private:
@@ -134,6 +158,7 @@ class QueryStream {
   Smem& smem_;
   RingPosition<kStages> at_;
   RingPosition<kLateSlots> late_at_;
+  RingPosition<kStagedSlots> staged_at_;
 };
 
 template <class Stream>
@@ -175,13 +200,15 @@ class ColumnLoader {
     const uint32_t q_tiles = ceil_div(params_.q_len, kBlock) * kStepsPerBlock;
     Walk walk(task.begin * kStepsPerBlock, (task.slot < 0 ? length * columns.repeats : task.end) * kStepsPerBlock);
     // A code is a tile of queries, counted through the heads of the group, and its coverage.
-    const auto classify = [&, batch = batch](uint32_t step) {
+    const auto classify = [&, batch = batch, kv_head = kv_head, block = block](uint32_t step) {
       const uint32_t repeat = step / kStepsPerBlock / length;
       const int entry = list.entries.begin + step / kStepsPerBlock - repeat * length;
       const uint32_t tile = (kHasMask ? __ldg(list.rows + entry) : entry) * kStepsPerBlock + step % kStepsPerBlock;
       const int first = tile % q_tiles * kTileQ;
-      const Coverage covered = coverage<kTileQ, kBlock>(params_, batch, {first, min(first + kTileQ, params_.q_len)},
+      const Coverage by_rules = coverage<kTileQ, kBlock>(params_, batch, {first, min(first + kTileQ, params_.q_len)},
                                                         held, shift, Stream::kKeys);
+      const int head = kv_head * params_.group + repeat + tile / q_tiles;
+      const Coverage covered = with_mask_function(params_, by_rules, batch, head, first, block);
       return covered == kHidden ? -1 : static_cast<int>((repeat * q_tiles + tile) << 1) | covered;
     };
 
@@ -190,7 +217,7 @@ class ColumnLoader {
       const int head = kv_head * params_.group + tile / q_tiles;
       const int first = tile % q_tiles * kTileQ;
       const auto row_tile = static_cast<int>(statistics_.offset(params_, batch, head, first) / kFragmentRows);
-      stream_.send_queries(batch, head, {row_tile, first, code & 1, is_last}, pass);
+      stream_.send_queries(batch, head, {{batch, head, real.end - kBlock}, row_tile, first, code & 1, is_last}, pass);
     };
 
     const int first_code = walk.next(classify);

@@ -2,6 +2,7 @@
 // warpgroup in the block of keys.
 #pragma once
 
+#include "cubind/ops/attention/sparse/function/weights.cuh"
 #include "cubind/ops/attention/sparse/sm90/column_loader.cuh"
 #include "cubind/ops/attention/sparse/sm90/pieces.cuh"
 
@@ -23,6 +24,15 @@ __device__ __forceinline__ void take_columns(Smem& smem, const Sum& sum, const F
   }
 }
 
+/// For a partial step.
+template <class Staged = NothingStaged>
+__device__ __forceinline__ void hide_in_step(const Params& params, const ColumnTask& task, const ColumnStep& step,
+                                             int first_row, int part, float (&scores)[kPartQ / 2],
+                                             const Staged& staged = {}) {
+  hide_by_function<true, kPartQ>(params, step.warp_place(first_row, part), scores, staged);
+  if (rules_may_hide(params, task.pad)) hide_queries(params, task, first_row, step.first_query + part * kPartQ, scores);
+}
+
 /// Sums that start so need no subtraction afterwards. `pair_of(group)` points to this thread's two of each 8 queries.
 template <int kCount, class PairOf>
 __device__ __forceinline__ void start_at_minus_delta(const Params& params, float (&d_weights)[kCount],
@@ -41,7 +51,8 @@ __device__ __forceinline__ void start_at_minus_delta(const Params& params, float
 /// Writes a warpgroup's sums of dv or dk, which are those of the features from `first`.
 template <bool kOfValues, int kCount>
 __device__ __forceinline__ void store_sums(const Params& params, const Gradients& gradients, const ColumnTask& task,
-                                           int first_row, const float (&sums)[kCount], int first = 0) {
+                                           int first_row, float (&sums)[kCount], int first = 0) {
+  if constexpr (kOfValues) make_up_for_dropout(params, sums);
   if (task.slot >= 0) {
     const int warp = first_row / 16 + threadIdx.x / 32 % 4;
     return save_piece(piece_sums(gradients.pieces, task.slot, warp, kOfValues) + first / 8 * 32, sums);

@@ -4,6 +4,7 @@
 
 #include "cubind/base/error.h"
 #include "cubind/ops/attention/sparse/backends.h"
+#include "cubind/ops/attention/sparse/function/planned.h"
 
 namespace cubind::attention {
 namespace {
@@ -19,7 +20,8 @@ class Chooser {
         problem_(problem),
         tiling_(tiling),
         dim_(tile_width(problem)),
-        block_(problem.block_size == 0 ? 128 : problem.block_size) {}
+        block_(problem.block_size == 0 ? 128 : problem.block_size),
+        staged_item_bytes_((knob("experiment", 0) & 8) != 0 ? 0 : staged_item_bytes(problem)) {}
 
   [[nodiscard]] Sm90Config choose() const {
     if (dim_ > 128) return {.dim = dim_, .forward = forward(), .keys = wide_keys(), .dq = wide_dq()};
@@ -44,11 +46,20 @@ class Chooser {
 
   [[nodiscard]] int64_t tile_bytes(int64_t rows) const { return rows * dim_ * 2; }
 
+  /// Of the two slots for a function's dense array, if each has so many tiles of 64 queries.
+  [[nodiscard]] int64_t staged_bytes(int tiles, int block) const {
+    return staged_item_bytes_ == 0 ? 0 : int64_t{2} * tiles * 64 * std::max(block * staged_item_bytes_, 128);
+  }
+
+  [[nodiscard]] static int most_stages(const BlockConfig& config, int64_t fixed_bytes, int64_t stage_bytes) {
+    const int64_t limit = kHopperSmemBytes / kKib / config.pipelines() * kKib;
+    return static_cast<int>((limit - kBookkeepingBytes - fixed_bytes) / stage_bytes);
+  }
+
   /// Takes as many stages as fit, up to `wanted`, unless the knob says how many.
   void fit_stages(BlockConfig& config, std::string_view name, int fewest, int wanted, int64_t fixed_bytes,
                   int64_t stage_bytes) const {
-    const int64_t limit = kHopperSmemBytes / kKib / config.pipelines() * kKib;
-    const auto most = static_cast<int>((limit - kBookkeepingBytes - fixed_bytes) / stage_bytes);
+    const int most = most_stages(config, fixed_bytes, stage_bytes);
     config.stages = knob(name, std::min(wanted, most));
     require(config.stages >= fewest && config.stages <= most, name,
             concat("this problem and the other knobs allow ", fewest, " to ", most, ", by their shared memory"));
@@ -89,7 +100,11 @@ class Chooser {
     config.stages_output =
         can_stage && knob("forward_stage_output", dim_ == 64 && tiling_.pipelines < 3 && shortcuts_pay ? 1 : 0) != 0;
     const int64_t output_bytes = config.stages_output ? 2 * rows * round_up(v_dim, 64).evaluate({}) : 0;
-    fit_stages(config, "forward_stages", 2, dim_ == 64 ? 8 : 6, config.query_stages * tile_bytes(rows) + output_bytes,
+    const int64_t fixed_bytes = config.query_stages * tile_bytes(rows) + output_bytes;
+    const int64_t array_bytes = staged_bytes(config.warpgroups * config.blocks_per_step, tiling_.block);
+    config.stages_array = array_bytes > 0 && tiling_.heads == 1 &&
+                          most_stages(config, fixed_bytes + array_bytes, tile_bytes(tiling_.step_keys)) >= 2;
+    fit_stages(config, "forward_stages", 2, dim_ == 64 ? 8 : 6, fixed_bytes + (config.stages_array ? array_bytes : 0),
                tile_bytes(tiling_.step_keys));
     return config;
   }
@@ -112,8 +127,10 @@ class Chooser {
   [[nodiscard]] ColumnConfig keys() const {
     ColumnConfig config;
     config.warpgroups = block_ / 64;
-    const DqPath fastest =
-        (block_ == 64 && dim_ == 128) || outgrows_l2() ? DqPath::kSeparatePass : DqPath::kThroughSmem;
+    // A dense array takes the shared memory of the second slot for keys, and in float32 also that of the sums of dq.
+    const int64_t array_bytes = staged_bytes(1, block_);
+    const DqPath atomic = array_bytes > 32 * kKib ? DqPath::kFromRegisters : DqPath::kThroughSmem;
+    const DqPath fastest = (block_ == 64 && dim_ == 128) || outgrows_l2() ? DqPath::kSeparatePass : atomic;
     config.dq_path = dq_path(fastest);
     require(config.dq_path != DqPath::kThroughSmem || block_ == 128 || dim_ == 64, "backward_dq",
             "blocks of 64 at dim 128 leave no shared memory for that; use 0 or 1");
@@ -121,14 +138,17 @@ class Chooser {
     config.split_columns = knob("backward_split_columns", 1) != 0;
     config.loader_registers = 40;
     const bool dq_lags = block_ == 128 && config.dq_path != DqPath::kSeparatePass;
-    config.key_slots = 1 + knob("backward_chain_columns", dq_lags ? 1 : 0);
+    config.key_slots = 1 + knob("backward_chain_columns", dq_lags && array_bytes == 0 ? 1 : 0);
     require(config.key_slots == 1 || dq_lags, "backward_chain_columns",
             "that needs blocks of 128 and atomic sums of dq");
     int64_t fixed_bytes = 2 * tile_bytes(block_) + (config.key_slots - 1) * 32 * kKib;
     if (config.dq_path != DqPath::kSeparatePass) fixed_bytes += int64_t{2} * config.warpgroups * block_ * config.tile_q;
     if (config.dq_path == DqPath::kThroughSmem) fixed_bytes += 16 * kKib * config.warpgroups;
-    fit_stages(config, "backward_stages", 2, 4, fixed_bytes,
-               2 * tile_bytes(config.tile_q) + int64_t{8} * config.tile_q);
+    const int64_t stage_bytes = 2 * tile_bytes(config.tile_q) + int64_t{8} * config.tile_q;
+    // The late slot of the statistics, and the steps' places, outgrow the bookkeeping.
+    if (has_functions(call_)) fixed_bytes += 512;
+    config.stages_array = array_bytes > 0 && most_stages(config, fixed_bytes + array_bytes, stage_bytes) >= 2;
+    fit_stages(config, "backward_stages", 2, 4, fixed_bytes + (config.stages_array ? array_bytes : 0), stage_bytes);
     return config;
   }
 
@@ -148,12 +168,12 @@ class Chooser {
   [[nodiscard]] std::optional<ShortConfig> few_keys() const {
     const Problem& p = problem_;
     const auto has_at_most = [&](int keys) { return ((p.kv_len > 0) & (p.kv_len <= keys)).surely(); };
-    const bool fits = !p.has_mask() && has_at_most(dim_ == 64 ? 256 : 128);
+    const bool fits = !p.has_mask() && !has_functions(call_) && has_at_most(dim_ == 64 ? 256 : 128);
     // A KV head has one pipeline, so it must not have many steps while most of the card is idle.
     const Expr steps = p.heads / p.kv_heads * ceil_div(p.q_len, 64);
     const bool pays = ((steps <= 8) | (product(p.batch) * p.kv_heads >= 64)).surely();
     if (knob("backward_short", fits && pays ? 1 : 0) == 0) return std::nullopt;
-    require(fits, "backward_short", "that needs no block mask, and 1 to 128 keys, or to 256 up to dim 64");
+    require(fits, "backward_short", "that needs no block mask or function, and 1 to 128 keys, or to 256 up to dim 64");
     ShortConfig config;
     config.warpgroups = dim_ == 64 && has_at_most(64) ? 1 : 2;
     config.key_tiles = has_at_most(128) ? 1 : 2;
@@ -193,7 +213,7 @@ class Chooser {
     config.split_columns = knob("backward_split_columns", 1) != 0;
     const int64_t key_columns = round_up(problem_.dim, 64).evaluate({});
     const int64_t value_columns = round_up(problem_.v_dim, 64).evaluate({});
-    const bool dq_fits = key_columns == 192 && value_columns <= 128 && block_ == 128 && !problem_.softcap;
+    const bool dq_fits = key_columns == 192 && value_columns <= 128 && block_ == 128 && !problem_.softcap && !has_functions(call_);
     if (dq_fits) config.dq_path = dq_path(outgrows_l2() ? DqPath::kSeparatePass : DqPath::kThroughSmem);
     if (config.dq_path == DqPath::kSeparatePass) {
       fit_chunks(config, backward_chunk(), 2, 128 * (key_columns + value_columns) + 16 * kKib);
@@ -223,6 +243,7 @@ class Chooser {
   const ForwardTiling& tiling_;
   int dim_;
   int block_;
+  int staged_item_bytes_;
 };
 
 }  // namespace
@@ -246,6 +267,7 @@ std::vector<Knob> sm90_knobs() {
           {"backward_short", {0, 1}},
           {"dq_stages", {2, 3, 4, 5, 6, 7, 8}},
           {"dq_q_in_registers", {0, 1}},
+          {"experiment", {0, 1, 2, 3, 4, 8, 16, 32, 64}},
           {"l2_mib", {0, 4, 8, 16, 32, 64}}};
 }
 

@@ -15,7 +15,7 @@ inline constexpr int kScores = kPartQ / 2;
 inline constexpr int kSquares = kTileQ / kFragmentRows * (kDim / kPanelColumns) / kWarpgroups;
 inline constexpr bool kHasSlope = Rule{}.has_slope();
 /// True if the registers have room for a step's lse.
-inline constexpr bool kHoldsLse = kFencesEarly || (!Params::has_segments && !kHasSlope);
+inline constexpr bool kHoldsLse = kFencesEarly || (!Params::has_segments && !kHasSlope && !kWeighsByFunction);
 /// dv starts early on as many of the queries as there are spare registers for the packed weights of.
 inline constexpr int kEarlyTerms = kDim == 64 ? kPartQ : 48;
 
@@ -38,7 +38,8 @@ class ColumnMath {
     } else {
       take_columns(smem_, [&](bool is_busy) { sum_column(is_busy); }, [&](const ColumnTask& task) { store(task); });
     }
-    if constexpr (kDqPath == DqPath::kThroughSmem) send_staged(ProxyFence());
+    if constexpr (kDqPath == DqPath::kThroughSmem) send_square(ProxyFence());
+    gradient_sums_.flush();
     if (kDqPath == DqPath::kThroughSmem && elect_one()) wait_for_bulk_reads();
   }
 
@@ -51,6 +52,7 @@ class ColumnMath {
     ColumnStep info;
     float2 lse[kHoldsLse ? kScores / 4 : 1];
     float scores[kScores];
+    Weigher<true, kPartQ> weigher;
     float square[kSquareValues];  ///< As a local of add_dq, it would go to the stack.
   };
 
@@ -75,6 +77,7 @@ class ColumnMath {
     }
     start_product<Element, kKeyWidth, false>(step.scores, rows_of(smem_.k, key_slot_ * kBlock + first_row()),
                                              rows_of(smem_.q[step.slot], kPart * kPartQ));
+    if constexpr (kWeighsByFunction) step.weigher = {params_, step.info.warp_place(first_row(), kPart)};
   }
 
   /// A column's keys stay until the next one has taken a step, and with it their last dq.
@@ -118,7 +121,7 @@ class ColumnMath {
     if constexpr (kDqLags && !kChainsColumns) catch_up_with_dq();
   }
 
-  __device__ __forceinline__ void store(const ColumnTask& task) const {
+  __device__ __forceinline__ void store(const ColumnTask& task) {
     store_sums<false>(params_, gradients_, task, first_row(), dk_);
     store_sums<true>(params_, gradients_, task, first_row(), dv_);
   }
@@ -149,21 +152,40 @@ class ColumnMath {
   __device__ __forceinline__ auto add_dk_and_dv(Step& step) {
     const HeadTile<kTileQ>& d_out = smem_.d_out[step.slot];
     float d_weights[kScores];
-    start_at_minus_delta(params_, d_weights,
-                         [&](int group) { return pair_in(smem_.minus_delta, step.slot, kPart, group); });
+    const auto minus_delta_in = [&](int group) { return pair_in(smem_.minus_delta, step.slot, kPart, group); };
+    // Dropout selects d_out.v before delta is subtracted. An early fence must still follow the reads.
+    float2 minus_delta[kScores / 4];
+    if constexpr (!kHasDropout) start_at_minus_delta(params_, d_weights, minus_delta_in);
+#pragma unroll
+    for (int i = 0; i < kScores / 4 && kHasDropout && kFencesEarly; ++i) minus_delta[i] = load_afresh(minus_delta_in(i));
     const auto fence = hand_over<kPart>();
     float (&scores)[kScores] = step.scores;
     await_products<0>(scores);
-    start_product<Element, kValueWidth, true>(
+    start_product<Element, kValueWidth, !kHasDropout>(
         d_weights, rows_of(smem_.v, key_slot_ % kValueSlots * kBlock + first_row()), rows_of(d_out, kPart * kPartQ));
     params_.rule.score(scores);
-    if (uniform(step.info.is_partial))
-      hide_queries(params_, smem_.task_in(key_slot_), first_row(), step.info.first_query + kPart * kPartQ, scores);
+    staged_.take(smem_);
+    if (uniform(step.info.is_partial)) {
+      hide_in_step(params_, smem_.task_in(key_slot_), step.info, first_row(), kPart, scores,
+                   staged_values<Function::Visible>());
+    }
+    const auto lse_pair = [&](int group) {
+      return kHoldsLse ? step.lse[kHoldsLse ? group : 0] : lse_of(step.slot, kPart, group);
+    };
+    const auto lse_at = [&](int i) { return i % 2 == 0 ? lse_pair(i / 4).x : lse_pair(i / 4).y; };
+    float unpacked[kScores];
+    if constexpr (kWeighsByFunction) {
+      step.weigher.weigh(params_, scores, unpacked, lse_at, staged_values<Function::Score>());
+    }
 
     // `scores` goes on as the slope of each weight by its score, in fp32: rounded twice, dq would be less accurate.
     uint32_t weights[kScores / 2];
     const auto weigh = [&](int i) {
-      const float2 lse = kHoldsLse ? step.lse[kHoldsLse ? i / 2 : 0] : lse_of(step.slot, kPart, i / 2);
+      if constexpr (kWeighsByFunction) {
+        weights[i] = Element::pack(unpacked[2 * i], unpacked[2 * i + 1]);
+        return;
+      }
+      const float2 lse = lse_pair(i / 2);
       const float first = fast_exp2(fmaf(scores[2 * i], params_.rule.exp2_scale, -lse.x));
       const float second = fast_exp2(fmaf(scores[2 * i + 1], params_.rule.exp2_scale, -lse.y));
       weights[i] = Element::pack(first, second);
@@ -171,18 +193,28 @@ class ColumnMath {
       scores[2 * i + 1] = second * params_.rule.slope(scores[2 * i + 1]);
     };
     // If the rule has no slope, `scores` holds the weights, so the late ones can be packed from it.
-    constexpr int kWeighedEarly = kHasSlope ? kEarlyTerms / 4 : kScores / 2;
+    constexpr bool kWeighsLate = kHasSlope || kWeighsByFunction;
+    constexpr int kWeighedEarly = kWeighsLate ? kEarlyTerms / 4 : kScores / 2;
 #pragma unroll
     for (int i = 0; i < kWeighedEarly; ++i) weigh(i);
     start_product<Element, kEarlyTerms, true>(dv_, weights, columns_of(d_out, 0, kPart * kPartQ));
 
     await_products<1>(d_weights);
+    staged_.release(smem_);
+    const WarpPlace place = step.info.warp_place(first_row(), kPart);
+    StepSums<kPartQ> step_sums;
+    if constexpr (kWeighsByFunction) {
+      step_sums = find_d_scores<true, kPartQ, !kHasDropout>(params_, place, scores, d_weights, lse_at, [&](int i) {
+        const float2 pair = kFencesEarly ? minus_delta[i / 4] : *reinterpret_cast<const float2*>(minus_delta_in(i / 4));
+        return i % 2 == 0 ? pair.x : pair.y;
+      });
+    }
     uint32_t d_scores[kScores / 2];
 #pragma unroll
     for (int i = 0; i < kScores / 2; ++i) {
       if (i >= kWeighedEarly) weigh(i);
-      if (!kHasSlope && i >= kEarlyTerms / 4) weights[i] = Element::pack(scores[2 * i], scores[2 * i + 1]);
-      d_scores[i] = Element::pack(scores[2 * i] * d_weights[2 * i], scores[2 * i + 1] * d_weights[2 * i + 1]);
+      if (!kWeighsLate && i >= kEarlyTerms / 4) weights[i] = Element::pack(scores[2 * i], scores[2 * i + 1]);
+      d_scores[i] = kWeighsByFunction ? Element::pack(d_weights[2 * i], d_weights[2 * i + 1]) : Element::pack(scores[2 * i] * d_weights[2 * i], scores[2 * i + 1] * d_weights[2 * i + 1]);
     }
     if constexpr (kEarlyTerms < kPartQ) {
       start_product<Element, kPartQ, true, kEarlyTerms>(dv_, weights, columns_of(d_out, 0, kPart * kPartQ));
@@ -192,7 +224,13 @@ class ColumnMath {
     if constexpr (kStoresFirst) share_d_scores<kPart>(d_scores);
     start_product<Element, kPartQ, true>(dk_, d_scores, columns_of(smem_.q[step.slot], 0, kPart * kPartQ));
     if constexpr (!kStoresFirst) share_d_scores<kPart>(d_scores);
+    gradient_sums_.add(params_, place, step_sums);
     return fence;
+  }
+
+  template <class Program>
+  __device__ __forceinline__ auto staged_values() const {
+    return staged_.values<Program, true>(smem_, 0, first_row() + warp_row(), smem_.task_in(key_slot_).pad);
   }
 
   template <int kPart>
@@ -210,7 +248,7 @@ class ColumnMath {
   __device__ __forceinline__ auto hand_over() {
     if constexpr (kPart == 0 && (kDqLags || kFencesEarly || kDqPath == DqPath::kThroughSmem)) {
       const ProxyFence fence;
-      send_staged(fence);
+      send_square(fence);
       if constexpr (kDqLags) smem_.handover.arrive(fence);
       if constexpr (kFencesEarly) return fence;
     }
@@ -297,7 +335,7 @@ class ColumnMath {
   }
 
   /// A staged square leaves early in the next step, so the copy has a whole step to read it.
-  __device__ __forceinline__ void send_staged(ProxyFence fence) const {
+  __device__ __forceinline__ void send_square(ProxyFence fence) const {
     if constexpr (kDqPath == DqPath::kThroughSmem) {
       add_floats_if(staged_row_tile_ >= 0, sums_of(staged_row_tile_, 0), smem_.dq[math_warp()], sizeof(smem_.dq[0]),
                     fence);
@@ -317,12 +355,14 @@ class ColumnMath {
   uint32_t handover_parity_ = 0;
   int lagging_row_tile_ = -1;
   int staged_row_tile_ = -1;
+  StagedReader staged_;
+  GradientSums gradient_sums_;
   float dk_[kKeyWidth / 2];
   float dv_[kValueWidth / 2];
 };
 
 __global__ void __launch_bounds__(kThreads, 1)
-    backward_keys(const __grid_constant__ TensorMaps maps, const __grid_constant__ Params params,
+    backward_keys(const __grid_constant__ TensorMaps maps, const __grid_constant__ KernelParams params,
                   const __grid_constant__ Queue queue, const __grid_constant__ Columns columns,
                   const __grid_constant__ RowStatistics statistics, const __grid_constant__ Gradients gradients) {
   run_roles<ColumnSmem>(

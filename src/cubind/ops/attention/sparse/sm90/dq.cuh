@@ -2,6 +2,7 @@
 // same bits on every run.
 #pragma once
 
+#include "cubind/ops/attention/sparse/function/weights.cuh"
 #include "cubind/ops/attention/sparse/sm90/row_loader.cuh"
 
 namespace cubind::attention {
@@ -29,18 +30,22 @@ __device__ __forceinline__ void sum_dq(const Params& params, const RowStatistics
     step = smem.steps[k_slot];
     await_products<1>(scores);
     score_and_hide(params, task, step, scores);
+    const auto lse_of = [&](int i) { return lse[i / 2 % 2]; };
 #pragma unroll
-    for (int i = 0; i < kTileKv / 2; ++i) {
-      scores[i] = fast_exp2(fmaf(scores[i], params.rule.exp2_scale, -lse[i / 2 % 2])) * params.rule.slope(scores[i]);
+    for (int part = 0; part < kBlocksPerStep; ++part) {
+      find_slopes<kBlock>(params, warp_place(task, step.blocks[part].first_key()), scores + part * kBlock / 2, lse_of);
     }
     pin(scores);
     keep_before_wait(scores[kTileKv / 2 - 1]);
     await_products<0>(d_weights);
     smem.ring.release(v_slot);
 #pragma unroll
-    for (int i = 0; i < kTileKv / 2; ++i) scores[i] *= d_weights[i] + minus_delta[i / 2 % 2];
+    for (int part = 0; part < kBlocksPerStep; ++part) {
+      find_d_scores<false, kBlock>(params, warp_place(task, step.blocks[part].first_key()), scores + part * kBlock / 2,
+                                   d_weights + part * kBlock / 2, lse_of, [&](int i) { return minus_delta[i / 2 % 2]; });
+    }
     uint32_t d_scores[kTileKv / 4];
-    pack_fragment<Element>(d_scores, scores);
+    pack_fragment<Element>(d_scores, d_weights);
     start_product<Element, kTileKv, true>(dq, d_scores, columns_of(smem.stages[k_slot]));
     await_products<0>(dq);
     smem.ring.release(k_slot);
@@ -64,7 +69,7 @@ __device__ __forceinline__ void sum_and_store_dq(const Params& params, const Row
 }
 
 __global__ void __launch_bounds__(kThreads, 1)
-    backward_queries(const __grid_constant__ TensorMaps maps, const __grid_constant__ Params params,
+    backward_queries(const __grid_constant__ TensorMaps maps, const __grid_constant__ KernelParams params,
                      const __grid_constant__ Queue queue, const __grid_constant__ RowStatistics statistics,
                      Element* dq) {
   run_roles<DqSmem>([&](DqSmem& smem) { RowLoader<2>(params, maps, smem).run(queue); },

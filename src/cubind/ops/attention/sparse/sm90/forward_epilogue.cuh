@@ -52,6 +52,17 @@ __device__ __forceinline__ void store_results(const Params& params, const Forwar
   }
 }
 
+/// What a function leaves to do before a task's sums are stored.
+template <int kCount>
+__device__ __forceinline__ void finish_function(const Params& params, const RowTask& task, LargestScores& largest,
+                                                float (&sums)[kCount]) {
+  make_up_for_dropout(params, sums);
+  WarpPlace place = warp_place(task, 0);
+  // A group's last tile may have heads of the next group.
+  if (kTileHeads > 1 && place.head / params.group != task.head / params.group) place.query = params.q_len;
+  largest.report(params, place);
+}
+
 using OutputTile = Tile<Element, kTileQ, (kValueWidth + kPanelColumns - 1) / kPanelColumns * kPanelColumns>;
 
 /// The same through shared memory and TMA, which takes a third of the instructions. A warp's 16 rows must be of one

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "cubind/base/error.h"
+#include "cubind/ops/attention/sparse/function/planned.h"
 
 namespace cubind::attention {
 namespace {
@@ -69,6 +70,7 @@ class Tiler {
     if (p_.has_mask() && !share_lists) return "each head has a mask of its own";
     if (tokens % 16 == 0) return {};
     if (warpgroups == 3) return "three warpgroups take at most 4";
+    if (runs_function(p_.call)) return "a function needs 16 queries of each head in a tile";
     return p_.has_segments() ? "segment_ids and q_offsets need 16 queries of each head in a tile" : "";
   }
 
@@ -94,7 +96,7 @@ class Tiler {
   }
 
   /// At dim 64 the softmax outweighs the products, and more than two warpgroups in a block hide more of it.
-  [[nodiscard]] bool suits_many_warpgroups() const { return dim_ == 64 && !p_.has_mask() && !has_many_rules(p_); }
+  [[nodiscard]] bool suits_many_warpgroups() const { return dim_ == 64 && !p_.has_mask() && !has_many_rules(p_) && !has_functions(p_.call); }
 
   /// On a diagonal, a tile of 192 rows computes 64 hidden keys more for each query than one of 64. Up to this length
   /// that costs more than sharing the keys saves.
@@ -111,7 +113,7 @@ class Tiler {
   }
 
   [[nodiscard]] int usual_pipelines() const {
-    if (dim_ == 64 && p_.block_size == 64 && !has_many_rules(p_) && !fits_one_tile(1)) return 3;
+    if (dim_ == 64 && p_.block_size == 64 && !has_many_rules(p_) && !has_functions(p_.call) && !fits_one_tile(1)) return 3;
     if (!suits_many_warpgroups() || knob("forward_step_keys", 0) == 128) return t_.warpgroups == 1 ? 2 : 1;
     if (t_.warpgroups > 1) return t_.warpgroups == 2 ? 2 : 1;
     if (has_few_keys()) return 4;

@@ -2,7 +2,7 @@
 // dq. It alone reads the lists. The math warps learn each step from it, so the two cannot disagree on a trip count.
 #pragma once
 
-#include "cubind/ops/attention/sparse/sm90/roles.cuh"
+#include "cubind/ops/attention/sparse/sm90/staged.cuh"
 
 namespace cubind::attention {
 
@@ -20,7 +20,7 @@ inline constexpr int kTileTokens = kTileQ / kTileHeads;
 inline constexpr int kTokensToSecondRow = 8 % kTileTokens;
 inline constexpr int kHeadsToSecondRow = 8 / kTileTokens;
 static_assert(!kHasMask || kBlock % kTileTokens == 0);
-static_assert(kTileTokens % 16 == 0 || (8 % kTileTokens == 0 && !Params::has_segments));
+static_assert(kTileTokens % 16 == 0 || (8 % kTileTokens == 0 && !Params::has_segments && !Function::exists));
 
 struct RowTask {
   Status status;
@@ -38,6 +38,8 @@ struct KeyBlock {
   __device__ __forceinline__ int block() const { return code >> 8; }
   __device__ __forceinline__ int pad() const { return code >> 1 & 127; }
   __device__ __forceinline__ bool partial() const { return (code & 1) != 0; }
+  /// That of the tile's row 0.
+  __device__ __forceinline__ int first_key() const { return block() * kBlock - pad(); }
 };
 
 struct alignas(8 * kBlocksPerStep) RowStep {
@@ -61,7 +63,7 @@ using QueryTile = QueryBuffers<kQueriesInRegisters>::Tile;
 
 /// Tiles of k and v share one ring. `queries` is q, and then d_out if there are two.
 template <int kQueryTiles>
-struct RowSmem {
+struct RowSmem : StagedTiles<kWarpgroups * kBlocksPerStep> {
   static_assert(kQueryTiles == 1 || kQueryStages == 1);
 
   QueryTile queries[kQueryStages * kQueryTiles];
@@ -70,10 +72,12 @@ struct RowSmem {
   RowTask tasks[kQueryStages];
   QueryBuffers<kQueriesInRegisters>::Ring resident_ring;
   OperandRing<kStages> ring;
+  Ring<kStagedSlots> staged_ring;
 
   __device__ __forceinline__ void init_barriers() {
     resident_ring.init(kMathThreads);
     ring.init(kMathThreads);
+    if (kHasStaged) staged_ring.init(kMathThreads);
   }
 };
 
@@ -162,10 +166,12 @@ class RowLoader {
     const Span share = share_of(entries, place.split, splits);
     Walk walk(share.begin, share.end);
     const auto classify = [&](int entry) {
+      // A position bias mostly favours the latest keys, and the softmax is fastest if the largest scores come first.
+      if (kHasScoreFunction && (Function::experiment & 1) == 0) entry = share.begin + share.end - 1 - entry;
       const int block = kHasMask ? __ldg(list.blocks + entry) : entry;
       if (!is_block(params_, block)) return -1;
       const Span real = real_keys(params_, batch, keys, block);
-      const Coverage covered = coverage<kTileQ, kBlock>(params_, batch, queries, real, shift);
+      const Coverage covered = with_mask_function(params_, coverage<kTileQ, kBlock>(params_, batch, queries, real, shift), batch, head, queries.begin, block);
       return covered == kHidden ? -1 : KeyBlock::encode(block, kBlock - (real.end - real.begin), covered);
     };
 
@@ -189,6 +195,9 @@ class RowLoader {
       } else if (!kValuesLag || !first) {
         send_keys<kValueWidth>(maps_.v, params_.v, batch, kv_head, kValuesLag ? previous : step);
       }
+      send_staged(params_, smem_, staged_at_, batch, head, [&](int tile) {
+        return int2{first_query + tile / kBlocksPerStep * kFragmentRows, step.blocks[tile % kBlocksPerStep].block()};
+      });
       previous = step;
     }
     if constexpr (kValuesLag) send_keys<kValueWidth>(maps_.v, params_.v, batch, kv_head, previous);
@@ -237,16 +246,25 @@ class RowLoader {
   Stream stream_;
   RingPosition<kQueryStages> resident_at_;
   RingPosition<kStages> at_;
+  RingPosition<kStagedSlots> staged_at_;
 };
 
 /// A warpgroup's rows of q or d_out, as wgmma's first operand.
 template <int kWidth>
 using QueryOperand = HeldRows<Element, kWidth, kQueriesInRegisters, QueryTile>;
 
-/// For a tile whose first `pad` columns are padding. `task.first_query` is that of the calling warpgroup.
-template <int kColumns>
+/// Of the calling warp. `task.first_query` is that of its warpgroup, here and below.
+__device__ __forceinline__ WarpPlace warp_place(const RowTask& task, int first_key) {
+  const int further = kTileHeads == 1 ? 0 : math_warp() * 16 % kTileQ / kTileTokens;
+  return {task.batch, task.head + further, task.first_query + warp_row(), first_key};
+}
+
+/// For a tile whose first `pad` columns are padding.
+template <int kColumns, class Staged = NothingStaged>
 __device__ __forceinline__ void hide_keys(const Params& params, const RowTask& task, int first_key, int pad,
-                                          float* scores) {
+                                          float* scores, const Staged& staged = {}) {
+  hide_by_function<false, kColumns>(params, warp_place(task, first_key), scores, staged);
+  if (!rules_may_hide(params, pad)) return;
   const auto tile = TileOrigin::by_queries(task.first_query, first_key, task.shift);
   const ScoreBits across = across_segments<kColumns>(params, fragment_row(), query_side(params, task.batch, tile.query),
                                                      key_side(params, task.batch, tile.key));
@@ -263,7 +281,7 @@ __device__ __forceinline__ void score_and_hide(const Params& params, const RowTa
   for (int part = 0; part < kBlocksPerStep; ++part) {
     const KeyBlock block = step.blocks[part];
     if (!block.partial()) continue;
-    hide_keys<kBlock>(params, task, block.block() * kBlock - block.pad(), block.pad(), scores + part * kBlock / 2);
+    hide_keys<kBlock>(params, task, block.first_key(), block.pad(), scores + part * kBlock / 2);
   }
 }
 

@@ -110,6 +110,7 @@ class WideColumnMath {
           store_sums<kKeepsDv>(params_, gradients_, task, task.pass / kSlices * kStepTokens, sums,
                                task.pass % kSlices * kSlice);
         });
+    gradient_sums_.flush();
   }
 
  private:
@@ -135,29 +136,34 @@ class WideColumnMath {
 #pragma unroll
     for (int i = 0; i < kStepScores / 4; ++i) of_queries[i] = load_now(row + 8 * i + fragment_column());
     const auto of_query = [&](int i) { return i % 2 == 0 ? of_queries[i / 4].x : of_queries[i / 4].y; };
+    const auto first_row = [&] { return smem_.task.pass / kSlices * kStepTokens; };
     float scores[kStepScores];
     if constexpr (kKeepsDv) {
       first_.start_scores<kKeyColumns>(scores, smem_.k, 0, 0, after_earlier);
       await_products<0>(scores);
       first_.release();
       params_.rule.score(scores);
-      if (uniform(step.is_partial)) {
-        hide_queries(params_, smem_.task, smem_.task.pass / kSlices * kStepTokens, step.first_query, scores);
-      }
-#pragma unroll
-      for (int i = 0; i < kStepScores; i += 2) {
-        const float first = fast_exp2(fmaf(scores[i], params_.rule.exp2_scale, -of_query(i)));
-        const float second = fast_exp2(fmaf(scores[i + 1], params_.rule.exp2_scale, -of_query(i + 1)));
-        packed[i / 2] = Element::pack(first, second);
-        scores[i] = first * params_.rule.slope(scores[i]);
-        scores[i + 1] = second * params_.rule.slope(scores[i + 1]);
-      }
+      if (uniform(step.is_partial)) hide_in_step(params_, smem_.task, step, first_row(), 0, scores);
+      float weights[kStepScores];
+      Weigher<true, kStepTokens>(params_, step.warp_place(first_row())).weigh(params_, scores, weights, of_query);
+      pack_fragment<Element>(packed, weights);
       smem_.slopes.send(mail_at_, scores);
     } else {
       second_.start_scores<kValueColumns>(scores, smem_.v, 0, 0, after_earlier);
       await_products<0>(scores);
       second_.release();
-      smem_.slopes.receive(mail_at_, [&](int i, float slope) { scores[i] = (scores[i] + of_query(i)) * slope; });
+      if constexpr (kWeighsByFunction) {
+        float slopes[kStepScores];
+        smem_.slopes.receive(mail_at_, [&](int i, float slope) { slopes[i] = slope; });
+        const float* lse = statistics_.lse + int64_t{step.row_tile} * kFragmentRows + fragment_column();
+        const auto lse_of = [&](int i) { return __ldg(lse + i / 4 * 8 + i % 2); };
+        const WarpPlace place = step.warp_place(first_row());
+        const bool counts = kSlices == 1 || uniform(smem_.task.pass % kSlices == 0);
+        const auto sums = find_d_scores<true, kStepTokens>(params_, place, slopes, scores, lse_of, of_query, counts);
+        if (counts) gradient_sums_.add(params_, place, sums);
+      } else {
+        smem_.slopes.receive(mail_at_, [&](int i, float slope) { scores[i] = (scores[i] + of_query(i)) * slope; });
+      }
       pack_fragment<Element>(packed, scores);
     }
     return uniform(step.is_last) != 0;
@@ -171,10 +177,11 @@ class WideColumnMath {
   ChunkReader<kSecondSlots> second_;
   StepRing<ColumnStep>::Position step_at_;
   RingPosition<1> mail_at_;
+  GradientSums gradient_sums_;
 };
 
 __global__ void __launch_bounds__(kThreads, 1)
-    wide_backward_keys(const __grid_constant__ TensorMaps maps, const __grid_constant__ Params params,
+    wide_backward_keys(const __grid_constant__ TensorMaps maps, const __grid_constant__ KernelParams params,
                        const __grid_constant__ Queue queue, const __grid_constant__ Columns columns,
                        const __grid_constant__ RowStatistics statistics, const __grid_constant__ Gradients gradients) {
   run_roles<WideColumnSmem>(

@@ -1,6 +1,7 @@
 // dq of wide heads, in a pass of its own.
 #pragma once
 
+#include "cubind/ops/attention/sparse/function/weights.cuh"
 #include "cubind/ops/attention/sparse/sm90/wide/key_stream.cuh"
 
 namespace cubind::attention {
@@ -10,7 +11,7 @@ class OfRows {
  public:
   __device__ __forceinline__ OfRows(const float* values, int64_t first_row)
       : values_{__ldg(values + first_row + fragment_row()), __ldg(values + first_row + fragment_row() + 8)} {}
-  __device__ __forceinline__ float of_score(int i) const { return values_[i / 2 % 2]; }
+  __device__ __forceinline__ float operator()(int i) const { return values_[i / 2 % 2]; }
 
  private:
   float values_[2];
@@ -20,10 +21,7 @@ class OfRows {
 __device__ __forceinline__ void find_slopes(const Params& params, const RowTask& task, const KeyStep& step,
                                             const OfRows& lse, float (&scores)[kStepScores]) {
   score_and_hide(params, task, step, scores);
-#pragma unroll
-  for (int i = 0; i < kStepScores; ++i) {
-    scores[i] = fast_exp2(fmaf(scores[i], params.rule.exp2_scale, -lse.of_score(i))) * params.rule.slope(scores[i]);
-  }
+  find_slopes<kStepTokens>(params, warp_place(task, step.first_key), scores, lse);
 }
 
 /// Each warpgroup has its own queries. v comes before k, which is kept longer: each then replaces the other in the ring
@@ -60,9 +58,8 @@ class OwnQueries {
       ring_.start_scores<kKeyColumns, true>(scores, smem_.queries[0], first_row_, 0, [&] { ring_.release(); });
       await_products<0>(scores, d_weights);
       find_slopes(params, task, step, lse, scores);
-#pragma unroll
-      for (int i = 0; i < kStepScores; ++i) scores[i] *= d_weights[i] + minus_delta.of_score(i);
-      pack_fragment<Element>(d_scores, scores);
+      find_d_scores<false, kStepTokens>(params, warp_place(task, step.first_key), scores, d_weights, lse, minus_delta);
+      pack_fragment<Element>(d_scores, d_weights);
       return uniform(step.is_last) != 0;
     });
   }
@@ -121,8 +118,13 @@ class SharedQueries {
       sum_steps(ring_, dq, [&](PackedScores& d_scores, PendingChunk<decltype(ring_)> after_earlier) {
         float values[kStepScores];
         const KeyStep step = multiply<kValueColumns>(values, smem_.queries[1], after_earlier);
-        smem_.slopes.receive(slopes_at_,
-                             [&](int i, float slope) { values[i] = (values[i] + minus_delta.of_score(i)) * slope; });
+        if constexpr (kWeighsByFunction) {
+          float slopes[kStepScores];
+          smem_.slopes.receive(slopes_at_, [&](int i, float slope) { slopes[i] = slope; });
+          find_d_scores<false, kStepTokens>(params, warp_place(task, step.first_key), slopes, values, lse, minus_delta);
+        } else {
+          smem_.slopes.receive(slopes_at_, [&](int i, float slope) { values[i] = (values[i] + minus_delta(i)) * slope; });
+        }
         pack_fragment<Element>(d_scores, values);
         smem_.d_scores.send(d_scores_at_, d_scores);
         return uniform(step.is_last) != 0;
@@ -176,7 +178,7 @@ __device__ __forceinline__ void run_dq(const TensorMaps& maps, const Params& par
 }
 
 __global__ void __launch_bounds__(kThreads, 1)
-    wide_backward_queries(const __grid_constant__ TensorMaps maps, const __grid_constant__ Params params,
+    wide_backward_queries(const __grid_constant__ TensorMaps maps, const __grid_constant__ KernelParams params,
                           const __grid_constant__ Queue queue, const __grid_constant__ RowStatistics statistics,
                           Element* dq) {
   if constexpr (kSharesQueries) {

@@ -40,6 +40,7 @@ __device__ __forceinline__ void attend_in_halves(const Params& params, WideForwa
   RingPosition<1> sent_at, received_at;
   take_tasks(smem, 0, [&](const RowTask& task, bool is_busy) {
     Softmax softmax;
+    LargestScores largest;
     float sums[kValueHalf / 2];
     clear(sums);
     if (is_busy) {
@@ -47,24 +48,28 @@ __device__ __forceinline__ void attend_in_halves(const Params& params, WideForwa
         const KeyStep step = smem.steps.receive(step_at);
         float scores[kStepScores];
         ring.start_scores<kKeyHalf>(scores, smem.queries[0], 0, warpgroup * kKeyHalf / kPanelColumns, after_earlier);
+        const StepFunction<kStepTokens> function(params, warp_place(task, step.first_key));
         await_products<0>(scores, sums);
         ring.release();
         smem.halves[warpgroup].send(sent_at, scores);
         smem.halves[1 - warpgroup].receive(received_at, [&](int i, float half) { scores[i] += half; });
-        score_and_hide(params, task, step, scores);
+        score_and_hide(params, task, step, scores, function);
+        largest.watch(scores);
         softmax.follow(scores, params.rule.exp2_scale, sums);
         softmax.weigh(scores, params.rule.exp2_scale);
         pack_fragment<Element>(weights, scores);
+        function.drop(params, weights);
         return uniform(step.is_last) != 0;
       });
       smem.resident_ring.release(0);
     }
+    finish_function(params, task, largest, sums);
     store_results(params, results, task, 0, softmax, sums, warpgroup * kValueHalf);
   });
 }
 
 __global__ void __launch_bounds__(kThreads, 1)
-    wide_forward(const __grid_constant__ TensorMaps maps, const __grid_constant__ Params params,
+    wide_forward(const __grid_constant__ TensorMaps maps, const __grid_constant__ KernelParams params,
                  const __grid_constant__ Queue queue, Element* out, float* lse,
                  const __grid_constant__ SplitResults split_results, const __grid_constant__ TensorMap /*out_map*/) {
   let_next_kernel_start();

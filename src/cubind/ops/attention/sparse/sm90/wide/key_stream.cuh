@@ -66,9 +66,12 @@ class WideKeyStream {
   StepRing<KeyStep>::Position step_at_;
 };
 
+/// The backward pass hides scores before it gives them to a function, and passes none here.
+template <class... Modifier>
 __device__ __forceinline__ void score_and_hide(const Params& params, const RowTask& task, const KeyStep& step,
-                                               float (&scores)[kStepScores]) {
+                                               float (&scores)[kStepScores], const Modifier&... function) {
   params.rule.score(scores);
+  (function.modify(params, scores), ...);
   if (uniform(step.is_partial)) hide_keys<kStepTokens>(params, task, step.first_key, step.pad, scores);
 }
 

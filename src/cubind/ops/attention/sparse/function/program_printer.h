@@ -1,0 +1,53 @@
+// CUDA source for some roots of an ir::Program, with each node where its label says that it is to be found.
+#pragma once
+
+#include "cubind/ops/attention/shared/function/functions.h"
+
+namespace cubind::attention {
+
+class ProgramPrinter {
+ public:
+  /// A field of Outcome, and its node. With `is_address`, that is a load, and the field gets its gradient's place.
+  struct Result {
+    std::string field;
+    ir::Id id;
+    bool is_address = false;
+  };
+
+  /// `staged` is a load whose value is given, or kNone.
+  explicit ProgramPrinter(const Functions& functions, ir::Id staged = ir::kNone, int experiment = 0)
+      : functions_(functions), program_(functions.program), staged_(staged), experiment_(experiment) {}
+
+  /// A struct that derives from NoProgram.
+  [[nodiscard]] std::string program(std::string_view name, const std::vector<Result>& results) const;
+  /// Statements that return the place of a load's gradient. The query, key or diagonal that it depends on is `at`.
+  [[nodiscard]] std::string return_address(ir::Id load) const;
+  /// Statements that return the number of the matrix, of the array's last two axes, that a load reads.
+  [[nodiscard]] std::string return_matrix(ir::Id load) const;
+
+  /// The type in memory of a load's array.
+  [[nodiscard]] std::string_view stored_type(ir::Id load) const;
+
+ private:
+  /// The label whose nodes are local variables. Those of the others are fields. Nothing means that all are local.
+  using Scope = std::optional<ir::Label>;
+
+  [[nodiscard]] std::vector<ir::Id> needed_by(const std::vector<ir::Id>& roots) const;
+  [[nodiscard]] std::string values(ir::Label label, const std::vector<ir::Id>& nodes,
+                                   const std::vector<ir::Id>& fields) const;
+  [[nodiscard]] std::string statements(const std::vector<ir::Id>& nodes, Scope scope) const;
+  [[nodiscard]] std::string expression(ir::Id id, Scope scope) const;
+  [[nodiscard]] std::string arithmetic(const ir::Node& node, Scope scope) const;
+  [[nodiscard]] std::string offset(const ir::Node& load, size_t axes, Scope scope) const;
+  [[nodiscard]] std::string name(ir::Id id, Scope scope) const;
+  /// Roughly, in instructions.
+  [[nodiscard]] int cost(const std::vector<ir::Id>& nodes, ir::Label label) const;
+  [[nodiscard]] bool is_shared(ir::Label label, const std::vector<ir::Id>& nodes, size_t fields) const;
+
+  const Functions& functions_;
+  const ir::Program& program_;
+  ir::Id staged_;
+  int experiment_;
+};
+
+}  // namespace cubind::attention
