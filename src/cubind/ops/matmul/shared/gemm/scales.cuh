@@ -1,0 +1,95 @@
+// How the scales of blockwise fp8 reach the warps that sum. They may have any strides and any alignment.
+#pragma once
+
+#include "cubind/device/fragment.cuh"
+#include "cubind/device/latency.cuh"
+#include "cubind/device/mma.cuh"
+#include "cubind/ops/matmul/shared/gemm/scheduler.cuh"
+
+namespace cubind::gemm {
+
+/// The scales of a thread's two rows, and those of b if 128 lines share them. They go straight to registers: each of
+/// the four lanes that share a row loads one of a window's four steps, a window ahead.
+template <class Config>
+class RowScales {
+ public:
+  static constexpr int kWindow = 4;
+  /// The columns of a tile that surely share a scale of b.
+  static constexpr int kSpan = Config::column_scales ? Config::columns : Config::columns % 128 == 0 ? 128 : 64;
+  static constexpr int kSpans = Config::columns / kSpan;
+  /// For each span and row. With a scale for each column, these are a's alone.
+  using Factors = float[kSpans][2];
+
+  /// The next window to load is the first of this tile.
+  __device__ __forceinline__ void aim(const Params& params, const Work& work, int first_row) {
+    const bool has_rows = work.terms > 0 && first_row < work.row_end;
+    const ScaleParams& a = params.a.scales;
+    const ScaleParams& b = params.b.scales;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      int row = min(first_row + fragment_row() + 8 * half, work.row_end - 1);
+      if constexpr (Config::gathers_a) row = load_if(has_rows && params.a_rows != nullptr, params.a_rows + row, row);
+      offsets_[half] = work.a_scales + (row >> a.line_shift) * a.line_stride + lane_index() % 4 * a.block_stride;
+    }
+    const int span = lane_index() / 4 % kSpans;
+    const int line = min(work.column + span * (Config::gated ? params.b.lines / 2 : kSpan), params.b.lines - 1);
+    offsets_[2] = work.b_scales + line / kBlockTerms * b.line_stride + lane_index() % 4 * b.block_stride;
+    steps_left_ = has_rows ? ceil_div(work.terms, kBlockTerms) : 0;
+  }
+
+  /// Starts to load the next window, and makes the one that was loading the current one.
+  __device__ __forceinline__ void advance(const Params& params) {
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      const ScaleParams& scales = i < 2 ? params.a.scales : params.b.scales;
+      now_[i] = __int_as_float(next_[i]);
+      next_[i] = load_if(lane_index() % kWindow < steps_left_, reinterpret_cast<const int*>(scales.data) + offsets_[i], 0);
+      offsets_[i] += kWindow * scales.block_stride;
+    }
+    steps_left_ -= kWindow;
+  }
+
+  /// All lanes call it, for a step of the current window.
+  __device__ __forceinline__ void get(int step, Factors& factors) const {
+    const float upper = __shfl_sync(kWholeWarp, now_[0], step, kWindow);
+    const float lower = __shfl_sync(kWholeWarp, now_[1], step, kWindow);
+#pragma unroll
+    for (int span = 0; span < kSpans; ++span) {
+      const float b = Config::column_scales ? 1 : __shfl_sync(kWholeWarp, now_[2], kWindow * span + step);
+      factors[span][0] = upper * b;
+      factors[span][1] = lower * b;
+    }
+  }
+
+ private:
+  static constexpr int kLoads = Config::column_scales ? 2 : 3;
+
+  unsigned offsets_[3];
+  int steps_left_;
+  float now_[3];
+  int next_[3] = {};
+};
+
+/// One step's scales of each of a tile's lines of b, in the order in which the threads that sum read them.
+template <int kColumns>
+class ColumnScales {
+ public:
+  /// All copiers call it. It is quickest if the scales of neighbouring lines lie side by side.
+  __device__ __forceinline__ void copy(const OperandParams& b, const Work& work, int step) {
+    const int own = threadIdx.x % kCopierThreads;
+    const uint32_t to = shared_address(vectors_) + 4 * (own / 16 * 16 + own % 8 / 2 * 4 + own / 8 % 2 * 2 + own % 2);
+    const float* from = b.scales.data + (work.b_scales + step * b.scales.block_stride);
+#pragma unroll
+    for (int first = 0; first < kColumns; first += kCopierThreads) {
+      copy_word_async(to + 4 * first, from + min(work.column + first + own, b.lines - 1) * b.scales.line_stride, 4);
+    }
+  }
+
+  /// Those of this thread's four of the 16 columns from `first`.
+  __device__ __forceinline__ float4 read(int first) const { return vectors_[first / 4 + lane_index() % 4]; }
+
+ private:
+  float4 vectors_[kColumns / 4];
+};
+
+}  // namespace cubind::gemm
