@@ -11,8 +11,8 @@ struct TunedLaunch {
   std::string header;
   std::string kernel;
   std::vector<Constants> constants;
-  std::string definitions;
   Launch launch;
+  std::string definitions{};
 };
 
 /// Adds the launches to the Plan, in their order.

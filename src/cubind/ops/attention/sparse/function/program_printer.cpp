@@ -91,8 +91,13 @@ std::string ProgramPrinter::arithmetic(const ir::Node& node, Scope scope) const 
   const bool is_rounded = (node.on & ir::kOnScore) != 0;
   if (node.kind == Kind::kFloorDiv && power_of_two(last)) return concat(operands[0], " >> ", *power_of_two(last));
   if (node.kind == Kind::kMod && power_of_two(last)) return concat(operands[0], " & ", last.bits - 1);
+  const ir::Node& first = program_[node.operands[0]];
+  const bool bounds_integer = (node.kind == Kind::kLt || node.kind == Kind::kLe) && last.type == Type::kInt;
+  if (bounds_integer && first.kind == Kind::kAbs && last.kind == Kind::kConstant && last.bits > 0) {
+    return concat("is_within(", name(first.operands[0], scope), ", ", last.bits - (node.kind == Kind::kLt ? 1 : 0), ")");
+  }
   if (node.kind == Kind::kMul && node.type == Type::kFloat) {
-    if (program_[node.operands[0]].kind == Kind::kScore && last.label() == Label::kHead) {
+    if (first.kind == Kind::kScore && last.label() == Label::kHead) {
       return concat("score * (in.score_factor() * ", operands[1], ")");
     }
     // This is never fused with a sum, so an index or a mask that is made of floats is the same as on the CPU.

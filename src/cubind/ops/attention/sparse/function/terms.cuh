@@ -56,14 +56,16 @@ class WarpTokens {
         key_(Function::has_aligned_keys ? place.key & (kPastEveryToken * 2 - (kRowsAreKeys ? 16 : kColumns))
                                        : place.key) {}
 
-  __device__ __forceinline__ int of_row(int row) const { return (kRowsAreKeys ? key_ : query_) + row; }
-  __device__ __forceinline__ int of_column(int column) const { return (kRowsAreKeys ? query_ : key_) + column; }
+  __device__ __forceinline__ int of_row(int row) const { return kRowsAreKeys ? key_at(row) : query_ | row; }
+  __device__ __forceinline__ int of_column(int column) const { return kRowsAreKeys ? query_ | column : key_at(column); }
   /// Diagonal 0 is that of the last row's first column, and the next ones lie to its right.
   __device__ __forceinline__ int of_diagonal(int diagonal) const {
     return query_ - key_ + (kRowsAreKeys ? diagonal - 15 : 15 - diagonal);
   }
 
  private:
+  __device__ __forceinline__ int key_at(int at) const { return Function::has_aligned_keys ? key_ | at : key_ + at; }
+
   int query_, key_;
 };
 
