@@ -37,42 +37,45 @@ struct StepSums {
   float of_term[Function::term_count + 1][2 * kGroups + 2];
 
   /// Scores come group by group, and in each column the upper row first.
-  __device__ __forceinline__ void add(int term, int i, float value) {
+  template <int kTerm>
+  __device__ __forceinline__ void add(int i, float value) {
     const int group = i / 4;
     const int half = i / 2 % 2;
     const int odd = i % 2;
-    const auto add_to = [&](int at, bool is_first) { of_term[term][at] = is_first ? value : of_term[term][at] + value; };
-    const Along along = Function::term(term).along;
-    if (along == Along::kNothing) add_to(0, i == 0);
-    if (along == Along::kKey) add_to(half, group == 0 && odd == 0);
-    if (along == Along::kQuery) add_to(2 * group + odd, half == 0);
-    if (along == Along::kDiagonal) add_to(2 * (group + 1 - half) + odd, half == 0 || group == 0);
+    constexpr Along kAlong = Function::term(kTerm).along;
+    float* sums = of_term[kTerm];
+    if constexpr (kAlong == Along::kNothing) add_to(sums[0], value, i == 0);
+    if constexpr (kAlong == Along::kKey) add_to(sums[half], value, group == 0 && odd == 0);
+    if constexpr (kAlong == Along::kQuery) add_to(sums[2 * group + odd], value, half == 0);
+    if constexpr (kAlong == Along::kDiagonal) add_to(sums[2 * (group + 1 - half) + odd], value, half == 0 || group == 0);
+  }
+
+  static __device__ __forceinline__ void add_to(float& sum, float value, bool is_first) {
+    sum = is_first ? value : sum + value;
   }
 };
 
 /// It lives as long as the warp, which calls `flush` at its end.
 class GradientSums {
  public:
-  template <int kColumns>
+  template <int kTerm = 0, int kColumns>
   __device__ __forceinline__ void add(const Params& params, const WarpPlace& place, const StepSums<kColumns>& step) {
-    const Reader in = {params, place.batch, place.head};
-    const WarpTokens<true, kColumns> tokens(place);
-#pragma unroll
-    for (int term = 0; term < Function::term_count; ++term) {
-      const float* sums = step.of_term[term];
-      const Along along = Function::term(term).along;
-      if (along == Along::kNothing) pending_[term].add(Function::sum_of(term, in, 0), sums[0]);
-      if (along == Along::kKey) add_rows(term, in, tokens, sums);
-      if (along == Along::kQuery) add_columns(term, in, tokens, sums);
-      if (along == Along::kDiagonal) add_diagonals(term, in, tokens, sums);
+    if constexpr (kTerm < Function::term_count) {
+      const Reader in = {params, place.batch, place.head};
+      const WarpTokens<true, kColumns> tokens(place);
+      const float* sums = step.of_term[kTerm];
+      constexpr Along kAlong = Function::term(kTerm).along;
+      if constexpr (kAlong == Along::kNothing) pending_[kTerm].add(Function::sum_of(kTerm, in, 0), sums[0]);
+      if constexpr (kAlong == Along::kKey) add_rows(kTerm, in, tokens, sums);
+      if constexpr (kAlong == Along::kQuery) add_columns(kTerm, in, tokens, sums);
+      if constexpr (kAlong == Along::kDiagonal) add_diagonals(kTerm, in, tokens, sums);
+      add<kTerm + 1>(params, place, step);
     }
   }
 
   __device__ __forceinline__ void flush() const {
 #pragma unroll
-    for (int term = 0; term < Function::term_count; ++term) {
-      if (Function::term(term).along != Along::kPair) pending_[term].flush();
-    }
+    for (int term = 0; term < Function::term_count; ++term) pending_[term].flush();
   }
 
  private:

@@ -59,9 +59,9 @@ __device__ __forceinline__ Value of_lane(Value own, int lane) {
   return __shfl_sync(kWholeWarp, own, lane);
 }
 
-/// abs(x) <= limit, for a limit from 0 up. Where x is a sum, the compiler folds this one into it.
+/// abs(x) <= limit, for a limit from 0 up and an x whose abs does not overflow.
 __device__ __forceinline__ bool is_within(int x, int limit) {
-  return static_cast<uint32_t>(x) + limit <= 2u * limit || x == -0x7FFFFFFF - 1;
+  return static_cast<uint32_t>(x) + limit <= 2u * limit;
 }
 
 /// For what depends on the score, which is rounded anyway.

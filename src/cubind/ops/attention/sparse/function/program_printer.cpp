@@ -6,6 +6,7 @@
 #include <set>
 
 #include "cubind/base/text.h"
+#include "cubind/ops/attention/shared/problem.h"
 
 namespace cubind::attention {
 namespace {
@@ -40,6 +41,21 @@ std::optional<int> power_of_two(const ir::Node& node) {
   const auto bits = static_cast<uint32_t>(node.bits);
   if (node.kind != Kind::kConstant || node.bits <= 0 || !std::has_single_bit(bits)) return std::nullopt;
   return std::countr_zero(bits);
+}
+
+/// A bound on the absolute value of an integer node.
+int64_t magnitude(const ir::Program& program, Id id, int depth = 0) {
+  constexpr int64_t kAny = int64_t{1} << 31;
+  const ir::Node& node = program[id];
+  if (node.kind == Kind::kConstant) return std::abs(int64_t{node.bits});
+  if (node.kind <= Kind::kDiagonal) return kMaxLength;
+  if (node.operands.size() != 2 || depth == 4) return kAny;
+  const auto of = [&](int operand) { return magnitude(program, node.operands[operand], depth + 1); };
+  if (node.kind == Kind::kAdd || node.kind == Kind::kSub) return std::min(of(0) + of(1), kAny);
+  if (node.kind == Kind::kFloorDiv && program[node.operands[1]].kind == Kind::kConstant) {
+    return of(0) / std::max<int64_t>(of(1), 1) + 1;
+  }
+  return node.kind == Kind::kMod ? of(1) : kAny;
 }
 
 }  // namespace
@@ -93,7 +109,8 @@ std::string ProgramPrinter::arithmetic(const ir::Node& node, Scope scope) const 
   if (node.kind == Kind::kMod && power_of_two(last)) return concat(operands[0], " & ", last.bits - 1);
   const ir::Node& first = program_[node.operands[0]];
   const bool bounds_integer = (node.kind == Kind::kLt || node.kind == Kind::kLe) && last.type == Type::kInt;
-  if (bounds_integer && first.kind == Kind::kAbs && last.kind == Kind::kConstant && last.bits > 0) {
+  if (bounds_integer && first.kind == Kind::kAbs && last.kind == Kind::kConstant && last.bits > 0 &&
+      magnitude(program_, first.operands[0]) <= INT32_MAX) {
     return concat("is_within(", name(first.operands[0], scope), ", ", last.bits - (node.kind == Kind::kLt ? 1 : 0), ")");
   }
   if (node.kind == Kind::kMul && node.type == Type::kFloat) {

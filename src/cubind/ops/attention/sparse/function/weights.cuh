@@ -66,6 +66,18 @@ __device__ __forceinline__ void find_slopes(const Params& params, const WarpPlac
   Weigher<false, kColumns>(params, place).weigh(params, scores, weights, lse);
 }
 
+template <int kTerm = 0, int kColumns>
+__device__ __forceinline__ void add_to_terms(StepSums<kColumns>& sums, int i, const PairOutcome& outcome, float d_logit,
+                                             bool counts) {
+  if constexpr (kTerm < Function::term_count) {
+    constexpr GradientTerm kOwn = Function::term(kTerm);
+    const float value = times_slope(d_logit, kOwn.has_slope, outcome.slopes[kTerm]);
+    if constexpr (kOwn.along == Along::kPair) add_float_if(counts && value != 0, outcome.sums[kTerm], value);
+    sums.template add<kTerm>(i, value);
+    add_to_terms<kTerm + 1>(sums, i, outcome, d_logit, counts);
+  }
+}
+
 /// The second half. `values` come as d_out.v, with kLessDelta less delta, and go as the scores' gradients. With
 /// kRowsAreKeys and `counts`, the arrays' gradients are found too, and the caller passes the result on to GradientSums.
 template <bool kRowsAreKeys, int kColumns, bool kLessDelta = false, class Lse, class MinusDelta>
@@ -98,15 +110,7 @@ __device__ __forceinline__ StepSums<kColumns> find_d_scores(const Params& params
             d_logit *= weight_of(params, left[i], outcome, lse(i));
             values[i] = times_slope(d_logit, Function::has_slope, outcome.slope) * params.rule.slope(left[i]);
           }
-#pragma unroll
-          for (int term = 0; term < Function::term_count && kRowsAreKeys; ++term) {
-            const float value = times_slope(d_logit, Function::term(term).has_slope, outcome.slopes[term]);
-            if (Function::term(term).along == Along::kPair) {
-              add_float_if(counts && value != 0, outcome.sums[term], value);
-            } else {
-              sums.add(term, i, value);
-            }
-          }
+          if constexpr (kRowsAreKeys) add_to_terms(sums, i, outcome, d_logit, counts);
         });
   }
   return sums;
