@@ -7,6 +7,9 @@
 #include "cubind/device/fragment.cuh"
 #include "cubind/ops/attention/sparse/function/nodes.cuh"
 
+/// For a lambda that a function may make so large that NVRTC would call it, with all its captures on the stack.
+#define CUBIND_INLINED __attribute__((always_inline))
+
 namespace cubind::generated {
 struct Function;
 }

@@ -36,7 +36,7 @@ class ColumnMath {
     if constexpr (kChainsColumns) {
       chain_columns();
     } else {
-      take_columns(smem_, [&](bool is_busy) { sum_column(is_busy); }, [&](const ColumnTask& task) { store(task); });
+      take_columns(smem_, [&](bool is_busy) CUBIND_INLINED { sum_column(is_busy); }, [&](const ColumnTask& task) { store(task); });
     }
     if constexpr (kDqPath == DqPath::kThroughSmem) send_square(ProxyFence());
     gradient_sums_.flush();
@@ -367,7 +367,7 @@ __global__ void __launch_bounds__(kThreads, 1)
                   const __grid_constant__ RowStatistics statistics, const __grid_constant__ Gradients gradients) {
   run_roles<ColumnSmem>(
       [&](ColumnSmem& smem) { ColumnLoader<QueryStream>(params, maps, statistics, smem).run(queue, columns); },
-      [&](ColumnSmem& smem, int warpgroup) {
+      [&](ColumnSmem& smem, int warpgroup) CUBIND_INLINED {
         ColumnMath<ColumnSmem>(params, statistics, gradients, smem, warpgroup).run();
       });
 }

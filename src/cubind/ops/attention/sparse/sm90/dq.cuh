@@ -56,7 +56,7 @@ __device__ __forceinline__ void sum_dq(const Params& params, const RowStatistics
 __device__ __forceinline__ void sum_and_store_dq(const Params& params, const RowStatistics& statistics, DqSmem& smem,
                                                  int warpgroup, Element* dq) {
   RingPosition<kStages> at;
-  take_tasks(smem, warpgroup, [&](const RowTask& task, bool is_busy) {
+  take_tasks(smem, warpgroup, [&](const RowTask& task, bool is_busy) CUBIND_INLINED {
     float sums[kKeyWidth / 2];
     clear(sums);
     if (is_busy) sum_dq(params, statistics, smem, task, warpgroup, at, sums);
@@ -73,7 +73,7 @@ __global__ void __launch_bounds__(kThreads, 1)
                      const __grid_constant__ Queue queue, const __grid_constant__ RowStatistics statistics,
                      Element* dq) {
   run_roles<DqSmem>([&](DqSmem& smem) { RowLoader<2>(params, maps, smem).run(queue); },
-                    [&](DqSmem& smem, int warpgroup) { sum_and_store_dq(params, statistics, smem, warpgroup, dq); });
+                    [&](DqSmem& smem, int warpgroup) CUBIND_INLINED { sum_and_store_dq(params, statistics, smem, warpgroup, dq); });
 }
 
 }  // namespace cubind::attention

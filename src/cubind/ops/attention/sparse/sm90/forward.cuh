@@ -104,7 +104,7 @@ __global__ void __launch_bounds__(kThreads, 1)
         wait_for_previous_kernel();
         RowLoader<1, kValuesLag>(params, maps, smem).run(queue, Config::may_split ? split_results.splits : 1);
       },
-      [&](ForwardSmem& smem, int warpgroup) {
+      [&](ForwardSmem& smem, int warpgroup) CUBIND_INLINED {
         wait_for_previous_kernel();
         const ForwardResults results = {out, lse, split_results};
         Attender<ForwardPass>({params, results, out_map, smem}, smem, warpgroup).run();

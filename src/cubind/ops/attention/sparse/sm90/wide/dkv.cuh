@@ -102,7 +102,7 @@ class WideColumnMath {
     float sums[kSlice / 2];
     take_columns(
         smem_,
-        [&](bool is_busy) {
+        [&](bool is_busy) CUBIND_INLINED {
           clear(sums);
           if (is_busy) sum_column(sums);
         },
@@ -119,10 +119,10 @@ class WideColumnMath {
   __device__ __forceinline__ void sum_column(float (&sums)[kSlice / 2]) {
     if constexpr (kKeepsDv == kSharesRings) {
       sum_steps(second_, sums,
-                [&](PackedScores& packed, PendingChunk<decltype(second_)> after) { return find(packed, after); });
+                [&](PackedScores& packed, PendingChunk<decltype(second_)> after) CUBIND_INLINED { return find(packed, after); });
     } else {
       sum_steps(first_, sums,
-                [&](PackedScores& packed, PendingChunk<decltype(first_)> after) { return find(packed, after); });
+                [&](PackedScores& packed, PendingChunk<decltype(first_)> after) CUBIND_INLINED { return find(packed, after); });
     }
   }
 
@@ -186,7 +186,7 @@ __global__ void __launch_bounds__(kThreads, 1)
                        const __grid_constant__ RowStatistics statistics, const __grid_constant__ Gradients gradients) {
   run_roles<WideColumnSmem>(
       [&](WideColumnSmem& smem) { ColumnLoader<WideQueryStream>(params, maps, statistics, smem).run(queue, columns); },
-      [&](WideColumnSmem& smem, int warpgroup) {
+      [&](WideColumnSmem& smem, int warpgroup) CUBIND_INLINED {
         if (warpgroup == 0) {
           WideColumnMath<true>(params, statistics, gradients, smem).run();
         } else {

@@ -50,7 +50,7 @@ class OwnQueries {
 
   __device__ __forceinline__ void sum(const Params& params, const RowTask& task, const OfRows& lse,
                                       const OfRows& minus_delta, float (&dq)[kWidth / 2]) {
-    sum_steps<true>(ring_, dq, [&](PackedScores& d_scores, PendingChunk<decltype(ring_)> after_earlier) {
+    sum_steps<true>(ring_, dq, [&](PackedScores& d_scores, PendingChunk<decltype(ring_)> after_earlier) CUBIND_INLINED {
       const KeyStep step = smem_.steps.receive(step_at_);
       float d_weights[kStepScores];
       float scores[kStepScores];
@@ -106,7 +106,7 @@ class SharedQueries {
   __device__ __forceinline__ void sum(const Params& params, const RowTask& task, const OfRows& lse,
                                       const OfRows& minus_delta, float (&dq)[kWidth / 2]) {
     if (warpgroup_ == 0) {
-      sum_steps(ring_, dq, [&](PackedScores& d_scores, PendingChunk<decltype(ring_)> after_earlier) {
+      sum_steps(ring_, dq, [&](PackedScores& d_scores, PendingChunk<decltype(ring_)> after_earlier) CUBIND_INLINED {
         float scores[kStepScores];
         const KeyStep step = multiply<kKeyColumns>(scores, smem_.queries[0], after_earlier);
         find_slopes(params, task, step, lse, scores);
@@ -115,7 +115,7 @@ class SharedQueries {
         return uniform(step.is_last) != 0;
       });
     } else {
-      sum_steps(ring_, dq, [&](PackedScores& d_scores, PendingChunk<decltype(ring_)> after_earlier) {
+      sum_steps(ring_, dq, [&](PackedScores& d_scores, PendingChunk<decltype(ring_)> after_earlier) CUBIND_INLINED {
         float values[kStepScores];
         const KeyStep step = multiply<kValueColumns>(values, smem_.queries[1], after_earlier);
         if constexpr (kWeighsByFunction) {
@@ -154,10 +154,10 @@ template <class Math>
 __device__ __forceinline__ void run_dq(const TensorMaps& maps, const Params& params, const Queue& queue,
                                        const RowStatistics& statistics, Element* dq) {
   using Smem = typename Math::Smem;
-  const auto sum_and_store = [&](Smem& smem, int warpgroup) {
+  const auto sum_and_store = [&](Smem& smem, int warpgroup) CUBIND_INLINED {
     Math math(smem, warpgroup);
     const int first = kSharesQueries ? warpgroup * Math::kWidth : 0;
-    take_tasks(smem, kSharesQueries ? 0 : warpgroup, [&](const RowTask& task, bool is_busy) {
+    take_tasks(smem, kSharesQueries ? 0 : warpgroup, [&](const RowTask& task, bool is_busy) CUBIND_INLINED {
       float sums[Math::kWidth / 2];
       clear(sums);
       if (is_busy) {

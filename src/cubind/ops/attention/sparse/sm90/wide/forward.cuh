@@ -38,13 +38,13 @@ __device__ __forceinline__ void attend_in_halves(const Params& params, WideForwa
   ChunkReader ring(smem.rings[warpgroup]);
   StepRing<KeyStep>::Position step_at;
   RingPosition<1> sent_at, received_at;
-  take_tasks(smem, 0, [&](const RowTask& task, bool is_busy) {
+  take_tasks(smem, 0, [&](const RowTask& task, bool is_busy) CUBIND_INLINED {
     Softmax softmax;
     LargestScores largest;
     float sums[kValueHalf / 2];
     clear(sums);
     if (is_busy) {
-      sum_steps(ring, sums, [&](PackedScores& weights, PendingChunk<decltype(ring)> after_earlier) {
+      sum_steps(ring, sums, [&](PackedScores& weights, PendingChunk<decltype(ring)> after_earlier) CUBIND_INLINED {
         const KeyStep step = smem.steps.receive(step_at);
         float scores[kStepScores];
         ring.start_scores<kKeyHalf>(scores, smem.queries[0], 0, warpgroup * kKeyHalf / kPanelColumns, after_earlier);
@@ -79,7 +79,7 @@ __global__ void __launch_bounds__(kThreads, 1)
       [&](WideForwardSmem& smem) {
         Loader(params, maps, smem).run(queue, Config::may_split ? split_results.splits : 1);
       },
-      [&](WideForwardSmem& smem, int warpgroup) {
+      [&](WideForwardSmem& smem, int warpgroup) CUBIND_INLINED {
         attend_in_halves(params, smem, warpgroup, {out, lse, split_results});
       });
 }
