@@ -56,7 +56,7 @@ class Case:
 
 
 def ours(
-    options: Options, build: Callable[[Config | None], Replay], work: float, job: Job | None = None
+    options: Options, build: Callable[[Config | None], Replay], work: float | None, job: Job | None = None
 ) -> list[Contestant]:
     """One contestant for each config that was asked for."""
     return [

@@ -17,7 +17,7 @@ from tests.ops.attention.cases import random_case
 
 PLAIN = {"batch": 1, "heads": (2, 1), "q_len": 200, "kv_len": 150, "causal": False, "window": None, "scale": None}
 PLAIN |= {"block_size": None, "segments": None, "sinks": False, "kv_lengths": False, "softcap": None, "d_lse": False}
-PLAIN |= {"dtype": "bfloat16", "wild": False}
+PLAIN |= {"dtype": "bfloat16", "wild": False, "deterministic": False}
 
 
 @dataclasses.dataclass

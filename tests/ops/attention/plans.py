@@ -5,7 +5,7 @@ import numpy as np
 import cubind as cb
 from cubind._op.library import LibraryOp
 
-_FORWARD, _BACKWARD = LibraryOp("attention"), LibraryOp("attention.backward")
+FORWARD, BACKWARD = LibraryOp("attention"), LibraryOp("attention.backward")
 
 
 def operands_of(q, k, v, mask=None, segment_ids=None, sinks=None, kv_lengths=None, window=None, **attributes):
@@ -27,12 +27,12 @@ def plan_of(op, operands, attributes, config=None, backend=None):
 
 def plans(case, backward=True, config=None, backend=None):
     operands, attributes = operands_of(case.q, case.k, case.v, case.mask, **case.options)
-    forward = plan_of(_FORWARD, operands, attributes, config, backend)
+    forward = plan_of(FORWARD, operands, attributes, config, backend)
     if not backward:
         return [forward]
     return [
         forward,
-        plan_of(_BACKWARD, operands | forward.outputs | {"d_out": case.d_out}, attributes, config, backend),
+        plan_of(BACKWARD, operands | forward.outputs | {"d_out": case.d_out}, attributes, config, backend),
     ]
 
 
@@ -40,8 +40,8 @@ def run_directly(q, k, v, mask=None, config=None, backend=None, backward=True, *
     """The forward and the backward pass, each array in an allocation of its own."""
     operands, attributes = operands_of(q, k, v, mask, **options)
     operands = {name: cb.DeviceArray.from_numpy(np.asarray(x)) for name, x in operands.items()}
-    out, lse = plan_of(_FORWARD, operands, attributes, config, backend).run(*operands.values())
+    out, lse = plan_of(FORWARD, operands, attributes, config, backend).run(*operands.values())
     if not backward:
         return out, lse
     operands |= {"out": out, "lse": lse, "d_out": out}
-    return plan_of(_BACKWARD, operands, attributes, config, backend).run(*operands.values())
+    return plan_of(BACKWARD, operands, attributes, config, backend).run(*operands.values())

@@ -71,14 +71,14 @@ def varlen(shape: Shape) -> Attend:
     return _flat(lambda q, k, v: varlen_attn(q, k, v, offsets, offsets, longest, longest, window_size=window))
 
 
-def sdpa(shape: Shape, backend: str) -> Attend:
+def sdpa(shape: Shape, backend: str, **keywords: Any) -> Attend:
     need_gpu(device() == "cuda" or backend == "MATH")
 
     def attend(*qkv: torch.Tensor) -> torch.Tensor:
         q, k, v = (x.transpose(1, 2) for x in qkv)
         with sdpa_kernel(getattr(SDPBackend, backend)):
             return torch.nn.functional.scaled_dot_product_attention(
-                q, k, v, is_causal=shape.causal, enable_gqa=shape.heads != shape.kv_heads
+                q, k, v, is_causal=shape.causal, enable_gqa=shape.heads != shape.kv_heads, **keywords
             ).transpose(1, 2)
 
     return attend
