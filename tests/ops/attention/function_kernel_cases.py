@@ -53,6 +53,10 @@ RECIPES = {
     "table": Recipe(lambda x: {"score_mod": lambda s, b, h, i, j: s + x[h, i - j]}, {"x": "hd"}),
     "buckets": Recipe(lambda x: {"score_mod": lambda s, b, h, i, j: s + x[_bucket(j - i), h]}, {"x": "kh"}),
     "every_label": Recipe(_every_label, {"head": "h", "row": "bq", "column": "k", "diagonal": "d"}),
+    "low_rank": Recipe(
+        lambda x, y: {"score_mod": lambda s, b, h, i, j: s + 0.2 * sum(x[i, n] * y[j, n] for n in range(8))},
+        {"x": "qk", "y": "kq"},
+    ),
     "long": Recipe(_long, {"table": "hd"}),
     # It is NaN where the mask hides it, and so is its slope.
     "undefined": Recipe(

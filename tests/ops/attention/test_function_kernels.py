@@ -20,6 +20,7 @@ PATHS = [
     ("tuned", "table", {"dim": 128, "causal": "bottom_right"}),
     ("tuned", "buckets", {"dim": 64, "block_size": 64, "padding": (1,), "heads": (4, 2)}),
     ("tuned", "every_label", {"dim": 96, "batch": 2, "softcap": 5.0}),
+    ("tuned", "low_rank", {"dim": 128}),
     ("tuned", "long", {"dim": 128}),
     ("tuned", "undefined", {"dim": 64, "deterministic": True, "scale": -0.1}),
     ("tuned", "neighbours", {"dim": 128, "heads": (4, 2), **ALIGNED}),

@@ -7,12 +7,6 @@
 
 namespace cubind::attention {
 
-/// Needs no branch.
-__device__ __forceinline__ void add_float_if(bool wanted, float* to, float value) {
-  asm volatile("{.reg .pred wanted; setp.ne.b32 wanted, %2, 0; @wanted red.global.add.f32 [%0], %1;}" ::"l"(to),
-               "f"(value), "r"(static_cast<int>(wanted)));
-}
-
 /// Holds a lane's sum back for as long as its place stays the same: that of a head, of a key, or of a far bucket.
 class PendingSum {
  public:

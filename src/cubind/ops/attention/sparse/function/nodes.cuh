@@ -64,6 +64,11 @@ __device__ __forceinline__ bool is_within(int x, int limit) {
   return static_cast<uint32_t>(x) + limit <= 2u * limit;
 }
 
+__device__ __forceinline__ void add_float_if(bool wanted, float* to, float value) {
+  asm volatile("{.reg .pred wanted; setp.ne.b32 wanted, %2, 0; @wanted red.global.add.f32 [%0], %1;}" ::"l"(to),
+               "f"(value), "r"(static_cast<int>(wanted)));
+}
+
 /// For what depends on the score, which is rounded anyway.
 namespace approximate {
 __device__ __forceinline__ float exp2_(float x) { return fast_exp2(x); }
@@ -76,9 +81,9 @@ __device__ __forceinline__ float div_(float x, float y) { return x * fast_recipr
 }  // namespace approximate
 
 /// What the place that a gradient goes to depends on, besides the head.
-enum class Along { kNothing, kQuery, kKey, kDiagonal, kPair };
+enum class Along { kNothing, kQuery, kKey, kDiagonal };
 
-/// A load whose array has a gradient.
+/// A load whose gradient is summed on the chip.
 struct GradientTerm {
   Along along;
   bool has_slope;  ///< Otherwise it is added to the logit as it is.
@@ -91,7 +96,6 @@ struct Outcome {
   float slope;  ///< Of the logit in base e, by the score.
   bool holds;
   float slopes[kTerms + 1];  ///< By each GradientTerm's load.
-  float* sums[kTerms + 1];   ///< Of the terms along pairs.
 };
 
 /// The values of one label that a program's other nodes read.
@@ -128,7 +132,9 @@ struct NoFunction {
   using Score = NoProgram;     ///< Gives `logit`, and `slope` in the backward pass.
   using Visible = NoProgram;   ///< Gives `holds`.
   using Kept = NoProgram;      ///< Gives `holds`.
-  using Gradient = NoProgram;  ///< Gives `slopes` and `sums`, and what Score does if `recomputes`.
+  using Gradient = NoProgram;  ///< Gives `slopes`, and what Score does if `recomputes`.
+  /// Adds the gradients of the other loads, score by score. It is given the logit's gradient as `staged`.
+  using Scatter = NoProgram;
 
   static constexpr bool has_slope = false;
   /// The backward pass keeps the score, and finds the weight twice, since its gradients need more than one number.
@@ -141,7 +147,7 @@ struct NoFunction {
 
   static constexpr int term_count = 0;
   static __device__ constexpr GradientTerm term(int) { return {}; }
-  /// For a term that is not along pairs: where the sum for this query, key or diagonal goes.
+  /// Where a term's sum for this query, key or diagonal goes.
   static __device__ __forceinline__ float* sum_of(int /*term*/, const Reader&, int /*at*/) { return nullptr; }
 
   /// The type of the array that comes through shared memory, and which of its matrices a head reads.

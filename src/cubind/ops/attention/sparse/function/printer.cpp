@@ -16,7 +16,9 @@ using ir::kNone;
 using Results = std::vector<ProgramPrinter::Result>;
 
 /// By label.
-constexpr std::array kAlong = {"kNothing", "kQuery", "kKey", "kDiagonal", "kPair"};
+constexpr std::array kAlong = {"kNothing", "kQuery", "kKey", "kDiagonal"};
+/// Each takes registers, and code for its shuffles.
+constexpr size_t kMostSummedTerms = 6;
 
 bool is_on_score(const ir::Program& program, Id id) { return (program[id].on & ir::kOnScore) != 0; }
 
@@ -78,21 +80,23 @@ class FunctionPrinter {
   }
 
   void add_gradient(Results results) {
-    if (functions_.terms.empty()) return add_program("Gradient", results);
+    std::vector<Functions::Term> summed, scattered;
+    for (const Functions::Term& term : functions_.terms) {
+      const bool is_summed = program_[term.load].label() != ir::Label::kElement && summed.size() < kMostSummedTerms;
+      (is_summed ? summed : scattered).push_back(term);
+    }
+    if (!scattered.empty()) text_ += plain_.scatter(scattered);
+    if (summed.empty()) return add_program("Gradient", results);
     std::string terms, addresses;
-    for (size_t at = 0; at < functions_.terms.size(); ++at) {
-      const auto [load, slope] = functions_.terms[at];
+    for (size_t at = 0; at < summed.size(); ++at) {
+      const auto [load, slope] = summed[at];
       const ir::Label label = program_[load].label();
       results.push_back({concat("slopes[", at, "]"), slope});
       terms += concat("{Along::", kAlong.at(static_cast<size_t>(label)), ", ", !program_.is_real(slope, 1), "}, ");
-      if (label == ir::Label::kElement) {
-        results.push_back({concat("sums[", at, "]"), load, true});
-      } else {
-        addresses += concat("  if (term == ", at, ") {\n", plain_.return_address(load), "  }\n");
-      }
+      addresses += concat("  if (term == ", at, ") {\n", plain_.return_address(load), "  }\n");
     }
     add_program("Gradient", results);
-    text_ += concat("static constexpr int term_count = ", functions_.terms.size(), ";\n",
+    text_ += concat("static constexpr int term_count = ", summed.size(), ";\n",
                     "static __device__ constexpr GradientTerm term(int at) {\n  const GradientTerm all[] = {", terms,
                     "};\n  return all[at];\n}\n",
                     "static __device__ __forceinline__ float* sum_of(int term, const Reader& in, int at) {\n", addresses,

@@ -22,6 +22,7 @@ constexpr std::array kValueNames = {"head", "query", "key", "diagonal"};
 
 /// Past so many instructions for each score, unrolling would take long to compile and overflow the instruction cache.
 constexpr int kLongestUnrolled = 96;
+constexpr int kAdditionCost = 16;
 /// Each shared value takes up to six registers.
 constexpr size_t kMostSharedValues = 4;
 
@@ -195,15 +196,28 @@ std::string ProgramPrinter::values(Label label, const std::vector<Id>& nodes, co
 std::string ProgramPrinter::program(std::string_view name_of_struct, const std::vector<Result>& results) const {
   std::vector<Id> roots;
   std::string assignments;
-  for (const auto& [field, id, is_address] : results) {
-    const ir::Node& node = program_[id];
-    const std::vector<Id> read = is_address ? node.operands : std::vector{id};
-    roots.insert(roots.end(), read.begin(), read.end());
-    assignments += concat("      out.", field, " = ",
-                          is_address ? concat("in.sum(", node.array, ", ", offset(node, read.size(), Label::kElement), ")")
-                                     : name(id, Label::kElement),
-                          ";\n");
+  for (const auto& [field, id] : results) {
+    roots.push_back(id);
+    assignments += concat("      out.", field, " = ", name(id, Label::kElement), ";\n");
   }
+  return program(name_of_struct, roots, assignments, 0);
+}
+
+std::string ProgramPrinter::scatter(std::span<const Functions::Term> terms) const {
+  std::vector<Id> roots;
+  std::string additions;
+  for (const auto& [load, slope] : terms) {
+    const ir::Node& node = program_[load];
+    roots.push_back(slope);
+    roots.insert(roots.end(), node.operands.begin(), node.operands.end());
+    additions += concat("      add_float_if(staged != 0, in.sum(", node.array, ", ",
+                        offset(node, node.operands.size(), Label::kElement), "), staged * ", name(slope, Label::kElement), ");\n");
+  }
+  return program("Scatter", roots, additions, kAdditionCost * static_cast<int>(terms.size()));
+}
+
+std::string ProgramPrinter::program(std::string_view name_of_struct, const std::vector<Id>& roots,
+                                    const std::string& ending, int ending_cost) const {
   const std::vector<Id> nodes = needed_by(roots);
   std::set<Id> exported(roots.begin(), roots.end());
   for (const Id id : nodes) {
@@ -212,7 +226,7 @@ std::string ProgramPrinter::program(std::string_view name_of_struct, const std::
     }
   }
   std::string text = concat("struct ", name_of_struct, " : NoProgram {\n");
-  int cost_of_score = cost(nodes, Label::kElement);
+  int cost_of_score = ending_cost + cost(nodes, Label::kElement);
   for (const Label label : {Label::kHead, Label::kRow, Label::kColumn, Label::kDiagonal}) {
     std::vector<Id> fields;
     std::ranges::copy_if(nodes, std::back_inserter(fields),
@@ -222,12 +236,12 @@ std::string ProgramPrinter::program(std::string_view name_of_struct, const std::
     if (label != Label::kHead) cost_of_score += cost(nodes, label) / (is_shared(label, nodes, fields.size()) ? 8 : 2);
   }
   return concat(text, "  static constexpr bool exists = true, is_long = ", cost_of_score > kLongestUnrolled,
-                ", reads_staged = ", std::ranges::binary_search(nodes, staged_), ";\n",
+                ", reads_staged = ", ending_cost > 0 || std::ranges::binary_search(nodes, staged_), ";\n",
                 "  template <class Staged, class Out>\n"
                 "  static __device__ __forceinline__ void of_pair(const Reader& in, const OfHead& head,\n"
                 "      const OfQuery& query, const OfKey& key, const OfDiagonal& diagonal, float score, Staged staged,\n"
                 "      Out& out) {\n",
-                statements(nodes, Label::kElement), assignments, "  }\n};\n");
+                statements(nodes, Label::kElement), ending, "  }\n};\n");
 }
 
 std::string ProgramPrinter::return_address(Id load) const {

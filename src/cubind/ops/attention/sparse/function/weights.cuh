@@ -67,14 +67,11 @@ __device__ __forceinline__ void find_slopes(const Params& params, const WarpPlac
 }
 
 template <int kTerm = 0, int kColumns>
-__device__ __forceinline__ void add_to_terms(StepSums<kColumns>& sums, int i, const PairOutcome& outcome, float d_logit,
-                                             bool counts) {
+__device__ __forceinline__ void add_to_terms(StepSums<kColumns>& sums, int i, const PairOutcome& outcome, float d_logit) {
   if constexpr (kTerm < Function::term_count) {
-    constexpr GradientTerm kOwn = Function::term(kTerm);
-    const float value = times_slope(d_logit, kOwn.has_slope, outcome.slopes[kTerm]);
-    if constexpr (kOwn.along == Along::kPair) add_float_if(counts && value != 0, outcome.sums[kTerm], value);
-    sums.template add<kTerm>(i, value);
-    add_to_terms<kTerm + 1>(sums, i, outcome, d_logit, counts);
+    constexpr bool kHasSlope = Function::term(kTerm).has_slope;
+    sums.template add<kTerm>(i, times_slope(d_logit, kHasSlope, outcome.slopes[kTerm]));
+    add_to_terms<kTerm + 1>(sums, i, outcome, d_logit);
   }
 }
 
@@ -101,17 +98,23 @@ __device__ __forceinline__ StepSums<kColumns> find_d_scores(const Params& params
                               : left[i] * values[i];
     }
   }
+  float d_logits[kCount];
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) d_logits[i] = values[i];
   StepSums<kColumns> sums;
   if constexpr (Function::recomputes || (kRowsAreKeys && Function::term_count > 0)) {
     Terms<Function::Gradient, kRowsAreKeys, kColumns>(params, place)
         .for_each(params, left, NothingStaged(), [&](int i, const PairOutcome& outcome) {
-          float d_logit = values[i];
           if (Function::recomputes) {
-            d_logit *= weight_of(params, left[i], outcome, lse(i));
-            values[i] = times_slope(d_logit, Function::has_slope, outcome.slope) * params.rule.slope(left[i]);
+            d_logits[i] *= weight_of(params, left[i], outcome, lse(i));
+            values[i] = times_slope(d_logits[i], Function::has_slope, outcome.slope) * params.rule.slope(left[i]);
           }
-          if constexpr (kRowsAreKeys) add_to_terms(sums, i, outcome, d_logit, counts);
+          if constexpr (kRowsAreKeys) add_to_terms(sums, i, outcome, d_logits[i]);
         });
+  }
+  if constexpr (kRowsAreKeys && Function::Scatter::exists) {
+    Terms<Function::Scatter, true, kColumns>(params, place)
+        .for_each(params, left, [&](int i) { return counts ? d_logits[i] : 0; }, [](int, const PairOutcome&) {});
   }
   return sums;
 }
