@@ -13,7 +13,8 @@ bool has_column_scales(const Problem& problem) { return problem.b.scales && !pro
 
 /// How many tiles of a matrix lie one below the other. Each group of rows ends in a tile that is half full, on average.
 Expr tiles_down(const Problem& problem) {
-  return ceil_div(problem.a.lines, kTileRows) + (problem.grouping == Grouping::kRows ? problem.entries / 2 : 0);
+  const Expr whole = ceil_div(problem.a.lines, kTileRows);
+  return problem.grouping == Grouping::kRows ? min(whole + problem.entries / 2, problem.a.lines) : whole;
 }
 
 /// Wide tiles load less for each product, and narrow ones leave fewer SMs idle in the last wave.
@@ -30,7 +31,7 @@ Constants constants_of(const Call& call, const Problem& problem, const Config& c
   Constants constants("Config");
   constants.set("columns", config.columns).set("pingpong", config.pingpong).set("cluster", config.cluster);
   constants.set("stages", config.stages).set("pieces", config.pieces).set("smem_bytes", config.smem_bytes);
-  constants.set("grouping", problem.grouping).set("gated", problem.gated);
+  constants.set("grouping", problem.grouping).set("gated", problem.gated).set("defers", config.defers);
   constants.set("colwise_a", problem.a.colwise).set("colwise_b", problem.b.colwise);
   constants.set("gathers_a", problem.a.gathered).set("gathers_b", problem.b.gathered);
   constants.set("fp16", problem.a.data.dtype == DType::kFloat16).set("scaled", problem.a.scales.has_value());
@@ -48,6 +49,7 @@ std::vector<Knob> knobs() {
           {"stages", {2, 3, 4, 5, 6, 8}},
           {"pieces", {1, 2, 3, 4}},
           {"band", {2, 4, 8, 16}},
+          {"defers", {0, 1}},
           {"turns", {0, 1}},
           {"early", {0, 2, 4, 6, 8}},
           {"a_in_registers", {0, 1, 2}}};
@@ -65,6 +67,7 @@ Config choose_config(const Call& call, const Problem& problem, const DeviceInfo&
                     knob("pingpong", needs.pingpong.value_or(false) ? 1 : 0) == 1;
   if (config.pingpong) std::erase(widths, 256);
   config.columns = best_columns(problem, widths, gpu);
+  config.defers = needs.can_defer && !problem.a.scales && !config.pingpong && knob("defers", 1) == 1;
   config.cluster = knob("cluster", 2);
   config.band = knob("band", 8);
 
@@ -82,7 +85,7 @@ Config choose_config(const Call& call, const Problem& problem, const DeviceInfo&
   }
   int pieces = config.columns / 64;
   while (pieces > 1 && bytes(config.stages, pieces) > kHopperSmemBytes) --pieces;
-  config.pieces = needs.stages_results ? knob("pieces", pieces) : 0;
+  config.pieces = !needs.stages_results ? 0 : config.defers ? 1 : knob("pieces", pieces);
   config.smem_bytes = bytes(config.stages, config.pieces);
   config.constants = constants_of(call, problem, config);
   return config;
