@@ -46,6 +46,14 @@ def under_autocast(x):
         return x.softmax(-1)
 
 
+CALLS = []
+
+
+def counting(x):
+    CALLS.append(None)
+    return scale(x, factor=float(len(CALLS)))
+
+
 def timing(x):
     return torch.cuda.Event(enable_timing=True).elapsed_time(torch.cuda.Event())
 
@@ -80,6 +88,8 @@ def timing(x):
         (lambda x: scale(x, factor=np.random.randint(9)), r"random numbers \(numpy.random.randint"),
         (functions.with_growing_state, "kept between calls and changes"),
         (lambda x: x.view(torch.complex64).conj(), "aten._conj"),
+        (counting, "changes a variable that its launches depend on"),
+        (lambda x: scale(x, factor=scale(x).data_ptr() - x.data_ptr()), "subtracts two tensors' addresses"),
         (under_autocast, "under autocast"),
         (timing, "it times kernels"),
         (lambda x: os._exit(3), "ended with status 3"),
@@ -88,6 +98,14 @@ def timing(x):
 def test_unsupported(function, message):
     with pytest.raises(cb.Unsupported, match=message):
         cb.from_torch(function).plan(X)
+
+
+def test_a_count_that_no_launch_reads_and_an_offset_within_a_tensor_are_recorded():
+    def logging(x):
+        CALLS.append(None)
+        return scale(x, factor=float(x[1].data_ptr() - x.data_ptr()))
+
+    assert "128" in str(cb.from_torch(logging).plan(X))
 
 
 def test_an_extension_that_gets_a_tensor(tmp_path, monkeypatch):

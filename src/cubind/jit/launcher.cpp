@@ -64,6 +64,25 @@ NvrtcOutput build_launcher(NvccJob& job, const Source& source, const std::string
   throw CompileError("nvcc does not tell the parameters of ", name, "; declare it for the device's pass too");
 }
 
+/// A shared library's work cannot be moved off the default stream, where it would race with the caller's.
+void refuse_default_streams(const std::string& library, const std::string& name) {
+  const auto imports = [&](std::string_view symbol) { return library.find(concat(symbol, '\0')) != library.npos; };
+  for (const auto& [use, remedy] : {std::pair("cublasCreate_v2", "cublasSetStream_v2"),
+                                    {"cudnnCreate", "cudnnSetStream"},
+                                    {"cufftPlan1d", "cufftSetStream"},
+                                    {"cufftPlan2d", "cufftSetStream"},
+                                    {"cufftPlan3d", "cufftSetStream"},
+                                    {"cufftPlanMany", "cufftSetStream"},
+                                    {"cufftCreate", "cufftSetStream"},
+                                    {"curandCreateGenerator", "curandSetStream"},
+                                    {"cusolverDnCreate", "cusolverDnSetStream"},
+                                    {"cusparseCreate", "cusparseSetStream"}}) {
+    if (!imports(use) || imports(remedy)) continue;
+    throw CompileError(name, " calls ", use, " but never ", remedy,
+                       ", so that work would race with the caller's; take a cudaStream_t, and pass it on");
+  }
+}
+
 }  // namespace
 
 bool may_wait(const Image& library) {
@@ -76,6 +95,7 @@ Kernel compile_launcher(const Source& source, const std::string& name, Arch arch
   const std::string suffix = concat(kLauncherPrelude, "CUBIND_EXPORT_LAUNCHER(", name, ")\n");
   const auto built =
       cached_nvcc("launcher", source, suffix, arch, [&](NvccJob& job) { return build_launcher(job, source, name); });
+  refuse_default_streams(built->cubin, name);
   Kernel launcher{.name = name, .image = Image::make(Image::Kind::kLauncher, arch, built->cubin)};
   std::istringstream sizes(built->lowered_names.at(1));
   for (int64_t bytes = 0; sizes >> bytes;) launcher.parameters.push_back({.size_bytes = bytes});

@@ -114,8 +114,12 @@ def test_one_that_may_wait_stays_out_of_xlas_graphs(for_hopper):
         ("void run(float*) {}\nvoid run(int*) {}", '"run" must name one host function'),
         ("void elsewhere();\nvoid run(float*) { elsewhere(); }", "(?s)elsewhere.*name its library"),
         ("__global__ void run(float*) {}", "run is a kernel; pass it to plan.launch"),
+        (
+            'extern "C" [[gnu::weak]] int cublasCreate_v2(void*);\nvoid run(float* x) { cublasCreate_v2(x); }',
+            "calls cublasCreate_v2 but never cublasSetStream",
+        ),
     ],
-    ids=["overloaded", "not linked", "kernel"],
+    ids=["overloaded", "not linked", "kernel", "default stream"],
 )
 def test_what_cannot_be_called_is_refused(source, message, for_hopper):
     with pytest.raises(cb.CompileError, match=message):

@@ -91,6 +91,8 @@ class _Functions(TorchFunctionMode):
         has_device_data = any(map(tape.allocation_of, tree_leaves((args, kwargs))))
         if func is torch.Tensor.cuda:
             return _moved(args[0], "cuda")
+        if func is torch.Tensor.data_ptr and has_device_data:
+            return tape.Address(func(*args))
         if func is torch.Tensor.to:
             return _moved(*args, **kwargs)
         if name in _TO_HOST and has_device_data:

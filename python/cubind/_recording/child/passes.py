@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import gc
 import itertools
 from collections.abc import Callable, Sequence
@@ -12,10 +14,11 @@ import torch
 from cubind._base.errors import InvalidArgument, Unsupported
 from cubind._base.spec import Spec
 from cubind._op.structure import Structure
+from cubind._recording import snapshot
 from cubind._recording.child import configs, fusion, modes, tape
 from cubind._recording.child.programs import Transposition, program_of
 from cubind._recording.child.results import results_in
-from cubind._recording.program import Gradient, Recording
+from cubind._recording.program import Gradient, Place, Recording
 from cubind._recording.request import Request
 from cubind._sources.triton.tensors import dense_strides
 
@@ -25,12 +28,31 @@ def record(request: Request, function: Callable[..., Any], inputs: Structure, at
         return _Run(request).record(lambda tensors: function(*inputs.build(tensors), **attributes))
 
     configs.chosen.update(request.config)
-    first = len(tape.allocations)
+
+    def state() -> bytes | None:
+        with contextlib.suppress(InvalidArgument):  # A cache may by now hold what has no pickle.
+            return snapshot.take(request.name, function, attributes)
+        return None
+
+    first, before = len(tape.allocations), state()
     recording = once()
     gc.collect()
     if kept := {each.index for each in tape.allocations[first:] if not each.storage.expired()}:
         _refuse_state(kept, once)
+    elif state() != before and _renumbered(once().forward.steps, {}) != _renumbered(recording.forward.steps, {}):
+        raise Unsupported(
+            "it changes a variable that its launches depend on, and an op is pure; make that an attribute"
+        )
     return recording
+
+
+def _renumbered(value: Any, numbers: dict[int, int]) -> Any:
+    """Equal for the steps of two calls that differ only in their allocations."""
+    if isinstance(value, Place):
+        return dataclasses.replace(value, allocation=numbers.setdefault(value.allocation, len(numbers)))
+    if dataclasses.is_dataclass(value):
+        value = [getattr(value, field.name) for field in dataclasses.fields(value)]
+    return [_renumbered(each, numbers) for each in value] if isinstance(value, tuple | list) else repr(value)
 
 
 def _refuse_state(kept: set[int], call: Callable[[], Recording]) -> None:

@@ -108,6 +108,15 @@ def at_address(address: int) -> Allocation | None:
     return _by_address[at] if at >= 0 and address <= _by_address[at].address + _by_address[at].size_bytes else None
 
 
+class Address(int):
+    """What `data_ptr` gives. The distance between two allocations would differ at each launch."""
+
+    def __sub__(self, other: int) -> int:
+        if isinstance(other, Address) and at_address(other) is not at_address(self):
+            refuse("it subtracts two tensors' addresses, and those change with each call; pass both tensors")
+        return super().__sub__(other)
+
+
 def refuse_addresses(taker: str, arguments: Any) -> None:
     for leaf in tree_leaves(arguments):
         number = leaf.value if type(leaf).__name__ == "constexpr" else leaf

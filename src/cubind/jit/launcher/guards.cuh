@@ -138,6 +138,13 @@ CUBIND_WRAP(cudaMemcpy2DAsync, (void* to, size_t to_pitch, const void* from, siz
             const size_t bytes = height == 0 ? 0 : (height - 1) * pitch + width;
             return note(real(lasting_target(to, bytes), to_pitch, lasting(from, bytes), pitch, width, height, kind,
                              redirected(on))))
+CUBIND_WRAP(cudaMemset3DAsync, (cudaPitchedPtr to, int value, cudaExtent extent, cudaStream_t on),
+            return note(real(to, value, extent, redirected(on))))
+CUBIND_WRAP(cudaMemcpy3DAsync, (const cudaMemcpy3DParms* copy, cudaStream_t on),
+            if (copy->kind != cudaMemcpyDeviceToDevice) refuse_in_graph("cudaMemcpy3DAsync with the host");
+            return note(real(copy, redirected(on))))
+CUBIND_WRAP(cudaMemcpyPeerAsync, (void* to, int to_card, const void* from, int card, size_t bytes, cudaStream_t on),
+            return note(real(to, to_card, from, card, bytes, redirected(on))))
 CUBIND_WRAP(cudaMemcpyToSymbolAsync,
             (const void* to, const void* from, size_t bytes, size_t offset, cudaMemcpyKind kind, cudaStream_t on),
             return note(real(to, lasting(from, bytes), bytes, offset, kind, redirected(on))))
@@ -155,6 +162,12 @@ CUBIND_WRAP(cudaStreamWaitEvent, (cudaStream_t on, cudaEvent_t event, unsigned f
 CUBIND_WRAP(cudaMemset, (void* to, int value, size_t bytes), return cudaMemsetAsync(to, value, bytes))
 CUBIND_WRAP(cudaMemset2D, (void* to, size_t pitch, int value, size_t width, size_t height),
             return cudaMemset2DAsync(to, pitch, value, width, height))
+CUBIND_WRAP(cudaMemset3D, (cudaPitchedPtr to, int value, cudaExtent extent), return cudaMemset3DAsync(to, value, extent))
+CUBIND_WRAP(cudaMemcpy3D, (const cudaMemcpy3DParms* copy),
+            const auto queue = [&] { return cudaMemcpy3DAsync(copy); };
+            return copy->kind == cudaMemcpyDeviceToDevice ? queue() : queue_and_wait("cudaMemcpy3D", queue))
+CUBIND_WRAP(cudaMemcpyPeer, (void* to, int to_card, const void* from, int card, size_t bytes),
+            return cudaMemcpyPeerAsync(to, to_card, from, card, bytes))
 CUBIND_WRAP(cudaMemcpy, (void* to, const void* from, size_t bytes, cudaMemcpyKind kind),
             const auto queue = [&] { return cudaMemcpyAsync(to, from, bytes, kind); };
             return kind == cudaMemcpyDeviceToDevice ? queue() : queue_and_wait("cudaMemcpy", queue))
