@@ -108,6 +108,13 @@ std::vector<Independent> independent_lines(const Product& problem) {
   return {{.axes = {cuts_b ? "n" : "m", cuts_b ? "b_scale_lines" : "a_scale_lines"}, .unit = unit}};
 }
 
+std::vector<Independent> matmul_factors(const Call& call, int block) {
+  if (call.choice("a_scale_layout") + call.choice("b_scale_layout") != 0) return {};
+  return {{.axes = {"m", "a_scale_lines"}, .unit = call.flag("a_block_2d") ? block : 1},
+          {.axes = {"n", "b_scale_lines"}, .unit = call.flag("b_block_2d") ? block : 1},
+          {.axes = {"k", "a_scale_blocks", "b_scale_blocks"}, .unit = block}};
+}
+
 void fold_batch_into_rows(Product& problem) {
   Factor& a = problem.a;
   const auto is_whole = [&](const BatchedInput& input) { return input.matrices.same_as(problem.batch); };
@@ -122,7 +129,7 @@ void fold_batch_into_rows(Product& problem) {
 
 void check_product(const Call& call, const Product& problem, Guards& guards) {
   for (const Factor& factor : {problem.a, problem.b}) {
-    if (!factor.scales) continue;
+    if (!factor.scales || factor.is_wide()) continue;
     const Spec& data = call.input(factor.data.name);
     const Spec& scales = call.input(factor.scales->name);
     Spec expected = factor.grid.spec(data.shape, factor.colwise, factor.padded || factor.scaling == Scaling::kTiles);

@@ -38,6 +38,8 @@ struct Factor {
   ScaleShape grid;  ///< Of one matrix, with its padding.
 
   [[nodiscard]] bool is_shared() const { return data.is_shared() && (!scales || scales->is_shared()); }
+  /// The op has yet to cast it, as row_cast.h says.
+  [[nodiscard]] bool is_wide() const { return scales && item_bytes(dtype) > 1; }
 };
 
 /// c [batch, m, n] = a times the transpose of b. Each size is below 2^31, and k may be 0.
@@ -68,6 +70,8 @@ Factor blockwise_factor(const Call& call, const Sizes& sizes, const std::string&
 void fold_batch_into_rows(Product& problem);
 /// The axis of a matmul that shards without communication, if it has one.
 std::vector<Independent> independent_lines(const Product& problem);
+/// Op::factors of a matmul: m, n and k, in whole blocks. Padded scales have none.
+std::vector<Independent> matmul_factors(const Call& call, int block);
 /// Checks the shapes of its scales, and its sizes.
 void check_product(const Call& call, const Product& problem, Guards& guards);
 
