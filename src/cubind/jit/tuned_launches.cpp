@@ -9,7 +9,7 @@ void compile_and_launch(std::vector<TunedLaunch> launches, Arch arch, Plan& plan
   parallel_for(std::ssize(launches), [&](int64_t index) {
     TunedLaunch& step = launches[index];
     if (step.header.empty()) return;
-    step.launch.kernel = tuned_binary(step.header, step.kernel, arch, step.constants).kernel();
+    step.launch.kernel = tuned_binary(step.header, step.kernel, arch, step.constants, step.definitions).kernel();
   });
   for (const TunedLaunch& step : launches) plan.launch(step.launch);
 }
