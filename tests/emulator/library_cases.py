@@ -9,6 +9,7 @@ import numpy as np
 
 import cubind as cb
 from tests.ops.attention import cases as attention_cases
+from tests.ops.attention.functions.lists import check_documents
 from tests.ops.attention.range_cases import varlen_case
 from tests.ops.cast.checks import WIDE_TYPES, check_dequantize, check_quantize, random_quantized, random_values
 from tests.ops.cast.fused_checks import check_activation, check_norm, normal
@@ -16,6 +17,7 @@ from tests.ops.fp8 import checks as blockwise_casts
 from tests.ops.gather_attention import cases as gather_cases
 from tests.ops.indexer import cases as indexer_cases
 from tests.ops.matmul import skinny_checks as skinny
+from tests.ops.matmul.blockwise import check_blockwise
 from tests.ops.matmul.checks import Factor, assert_product, assert_projection, exact_inputs, project
 from tests.ops.paged_attention import cases as paged_cases
 
@@ -141,9 +143,11 @@ PORTABLE = "portable_forward prepare_rows portable_backward_keys round_dq"
 LARGE, SKINNY = "survey_codes widen large_matmul", "arrange_rows skinny_matmul"
 IN_THIRDS = {"splits": 3, "stages": 3}
 PROJECTIONS = ("bf16 bf16", "bf16 mxfp8", "mxfp8 bf16", "mxfp8 mxfp8")
+WIDEST_TILES = {"skinny": 0, "tile_columns": 256}
 MANY_GROUPS = np.arange(-1, 39, dtype=np.int32) % 4
 
 CASES = [
+    tuned("function_lists", ARCHS, "measure classify compact", check_documents),
     tuned("casts", WITH_FP8, "quantize dequantize", casts, dtype="bfloat16", scale_layout="swizzled"),
     tuned("whole_tiles", HOPPER, "quantize dequantize", casts, dtype="float32", shape=(128, 256), block_2d=True),
     tuned("gradient", WITH_FP8, "list_strips quantize_activation sum_dbias", gradient, sizes=MANY_GROUPS),
@@ -161,6 +165,8 @@ CASES = [
     tuned("skinny_fp8", HOPPER, "skinny_blockwise", skinny.check_cast_to_fp8, m=13, n=200, k=1552, config=IN_THIRDS),
     tuned("skinny_fp8_odd_k", HOPPER, "cast_rows_to_fp8 skinny_blockwise", skinny.check_cast_to_fp8, m=70, n=90, k=301),
     tuned("projection", HOPPER, "survey_codes widen project", projections, forms=("bf16 bf16", "mxfp8 mxfp8")),
+    tuned("blockwise", HOPPER, "product", check_blockwise, m=300, n=520, k=656, config=WIDEST_TILES),
+    tuned("blockwise_by_rows", HOPPER, "transpose_scales pad_rows product", check_blockwise, m=160, n=261, k=300, tiles=(False, False), config=WIDEST_TILES),
     tuned(
         "dense_attention",
         HOPPER,

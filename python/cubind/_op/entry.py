@@ -36,10 +36,8 @@ def _entry(function: Function, prepare: Callable[..., dict[str, Any]], keywords:
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        for keyword in keywords:
-            if keyword in kwargs:
-                kwargs = prepare(args, kwargs)
-                break
+        if keywords and not kwargs.keys().isdisjoint(keywords):
+            kwargs = prepare(args, kwargs)
         if handles.is_compiling():
             return handles.call_opaquely(handle, args, kwargs)
         result = repeats.run(args, kwargs)

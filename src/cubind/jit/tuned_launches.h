@@ -13,6 +13,7 @@ struct TunedLaunch {
   std::string kernel;
   std::vector<Constants> constants;
   Launch launch;
+  std::string definitions{};
 };
 
 /// Adds the launches to the Plan, in their order.

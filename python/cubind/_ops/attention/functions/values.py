@@ -1,4 +1,4 @@
-"""The arrays inside a function. Each is only a rule for the node of one element, so what is never read costs nothing."""
+"""The arrays inside a function. Each is only a rule for the node of one element, so what is not read costs nothing."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Value:
     @classmethod
     def captured(cls, graph: Graph, array: int, shape: Sequence[Any], dtype: str) -> Value:
         if len(shape) > MAX_INDICES:
-            raise Unsupported(f"it reads an array of {len(shape)} axes, and the limit is {MAX_INDICES}; reshape it")
+            raise InvalidArgument(f"it reads an array of {len(shape)} axes, and the limit is {MAX_INDICES}; reshape it")
         return cls(graph, shape, lambda indices: graph.add("load", type_of(dtype), array, *indices))
 
     def beside(self, other: Any) -> Value:
@@ -116,7 +116,9 @@ def fixed_size(size: Any) -> int:
 def rearranged(value: Value, shape: Sequence[Any], sources: Sequence[int | None]) -> Value:
     """Each axis of `value` takes the index of that axis of the result, or 0 for None."""
     zero = value.graph.constant(0)
-    return Value(value.graph, shape, lambda indices: value.at(tuple(zero if at is None else indices[at] for at in sources)))
+    return Value(
+        value.graph, shape, lambda indices: value.at(tuple(zero if at is None else indices[at] for at in sources))
+    )
 
 
 def reshaped(value: Value, shape: Sequence[Any]) -> Value:
