@@ -59,10 +59,12 @@ nav:
           - guides/plans.md
       - Attention:
           - guides/attention.md
+          - guides/attention-functions.md
           - guides/paged-attention.md
           - guides/gather-attention.md
           - guides/ring-attention.md
           - guides/models.md
+      - guides/fp8.md
       - MXFP8:
           - guides/mxfp8.md
           - guides/mxfp8-fused.md
@@ -81,6 +83,7 @@ nav:
       - reference/ops.md
       - reference/python-ops.md
       - reference/python-attention.md
+      - reference/python-fp8.md
       - reference/python-mxfp8.md
       - reference/python-tools.md
       - reference/command-line.md
@@ -94,6 +97,7 @@ nav:
       - internals/architecture.md
       - internals/adding-an-op.md
       - internals/attention-kernels.md
+      - internals/functions.md
       - internals/paged-kernels.md
       - internals/gather-kernels.md
       - internals/ring.md

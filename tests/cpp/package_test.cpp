@@ -103,6 +103,19 @@ TEST(TypedEntries, Mxfp8Multiplies) {
                      [&] { mxfp8::matmul(a, {column.spec(), {{2, 1}, DType::kFloat8E8m0}}); }));
 }
 
+TEST(TypedEntries, Fp8Multiplies) {
+  const std::array<int64_t, 2> row_shape = {1, 2};
+  const std::array<int64_t, 2> single = {1, 1};
+  std::array<uint8_t, 2> one_and_two = {0x38, 0x40};
+  float thrice = 3;
+  float sum = 0;
+  const Tensor row{one_and_two.data(), DType::kFloat8E4m3, row_shape};
+  const Tensor scale{&thrice, DType::kFloat32, single};
+  fp8::matmul({row.spec(), scale.spec()}, {row.spec(), scale.spec(), true}, {.dtype = DType::kFloat32})
+      .run_on_cpu({row, scale, row, scale, {&sum, DType::kFloat32, single}});
+  EXPECT_EQ(sum, 45);
+}
+
 TEST(TypedEntries, TheMlaProjectionTakesBothKindsOfWeights) {
   const Spec x{{40, 64}, DType::kBfloat16};
   const Spec table{{40, 64}, DType::kFloat32};
@@ -192,6 +205,27 @@ TEST(TypedEntries, AttentionTakesOffsets) {
       .run_on_cpu({x, x, x, offsets, {out.data(), x.dtype, shape}, {lse.data(), x.dtype, lse_shape}});
   EXPECT_EQ(out, (std::array<float, 4>{1, 2, 3, 0}));
   EXPECT_EQ(attention::backward(inputs).outputs().size(), 3);
+}
+
+TEST(TypedEntries, AttentionTakesFunctions) {
+  const std::array<int64_t, 4> shape = {1, 2, 1, 1};
+  const std::array<int64_t, 3> lse_shape = {1, 1, 2};
+  const std::array<int64_t, 1> table_shape = {2};
+  std::array<float, 2> values = {1, 3};
+  std::array<float, 2> logits = {5, 5};
+  std::array<float, 2> out{};
+  std::array<float, 2> lse{};
+  const Tensor x{values.data(), DType::kFloat32, shape};
+  const Tensor table{logits.data(), DType::kFloat32, table_shape};
+  const attention::Inputs inputs{.q = x.spec(), .k = x.spec(), .v = x.spec(), .score_arrays = {table.spec()}};
+  const attention::Options options{
+      .score_mod = "v1;array float 1;key;load 0 0", .mask_mod = "v1;query;key;le 1 0", .gradients = 2};
+  attention::forward(inputs, options)
+      .run_on_cpu({x, x, x, table, {out.data(), x.dtype, shape}, {lse.data(), x.dtype, lse_shape}});
+  EXPECT_EQ(out, (std::array<float, 2>{1, 2}));
+  EXPECT_EQ(attention::backward(inputs, options).outputs().back().name, "d_score_array0");
+  const Operation lists = attention::block_lists({{1, 1, 300, 300, 0}, DType::kInt32}, {}, {options.mask_mod});
+  EXPECT_TRUE(lists.outputs().front().spec.size().is(9));
 }
 
 TEST(TypedEntries, PagedAttentionTakesItsOptions) {
