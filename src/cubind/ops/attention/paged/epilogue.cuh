@@ -35,11 +35,15 @@ class Output {
   /// For a thread that has one item: four columns.
   __device__ __forceinline__ void store(const Partial& whole) const {
     if (is_padding_) return;
-    const float factor = finish(whole.weight);
+    store(whole.sums, finish(whole.weight), 0);
+  }
+
+  /// An item so many columns further on.
+  __device__ __forceinline__ void store(float4 sums, float factor, int columns) const {
     const auto pack = [&](float first, float second) {
       return params_.is_bf16 ? Bf16::pack(first * factor, second * factor) : Fp16::pack(first * factor, second * factor);
     };
-    *reinterpret_cast<uint2*>(out_) = {pack(whole.sums.x, whole.sums.y), pack(whole.sums.z, whole.sums.w)};
+    *reinterpret_cast<uint2*>(out_ + columns) = {pack(sums.x, sums.y), pack(sums.z, sums.w)};
   }
 
  private:

@@ -34,7 +34,7 @@ struct Compiler {
                         .set("has_values", tiling.has_values),
                     Constants("Config")
                         .set("smem_bytes", smem_bytes(tiling))
-                        .set("overlap", overlap)
+                        .set("overlap", overlap).set("fewest_blocks", blocks_per_sm(tiling, gpu) == 3 ? 3 : 1)
                         .set("wide_fetch", problem.call.knob("wide_fetch", row_bytes > 128 ? 1 : 0) != 0)});
   }
 
@@ -45,10 +45,9 @@ struct Compiler {
         .set("element_bytes", problem.element_bytes())
         .set("follows_stream_k", !tiling.takes_all);
     if (tiling.is_latent) {
-      config.set("lookahead", problem.call.knob("lookahead", 1));
       return compile("sm90/latent", "cubind::attention::paged::attend_latent", {config});
     }
-    config.set("box_keys", tiling.box_keys)
+    config.set("lead", problem.call.knob("lead", 8)).set("box_keys", tiling.box_keys)
         .set("warpgroups", tiling.rows / 64)
         .set("pipelines", 1)
         .set("stages", tiling.stages)

@@ -16,6 +16,7 @@ inline constexpr int kMaxSplits = 16;
 /// For a kernel that learns the size of its cluster at launch.
 inline constexpr int kAnySplits = 0;
 inline constexpr int kMergeThreads = 128;
+inline constexpr int kMergeBlocksPerSm = 4;
 inline constexpr int kScheduleThreads = 256;
 /// No split of a prompt's keys has fewer steps on average.
 inline constexpr int kFewestSplitSteps = 3;

@@ -219,8 +219,11 @@ void launch_chain(const Problem& p, const DeviceInfo& gpu, const Chain& chain, P
                                        .block = {kScheduleThreads},
                                        .args = {chain.params, dealing, prompt_cuts}});
   }
+  // All the blocks of the merge run at once.
+  const Expr sharing = min(ceil_div(most_rows * (p.v_dim / 4), kMergeThreads), kMostMergeBlocks);
+  const Expr at_once = kMergeBlocksPerSm * Expr::sm_count() / max(sharing, 1);
   launches.push_back({.kernel = chain.merge,
-                      .grid = {cuts, min(ceil_div(most_rows * (p.v_dim / 4), kMergeThreads), kMostMergeBlocks)},
+                      .grid = {min(cuts, max(at_once, ceil_div(cuts, 32))), sharing},
                       .block = {kMergeThreads},
                       .args = {chain.params, all}});
   for (Launch& launch : launches) {

@@ -10,7 +10,7 @@ struct LatentPages : LatentSmem<Element, Params::dim, Piece> {
   uint32_t tickets[2];
 };
 
-/// Only two tiles fit shared memory, which is too few to hide the wait for DRAM. So keys are brought to L2 ahead.
+/// Only two tiles fit shared memory, which is too few to hide the wait for DRAM. So keys are brought to L2 a step ahead.
 __device__ __forceinline__ void prefetch_key(const char* key) {
   // Two threads have each row.
 #pragma unroll
@@ -20,30 +20,34 @@ __device__ __forceinline__ void prefetch_key(const char* key) {
   }
 }
 
-__device__ __forceinline__ void load_latent_pages(const Params& params, Pieces pieces, LatentFeed<LatentPages>& feed) {
-  constexpr int kAhead = Config::lookahead + 1;
+__device__ __forceinline__ void load_latent_pages(const Params& params, Pieces pieces, uint32_t (&tickets)[2],
+ LatentFeed<LatentPages>& feed) {
 #pragma unroll 1
-  for (Piece piece = pieces.next(); piece.steps >= 0; piece = pieces.next()) {
+  for (uint32_t parity = 0;; parity ^= 1) {
+    if (uniform(threadIdx.x / 32) == 0) {
+      const uint32_t ticket = pieces.draw();
+      if (lane_index() == 0) tickets[parity] = ticket;
+    }
+    wait_for_turn(kLoadersBarrier, kWarpgroupThreads);
+    const Piece piece = pieces.at(uniform(tickets[parity]));
+    if (piece.steps < 0) return;
     const QueryTile q_tile = piece.q_tile(params);
     Span real = piece.real_keys(params);
     real.end = min(real.end, piece.first_key + piece.steps * kStepKeys);
     const auto key_at = [&](int step) {
       return key_in(params.k, q_tile, real, piece.first_key + step * kStepKeys + latent_row());
     };
-    const char* keys[kAhead];
-#pragma unroll
-    for (int step = 0; step < kAhead; ++step) keys[step] = key_at(step);
-#pragma unroll
-    for (int step = 0; step < kAhead - 1; ++step) prefetch_key(keys[step]);
+    const char* key = key_at(0);
+    const char* next = key_at(1);
+    prefetch_key(key);
     feed.start_task(piece, piece.steps, latent_row() < q_tile.rows ? q_tile.query(latent_row()) : nullptr);
 #pragma unroll 1
     for (int step = 0; step < piece.steps; ++step) {
-      if constexpr (kAhead > 1) prefetch_key(keys[kAhead - 1]);
-      const char* later = key_at(step + kAhead);
-      feed.send_keys(keys[0]);
-#pragma unroll
-      for (int at = 1; at < kAhead; ++at) keys[at - 1] = keys[at];
-      keys[kAhead - 1] = later;
+      prefetch_key(next);
+      const char* later = key_at(step + 2);
+      feed.send_keys(key);
+      key = next;
+      next = later;
     }
   }
 }
@@ -52,7 +56,7 @@ __global__ void __launch_bounds__(kLatentThreads, 1)
     attend_latent(const __grid_constant__ Params params, const __grid_constant__ Partials partials) {
   uint32_t(&tickets)[2] = dynamic_smem<LatentPages>().tickets;
   run_latent<LatentPages>(
-      params.rule, [&](LatentFeed<LatentPages>& feed) { load_latent_pages(params, {params, partials, tickets}, feed); },
+      params.rule, [&](LatentFeed<LatentPages>& feed) { load_latent_pages(params, {params, partials}, tickets, feed); },
       [&](const Piece& piece, int step, float(&scores)[kStepKeys / 2]) {
         const int first_key = piece.first_key + step * kStepKeys;
         if (piece.is_on_edge(step)) hide_keys(params, piece, 0, first_key, 0, scores);

@@ -13,6 +13,8 @@ using Element = decltype(element_of<Params::is_bf16>());
 
 inline constexpr int kPieceRows = Config::tile_rows;
 inline constexpr int kStepKeys = Config::step_keys;
+/// A named barrier among the loading warps. Ping-pong has the lower ones.
+inline constexpr int kLoadersBarrier = 8;
 
 /// A tile of queries, with all its keys or one split of them.
 struct Piece {
@@ -35,30 +37,29 @@ struct Piece {
   }
 };
 
-/// The four warps of the loading warpgroup use it together.
+/// The queue of them. A whole warp calls each method.
 class Pieces {
  public:
   /// After stream-K it does not wait, so that the two overlap. That kernel has waited for the schedule and all before it,
   /// and the two write different rows.
-  __device__ __forceinline__ Pieces(const Params& params, const Partials& partials, uint32_t (&tickets)[2])
-      : params_(params), partials_(partials), tickets_(tickets) {
+  __device__ __forceinline__ Pieces(const Params& params, const Partials& partials)
+      : params_(params), partials_(partials) {
     if constexpr (Config::follows_stream_k) {
       __threadfence();
     } else {
       wait_for_previous_kernel();
     }
     let_next_kernel_start();
+    items_ = params.schedule.counts->items;
+    prompts_ = params.schedule.counts->prompts;
   }
 
-  __device__ __forceinline__ Piece next() {
-    Counts& counts = *params_.schedule.counts;
-    const uint32_t items = counts.items;
-    const uint32_t prompts = counts.prompts;
-    if (threadIdx.x == 0) tickets_[parity_] = atomicAdd(&counts.taken, 1);
-    wait_for_turn(kLoadersBarrier, kWarpgroupThreads);
-    const uint32_t ticket = uniform(tickets_[parity_]);
-    parity_ ^= 1;
-    if (ticket >= items) {
+  __device__ __forceinline__ uint32_t draw() const {
+    return uniform(lane_index() == 0 ? atomicAdd(&params_.schedule.counts->taken, 1) : 0);
+  }
+
+  __device__ __forceinline__ Piece at(uint32_t ticket) {
+    if (ticket >= items_) {
       // The next kernel waits only for this one, and must find stream-K ended too.
       if constexpr (Config::follows_stream_k) wait_for_previous_kernel();
       return {.steps = -1};
@@ -66,15 +67,13 @@ class Pieces {
     // Tickets only rise, so the search goes on from the last prompt.
     for (int passed = 32; passed == 32; at_ += passed) {
       const uint32_t later = at_ + 1 + lane_index();
-      passed = __popc(__ballot_sync(kWholeWarp, later < prompts && params_.schedule.prompts[later].first_item <= ticket));
+      passed = __popc(__ballot_sync(kWholeWarp, later < prompts_ && params_.schedule.prompts[later].first_item <= ticket));
     }
     const Prompt prompt = params_.schedule.prompts[at_];
     return piece_of(prompt, ticket - prompt.first_item);
   }
 
  private:
-  /// Ping-pong has the lower ones.
-  static constexpr int kLoadersBarrier = 8;
   /// Head groups advance together while their keys and values fit this much of L2.
   static constexpr int kCachedKeys = (16 << 20) / (Config::element_bytes * (Params::dim + Params::v_dim));
 
@@ -110,8 +109,7 @@ class Pieces {
 
   const Params& params_;
   const Partials& partials_;
-  uint32_t (&tickets_)[2];
-  uint32_t parity_ = 0;
+  uint32_t items_, prompts_;
   uint32_t at_ = 0;
 };
 

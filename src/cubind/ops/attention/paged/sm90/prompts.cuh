@@ -58,10 +58,12 @@ struct PromptPass {
 __global__ void __launch_bounds__(kThreads, 1)
     attend_prompts(const __grid_constant__ Params params, const __grid_constant__ Partials partials,
                    const __grid_constant__ PoolMaps maps) {
-  run_roles<PromptSmem, kLoaders>([&](PromptSmem& smem) { PromptLoader(params, maps, smem).run(partials); },
-                                  [&](PromptSmem& smem, int warpgroup) {
-                                    Attender<PromptPass>({params, partials, warpgroup * kFragmentRows}, smem, warpgroup).run();
-                                  });
+  run_roles<PromptSmem>(
+      [&](PromptSmem& smem) { send_pieces(params, partials, smem); },
+      [&](PromptSmem& smem, int warpgroup) {
+        Attender<PromptPass>({params, partials, warpgroup * kFragmentRows}, smem, warpgroup).run();
+      },
+      [&](PromptSmem& smem, int warp) { PageLoader(params, maps, smem, warp - 1).run(); });
 }
 
 }  // namespace cubind::attention::paged

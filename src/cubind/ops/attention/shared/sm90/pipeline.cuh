@@ -35,9 +35,8 @@ __device__ __forceinline__ int math_pipeline() {
 /// What a loader tells the math warps about a task.
 enum class Status : int { kBusy, kEmpty, kFinished };
 
-/// The loaders' warpgroup has warps to spare. Each calls `spare(smem, warp)`, for pipeline warp % kPipelines. A
-/// single pipeline may have several loaders instead.
-template <class Smem, int kLoaders = kPipelines, class Loader, class Math, class... Spare>
+/// The loaders' warpgroup has warps to spare. Each calls `spare(smem, warp)`, for pipeline warp % kPipelines.
+template <class Smem, class Loader, class Math, class... Spare>
 __device__ __forceinline__ void run_roles(Loader loader, Math math, Spare... spare) {
   static_assert(kPipelines * sizeof(Smem) <= Config::smem_bytes, "the Plan reserves too little shared memory");
   Smem(&pipelines)[kPipelines] = dynamic_smem<Smem[kPipelines]>();
@@ -46,7 +45,7 @@ __device__ __forceinline__ void run_roles(Loader loader, Math math, Spare... spa
   const int warp = uniform(threadIdx.x / 32);
   if (warp < 4) {
     shrink_registers<kLoaderRegisters>();
-    if (warp < kLoaders) loader(pipelines[kPipelines == 1 ? 0 : warp]);
+    if (warp < kPipelines) loader(pipelines[kPipelines == 1 ? 0 : warp]);
     if (warp >= kPipelines) (spare(pipelines[warp % kPipelines], warp), ...);
   } else {
     grow_registers<kMathRegisters>();
