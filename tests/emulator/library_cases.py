@@ -142,6 +142,7 @@ def portable(name, kernels, check, **keywords):
 
 EVERY_RULE = {"segments": "pair", "sinks": True, "wild": True, "kv_lengths": True, "padding": (1,), "batch": 2}
 MIX = {"lengths": [1300, 70, 140, 9], "q_len": [30, 1, 50, 3], "heads": (3, 1)}
+FP8_PROMPTS = {"lengths": [300, 90], "q_len": 100, "fp8": True, "dim": 64, "page_size": 3, "window": (150, 0)}
 LATENT = {"lengths": [900, 70], **paged_cases.MLA}
 LISTS = "sort_entries scan_counts"
 RULES = "find_runs find_spans sum_d_sinks"
@@ -238,6 +239,7 @@ CASES = [
     tuned("paged_alone", ARCHS, "attend_split", paged, config={"splits": 1}),
     tuned("paged_stream_k", ARCHS, "attend_stream_k merge_cuts", paged, config={"splits": 0}),
     tuned("paged_mix", HOPPER, "schedule attend_stream_k attend_prompts merge_cuts", serving, sm_count=7, **MIX),
+    tuned("paged_fp8_prompts", HOPPER, "schedule attend_prompts merge_cuts", serving, **FP8_PROMPTS),
     tuned("paged_latent", HOPPER, "schedule attend_latent merge_cuts", serving, sm_count=5, heads=(70, 1), **LATENT),
     portable("paged_mix", "schedule portable_stream_k merge_cuts", serving, fp8=True, page_size=3, dim=64, **MIX),
     portable("paged_latent", "portable_stream_k merge_cuts", serving, heads=(16, 1), **LATENT),

@@ -34,7 +34,7 @@ struct Compiler {
                         .set("has_values", tiling.has_values),
                     Constants("Config")
                         .set("smem_bytes", smem_bytes(tiling))
-                        .set("overlap", overlap).set("fewest_blocks", blocks_per_sm(tiling, gpu) == 3 ? 3 : 1)
+                        .set("overlap", overlap)
                         .set("wide_fetch", problem.call.knob("wide_fetch", row_bytes > 128 ? 1 : 0) != 0)});
   }
 
@@ -47,14 +47,14 @@ struct Compiler {
     if (tiling.is_latent) {
       return compile("sm90/latent", "cubind::attention::paged::attend_latent", {config});
     }
-    config.set("lead", problem.call.knob("lead", 8)).set("box_keys", tiling.box_keys)
+    config.set("box_keys", tiling.box_keys)
         .set("warpgroups", tiling.rows / 64)
         .set("pipelines", 1)
         .set("stages", tiling.stages)
         .set("query_stages", tiling.query_stages)
-        .set("queries_in_registers", tiling.queries_in_registers)
+        .set("queries_in_registers", false)
         .set("loader_registers", tiling.loader_registers)
-        .set("chains_tasks", tiling.chains_tasks)
+        .set("chains_tasks", tiling.query_stages > 1)
         .set("ping_pong", true)
         .set("skips_idle_rows", false)
         .set("smem_bytes", tiling.smem_bytes);

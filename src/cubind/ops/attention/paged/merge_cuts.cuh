@@ -59,7 +59,7 @@ extern "C" __global__ void __launch_bounds__(kMergeThreads, kMergeBlocksPerSm)
     const Cut cut = *cut_at(index);
     const Partials& partials = all.of[is_second(index)];
     if (cut.pieces <= kLoadsAtOnce / 2 && partials.rows * params.v_dim / 4 > gridDim.y * kMergeThreads) {
-      merge_cut<4>(params, partials, cut);
+      merge_cut<kMergedItems>(params, partials, cut);
     } else {
       merge_cut<1>(params, partials, cut);
     }

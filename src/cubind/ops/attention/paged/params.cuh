@@ -17,6 +17,8 @@ inline constexpr int kMaxSplits = 16;
 inline constexpr int kAnySplits = 0;
 inline constexpr int kMergeThreads = 128;
 inline constexpr int kMergeBlocksPerSm = 4;
+/// A thread of the merge takes so many items at once, if there are many and the pieces are few.
+inline constexpr int kMergedItems = 4;
 inline constexpr int kScheduleThreads = 256;
 /// No split of a prompt's keys has fewer steps on average.
 inline constexpr int kFewestSplitSteps = 3;
@@ -78,6 +80,7 @@ struct alignas(16) Prompt {
   unsigned first_item;
   unsigned splits;
   unsigned first_slot;  ///< Of its Partials, if there are several splits.
+  int length;
 };
 
 struct Counts {

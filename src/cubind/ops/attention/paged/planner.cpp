@@ -219,9 +219,13 @@ void launch_chain(const Problem& p, const DeviceInfo& gpu, const Chain& chain, P
                                        .block = {kScheduleThreads},
                                        .args = {chain.params, dealing, prompt_cuts}});
   }
-  // All the blocks of the merge run at once.
-  const Expr sharing = min(ceil_div(most_rows * (p.v_dim / 4), kMergeThreads), kMostMergeBlocks);
-  const Expr at_once = kMergeBlocksPerSm * Expr::sm_count() / max(sharing, 1);
+  // All the blocks of the merge run at once. Where many tiles may be cut, a thread takes several items. With one block
+  // less than a round number, Cuts that are evenly spaced go to different blocks.
+  const Expr resident = kMergeBlocksPerSm * Expr::sm_count();
+  const Expr widest = ceil_div(most_rows * (p.v_dim / 4), kMergeThreads);
+  const Condition is_crowded = q_tile_count(p, 16) * widest > resident;
+  const Expr sharing = min(ceil_div(widest, select(is_crowded, kMergedItems, 1)), kMostMergeBlocks);
+  const Expr at_once = resident / max(sharing, 1) - 1;
   launches.push_back({.kernel = chain.merge,
                       .grid = {min(cuts, max(at_once, ceil_div(cuts, 32))), sharing},
                       .block = {kMergeThreads},

@@ -32,6 +32,7 @@ __device__ __forceinline__ Scan<int> running_max(int value) {
 struct Sequence {
   uint32_t entry, q_begin, q_len;
   uint32_t short_tiles, prompt_tiles;  ///< In one head group. One of them is 0.
+  int length;
   int most_keys, mean_keys;            ///< Of its tiles.
 };
 
@@ -64,6 +65,7 @@ __device__ __forceinline__ void for_each_sequence(const Params& params, const De
       (is_prompt ? sequence.prompt_tiles : sequence.short_tiles) = ceil_div(rows, tile_rows);
       const int tokens = min(params.group_heads.quotient(tile_rows - 1) + 1, sequence.q_len);
       const int widest = params.rule.has_left ? params.rule.left + tokens : length;
+      sequence.length = length;
       sequence.most_keys = min(length, widest);
       sequence.mean_keys = (sequence.most_keys + clamp(length - int(sequence.q_len) + tokens, 0, sequence.most_keys)) / 2;
       visit(sequence);
@@ -159,7 +161,7 @@ __device__ __forceinline__ void deal(const Params& params, const Dealing& dealin
       }
       if (tiles > 0) {
         schedule.prompts[rank] = {sequence.entry, sequence.q_begin, sequence.q_len,
-                                  first_item,     splits,           uint32_t(slots + slot.before)};
+                                  first_item,     splits,           uint32_t(slots + slot.before), sequence.length};
       }
       counts.prompts += place.total;
       slots += slot.total;

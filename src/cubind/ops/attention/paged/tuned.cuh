@@ -25,7 +25,7 @@ __global__ void __launch_bounds__(Block<Kernel>::kThreads, 1)
 }
 
 template <class Kernel = Tuned>
-__global__ void __launch_bounds__(Block<Kernel>::kThreads, Config::fewest_blocks)
+__global__ void __launch_bounds__(Block<Kernel>::kThreads, 1)
     attend_stream_k(const __grid_constant__ Params params, Partials partials) {
   attend_to_range<Kernel>(params, partials);
 }

@@ -37,14 +37,12 @@ int box_keys_of(const Problem& problem, int step_keys) {
 void fit_whole_tiles(const Problem& problem, const DeviceInfo& gpu, PromptTiling& tiling) {
   const int dim = padded(max(problem.dim, problem.v_dim));
   tiling.step_keys = dim <= 128 ? 128 : 64;
-  tiling.rows = 64 * static_cast<int>(problem.call.knob("prompt_warpgroups", 2));
+  // At dim 64 the softmax is the bound, and a third warpgroup hides more of it.
+  tiling.rows = dim == 64 ? 192 : 128;
   tiling.threads = 2 * tiling.rows + 128;
-  tiling.box_keys = problem.call.knob("prompt_tma", 1) != 0 ? box_keys_of(problem, tiling.step_keys) : 0;
-  tiling.queries_in_registers = dim <= 128 && problem.call.knob("prompt_q_in_registers", 0) != 0;
-  tiling.loader_registers = tiling.queries_in_registers || padded(problem.v_dim) > 128 ? 40 : 56;
-  if (tiling.rows > 128) tiling.loader_registers = 32;
-  tiling.chains_tasks = dim <= 128;
-  tiling.query_stages = tiling.chains_tasks && !tiling.queries_in_registers ? 2 : 1;
+  tiling.box_keys = box_keys_of(problem, tiling.step_keys);
+  tiling.loader_registers = dim == 64 ? 32 : (padded(problem.v_dim) > 128 ? 40 : 56);
+  tiling.query_stages = dim <= 128 ? 2 : 1;
   const int64_t fixed_bytes = int64_t{2} * tiling.query_stages * tiling.rows * dim + 2 * kKib;
   const int64_t stage_bytes = int64_t{2} * tiling.step_keys * dim;
   tiling.stages = static_cast<int>(std::min<int64_t>((gpu.smem_bytes - fixed_bytes) / stage_bytes, 8));
@@ -63,7 +61,7 @@ std::vector<Knob> knobs() {
           {"overlap", {0, 1, 2}},
           {"wide_fetch", {0, 1}},
           {"prompts", {0, 1, 2}},
- {"prompt_tma", {0, 1}}, {"prompt_q_in_registers", {0, 1}}, {"lead", {4, 8, 12}}, {"prompt_warpgroups", {2, 3}}, {"decoding_weight", {0, 6, 9, 12, 16, 24}}};
+ {"decoding_weight", {0, 8, 12, 16, 24}}};
 }
 
 Expr q_tile_count(const Problem& problem, int rows) {
@@ -88,7 +86,7 @@ int64_t smem_bytes(const Tiling& tiling) {
 int blocks_per_sm(const Tiling& tiling, const DeviceInfo& gpu) {
   // The registers hold eight warps of any of these kernels.
   return static_cast<int>(
-      std::clamp<int64_t>((gpu.smem_bytes + kKib) / (smem_bytes(tiling) + kReservedBytes), 1, (tiling.stages == 3 && tiling.rows == 16 && (tiling.element_bytes == 1 || tiling.slices > 1) ? 12 : 8) / tiling.warps));
+      std::clamp<int64_t>((gpu.smem_bytes + kKib) / (smem_bytes(tiling) + kReservedBytes), 1, 8 / tiling.warps));
 }
 
 Tiling tuned_tiling(const Problem& problem, const DeviceInfo& gpu, int splits, bool beside_prompts) {
@@ -108,7 +106,8 @@ Tiling tuned_tiling(const Problem& problem, const DeviceInfo& gpu, int splits, b
                 .has_values = problem.shares_values() ? 0 : 1};
   const int64_t ring_bytes = std::min(kUsualRingBytes, gpu.smem_bytes - 8 * kKib * (slices > 1 ? 1 : 0)) *
                              (beside_prompts && slices == 1 ? 2 : 1);
-  tiling.stages = static_cast<int>(std::clamp<int64_t>(ring_bytes / (tiling.warps * tile_bytes(tiling)), 2, 6));
+  const int most_stages = problem.is_fp8() || slices > 1 ? 4 : 6;
+  tiling.stages = static_cast<int>(std::clamp<int64_t>(ring_bytes / (tiling.warps * tile_bytes(tiling)), 2, most_stages));
   // The largest clusters all run at once only if an SM holds two blocks.
   while (splits != 1 && tiling.stages > 2 && blocks_per_sm(tiling, gpu) == 1) --tiling.stages;
   tiling.stages = static_cast<int>(problem.call.knob("stages", tiling.stages));

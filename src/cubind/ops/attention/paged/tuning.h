@@ -33,9 +33,9 @@ struct PromptTiling {
   bool is_latent = false;
   // The rest is for the kernel that is not.
   int box_keys = 0;
-  int stages = 0, query_stages = 1;
+  int stages = 0;
+  int query_stages = 1;  ///< With 2, a task's first product runs beside the epilogue of the one before.
   int loader_registers = 56;
-  bool queries_in_registers = false, chains_tasks = false;
 };
 
 /// Nothing if split-KV or stream-K serves the whole call.

@@ -67,7 +67,9 @@ class Pieces {
     // Tickets only rise, so the search goes on from the last prompt.
     for (int passed = 32; passed == 32; at_ += passed) {
       const uint32_t later = at_ + 1 + lane_index();
-      passed = __popc(__ballot_sync(kWholeWarp, later < prompts_ && params_.schedule.prompts[later].first_item <= ticket));
+      const Prompt* record = params_.schedule.prompts + later;
+      if (lane_index() == 0) prefetch_to_l1(record - 1);
+      passed = __popc(__ballot_sync(kWholeWarp, later < prompts_ && record->first_item <= ticket));
     }
     const Prompt prompt = params_.schedule.prompts[at_];
     return piece_of(prompt, ticket - prompt.first_item);
@@ -78,7 +80,7 @@ class Pieces {
   static constexpr int kCachedKeys = (16 << 20) / (Config::element_bytes * (Params::dim + Params::v_dim));
 
   __device__ __forceinline__ Piece piece_of(const Prompt& prompt, uint32_t item) const {
-    const int length = clamp(*Entry(params_, prompt.entry).of(params_.kv_lengths), 0, params_.kv_len);
+    const int length = prompt.length;
     const uint32_t groups = params_.groups.value;
     const uint32_t tiles = ceil_div(prompt.q_len * params_.group_heads.value, kPieceRows);
     const uint32_t splits = prompt.splits;

@@ -19,7 +19,7 @@ inline constexpr int kLoaders = 3;
 /// A task's Piece is read until its results are stored, when the loaders may be four tasks ahead.
 inline constexpr int kKeptPieces = 8;
 /// The next task is drawn when so many tiles of this one are left to load. Any earlier, and the blocks would end unevenly.
-inline constexpr int kLoadsOfLead = Config::lead;
+inline constexpr int kLoadsOfLead = 8;
 static_assert(kStages >= kLoaders, "a warp could take the wait for one use of a slot for that of the use before");
 
 struct alignas(16) PromptStep {
@@ -138,6 +138,7 @@ class PageLoader {
       : params_(params), maps_(maps), smem_(smem), turn_(loader) {}
 
   __device__ __forceinline__ void run() {
+    if (kBoxKeys != 0 && turn_ < 2) prefetch_map(maps_.of[turn_]);
     RingPosition<kKeptPieces> piece_at;
 #pragma unroll 1
     while (true) {
