@@ -50,6 +50,9 @@ RECIPES = {
     "alibi": Recipe(
         lambda x: {"score_mod": lambda s, b, h, i, j: s - 0.2 * jnp.abs(x[h]) * jnp.abs(j - i)}, fixed={"x": "h"}
     ),
+    "linear": Recipe(
+        lambda x: {"score_mod": lambda s, b, h, i, j: s + 0.1 * x[h] * (j - i) - (3 - j) / 50.0}, {"x": "h"}
+    ),
     "table": Recipe(lambda x: {"score_mod": lambda s, b, h, i, j: s + x[h, i - j]}, {"x": "hd"}),
     "buckets": Recipe(lambda x: {"score_mod": lambda s, b, h, i, j: s + x[_bucket(j - i), h]}, {"x": "kh"}),
     "every_label": Recipe(_every_label, {"head": "h", "row": "bq", "column": "k", "diagonal": "d"}),

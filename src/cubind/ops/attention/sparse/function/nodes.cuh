@@ -102,6 +102,8 @@ struct Outcome {
 struct NoValues {
   /// True if it pays that one lane finds them for all.
   static constexpr bool is_shared = false;
+  /// True if they are linear in the position. `ahead(head, count)` then gives those of a later one.
+  static constexpr bool is_linear = false;
 
   template <class... Any>
   static __device__ __forceinline__ NoValues at(const Any&...) {
@@ -143,6 +145,8 @@ struct NoFunction {
   static constexpr bool has_max_logit = false;
   /// No tile of keys starts with padding.
   static constexpr bool has_aligned_keys = false;
+  /// None does but the last.
+  static constexpr bool has_fixed_padding = false;
   static constexpr int experiment = 0;
 
   static constexpr int term_count = 0;

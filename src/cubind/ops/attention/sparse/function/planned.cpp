@@ -1,10 +1,7 @@
 #include "cubind/ops/attention/sparse/function/planned.h"
 
-#include <algorithm>
-
 #include "cubind/base/text.h"
 #include "cubind/ops/attention/sparse/function/params.cuh"
-#include "cubind/ops/attention/sparse/function/printer.h"
 #include "cubind/ops/attention/sparse/planner.h"
 
 namespace cubind::attention {
@@ -13,38 +10,6 @@ namespace {
 static_assert(kMostArrayAxes == ir::kMaxIndices);
 
 bool has_max_logit(const Call& call) { return call.flag("return_max_logit") && !call.has_input("d_out"); }
-
-/// True if the load reads element [query, key] of a matrix that only the batch entry and the head choose.
-bool reads_score_matrix(const Problem& problem, const Functions& functions, ir::Id id) {
-  const ir::Program& program = functions.program;
-  const ir::Node& load = program[id];
-  if (load.kind != ir::Kind::kLoad || load.operands.size() < 2) return false;
-  const auto indexed_by = [&](size_t from_end) { return program[program[load.operands.rbegin()[from_end]].operands[0]].kind; };
-  const auto is_of_head = [&](ir::Id index) { return program[index].label() == ir::Label::kHead; };
-  const auto sizes = functions.arrays[load.array].shape.rbegin();
-  return indexed_by(0) == ir::Kind::kKey && indexed_by(1) == ir::Kind::kQuery &&
-         std::all_of(load.operands.begin(), load.operands.end() - 2, is_of_head) &&
-         ((sizes[0] >= problem.kv_len) & (sizes[1] >= problem.q_len)).surely();
-}
-
-ir::Id staged_load(const Problem& problem, const Functions& functions) {
-  for (const ir::Id id : functions.program.needed_by(std::array{functions.score, functions.visible})) {
-    if (!reads_score_matrix(problem, functions, id) || functions.program[id].type == ir::Type::kInt) continue;
-    const Spec& spec = problem.call.input(functions.arrays[functions.program[id].array].name);
-    if (((spec.shape.back() * item_bytes(spec.dtype) % 16 == 0) & (spec.size() > 0)).surely()) return id;
-  }
-  return ir::kNone;
-}
-
-TensorMap staged_map(const Buffer& buffer) {
-  const Shape& shape = buffer.shape;
-  Pointer base = pointer_to(buffer);
-  if (buffer.dtype == DType::kBool) base.dtype = DType::kUint8;
-  return {.base = base,
-          .shape = {product(std::span(shape).first(shape.size() - 2)), shape.rbegin()[1], shape.back()},
-          .box = {1, 64, 128 / item_bytes(buffer.dtype)},
-          .swizzle_bytes = 128};
-}
 
 Fields<FunctionArray> array_fields(const Call& call, const Plan& plan, const Functions::Array& array) {
   const Buffer& buffer = plan.buffer(array.name);
@@ -79,12 +44,6 @@ std::optional<std::string> why_no_kernel_runs_function(const Problem& problem) {
   return std::nullopt;
 }
 
-int staged_item_bytes(const Problem& problem) {
-  const Functions functions = functions_of(problem.call);
-  const ir::Id load = staged_load(problem, functions);
-  return load == ir::kNone ? 0 : static_cast<int>(item_bytes(functions.arrays[functions.program[load].array].dtype));
-}
-
 PlannedFunction::PlannedFunction(const Problem& problem, Plan& plan)
     : problem_(problem),
       plan_(plan),
@@ -96,18 +55,16 @@ PlannedFunction::PlannedFunction(const Problem& problem, Plan& plan)
   }
 }
 
-std::string PlannedFunction::source(Use use) const {
+std::string PlannedFunction::source(const KernelTraits& kernel) const {
   const Call& call = problem_.call;
   if (!runs_function(call)) return {};
-  return print_function(functions_, {.has_softcap = problem_.softcap.has_value(),
+  return print_function(functions_, kernel, {.has_softcap = problem_.softcap.has_value(),
                                      .has_whole_blocks = call.has_input("whole_blocks"),
                                      .has_max_logit = has_max_logit(call),
-                                     .has_aligned_keys = use.has_aligned_keys,
-                                     .staged = use.stages ? staged_load(problem_, functions_) : ir::kNone,
                                      .experiment = static_cast<int>(call.knob("experiment", 0))});
 }
 
-Argument PlannedFunction::with_params(const Fields<Params>& params, Use use) const {
+Argument PlannedFunction::with_params(const Fields<Params>& params, const std::optional<TensorMap>& staged) const {
   const Call& call = problem_.call;
   if (!runs_function(call)) return params;
   Fields<FunctionParams> own;
@@ -118,9 +75,8 @@ Argument PlannedFunction::with_params(const Fields<Params>& params, Use use) con
       own.clear(own->arrays[at]);
     }
   }
-  if (use.stages) {
-    const int array = functions_.program[staged_load(problem_, functions_)].array;
-    own.set(own->staged, staged_map(plan_.buffer(functions_.arrays[array].name)));
+  if (staged) {
+    own.set(own->staged, *staged);
   } else {
     own.clear(own->staged);
   }

@@ -35,10 +35,11 @@ Id in_base_2(ir::Program& program, Id id, int depth = 0) {
 
 class FunctionPrinter {
  public:
-  FunctionPrinter(Functions functions, const FunctionForm& form)
+  FunctionPrinter(Functions functions, const KernelTraits& kernel, const CallTraits& call)
       : functions_(std::move(functions)),
         program_(functions_.program),
-        form_(form),
+        kernel_(kernel),
+        call_(call),
         has_slope_(functions_.slope != kNone && !program_.is_real(functions_.slope, 1)) {}
 
   std::string print() {
@@ -46,24 +47,24 @@ class FunctionPrinter {
     if (functions_.score != kNone) of_score.push_back({"logit", in_base_2(program_, functions_.score)});
     if (has_slope_) of_score.push_back({"slope", functions_.slope});
     // One program reads the staged tile, and the other goes to memory.
-    const bool score_is_staged = std::ranges::binary_search(program_.needed_by(std::span(&functions_.score, 1)), form_.staged);
-    add_program("Score", of_score, score_is_staged ? form_.staged : kNone);
+    const bool score_is_staged = std::ranges::binary_search(program_.needed_by(std::span(&functions_.score, 1)), kernel_.staged);
+    add_program("Score", of_score, score_is_staged ? kernel_.staged : kNone);
     if (functions_.visible != kNone) {
-      add_program("Visible", {{"holds", functions_.visible}}, score_is_staged ? kNone : form_.staged);
+      add_program("Visible", {{"holds", functions_.visible}}, score_is_staged ? kNone : kernel_.staged);
     }
     if (functions_.kept != kNone) add_program("Kept", {{"holds", functions_.kept}});
     add_gradient(recomputes() ? of_score : Results());
-    if (form_.staged != kNone) {
-      text_ += concat("using Staged = ", plain_.stored_type(form_.staged), ";\n",
+    if (kernel_.staged != kNone) {
+      text_ += concat("using Staged = ", plain_.stored_type(kernel_.staged), ";\n",
                       "static __device__ __forceinline__ int staged_matrix(const Reader& in) {\n",
-                      plain_.return_matrix(form_.staged), "}\n");
+                      plain_.return_matrix(kernel_.staged), "}\n");
     }
     return concat("#include \"cubind/ops/attention/sparse/function/nodes.cuh\"\n",
                   "namespace cubind::attention {\nstruct PrintedFunction : NoFunction {\n",
                   "using KernelParams = ParamsWithFunction;\n", "static constexpr bool exists = true, has_slope = ",
-                  has_slope_, ", recomputes = ", recomputes(), ", has_whole_blocks = ", form_.has_whole_blocks,
-                  ", has_max_logit = ", form_.has_max_logit, ", has_aligned_keys = ", form_.has_aligned_keys, ";\n",
-                  "static constexpr int experiment = ", form_.experiment, ";\n", text_,
+                  has_slope_, ", recomputes = ", recomputes(), ", has_whole_blocks = ", call_.has_whole_blocks,
+                  ", has_max_logit = ", call_.has_max_logit, ", has_aligned_keys = ", kernel_.has_aligned_keys, ", has_fixed_padding = ", kernel_.has_fixed_padding, ";\n",
+                  "static constexpr int experiment = ", call_.experiment, ";\n", text_,
                   "};\n}\nnamespace cubind::generated {\nstruct Function : attention::PrintedFunction {};\n}\n");
   }
 
@@ -71,12 +72,12 @@ class FunctionPrinter {
   [[nodiscard]] bool recomputes() const {
     if (has_slope_ && functions_.kept != kNone) return true;
     return std::ranges::any_of(functions_.terms, [&](const Functions::Term& term) {
-      return has_slope_ || form_.has_softcap || is_on_score(program_, term.slope) || is_on_score(program_, term.load);
+      return has_slope_ || call_.has_softcap || is_on_score(program_, term.slope) || is_on_score(program_, term.load);
     });
   }
 
   void add_program(std::string_view name, const Results& results, Id staged = kNone) {
-    if (!results.empty()) text_ += ProgramPrinter(functions_, staged, form_.experiment).program(name, results);
+    if (!results.empty()) text_ += ProgramPrinter(functions_, staged, kernel_.has_slow_shuffles).program(name, results);
   }
 
   void add_gradient(Results results) {
@@ -105,16 +106,17 @@ class FunctionPrinter {
 
   Functions functions_;
   ir::Program& program_;
-  const FunctionForm& form_;
-  ProgramPrinter plain_{functions_};
+  const KernelTraits& kernel_;
+  const CallTraits& call_;
+  ProgramPrinter plain_{functions_, kNone, kernel_.has_slow_shuffles};
   bool has_slope_;
   std::string text_;
 };
 
 }  // namespace
 
-std::string print_function(Functions functions, const FunctionForm& form) {
-  return FunctionPrinter(std::move(functions), form).print();
+std::string print_function(Functions functions, const KernelTraits& kernel, const CallTraits& call) {
+  return FunctionPrinter(std::move(functions), kernel, call).print();
 }
 
 }  // namespace cubind::attention

@@ -5,16 +5,22 @@
 
 namespace cubind::attention {
 
-/// What one kernel needs of the functions, and knows about them.
-struct FunctionForm {
+/// What a kernel knows and does. NoFunction has the meaning of those that it shares.
+struct KernelTraits {
+  bool has_aligned_keys = false;
+  bool has_fixed_padding = false;
+  /// Its products leave shared memory no time, and shuffles go the same way.
+  bool has_slow_shuffles = false;
+  ir::Id staged = ir::kNone;  ///< The load whose value comes through shared memory.
+};
+
+struct CallTraits {
   bool has_softcap = false;
   bool has_whole_blocks = false;
   bool has_max_logit = false;
-  bool has_aligned_keys = false;
-  ir::Id staged = ir::kNone;  ///< The load whose value comes through shared memory.
   int experiment = 0;
 };
 
-std::string print_function(Functions functions, const FunctionForm& form);
+std::string print_function(Functions functions, const KernelTraits& kernel, const CallTraits& call);
 
 }  // namespace cubind::attention

@@ -174,23 +174,47 @@ int ProgramPrinter::cost(const std::vector<Id>& nodes, Label label) const {
 
 bool ProgramPrinter::is_shared(Label label, const std::vector<Id>& nodes, size_t fields) const {
   return label != Label::kHead && fields <= kMostSharedValues &&
-         cost(nodes, label) > ((experiment_ & 4) != 0 ? 5 : 2) * static_cast<int>(fields);
+         cost(nodes, label) > (has_slow_shuffles_ ? 5 : 2) * static_cast<int>(fields);
 }
 
-std::string ProgramPrinter::values(Label label, const std::vector<Id>& nodes, const std::vector<Id>& fields) const {
+std::optional<std::string> ProgramPrinter::growth(Id id, int depth) const {
+  const ir::Node& node = program_[id];
+  if (node.kind == Kind::kQuery || node.kind == Kind::kKey || node.kind == Kind::kDiagonal) return "1.0f";
+  if (node.operands.empty() || depth == 8) return std::nullopt;
+  const Id first = node.operands.front();
+  const Id last = node.operands.back();
+  const bool first_moves = program_[first].label() != Label::kHead;
+  if (first_moves && first != last && program_[last].label() != Label::kHead) return std::nullopt;
+  const std::optional<std::string> inner = growth(first_moves ? first : last, depth + 1);
+  if (!inner) return std::nullopt;
+  if (node.kind == Kind::kToFloat) return inner;
+  if (node.kind == Kind::kNeg) return concat("-(", *inner, ")");
+  if (first == last) return std::nullopt;
+  if (node.kind == Kind::kAdd || node.kind == Kind::kSub) {
+    return node.kind == Kind::kSub && !first_moves ? concat("-(", *inner, ")") : inner;
+  }
+  // A product of integers may wrap.
+  const bool scales = node.type == Type::kFloat && (node.kind == Kind::kMul || (node.kind == Kind::kDiv && first_moves));
+  if (!scales) return std::nullopt;
+  return concat("(", *inner, node.kind == Kind::kMul ? " * " : " / ", name(first_moves ? last : first, node.label()), ")");
+}
+
+std::string ProgramPrinter::values(Label label, const std::vector<Id>& nodes, const std::vector<Id>& fields, bool is_linear) const {
   const std::string type = kValueStructs.at(static_cast<size_t>(label));
   std::string members;
-  std::vector<std::string> own, of_lane;
+  std::vector<std::string> own, of_lane, ahead;
   for (const Id id : fields) {
     members += concat("    ", ir::name_of(program_[id].type), " v", id, ";\n");
     own.push_back(concat("v", id));
     of_lane.push_back(concat("attention::of_lane(v", id, ", lane)"));
+    ahead.push_back(is_linear ? concat("fmaf(", growth(id).value_or(""), ", count, v", id, ")") : own.back());
   }
   return concat("  struct ", type, " {\n", members, "    static constexpr bool is_shared = ",
-                is_shared(label, nodes, fields.size()), ";\n    static __device__ __forceinline__ ", type,
+                !is_linear && is_shared(label, nodes, fields.size()), ", is_linear = ", is_linear, ";\n    static __device__ __forceinline__ ", type,
                 " at(const Reader& in", label == Label::kHead ? "" : ", const OfHead& head, int at", ") {\n",
                 statements(nodes, label), "      return {", join(own, ", "), "};\n    }\n    __device__ __forceinline__ ",
-                type, " of_lane(int lane) const { return {", join(of_lane, ", "), "}; }\n  };\n");
+                type, " of_lane(int lane) const { return {", join(of_lane, ", "), "}; }\n",
+                is_linear ? concat("    __device__ __forceinline__ ", type, " ahead(const OfHead& head, float count) const { return {", join(ahead, ", "), "}; }\n") : "", "  };\n");
 }
 
 std::string ProgramPrinter::program(std::string_view name_of_struct, const std::vector<Result>& results) const {
@@ -220,9 +244,12 @@ std::string ProgramPrinter::program(std::string_view name_of_struct, const std::
                                     const std::string& ending, int ending_cost) const {
   const std::vector<Id> nodes = needed_by(roots);
   std::set<Id> exported(roots.begin(), roots.end());
+  std::set<Id> exact;  // Read where the last bit may decide an index or a comparison.
   for (const Id id : nodes) {
     for (const Id operand : program_[id].operands) {
-      if (id != staged_ && program_[operand].label() != program_[id].label()) exported.insert(operand);
+      if (id == staged_ || program_[operand].label() == program_[id].label()) continue;
+      exported.insert(operand);
+      if ((program_[id].on & ir::kOnScore) == 0) exact.insert(operand);
     }
   }
   std::string text = concat("struct ", name_of_struct, " : NoProgram {\n");
@@ -232,7 +259,10 @@ std::string ProgramPrinter::program(std::string_view name_of_struct, const std::
     std::ranges::copy_if(nodes, std::back_inserter(fields),
                          [&](Id id) { return program_[id].label() == label && exported.contains(id); });
     if (fields.empty()) continue;
-    text += values(label, nodes, fields);
+    const bool is_linear = label != Label::kHead && std::ranges::all_of(fields, [&](Id id) {
+      return program_[id].type == Type::kFloat && !exact.contains(id) && growth(id);
+    });
+    text += values(label, nodes, fields, is_linear);
     if (label != Label::kHead) cost_of_score += cost(nodes, label) / (is_shared(label, nodes, fields.size()) ? 8 : 2);
   }
   return concat(text, "  static constexpr bool exists = true, is_long = ", cost_of_score > kLongestUnrolled,

@@ -14,8 +14,8 @@ class ProgramPrinter {
   };
 
   /// `staged` is a load whose value is given, or kNone.
-  explicit ProgramPrinter(const Functions& functions, ir::Id staged = ir::kNone, int experiment = 0)
-      : functions_(functions), program_(functions.program), staged_(staged), experiment_(experiment) {}
+  explicit ProgramPrinter(const Functions& functions, ir::Id staged = ir::kNone, bool has_slow_shuffles = false)
+      : functions_(functions), program_(functions.program), staged_(staged), has_slow_shuffles_(has_slow_shuffles) {}
 
   /// These two give a struct that derives from NoProgram.
   [[nodiscard]] std::string program(std::string_view name, const std::vector<Result>& results) const;
@@ -37,7 +37,9 @@ class ProgramPrinter {
                                     int ending_cost) const;
   [[nodiscard]] std::vector<ir::Id> needed_by(const std::vector<ir::Id>& roots) const;
   [[nodiscard]] std::string values(ir::Label label, const std::vector<ir::Id>& nodes,
-                                   const std::vector<ir::Id>& fields) const;
+                                   const std::vector<ir::Id>& fields, bool is_linear) const;
+  /// The expression of how much a node grows with its position, in nodes of the head, if that is the same everywhere.
+  [[nodiscard]] std::optional<std::string> growth(ir::Id id, int depth = 0) const;
   [[nodiscard]] std::string statements(const std::vector<ir::Id>& nodes, Scope scope) const;
   [[nodiscard]] std::string expression(ir::Id id, Scope scope) const;
   [[nodiscard]] std::string arithmetic(const ir::Node& node, Scope scope) const;
@@ -50,7 +52,7 @@ class ProgramPrinter {
   const Functions& functions_;
   const ir::Program& program_;
   ir::Id staged_;
-  int experiment_;
+  bool has_slow_shuffles_;
 };
 
 }  // namespace cubind::attention

@@ -85,6 +85,8 @@ class Terms {
     for (int half = 0; half < 2; ++half) {
       of_rows_[half] = OfRow::at(in, of_head_, tokens_.of_row(lane_index() / 4 + 8 * half));
     }
+    if constexpr (OfColumn::is_linear) of_columns_[0] = OfColumn::at(in, of_head_, tokens_.of_column(fragment_column()));
+    if constexpr (OfDiagonal::is_linear) of_diagonals_[0] = OfDiagonal::at(in, of_head_, tokens_.of_diagonal(first_diagonal()));
 #pragma unroll
     for (int i = 0; i < kColumns / 32 && OfColumn::is_shared; ++i) {
       of_columns_[i] = OfColumn::at(in, of_head_, tokens_.of_column(32 * i + lane_index()));
@@ -152,16 +154,22 @@ class Terms {
   __device__ __forceinline__ OfColumn column(const Reader& in, int group, int odd) const {
     if constexpr (OfColumn::is_shared) {
       return of_columns_[group / 4].of_lane(group % 4 * 8 + fragment_column() + odd);
+    } else if constexpr (OfColumn::is_linear) {
+      return of_columns_[0].ahead(of_head_, 8 * group + odd);
     } else {
       return OfColumn::at(in, of_head_, tokens_.of_column(8 * group + fragment_column() + odd));
     }
   }
 
+  static __device__ __forceinline__ int first_diagonal() { return fragment_column() + 7 - lane_index() / 4; }
+
   /// Of the lower row in the square `group`, and so of the upper row in the square before.
   __device__ __forceinline__ OfDiagonal diagonal(const Reader& in, int group, int odd) const {
-    const int own = fragment_column() + odd + 7 - lane_index() / 4;
+    const int own = first_diagonal() + odd;
     if constexpr (OfDiagonal::is_shared) {
       return of_diagonals_[group / 3].of_lane(group % 3 * 8 + own);
+    } else if constexpr (OfDiagonal::is_linear) {
+      return of_diagonals_[0].ahead(of_head_, (8 * group + odd) * (kRowsAreKeys ? 1 : -1));
     } else {
       return OfDiagonal::at(in, of_head_, tokens_.of_diagonal(8 * group + own));
     }

@@ -9,7 +9,6 @@ namespace cubind::attention {
 namespace {
 
 constexpr int kWarpThreads = 32;
-constexpr PlannedFunction::Use kFunctionUse = {.has_aligned_keys = true};
 
 /// The sizes that the kernels' headers derive from DIM.
 class Tiling {
@@ -81,7 +80,7 @@ class PortablePlanner final : public Planner {
   [[nodiscard]] Kernel main_kernel(std::string_view file, const std::string& kernel) const {
     if (!runs_function(problem().call)) return kernel_of(file, kernel);
     return tuned_binary(concat("cubind/ops/attention/sparse/portable/", file, ".cuh"), "cubind::attention::" + kernel,
-                        gpu_.arch, constants(tiling_.dim()), function().source(kFunctionUse))
+                        gpu_.arch, constants(tiling_.dim()), function().source({.has_aligned_keys = true}))
         .kernel();
   }
 
@@ -99,7 +98,7 @@ class PortablePlanner final : public Planner {
   void launch_main(const MainKernel& main, std::vector<Argument> args) {
     Fields<Grid> grid;
     grid.set(grid->tile_tokens, main.tile_tokens).set(grid->heads_together, main.heads_together);
-    args.insert(args.begin(), {params(kFunctionUse), grid});
+    args.insert(args.begin(), {main_params(), grid});
     plan().launch({.kernel = main.kernel,
                    .grid = {batch() * main.heads * ceil_div(main.length, main.tile_tokens)},
                    .block = {main.tile_tokens / tiling_.warp_tokens() * main.roles * kWarpThreads},

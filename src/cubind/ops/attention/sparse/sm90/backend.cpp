@@ -22,6 +22,7 @@ class Sm90Planner final : public Planner {
   void add_forward() {
     if (const std::optional<BandConfig> band = band_config(problem())) return add_band(*band);
     const Problem& p = problem();
+    prepare_staged(config_.forward);
     const Expr& splits = config_.forward.splits;
     const bool may_split = !splits.is(1);
     const Expr split_rows = batch() * p.heads * p.q_len * (splits > 1).value();
@@ -120,6 +121,7 @@ class Sm90Planner final : public Planner {
   std::vector<Argument> add_key_gradients(const Argument& statistics, const Argument& dq_sums) {
     const Problem& p = problem();
     const ColumnConfig& keys = config_.keys;
+    prepare_staged(keys);
     const size_t first = pending_.size();
     const Argument columns = transpose_mask();
 
@@ -205,21 +207,44 @@ class Sm90Planner final : public Planner {
                          int tile_heads = 1) {
     const bool is_wide = config.chunk != 0;
     if (is_wide) constants.set("chunk", config.chunk);
-    const PlannedFunction::Use use = {.stages = config.stages_array, .has_aligned_keys = has_aligned_keys()};
-    std::vector<Argument> all = {tensor_maps(tile_q, block(), tile_heads, is_wide ? block() / 64 : 1), params(use),
+    const std::optional<TensorMap> staged = config.staged ? std::optional(staged_map(*staged_buffer_)) : std::nullopt;
+    std::vector<Argument> all = {tensor_maps(tile_q, block(), tile_heads, is_wide ? block() / 64 : 1), main_params(staged),
                                  queue.argument};
     all.insert(all.end(), args.begin(), args.end());
     launch(concat(is_wide ? "sm90/wide/" : "sm90/", file), (is_wide ? "wide_" : "") + kernel,
            min(queue.most_tasks, Expr::sm_count()), config.threads(), std::move(all));
     configure_last(config, std::move(constants));
-    pending_.back().definitions = function().source(use);
+    const Problem& p = problem();
+    // Asking about the length ties a Plan to the answer, so only a function does.
+    const bool is_fixed = has_functions(p.call) && has_fixed_padding(p);
+    pending_.back().definitions = function().source({.has_aligned_keys = is_fixed && (p.kv_len % block() == 0).surely(),
+                                                     .has_fixed_padding = is_fixed,
+                                                     .has_slow_shuffles = file == "dkv",
+                                                     .staged = config.staged ? config.staged->load : ir::kNone});
   }
 
-  /// Only a function gains by it, and asking ties a Plan to such lengths.
-  [[nodiscard]] bool has_aligned_keys() const {
+  /// With fixed padding, the tile of the last block ends with the last key, so a copy has its gap before that block.
+  void prepare_staged(const BlockConfig& config) {
+    if (!config.staged) return;
     const Problem& p = problem();
-    return has_functions(p.call) && !p.has_offsets() && !p.call.has_input("kv_lengths") &&
-           !p.call.has_input("kv_block_sizes") && (p.kv_len % block() == 0).surely();
+    const Buffer& array = plan().buffer(config.staged->name);
+    staged_buffer_ = &array;
+    if (!config.staged->needs_copy) return;
+    const int bytes = config.staged->item_bytes;
+    Shape shape = array.shape;
+    const Expr count = product(std::span(shape).first(shape.size() - 1));
+    shape.back() = round_up(p.kv_len, 16 / bytes);
+    staged_buffer_ = &add_vector_scratch("aligned_rows", shape, array.dtype);
+    Fields<AlignedRows> rows;
+    rows.set(rows->from, array)
+        .set(rows->to, *staged_buffer_)
+        .set(rows->count, count)
+        .set(rows->from_keys, array.shape.back())
+        .set(rows->to_keys, shape.back())
+        .set(rows->keys, p.kv_len)
+        .set(rows->gap_start, has_fixed_padding(p) ? p.kv_len / block() * block() : p.kv_len);
+    launch("sm90/align_rows", concat("align_rows<", bytes == 1 ? "char" : (bytes == 2 ? "short" : "int"), ">"),
+           ceil_div(count, kAlignThreads / 32), kAlignThreads, {rows});
   }
 
   void configure_last(const BlockConfig& config, Constants constants) {
@@ -233,7 +258,7 @@ class Sm90Planner final : public Planner {
 
   void launch(std::string_view file, const std::string& kernel, const Expr& grid, int threads,
               std::vector<Argument> args) override {
-    const bool reads_options = !file.ends_with("rowwise") && file != "transpose" && file != "spans" && file != "sm90/start_queue";
+    const bool reads_options = !file.ends_with("rowwise") && !file.ends_with("align_rows") && file != "transpose" && file != "spans" && file != "sm90/start_queue";
     pending_.push_back({.header = concat("cubind/ops/attention/sparse/", file, ".cuh"),
                         .kernel = "cubind::attention::" + kernel,
                         .constants = constants(config_.dim, reads_options),
@@ -307,6 +332,7 @@ class Sm90Planner final : public Planner {
 
   Arch arch_;
   Sm90Config config_;
+  const Buffer* staged_buffer_ = nullptr;
   std::vector<TunedLaunch> pending_;
 };
 

@@ -147,7 +147,7 @@ class QueryStream {
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
       send_staged(params_, smem_, staged_at_, batch, head,
-                  [&](int) { return int2{step.first_query + part * kPartQ, ceil_div(step.first_key, kBlock)}; });
+                  [&](int) { return int2{step.first_query + part * kPartQ, step.first_key}; });
     }
   }
 

@@ -4,7 +4,6 @@
 
 #include "cubind/base/error.h"
 #include "cubind/ops/attention/sparse/backends.h"
-#include "cubind/ops/attention/sparse/function/planned.h"
 
 namespace cubind::attention {
 namespace {
@@ -21,7 +20,7 @@ class Chooser {
         tiling_(tiling),
         dim_(tile_width(problem)),
         block_(problem.block_size == 0 ? 128 : problem.block_size),
-        staged_item_bytes_((knob("experiment", 0) & 8) != 0 ? 0 : staged_item_bytes(problem)) {}
+        staged_((knob("experiment", 0) & 8) != 0 ? std::nullopt : staged_array(problem)) {}
 
   [[nodiscard]] Sm90Config choose() const {
     if (dim_ > 128) return {.dim = dim_, .forward = forward(), .keys = wide_keys(), .dq = wide_dq()};
@@ -48,7 +47,7 @@ class Chooser {
 
   /// Of the two slots for a function's dense array, if each has so many tiles of 64 queries.
   [[nodiscard]] int64_t staged_bytes(int tiles, int block) const {
-    return staged_item_bytes_ == 0 ? 0 : int64_t{2} * tiles * 64 * std::max(block * staged_item_bytes_, 128);
+    return !staged_ ? 0 : int64_t{2} * tiles * 64 * std::max(block * staged_->item_bytes, 128);
   }
 
   [[nodiscard]] static int most_stages(const BlockConfig& config, int64_t fixed_bytes, int64_t stage_bytes) {
@@ -102,9 +101,10 @@ class Chooser {
     const int64_t output_bytes = config.stages_output ? 2 * rows * round_up(v_dim, 64).evaluate({}) : 0;
     const int64_t fixed_bytes = config.query_stages * tile_bytes(rows) + output_bytes;
     const int64_t array_bytes = staged_bytes(config.warpgroups * config.blocks_per_step, tiling_.block);
-    config.stages_array = array_bytes > 0 && tiling_.heads == 1 &&
-                          most_stages(config, fixed_bytes + array_bytes, tile_bytes(tiling_.step_keys)) >= 2;
-    fit_stages(config, "forward_stages", 2, dim_ == 64 ? 8 : 6, fixed_bytes + (config.stages_array ? array_bytes : 0),
+    if (tiling_.heads == 1 && most_stages(config, fixed_bytes + array_bytes, tile_bytes(tiling_.step_keys)) >= 2) {
+      config.staged = staged_;
+    }
+    fit_stages(config, "forward_stages", 2, dim_ == 64 ? 8 : 6, fixed_bytes + (config.staged ? array_bytes : 0),
                tile_bytes(tiling_.step_keys));
     return config;
   }
@@ -147,8 +147,8 @@ class Chooser {
     const int64_t stage_bytes = 2 * tile_bytes(config.tile_q) + int64_t{8} * config.tile_q;
     // The late slot of the statistics, and the steps' places, outgrow the bookkeeping.
     if (has_functions(call_)) fixed_bytes += 512;
-    config.stages_array = array_bytes > 0 && most_stages(config, fixed_bytes + array_bytes, stage_bytes) >= 2;
-    fit_stages(config, "backward_stages", 2, 4, fixed_bytes + (config.stages_array ? array_bytes : 0), stage_bytes);
+    if (most_stages(config, fixed_bytes + array_bytes, stage_bytes) >= 2) config.staged = staged_;
+    fit_stages(config, "backward_stages", 2, 4, fixed_bytes + (config.staged ? array_bytes : 0), stage_bytes);
     return config;
   }
 
@@ -243,7 +243,7 @@ class Chooser {
   const ForwardTiling& tiling_;
   int dim_;
   int block_;
-  int staged_item_bytes_;
+  std::optional<StagedArray> staged_;
 };
 
 }  // namespace

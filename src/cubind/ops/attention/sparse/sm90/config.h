@@ -4,6 +4,7 @@
 #include "cubind/ops/attention/shared/problem.h"
 #include "cubind/ops/attention/sparse/sm90/forward_tiling.h"
 #include "cubind/ops/attention/sparse/sm90/params.cuh"
+#include "cubind/ops/attention/sparse/sm90/staged_array.h"
 
 namespace cubind::attention {
 
@@ -16,7 +17,7 @@ struct BlockConfig {
   int loader_registers = 0;
   int64_t smem_bytes = 0;
   int chunk = 0;  ///< The features in a stage, if that holds a chunk of 64 tokens. The kernel is then one in wide/.
-  bool stages_array = false;  ///< A function's dense array comes through shared memory.
+  std::optional<StagedArray> staged;
   std::optional<int> chosen_pipelines;
 
   [[nodiscard]] int pipelines() const { return chosen_pipelines.value_or(warpgroups == 1 ? 2 : 1); }

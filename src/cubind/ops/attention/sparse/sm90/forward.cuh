@@ -34,7 +34,8 @@ struct ForwardPass {
   static constexpr bool kValuesLag = attention::kValuesLag;
   static constexpr int kQueryStages = attention::kQueryStages;
   static constexpr bool kRunsFunction = Function::exists;
-  static constexpr bool kScoresMayClimb = kHasScoreFunction && (Function::experiment & 2) == 0;
+  static constexpr bool kScoresMayClimb = kHasScoreFunction;
+  static constexpr bool kPreparesEarly = (Function::experiment & 1) != 0;
 
   const Params& params;
   const ForwardResults& results;

@@ -5,6 +5,7 @@
 
 #include "cubind/base/error.h"
 #include "cubind/ops/attention/sparse/function/planned.h"
+#include "cubind/ops/attention/sparse/sm90/staged_array.h"
 
 namespace cubind::attention {
 namespace {
@@ -96,7 +97,15 @@ class Tiler {
   }
 
   /// At dim 64 the softmax outweighs the products, and more than two warpgroups in a block hide more of it.
-  [[nodiscard]] bool suits_many_warpgroups() const { return dim_ == 64 && !p_.has_mask() && !has_many_rules(p_) && !has_functions(p_.call); }
+  [[nodiscard]] bool suits_many_warpgroups() const { return dim_ == 64 && !p_.has_mask() && !has_many_rules(p_) && !has_heavy_function(); }
+
+  /// Only dropout and a small staged bias are known to leave registers and shared memory for more warpgroups.
+  [[nodiscard]] bool has_heavy_function() const {
+    if (p_.call.has("score_mod") || p_.call.has("mask_mod")) return true;
+    if (!p_.call.has_input("bias")) return false;
+    const std::optional<StagedArray> staged = staged_array(p_);
+    return !staged || staged->item_bytes > 2;
+  }
 
   /// On a diagonal, a tile of 192 rows computes 64 hidden keys more for each query than one of 64. Up to this length
   /// that costs more than sharing the keys saves.
@@ -105,7 +114,7 @@ class Tiler {
   [[nodiscard]] int usual_warpgroups() const {
     if (p_.has_mask()) return p_.block_size / 64;
     if (fits_one_tile(1)) return 1;
-    if (!suits_many_warpgroups()) return 2;
+    if (!suits_many_warpgroups() || has_functions(p_.call)) return 2;
     for (const int warpgroups : {2, 3, 4}) {
       if (fits_one_tile(warpgroups)) return warpgroups;
     }

@@ -58,6 +58,15 @@ struct SplitResults {
 inline constexpr int kMergeLanes = 4;
 inline constexpr int kMergeThreads = 128;
 
+/// A copy of the first `keys` of each row, with a gap that makes the row a multiple of 16 bytes.
+struct AlignedRows {
+  const void* from;
+  void* to;
+  long long count;
+  int from_keys, to_keys, keys, gap_start;
+};
+inline constexpr int kAlignThreads = 256;
+
 struct Gradients {
   Element* dk;
   Element* dv;

@@ -167,7 +167,7 @@ class RowLoader {
     Walk walk(share.begin, share.end);
     const auto classify = [&](int entry) {
       // A position bias mostly favours the latest keys, and the softmax is fastest if the largest scores come first.
-      if (kHasScoreFunction && (Function::experiment & 1) == 0) entry = share.begin + share.end - 1 - entry;
+      if (kHasScoreFunction) entry = share.begin + share.end - 1 - entry;
       const int block = kHasMask ? __ldg(list.blocks + entry) : entry;
       if (!is_block(params_, block)) return -1;
       const Span real = real_keys(params_, batch, keys, block);
@@ -196,7 +196,7 @@ class RowLoader {
         send_keys<kValueWidth>(maps_.v, params_.v, batch, kv_head, kValuesLag ? previous : step);
       }
       send_staged(params_, smem_, staged_at_, batch, head, [&](int tile) {
-        return int2{first_query + tile / kBlocksPerStep * kFragmentRows, step.blocks[tile % kBlocksPerStep].block()};
+        return int2{first_query + tile / kBlocksPerStep * kFragmentRows, step.blocks[tile % kBlocksPerStep].first_key()};
       });
       previous = step;
     }

@@ -10,7 +10,8 @@ namespace cubind::attention {
 inline constexpr bool kHasStaged = Function::Score::reads_staged || Function::Visible::reads_staged;
 inline constexpr int kStagedSlots = 2;
 
-/// Panels of 128 bytes, with TMA's swizzle. Padding does not move its keys, as it does those of k.
+/// Panels of 128 bytes, with TMA's swizzle. Fixed padding starts it, as it does the tile of k. Other padding need
+/// not be a multiple of 16 bytes, and so ends it.
 struct alignas(1024) StagedTile {
   using Stored = Function::Staged;
   static constexpr int kPanelKeys = 128 / sizeof(Stored);
@@ -31,11 +32,12 @@ struct StagedTiles {
 template <int kTiles>
 struct StagedTiles<kTiles, false> {};
 
-/// The loader's side. `corner(tile)` gives a tile's first query and its block of keys.
+/// The loader's side. `corner(tile)` gives a tile's first query, and the key of row 0 of its k.
 template <class Smem, class Corner>
 __device__ __forceinline__ void send_staged(const Params& params, Smem& smem, RingPosition<kStagedSlots>& at, int batch,
                                             int head, const Corner& corner) {
   if constexpr (kHasStaged) {
+    constexpr int kAlignment = Function::has_fixed_padding ? 16 / sizeof(Function::Staged) : kBlock;
     if (elect_one()) {
       const int matrix = Function::staged_matrix({params, batch, head});
       smem.staged_ring.wait_until_free(at);
@@ -47,7 +49,7 @@ __device__ __forceinline__ void send_staged(const Params& params, Smem& smem, Ri
 #pragma unroll
         for (int panel = 0; panel < StagedTile::kPanels; ++panel) {
           load_box({smem.staged[at.slot][tile].panels[panel], done}, function_of(params).staged,
-                   place.y * kBlock + panel * StagedTile::kPanelKeys, place.x, matrix);
+                   (place.y + kAlignment - 1 & -kAlignment) + panel * StagedTile::kPanelKeys, place.x, matrix);
         }
       }
     }
@@ -60,7 +62,7 @@ template <bool kRowsAreKeys>
 class StagedValues {
  public:
   __device__ __forceinline__ StagedValues(const StagedTile& tile, int first_row, int pad)
-      : tile_(tile), first_row_(first_row), pad_(Function::has_aligned_keys ? 0 : pad) {
+      : tile_(tile), first_row_(first_row), pad_(Function::has_fixed_padding ? 0 : pad) {
     if constexpr (kByMatrices) {
       const uint32_t lane = lane_index();
 #pragma unroll
@@ -84,7 +86,7 @@ class StagedValues {
  private:
   using Stored = StagedTile::Stored;
   static constexpr int kColumns = kRowsAreKeys ? kFragmentRows : kBlock;
-  static constexpr bool kByMatrices = Function::has_aligned_keys && sizeof(Stored) == 2;
+  static constexpr bool kByMatrices = Function::has_fixed_padding && sizeof(Stored) == 2;
 
   template <class Type>
   __device__ __forceinline__ auto value(int i) const {
