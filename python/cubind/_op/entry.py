@@ -36,7 +36,10 @@ def _entry(function: Function, prepare: Callable[..., dict[str, Any]], keywords:
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if keywords and not kwargs.keys().isdisjoint(keywords):
+        has_keyword = False  # After a graph break inside a loop, torch.compile would give up on this function.
+        for keyword in keywords:
+            has_keyword = has_keyword or keyword in kwargs
+        if has_keyword:
             kwargs = prepare(args, kwargs)
         if handles.is_compiling():
             return handles.call_opaquely(handle, args, kwargs)
