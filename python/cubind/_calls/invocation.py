@@ -37,6 +37,11 @@ class Invocation(abc.ABC):
     """The inputs to which `mapped` adds no dimension. If vmap maps one of them, it has to loop."""
     aliased: frozenset[int] = frozenset()
     """The inputs whose memory an output may take. Given memory of its own, that output starts as a copy."""
+    in_place: bool = False
+    """Where arrays can change, the first output is the first input itself."""
+    in_xla: Callable[..., Sequence[Array]] | None = None
+    """The same in JAX's own operations, after their namespace. XLA drops the aliases of a custom call that it shares
+    out among devices, so there this runs instead."""
     may_be_recorded: bool = True
     """False keeps it out of XLA's graphs."""
     has_side_effect: bool = False

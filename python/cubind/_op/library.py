@@ -27,6 +27,8 @@ class LibraryOp:
 
     name: str
     why_no_gradient: str = "it has no gradient"
+    in_xla: Callable[..., Sequence[Array]] | None = None
+    """As in Invocation, for an op that works in place."""
 
     def __call__(
         self,
@@ -171,6 +173,9 @@ class _LibraryInvocation(Invocation):
     def __post_init__(self) -> None:
         static = Attributes(self.op.name, {**self.attributes, "backend": self.backend, "config": self.config})
         super().__init__(self.op.name, (self.operand_names, static.key, self.mapped_rank))
+        self.in_place = _core.op_is_in_place(self.name)
+        self.aliased = frozenset([0] if self.in_place else [])
+        self.in_xla = None if self.mapped_rank else self.op.in_xla
 
     def cpu_call(self, inputs: Sequence[Spec]) -> _core.Call:
         return self._call(inputs, self.config)

@@ -20,6 +20,7 @@ NAMES = (
     "workloads",
     "scaling",
     "decode",
+    "serving",
     "gather",
     "indexer",
     "vmap",
@@ -45,6 +46,7 @@ TAKE_CONFIG = (
     "workloads",
     "scaling",
     "decode",
+    "serving",
     "gather",
 )
 

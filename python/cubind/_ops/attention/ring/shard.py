@@ -53,7 +53,7 @@ def attend(q: Array, k: Array, v: Array, mask: BlockMask | None, axis_name: Hash
         maxima.extend(jax.lax.pmax(jax.lax.stop_gradient(each), axis_name) for each in results[2:])
         return results[:2]
 
-    result = attend_in_parts(jnp, attend_part, parts, options["sinks"], options["return_lse"], heads_first)
+    result = attend_in_parts(attend_part, parts, options["sinks"], options["return_lse"], heads_first)
     return finish(jnp, mask, result if options["return_lse"] else (result,), maxima)
 
 
