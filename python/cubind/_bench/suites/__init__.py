@@ -10,6 +10,7 @@ from cubind._bench.case import Case, Options
 NAMES = (
     "mxfp8",
     "matmul",
+    "blockwise",
     "experts",
     "fused",
     "attention",
@@ -19,10 +20,12 @@ NAMES = (
     "workloads",
     "scaling",
     "decode",
+    "serving",
     "gather",
     "indexer",
     "vmap",
     "models",
+    "masks",
     "launch",
     "eager",
     "compile",
@@ -34,6 +37,7 @@ NEED_NO_GPU = ("compile", "cpu", "emulator")
 TAKE_CONFIG = (
     "mxfp8",
     "matmul",
+    "blockwise",
     "experts",
     "fused",
     "attention",
@@ -42,6 +46,7 @@ TAKE_CONFIG = (
     "workloads",
     "scaling",
     "decode",
+    "serving",
     "gather",
 )
 

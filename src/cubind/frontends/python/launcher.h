@@ -19,10 +19,10 @@ struct Allocator {
 
 class Launcher {
  public:
-  /// `work` is a Plan, or for the CPU a Call or an EmulatedPlan. The operands are dense.
+  /// `work` is a Plan, or for the CPU a Call or an EmulatedPlan. The operands are dense. `in_place` is as in Op.
   Launcher(nb::object framework, nb::handle work, int device, const Iterable<Spec>& inputs,
-           const Iterable<Spec>& outputs, std::vector<int64_t> scratch_bytes, Allocator allocator);
-  Launcher(nb::object framework, PlanFamily::Member work, int device, Allocator allocator);
+           const Iterable<Spec>& outputs, std::vector<int64_t> scratch_bytes, Allocator allocator, bool in_place);
+  Launcher(nb::object framework, PlanFamily::Member work, int device, Allocator allocator, bool in_place);
 
   /// Gives a tuple of the outputs, or else only the first. `order` picks the inputs, which must have the specs and the
   /// device that it was made for, and any strides that it was made for.
@@ -39,6 +39,8 @@ class Launcher {
   };
 
   [[nodiscard]] bool can_read(const Input& input, nb::handle tensor, const DLTensor& view) const;
+  /// Gives the call that follows the tensor's strides, if they are not those planned for. Only the CPU can.
+  [[nodiscard]] std::optional<Call> call_to_write(nb::handle tensor, const DLTensor& view) const;
   [[nodiscard]] nb::object arguments_for(const Arrangement& tensor) const;
   [[nodiscard]] std::pair<nb::object, void*> allocate(nb::handle arguments, bool on_current_device) const;
 
@@ -47,6 +49,7 @@ class Launcher {
   PlanFamily::Member work_;
   Call call_;  ///< What runs if `work_` has no code.
   int device_;
+  bool in_place_;
   Allocator allocator_;
   std::vector<Input> inputs_;
   std::vector<nb::object> output_arguments_;

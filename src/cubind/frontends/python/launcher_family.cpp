@@ -43,6 +43,7 @@ LauncherFamily::LauncherFamily(nb::object framework, const Call& call, const Pla
       device_(device),
       allocator_(std::move(allocator)),
       plans_(call, {settings, device, emulation, dense_outputs, warn_in_python}),
+      in_place_(find_op(call.op).in_place),
       takes_strides_(inputs_taking_strides(call)) {
   for (const Operand& input : call.inputs) dtypes_.push_back(input.spec.dtype);
 }
@@ -75,7 +76,7 @@ std::shared_ptr<const Launcher> LauncherFamily::find(std::span<const DLTensor> v
     next += *next == kDense ? 1 : rank;
   }
   auto launcher = std::make_shared<const Launcher>(
-      framework_, without_gil([&] { return plans_.member_for(std::move(inputs)); }), device_, allocator_);
+      framework_, without_gil([&] { return plans_.member_for(std::move(inputs)); }), device_, allocator_, in_place_);
   if (launchers_.size() >= kMaxLaunchers) launchers_.erase(launchers_.begin(), launchers_.end());
   launchers_.try_emplace(std::string(bytes), launcher);
   return launcher;

@@ -42,7 +42,8 @@ void expect_end(std::string_view words) {
 
 std::vector<ArrayType> take_arrays(std::string_view& text) {
   if (const std::string_view version = take(text, ';'); version != kVersion) {
-    throw InvalidArgument("it starts with \"", version.substr(0, 20), "\", and this release reads \"", kVersion, "\"");
+    throw InvalidArgument("it starts with \"", version.substr(0, 20), "\", and this release reads \"", kVersion,
+                          "\"; upgrade cubind if a later one wrote it");
   }
   std::vector<ArrayType> arrays;
   while (text.starts_with("array ")) {
@@ -79,7 +80,8 @@ Id parse_node(Program& program, std::string_view words, const Arguments& argumen
   while (!words.empty()) operands.push_back(earlier[take_number(words, 0, std::ssize(earlier) - 1)]);
   if (kind != Kind::kLoad) return program.apply(*kind, std::move(operands));
   if (std::ssize(operands) != arrays[array].rank) {
-    throw InvalidArgument("array ", array, " has ", arrays[array].rank, " axes, and gets ", operands.size(), " indices");
+    throw InvalidArgument("array ", array, " has ", arrays[array].rank, " axes, and gets ", operands.size(),
+                          " indices");
   }
   return program.load(arguments.first_array + array, arrays[array].type, operands);
 }

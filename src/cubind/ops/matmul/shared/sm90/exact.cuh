@@ -5,6 +5,7 @@
 // drop can lose its small values. Of such a line's sums, those that are small enough to notice are recomputed in fp64.
 #pragma once
 
+#include "cubind/device/barrier.cuh"
 #include "cubind/device/fragment.cuh"
 #include "cubind/device/packed.cuh"
 #include "cubind/device/vector_io.cuh"
@@ -112,11 +113,13 @@ __device__ __forceinline__ void restore_each_sum(float (&sums)[kCount], const Op
   const float noticeable = static_cast<float>(end - first) * 0x1p-55F;
   float smallest = noticeable;
 #pragma unroll
-  for (int index = 0; index < kCount; ++index) {
-    smallest = fminf(smallest, fabsf(sums[index]));
-    sums[index] = times_power_of_two(sums[index], -shift_of(index));
-  }
-  if (is_bounded && !__any_sync(kWholeWarp, smallest < noticeable)) return;
+  for (int index = 0; index < kCount; ++index) smallest = fminf(smallest, fabsf(sums[index]));
+  // This ends first, or the compilers keep each sum both before and after its shift.
+  const bool any_is_small = __any_sync(kWholeWarp, smallest < noticeable);
+  keep_before_wait(smallest);
+#pragma unroll
+  for (int index = 0; index < kCount; ++index) sums[index] = times_power_of_two(sums[index], -shift_of(index));
+  if (is_bounded && !any_is_small) return;
 #pragma unroll 1
   for (int index = 0; index < kCount; ++index) {
     const Place own = place_of(index);
@@ -171,5 +174,26 @@ __device__ __forceinline__ void restore_sums(float (&sums)[kCount], const Operan
       [&](int index) { return a.shift(place_of(index).row) + b.shift(place_of(index).column); },
       [&](int index) { return a.is_lossy(place_of(index).row) || b.is_lossy(place_of(index).column); });
 }
+
+/// Restores the fragments of a large product, where that is needed.
+class Restorer {
+ public:
+  __device__ __forceinline__ explicit Restorer(const Widening& widening)
+      : operands_(widening.operands),
+        extremes_(widening.extremes == nullptr ? 0 : __shfl_sync(kWholeWarp, *widening.extremes, 0)) {}
+
+  template <int kCount>
+  __device__ __forceinline__ void operator()(unsigned entry, int row, int column, float (&sums)[kCount]) const {
+    if (extremes_ == 0) return;
+    restore_sums(sums, operands_, extremes_, entry, [&](int index) {
+      return Place{row + fragment_row() + index / 2 % 2 * 8, column + fragment_column() + index / 4 * 8 + index % 2};
+    });
+    __syncwarp();
+  }
+
+ private:
+  const Operands& operands_;
+  int extremes_;
+};
 
 }  // namespace cubind::mxfp8::sm90
