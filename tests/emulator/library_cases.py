@@ -10,6 +10,7 @@ import numpy as np
 import cubind as cb
 from tests.ops.attention import cases as attention_cases
 from tests.ops.attention.functions.lists import check_documents
+from tests.ops.attention.functions import kernel_cases as function_cases
 from tests.ops.attention.range_cases import varlen_case
 from tests.ops.cast.checks import WIDE_TYPES, check_dequantize, check_quantize, random_quantized, random_values
 from tests.ops.cast.fused_checks import check_activation, check_norm, normal
@@ -93,6 +94,10 @@ def attention(backend, seed, backward=True, config=None, **choices):
 
 def sequences(backend, seed, backward=True, **options):
     attention_cases.check(varlen_case(seed, 64, tokens=400, deterministic=False, **options), backward, backend=backend)
+
+
+def with_function(backend, recipe, backward=True, **choices):
+    function_cases.check(recipe, backward=backward, backend=backend, **function_cases.PLAIN | choices)
 
 
 def both_gradients(backend, dtype, dim):
@@ -233,6 +238,9 @@ CASES = [
         **DECODING,
         **BY_LISTS,
     ),
+    tuned("table", HOPPER, "start_queue forward prepare_rows backward_keys round_dq", with_function, recipe="table", dim=128),
+    tuned("bias", HOPPER, "align_rows start_queue forward", with_function, recipe="bias", backward=False, dim=32, batch=2),
+    Case("dropout", "portable", ("sm_80",), PORTABLE, functools.partial(with_function, recipe="dropout", dim=64)),
     tuned("idle_rows", HOPPER, "start_queue forward", attention, seed=8, dim=40, q_len=450, **PEAKED),
     tuned("paged_in_clusters", HOPPER, "attend_split", paged, config={"splits": 2}),
     tuned("paged_alone", ARCHS, "attend_split", paged, config={"splits": 1}),

@@ -1,7 +1,6 @@
 """Functions in the GPU kernels: every path against the CPU backend, and what ptxas makes of the usual ones."""
 
 import contextlib
-import functools
 import re
 
 import jax
@@ -11,7 +10,7 @@ import pytest
 
 import cubind as cb
 from tests.ops.attention.cases import normal_case
-from tests.ops.attention.function_kernel_cases import PLAIN, RECIPES, check, check_case
+from tests.ops.attention.functions.kernel_cases import PLAIN, RECIPES, check, check_case
 from tests.ops.attention.plans import BACKWARD, FORWARD, plan_of
 from tests.ops.attention.range_cases import varlen_case
 
@@ -44,29 +43,33 @@ PATHS = [
 @pytest.fixture(params=[pytest.param("card", marks=pytest.mark.gpu), pytest.param("emulator", marks=pytest.mark.long)])
 def running(request):
     if request.param == "card":
-        return lambda backend: contextlib.nullcontext
-    return lambda backend: functools.partial(cb.emulate, "sm_90a" if backend == "tuned" else "sm_80", sm_count=4)
+        return lambda backend: contextlib.nullcontext()
+    return lambda backend: cb.emulate("sm_90a" if backend == "tuned" else "sm_80", sm_count=4)
 
 
 @pytest.mark.parametrize(("backend", "name", "choices"), PATHS, ids=[f"{b}-{n}-{c['dim']}" for b, n, c in PATHS])
 def test_a_path(running, backend, name, choices):
-    check(name, running=running(backend), backend=backend, **PLAIN | choices)
+    with running(backend):
+        check(name, backend=backend, **PLAIN | choices)
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_random_options(running, seed):
     name = list(RECIPES)[np.random.default_rng(seed).integers(len(RECIPES) - 1)]
-    check(name, seed, running=running("tuned"), d_lse=False)
+    with running("tuned"):
+        check(name, seed, d_lse=False)
 
 
 @pytest.mark.parametrize("name", ["alibi", "max_logit"])
 def test_decoding_with_packed_heads_and_split_keys(running, name):
     choices = {"dim": 128, "heads": (6, 2), "q_len": 3, "kv_len": 2000, "causal": "bottom_right"}
-    check(name, backward=False, running=running("tuned"), config={"forward_splits": 3}, **PLAIN | choices)
+    with running("tuned"):
+        check(name, backward=False, config={"forward_splits": 3}, **PLAIN | choices)
 
 
 def test_positions_count_within_each_sequence(running):
-    check_case("table", varlen_case(1, 64, tokens=400, deterministic=False), running=running("tuned"))
+    with running("tuned"):
+        check_case("table", varlen_case(1, 64, tokens=400, deterministic=False))
 
 
 def test_each_entry_of_vmap_has_arrays_and_gradients_of_its_own(running):
@@ -80,7 +83,7 @@ def test_each_entry_of_vmap_has_arrays_and_gradients_of_its_own(running):
     def gradients(dtype):
         return jax.jit(jax.vmap(jax.grad(loss, (1, 2))))((q / 2).astype("bfloat16").astype(dtype), bias, table)
 
-    with running("tuned")():
+    with running("tuned"):
         got = gradients("bfloat16")
     with jax.default_device(jax.devices("cpu")[0]):
         for found, want in zip(got, gradients("float32"), strict=True):
@@ -91,7 +94,7 @@ def test_each_entry_of_vmap_has_arrays_and_gradients_of_its_own(running):
 def test_a_row_that_a_huge_bias_hides_stays_finite(running, hidden):
     case = normal_case("huge", (1, 128, 1, 64), (1, 384, 1, 64), dtype="float16")
     bias = np.where((np.arange(384) < 200) | (np.arange(128)[:, None] < 5), hidden, 0).astype(np.float32)[None, None]
-    with running("tuned")():
+    with running("tuned"):
         out, pull_back = jax.vjp(lambda *qkv: cb.attention(*qkv, bias=jnp.asarray(bias)), case.q, case.k, case.v)
         assert all(np.isfinite(x).all() for x in pull_back(case.d_out))
     np.testing.assert_allclose(out[0, :5, 0], np.tile(case.v[0, :, 0].mean(0), (5, 1)), atol=2e-3)

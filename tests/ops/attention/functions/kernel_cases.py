@@ -3,7 +3,6 @@
 `check("table", seed=3, dim=64)` joins one with the options of `random_case(3, dim=64)`.
 """
 
-import contextlib
 import dataclasses
 from collections.abc import Callable
 
@@ -129,12 +128,10 @@ def run(recipe, case, dtype, backward, **keywords):
     return {name: np.asarray(x, np.float64) for name, x in found.items()}
 
 
-def check_case(name, case, backward=True, running=contextlib.nullcontext, **keywords):
-    """Only the kernels' run is inside `running()`."""
+def check_case(name, case, backward=True, **keywords):
     recipe = RECIPES[name]
-    with running():
-        got = run(recipe, case, case.q.dtype, backward, **keywords)
-    with jax.default_device(jax.devices("cpu")[0]):
+    got = run(recipe, case, case.q.dtype, backward, **keywords)
+    with cb.emulate(None), jax.default_device(jax.devices("cpu")[0]):
         exact, rounded = (run(recipe, case, dtype, backward) for dtype in (np.float32, case.q.dtype))
     eps = float(ml_dtypes.finfo(case.q.dtype).eps)
     for result, want in exact.items():
@@ -146,7 +143,7 @@ def check_case(name, case, backward=True, running=contextlib.nullcontext, **keyw
         np.testing.assert_allclose(got[result], want, rtol=0, atol=limit, err_msg=f"{result} of {name} in {case}")
 
 
-def check(name, seed=0, backward=True, running=contextlib.nullcontext, backend=None, config=None, **choices):
+def check(name, seed=0, backward=True, backend=None, config=None, **choices):
     if backward and RECIPES[name].learned:
         choices = {"deterministic": False} | choices
-    check_case(name, random_case(seed, **choices), backward, running, backend=backend, config=config)
+    check_case(name, random_case(seed, **choices), backward, backend=backend, config=config)
