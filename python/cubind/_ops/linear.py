@@ -15,6 +15,8 @@ from cubind._base.errors import InvalidArgument, Unsupported
 from cubind._base.spec import Array, Dim, Spec, dtype_name, to_dtype
 
 _WIDE_TYPES = ("float32", "bfloat16", "float16")
+_MOST_DECODED_TOKENS = 512
+"""With more, a cast of its own costs nothing more, and XLA can share it among layers."""
 
 
 @dataclasses.dataclass
@@ -23,6 +25,7 @@ class Layer(abc.ABC):
 
     name: ClassVar[str]
     frozen_type: ClassVar[type]
+    only_casts_input: ClassVar[bool] = True
 
     backend: str | None
     config: Mapping[str, int] | None
@@ -36,6 +39,10 @@ class Layer(abc.ABC):
         """`over_shards` says that what it sums over may be sharded."""
 
     @abc.abstractmethod
+    def cast_and_multiply(self, x: Array, w: Any) -> Array:
+        """The product of x's rows and w, as one op."""
+
+    @abc.abstractmethod
     def frozen_gradient(self, g: Array, w: Any) -> Array:
         """g times w, in g's type."""
 
@@ -44,6 +51,8 @@ class Layer(abc.ABC):
         """What a shard of w holds a multiple of, along n and k. None keeps k whole."""
 
     def infer(self, x: Array, w: Any, *parameters: Array) -> Array:
+        if self._is_decoding(x):
+            return self.cast_and_multiply(x, w)
         return self.product(self.cast_input(x, parameters, False)[0], w, to_dtype(x.dtype))
 
     def cast_input(self, x: Array, parameters: tuple[Array, ...], columns: bool) -> tuple[Any, Any, Any]:
@@ -58,11 +67,15 @@ class Layer(abc.ABC):
         return k
 
     def __call__(self, x: Array, w: Any, **parameters: Array) -> Array:
-        operands = {"x": x, "w": w.data if isinstance(w, self.frozen_type) else w, **parameters}
+        is_frozen = isinstance(w, self.frozen_type)
+        operands = {"x": x, "w": w.data if is_frozen else w, **parameters}
         adapter = frameworks.adapter_for(self.name, operands)
         self._check(x, w, operands)
 
         def layer(x: Array, w: Any, *parameters: Array) -> Array:
+            # With no reshape around it, C++ launches an eager call that repeats.
+            if x.ndim > 2 and is_frozen and self._is_decoding(x) and not adapter.may_differentiate([x, w.data]):
+                return self.cast_and_multiply(x, w)
             tokens = _reshaped(adapter.ready_to_flatten(x), (math.prod(x.shape[:-1]), x.shape[-1]))
             y = self._differentiable(adapter, tokens, w, parameters)
             return _reshaped(y, (*x.shape[:-1], y.shape[1]))
@@ -74,6 +87,10 @@ class Layer(abc.ABC):
             message = re.sub(r"^(mx)?fp8\.\w+: ", "", str(error))
             message = re.sub(r"\bb[._](?=data|scale|direction|block)", "w.", message)
             raise type(error)(f"{self.name}: {message}") from None
+
+    def _is_decoding(self, x: Array) -> bool:
+        tokens = math.prod(x.shape[:-1])
+        return self.only_casts_input and isinstance(tokens, int) and tokens <= _MOST_DECODED_TOKENS
 
     def _differentiable(self, adapter: Adapter, x: Array, w: Any, parameters: tuple[Array, ...]) -> Array:
         is_frozen = isinstance(w, self.frozen_type)

@@ -82,3 +82,22 @@ def test_layers_that_overlap_wait_for_their_inputs(module, tokens):
     for _ in range(20):
         graph.replay()
         assert torch.equal(y, expected)
+
+
+@pytest.mark.parametrize("shape", [(5, 200), (3, 1, 200)], ids=str)
+@pytest.mark.parametrize("module", [cb.fp8, cb.mxfp8], ids=["fp8", "mxfp8"])
+def test_decoding_has_the_bits_of_a_cast_and_a_matmul(backend, device, module, shape):
+    rng = np.random.default_rng(0)
+    x, w = put([rng.standard_normal(dims).astype("bfloat16") for dims in (shape, (300, 200))], device)
+    frozen = module.quantize(w, backend=backend)
+    expected = module.matmul(module.quantize(x, backend=backend), frozen, backend=backend)
+    np.testing.assert_array_equal(module.linear(x, frozen, backend=backend), expected)
+
+
+@pytest.mark.parametrize("k", [4096, 4104])
+def test_decoding_is_one_launch_that_copies_no_weights(monkeypatch, k):
+    monkeypatch.setenv("CUBIND_ARCH", "sm_90a")
+    w = cb.fp8.Fp8(cb.Spec((8192, k), "float8_e4m3fn"), cb.Spec((64, -(-k // 128)), "float32"), block_2d=True)
+    plan = cb.fp8.linear.plan(cb.Spec((16, 1, k), "bfloat16"), w)._core
+    ((name, binary),) = plan.binaries()
+    assert "skinny" in name and binary.resources.stack_bytes == 0 and sum(plan.scratch_bytes()) == 0

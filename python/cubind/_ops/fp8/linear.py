@@ -100,6 +100,9 @@ class _Fp8Layer(Layer):
         multiply = products.matmul_over_shards if over_shards else products.matmul
         return multiply(a, b, dtype, backend=self.backend, config=self.config)
 
+    def cast_and_multiply(self, x: Array, w: Any) -> Array:
+        return products.cast_and_matmul(x, w, to_dtype(x.dtype), backend=self.backend, config=self.config)
+
     def frozen_gradient(self, g: Array, w: Any) -> Array:
         return self.product(self.cast(g, True, False)[0], casts.transposed(w, self.backend), to_dtype(g.dtype))
 
@@ -109,6 +112,8 @@ class _Fp8Layer(Layer):
 
 @dataclasses.dataclass
 class _ActivatedLayer(_Fp8Layer):
+    only_casts_input = False
+
     activation: str | None
     gated: bool
 
@@ -129,6 +134,8 @@ class _ActivatedLayer(_Fp8Layer):
 
 @dataclasses.dataclass
 class _NormalizedLayer(_Fp8Layer):
+    only_casts_input = False
+
     kind: str
     epsilon: float
 

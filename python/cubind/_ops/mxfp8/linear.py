@@ -49,6 +49,9 @@ class _Mxfp8Layer(Layer):
         multiply = products.matmul_over_shards if over_shards else products.matmul
         return multiply(a, b, dtype, backend=self.backend, config=self.config)
 
+    def cast_and_multiply(self, x: Array, w: Any) -> Array:
+        return products.cast_and_matmul(x, w, to_dtype(x.dtype), backend=self.backend, config=self.config)
+
     def frozen_gradient(self, g: Array, w: Any) -> Array:
         """Its blocks lie across this sum. Casting it anew would round it twice, and the product is no faster."""
         return g @ dequantize(w, to_dtype(g.dtype), backend=self.backend)
