@@ -56,6 +56,30 @@ def test_any_batch_with_a_mask_of_keys(batch):
     assert_close(*results)
 
 
+@pytest.mark.parametrize(
+    ("mask", "bias"), [((3, 1, 5, 9), None), ((5, 9), (2, 1, 2, 5, 9)), ((9,), (2, 5, 9))], ids=str
+)
+def test_a_bias_and_a_mask_of_pairs(mask, bias):
+    q, k, mask = normal(2, 3, 5, 2, 8), normal(2, 3, 9, 2, 8, seed=1), normal(*mask) > -0.5
+
+    def results(attend):
+        out, pull_back = jax.vjp(lambda q, bias: attend(q, k, k, bias, mask), q, bias and normal(*bias))
+        return out, pull_back(out)
+
+    assert_close(*jax.jit(lambda: (results(ours()), results(nn.dot_product_attention)))())
+
+
+@pytest.mark.parametrize("broadcast", [False, True])
+def test_dropout_follows_its_key_and_broadcasts_as_flaxs_does(broadcast):
+    q, v = np.zeros((2, 64, 2, 64), np.float32), np.tile(np.eye(64, dtype=np.float32)[:, None], (2, 1, 2, 1))
+    attend = jax.jit(ours(dropout_rate=0.25, broadcast_dropout=broadcast))
+    first, again, other = (np.asarray(attend(q, q, v, dropout_rng=jax.random.key(seed))) > 0 for seed in (0, 0, 1))
+    assert abs(first.mean() - 0.75) < 0.03
+    assert (first == again).all()
+    assert (first != other).any()
+    assert (first[0] == first[1]).all() == (first[:, :, 0] == first[:, :, 1]).all() == broadcast
+
+
 @pytest.mark.parametrize("kv_lengths", [None, np.array([6, 6], np.int32)])
 def test_decoding_matches_the_whole_sequence(kv_lengths):
     x = normal(2, 6, 16)
@@ -153,10 +177,7 @@ def test_nnx_with_grouped_heads():
 @pytest.mark.parametrize(
     ("fields", "keywords", "name"),
     [
-        ({"dropout_rate": 0.1, "deterministic": False}, {"dropout_rng": 0}, "dropout_rate=0.1"),
         ({}, {"sow_weights": True}, "sow_weights"),
-        ({}, {"mask": np.ones((1, 1, 4, 4))}, r"mask has shape \(1, 1, 4, 4\)"),
-        ({"attention_fn": ours(bias=np.ones((1, 1, 4, 4)))}, {}, "bias"),
         ({"attention_fn": ours(layout="bhsd")}, {}, "layout"),
         (dict.fromkeys(("qk_attn_weights_einsum_cls", "attn_weights_value_einsum_cls"), lambda: jnp.einsum), {}, "qk_"),
     ],

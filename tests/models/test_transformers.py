@@ -1,11 +1,13 @@
 """Models give the same with attn_implementation="cubind" as with their stock attention."""
 
 import functools
+import re
 
 import numpy as np
 import pytest
 
 import cubind as cb
+from tests.ops.attention.functions.lists import kept_pairs
 from tests.ops.attention.reference import allowed, times_seen
 
 torch = pytest.importorskip("torch")
@@ -158,8 +160,7 @@ def test_a_block_mask_applies_on_top():
 @pytest.mark.parametrize(
     ("keywords", "name"),
     [
-        ({"attention_mask": torch.ones(3, 1, 11, 11, dtype=torch.bool)}, "an arbitrary token mask"),
-        ({"position_bias": torch.ones(1, 4, 11, 11)}, "position_bias"),
+        ({"head_mask": torch.ones(4)}, "head_mask"),
         ({"output_attentions": True}, "output_attentions"),
         ({"cu_seq_lens_q": torch.tensor([0, 4, 11])}, "cu_seq_lens_q"),
         ({"write_index": [torch.arange(11)]}, "continuous batching"),
@@ -170,11 +171,72 @@ def test_what_it_cannot_honour_is_refused_by_name(keywords, name):
         seeded("llama")(**padded_batch() | keywords)
 
 
-def test_dropout_is_refused_only_in_training():
-    model = seeded("llama", attention_dropout=0.25)
-    model(**padded_batch())
-    with pytest.raises(cb.Unsupported, match=r"dropout=0\.25"):
-        model.train()(**padded_batch())
+def with_gradients(model, out):
+    weights = [x for name, x in model.named_parameters() if re.search("att(entio)?n", name, re.IGNORECASE)]
+    return out, torch.autograd.grad(out.sin().mean(), weights, materialize_grads=True)
+
+
+@pytest.mark.parametrize("kind", ["bert", "gpt2"])
+def test_dropout_is_stock_dropout_with_other_bits(monkeypatch, kind):
+    rates = {"hidden_dropout_prob": 0, "resid_pdrop": 0, "embd_pdrop": 0}
+    model, seeds = seeded(kind, "AutoModel", **rates).train(), []
+
+    def results():
+        torch.manual_seed(0)
+        return with_gradients(model, real_outputs(model, padded_batch()))
+
+    def with_our_bits(weights, p, training=True, inplace=False):
+        if not p:
+            return weights
+        seeds.append(int(torch.randint(2**31 - 1, (), dtype=torch.int32)))
+        return weights * torch.from_numpy(kept_pairs(weights.shape, p, seeds[-1]))
+
+    monkeypatch.setattr(torch.nn.functional, "dropout", with_our_bits)
+    assert_close(*both_ways(model, results))
+    assert len(set(seeds)) == 2
+
+
+def test_t5_with_its_position_bias():
+    sizes = {"vocab_size": 50, "d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 2, "num_heads": 4}
+    inputs, results = padded_batch(), []
+    for name in ("cubind", "eager"):
+        torch.manual_seed(0)
+        config = transformers.T5Config(**sizes, decoder_start_token_id=0, eos_token_id=None)
+        model = transformers.AutoModelForSeq2SeqLM.from_config(config, attn_implementation=name).eval()
+        assert model.decoder.config._attn_implementation == name
+        logits = model(**inputs, decoder_input_ids=inputs["input_ids"][:, 3:9]).logits
+        results.append((with_gradients(model, logits), greedy(model, inputs)))
+    assert_close(*results)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_gemma_3_with_images(cache):
+    torch.manual_seed(0)
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(
+        text_config=SIZES | LAYERS,
+        vision_config=vision | {"image_size": 16, "patch_size": 4},
+        mm_tokens_per_image=4,
+        image_token_index=50 - 1,
+    )
+    model = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="cubind").eval()
+    torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight)
+    inputs = {name: x[[0, 2]].clamp(max=48) for name, x in padded_batch().items()}
+    inputs["input_ids"][:, 4:8] = 49
+    inputs |= {"token_type_ids": (inputs["input_ids"] == 49).long(), "pixel_values": torch.randn(2, 3, 16, 16)}
+
+    def results():
+        return with_gradients(model, real_outputs(model, inputs)), greedy(model, inputs, cache_implementation=cache)
+
+    assert_close(*both_ways(model, results))
+
+
+@pytest.mark.parametrize("additive", [False, True])
+def test_a_token_mask_replaces_the_causal_rule(additive):
+    model, tokens = seeded("llama"), padded_batch()["input_ids"]
+    mask = (torch.rand(3, 1, 11, 11) < 0.5) | torch.eye(11, dtype=torch.bool)
+    mask = torch.where(mask, 0, torch.finfo(torch.float32).min) if additive else mask
+    assert_close(*both_ways(model, lambda: model(tokens, attention_mask=mask).logits, "sdpa"))
 
 
 @pytest.mark.parametrize("kind", ["bloom", "mpt"])
@@ -231,10 +293,18 @@ def test_a_layer_with_no_mask_is_causal_only_if_it_says_so():
 
 
 @pytest.mark.parametrize("how", ["or_mask_function", "and_mask_function"])
-def test_a_mask_function_of_the_model_is_refused(how):
-    config, overlay = seeded("llama").config, {how: lambda batch, head, query, key: key % 2 == 0}
-    with pytest.raises(cb.Unsupported, match="an arbitrary token mask"):
-        transformers.masking_utils.create_causal_mask(config, torch.ones(1, 4, 32), None, None, **overlay)
+def test_a_mask_function_of_the_model_applies(how):
+    model, inputs = seeded("llama"), padded_batch()
+
+    def logits():
+        overlay = {how: lambda batch, head, query, key: (query - key) % 2 == 0}
+        embedded = torch.ones(3, 11, 32)
+        mask = transformers.masking_utils.create_causal_mask(
+            model.config, embedded, inputs["attention_mask"], None, **overlay
+        )
+        return model(inputs["input_ids"], attention_mask=mask).logits[inputs["attention_mask"].bool()]
+
+    assert_close(*both_ways(model, logits))
 
 
 @pytest.mark.parametrize("keywords", [{"name": "my/kernel"}, {"name": "sdpa"}, {"name": 3}, {"block_mask": 3}])

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from cubind._base.errors import Unsupported
+from cubind._base.errors import InvalidArgument, Unsupported
 
 Node = int
 """A node's place in its graph."""
@@ -45,7 +45,7 @@ class Graph:
         node = (kind, fixed, *operands)
         if node not in self._places:
             if len(self.nodes) > 8 * MAX_NODES:
-                raise Unsupported(_TOO_LONG)
+                raise InvalidArgument(_TOO_LONG)
             self._places[node] = len(self.nodes)
             self.nodes.append(node)
             self.types.append(result)
@@ -81,7 +81,7 @@ class Graph:
             if node in needed:
                 needed.update(self.nodes[node][2:])
         if len(needed) > MAX_NODES:
-            raise Unsupported(_TOO_LONG)
+            raise InvalidArgument(_TOO_LONG)
         places = {node: place for place, node in enumerate(sorted(needed))}
         arrays: dict[int, str] = {}
         lines = []
@@ -92,5 +92,5 @@ class Graph:
                 fixed = (list(arrays).index(fixed),)
             lines.append(" ".join(map(str, (kind, *(fixed or ()), *map(places.get, operands)))))
         if len(arrays) > MAX_ARRAYS:
-            raise Unsupported(f"it reads {len(arrays)} arrays, and the limit is {MAX_ARRAYS}; stack some of them")
+            raise InvalidArgument(f"it reads {len(arrays)} arrays, and the limit is {MAX_ARRAYS}; stack some of them")
         return ";".join(["v1", *arrays.values(), *lines]), tuple(arrays)

@@ -12,21 +12,30 @@ from cubind._adapters.adapter import Adapter
 from cubind._base.arrays import framework_of
 from cubind._base.errors import InvalidArgument
 from cubind._base.spec import Array, Spec, is_shaped, to_dtype
+from cubind._calls import handles
 from cubind._ops.attention.block_mask import BlockMask, FunctionMask
 from cubind._ops.attention.functions.function import ARGUMENTS, Function
 from cubind._ops.attention.functions.lists import block_lists
 from cubind._ops.attention.functions.tracing import traced, traced_early
 from cubind._ops.attention.mask_builders import positions
 
+_QUERIES_BETWEEN = "v1;array int 0;array int 0;query;load 0;load 1;le 1 0;lt 0 2;and 3 4"
 KEYWORDS = ("score_mod", "mask_mod", "bias", "dropout", "seed")
 
 
 def trace_keywords(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """A function is the same object whatever its closure now holds, so a repeated call is known by its trace."""
+    """In PyTorch, a repeated call is known by its arguments, and launched on them. So a function, which is the same
+    object whatever its closure now holds, becomes its trace, and a missing seed is drawn."""
     q = args[0] if args else kwargs.get("q")
-    return {name: traced_early("attention", name, x, q) if name in ARGUMENTS else x for name, x in kwargs.items()}
+    kwargs = {name: traced_early("attention", name, x, q) if name in ARGUMENTS else x for name, x in kwargs.items()}
+    if not handles.is_compiling() and framework_of(q) == "torch" and _drops(kwargs.get("dropout")):
+        kwargs["seed"] = _to_seed("attention", kwargs.get("seed"), q)
+    return kwargs
 
 
+@frameworks.container(
+    arrays=("score_mod", "mask_mod", "bias", "seed", "whole_blocks", "origin"), static=("dropout", "shares_dropout")
+)
 @dataclasses.dataclass(frozen=True, eq=False)
 class Mods:
     score_mod: Function | None = None
@@ -38,11 +47,12 @@ class Mods:
     """Where all of `mask_mod` and of a bias of bools is true."""
     origin: Array | None = None
     """The positions of the first query and the first key."""
+    shares_dropout: bool = False
+    """All batch entries and heads drop the same pairs, as Flax's layers ask by default."""
 
     @classmethod
     def of(cls, op: str, q: Array, score_mod: Any, mask_mod: Any, bias: Any, dropout: Any, seed: Any) -> Mods:
-        if isinstance(dropout, int | float | np.number) and dropout == 0:
-            dropout = None
+        dropout = dropout if _drops(dropout) else None
         return cls(
             None if score_mod is None else traced(op, "score_mod", score_mod, q),
             None if mask_mod is None else traced(op, "mask_mod", mask_mod, q),
@@ -59,7 +69,10 @@ class Mods:
         return self.bias if self.bias is not None and to_dtype(self.bias.dtype) == np.bool_ else None
 
     def attributes(self) -> dict[str, Any]:
-        return {role: function.text for role, function in self._functions().items()} | {"dropout": self.dropout}
+        return {role: function.text for role, function in self._functions().items()} | {
+            "dropout": self.dropout,
+            "shares_dropout": (self.dropout is not None and self.shares_dropout) or None,
+        }
 
     def operands(self) -> dict[str, Array]:
         named = {name: getattr(self, name) for name in ("bias", "seed", "whole_blocks", "origin")}
@@ -70,6 +83,12 @@ class Mods:
     def learned(self) -> tuple[str, ...]:
         """The operands that may have a gradient, in the order of the bits of the attribute `gradients`."""
         return ("bias", *(self.score_mod.operands("score_mod") if self.score_mod else ())) if self else ()
+
+    def gradient(self, sums: dict[str, Array]) -> Mods:
+        """The gradients of some operands, by name, in this form and with their dtypes."""
+        own = {name: frameworks.cast(total, self.operands()[name].dtype) for name, total in sums.items()}
+        score_mod = self.score_mod and Function(tuple(map(own.get, self.learned()[1:])), self.score_mod.text)
+        return Mods(score_mod, bias=own.get("bias"), dropout=self.dropout, shares_dropout=self.shares_dropout)
 
     def shard_ids(self, adapter: Adapter, batch: Any | None, heads: Any) -> dict[str, Array]:
         """JAX may shard any call, and it cuts these along with q. So b and h count in the whole arrays."""
@@ -108,12 +127,22 @@ class Mods:
         for axis, leaf in enumerate(("batch", "head")):
             if not (function and function.reads(leaf)) and (bias is None or bias.shape[axis] == 1):
                 extent[axis] = 1
-        indices, counts, whole = block_lists(function, bias, extent, q)
+        indices, counts, whole = block_lists(function, {"bias": bias, "origin": self.origin}, extent, q)
         mods = dataclasses.replace(self, whole_blocks=whole if bias is self.token_mask else None)
         return mods, BlockMask(indices, counts)
 
+    def only_queries(self, first: Array, end: Array) -> Mods:
+        """Hides every key from the rows that only pad a call, so that no function's value there reaches a result."""
+        between = Function((first, end), _QUERIES_BETWEEN)
+        return dataclasses.replace(self, mask_mod=self.mask_mod.both(between) if self.mask_mod else between)
+
     def _functions(self) -> dict[str, Function]:
         return {role: getattr(self, role) for role in ARGUMENTS if getattr(self, role) is not None}
+
+
+def _drops(dropout: Any) -> bool:
+    """True too for what is no number, which the op refuses."""
+    return not (dropout is None or (isinstance(dropout, int | float | np.number) and dropout == 0))
 
 
 def _broadcasts(shape: Any, sizes: Any) -> bool:
