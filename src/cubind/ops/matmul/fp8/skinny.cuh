@@ -21,45 +21,43 @@ class BlockwiseMath {
     float b_scales[Config::stages][kLines];
   };
 
+  static constexpr bool kCopiesScales = true;
+
   __device__ __forceinline__ static int line_of(int half) {
-    return threadIdx.x / 32 * 16 + lane_index() / 4 + 8 * half;
+    return threadIdx.x / 32 * 16 % kLines + lane_index() / 4 + 8 * half;
   }
 
-  __device__ __forceinline__ static void prefetch(const Operands& operands, WorkTile tile) {
-    const FactorParams& b = operands.b.factor;
-#pragma unroll 1
-    for (int line = lane_index(); line < (Config::tiled_b ? 1 : kLines); line += 32) {
-      const float* scales = b.float_scales(tile.entry, min(tile.first_line + line, b.lines - 1)) + tile.first_step;
-      for (int step = 0; step < min(tile.steps, 32); step += 8) prefetch_to_l2(scales + step);
-    }
+  __device__ __forceinline__ static void copy_scales(Shared& shared, int slot, const Operands& operands, WorkTile tile,
+                                                     int step) {
+    const auto copy = [&](float* to, int count, const FactorParams& factor, int first_line) {
+#pragma unroll
+      for (int first = 0; first < count; first += 32) {
+        const int at = first + lane_index();
+        const float* scales = factor.float_scales(tile.entry, min(first_line + at, factor.lines - 1));
+        if (at < count) copy_word_async(shared_address(to + at), scales + tile.first_step + step, 4);
+      }
+    };
+    copy(shared.b_scales[slot], Config::tiled_b ? 1 : kLines, operands.b.factor, tile.first_line);
+    if constexpr (kSource != RowSource::kCast) copy(shared.a_scales[slot], kRows, operands.a.factor, tile.first_row);
   }
 
   __device__ __forceinline__ static void help(Shared& shared, Stage& stage, int slot, const Operands& operands,
                                               WorkTile tile, int step) {
-    constexpr RowSource kSource = RowSource{Config::a_source};
     const FactorParams& a = operands.a.factor;
-    const Scales<Config::tiled_b ? 1 : kLines> b_scales(operands.b.factor, tile, tile.first_line, step);
-    if constexpr (kSource == RowSource::kCast) {
-      cast(stage.a, shared.a_scales[slot], a, operands.k, tile, step);
-    } else {
-      const Scales<kRows> a_scales(a, tile, tile.first_row, step);
-      if constexpr (kSource == RowSource::kCopy)
-        stage.a.copy(a, operands.k, tile.entry, tile.first_row, tile.term(step));
-      a_scales.put(shared.a_scales[slot]);
-    }
-    b_scales.put(shared.b_scales[slot]);
+    if constexpr (kSource == RowSource::kCast) cast(stage.a, shared.a_scales[slot], a, operands.k, tile, step);
+    if constexpr (kSource == RowSource::kCopy) stage.a.copy(a, operands.k, tile.entry, tile.first_row, tile.term(step));
   }
 
   template <class Pipeline>
-  __device__ __forceinline__ static void sum(float (&sums)[kRows / 2], Pipeline& pipeline, const Operands& /*operands*/,
-                                             WorkTile tile, int warp) {
-    typename Pipeline::Position at;
+  __device__ __forceinline__ static void sum(float (&sums)[kRows / 2], Pipeline& pipeline, typename Pipeline::Position at,
+                                             const Operands& /*operands*/, WorkTile tile, int warp) {
+    wait_for_previous_kernel();
 #pragma unroll 1
     for (int step = 0; step < tile.steps; ++step) {
-      const uint32_t slot = pipeline.ring.take(at);
+      const uint32_t slot = pipeline.take(at);
       const Stage& stage = pipeline.stages[slot];
       float product[kRows / 2];
-      start_product<E4m3, kSkinnyDepth, false>(product, rows_of(stage.b, warp / 4 * kFragmentRows), rows_of(stage.a));
+      start_product<E4m3, kSkinnyDepth, false>(product, rows_of(stage.b, warp / 4 * kFragmentRows % kLines), rows_of(stage.a));
       const float* b_scales = pipeline.shared.b_scales[slot];
       const float of_lines[2] = {b_scales[Config::tiled_b ? 0 : line_of(0)],
                                  b_scales[Config::tiled_b ? 0 : line_of(1)]};
@@ -76,29 +74,8 @@ class BlockwiseMath {
   }
 
  private:
+  static constexpr RowSource kSource = RowSource{Config::a_source};
   static_assert(!Config::tiled_b || kWideBlock % kLines == 0, "the lines must share their scale");
-
-  /// Those of kCount lines in one step, on their way through a warp.
-  template <int kCount>
-  class Scales {
-   public:
-    __device__ __forceinline__ Scales(const FactorParams& factor, WorkTile tile, int first_line, int step) {
-#pragma unroll
-      for (int at = 0; at < kCount; at += 32) {
-        const int line = min(first_line + min(at + lane_index(), kCount - 1), factor.lines - 1);
-        values_[at / 32] = factor.float_scales(tile.entry, line)[tile.first_step + step];
-      }
-    }
-    __device__ __forceinline__ void put(float* to) const {
-#pragma unroll
-      for (int at = 0; at < kCount; at += 32) {
-        if (at + lane_index() < kCount) to[at + lane_index()] = values_[at / 32];
-      }
-    }
-
-   private:
-    float values_[(kCount + 31) / 32];
-  };
 
   /// One warp casts a step of wide rows, four rows at a time. Those past the last repeat it.
   __device__ __forceinline__ static void cast(ByteTile<kRows>& to, float* scales, const FactorParams& a, int k,

@@ -81,7 +81,10 @@ __device__ __forceinline__ void cast_run(const RowCast& cast) {
   const Index row = block / blocks;
   const int term = (block - row * blocks) * kTerms + threadIdx.x % kLanes * kCastRun;
   const int count = row < cast.rows ? cast.k - term : 0;
-  join_chain_of_kernels();
+#if __CUDA_ARCH__ >= 900
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+#endif
   WideRun<kType> run;
   run.load(cast.from + (row * cast.k + term) * run.kItemBytes, count);
   const float largest = run.template largest<kTerms>();

@@ -69,7 +69,8 @@ __global__ void __launch_bounds__(1024)
   const Line line(a.factor, k, entry, row);
   const Index wide_row = a.factor.data_batch.matrix(entry) * a.factor.lines + row;
   const int chunks = ceil_div(k, kSkinnyDepth) * Chunk::kInStep;
-  join_chain_of_kernels();
+  wait_for_previous_kernel();
+  let_next_kernel_start();
   Chunk chunk;
   const auto fill = [&](int index) {
     if constexpr (Config::casts) {
@@ -78,17 +79,20 @@ __global__ void __launch_bounds__(1024)
       chunk.read(line, k, index);
     }
   };
-  int highest = 0;
+  int highest = -1;  // Of the blocks that are not zero.
   // Backwards, so that the first chunk is at hand afterwards.
   for (int first = (chunks - 1) / blockDim.x * blockDim.x; first >= 0; first -= blockDim.x) {
     fill(first + threadIdx.x);
-    for (const int code : chunk.codes) highest = max(highest, code % 255);
+#pragma unroll
+    for (int block = 0; block < 4; ++block) {
+      if (chunk.elements[block][0] != 0 || chunk.elements[block][1] != 0) highest = max(highest, chunk.codes[block] % 255);
+    }
   }
   highest = __reduce_max_sync(kWholeWarp, highest);
   if (lane_index() == 0) highest_of_warps[threadIdx.x / 32] = highest;
   __syncthreads();
   highest = __reduce_max_sync(kWholeWarp, highest_of_warps[min(lane_index(), blockDim.x / 32 - 1)]);
-  const int drop = highest > 0 && highest < kLowCode ? drop_for(highest) : max(drop_for(highest), 0);
+  const int drop = highest >= 0 && highest < kLowCode ? drop_for(highest) : max(drop_for(highest), 0);
   bool is_lossy = false;
   for (int first = 0; first < chunks; first += blockDim.x) {
     const int index = first + threadIdx.x;
@@ -98,7 +102,8 @@ __global__ void __launch_bounds__(1024)
     for (int block = 0; block < 4; ++block) {
       const auto [one, other] = chunk.elements[block];
       const int code = chunk.codes[block];
-      const float scale = shifted_scale(code, kLift - drop);
+      // A block of zeros may have any code.
+      const float scale = shifted_scale(code == 255 ? code : min(code, max(highest, 0)), kLift - drop);
       pairs[block] = Bf16::pack(one * scale, other * scale);
       is_lossy |= is_lost(one, code, drop) || is_lost(other, code, drop);
     }

@@ -26,39 +26,32 @@ class WideningMath {
     ByteTile<kLines> b;
   };
   struct Shared {
-    Scales of_warps[4 * Config::warpgroups];
+    Scales of_warps[4 * Config::warpgroups * Config::teams];
   };
 
   /// A thread's two lines are neighbours. Every second thread down takes them in reverse, which keeps their loads in
   /// different banks.
-  __device__ __forceinline__ static int line_of(int own) { return threadIdx.x / 4 * 2 + (own ^ threadIdx.x / 4 % 2); }
-
-  __device__ __forceinline__ static void prefetch(const Operands& operands, WorkTile tile) {
-    const FactorParams& b = operands.b.factor;
-    const unsigned char* scales = b.scales_of(tile.entry);
-#pragma unroll 1
-    for (int line = tile.first_line + lane_index(); line < min(tile.first_line + kLines, b.lines); line += 32) {
-      for (int step = 0; step < min(tile.steps, Scales::kSteps); step += 8) {
-        prefetch_to_l2(scales + b.code_offset(line, 4 * (tile.first_step + step)));
-      }
-    }
+  __device__ __forceinline__ static int line_of(int own) {
+    return threadIdx.x / 4 * 2 % kLines + (own ^ threadIdx.x / 4 % 2);
   }
 
+  static constexpr bool kCopiesScales = false;
   __device__ __forceinline__ static void help(Shared&, Stage&, int, const Operands&, WorkTile, int) {}
 
   /// The second half of a step is widened while the products of the first run.
   template <class Pipeline>
-  __device__ __forceinline__ static void sum(Sums& sums, Pipeline& pipeline, const Operands& operands, WorkTile tile,
-                                             int warp) {
+  __device__ __forceinline__ static void sum(Sums& sums, Pipeline& pipeline, typename Pipeline::Position at,
+                                             const Operands& operands, WorkTile tile, int warp) {
     Scales& scales = pipeline.shared.of_warps[warp];
     const typename Scales::Source source{
         .factor = operands.b.factor,
         .scales = operands.b.factor.scales_of(tile.entry),
-        .first_line = tile.first_line + 16 * warp,
+        .first_line = tile.first_line + 16 * warp % kLines,
         .first_block = 4 * tile.first_step,
         .blocks = min(4 * tile.steps, ceil_div(operands.k, kBlock) - 4 * tile.first_step)};
     scales.fetch(source, 0);
     scales.fetch(source, 1);
+    wait_for_previous_kernel();
     const LineStates rows(operands.a, tile.entry);
     bool has_unusual_rows = false;
 #pragma unroll
@@ -69,7 +62,6 @@ class WideningMath {
     // Hides the sums, or the compiler would make them anew in each step.
     asm("" : "+r"(offsets[0]), "+r"(offsets[1]));
     pin(sums);
-    typename Pipeline::Position at;
     uint32_t pairs[kSkinnyDepth / 4];
     LineWidener wideners[2];
 #pragma unroll 1
@@ -82,7 +74,7 @@ class WideningMath {
       for (const int end = min(tile.steps, step + Scales::kSteps); step < end; ++step) {
         const int codes[2] = {*next_codes[0], *next_codes[1]};
         for (auto& next : next_codes) next += 4;
-        const uint32_t slot = pipeline.ring.take(at);
+        const uint32_t slot = pipeline.take(at);
         const Stage& stage = pipeline.stages[slot];
         Words<4> bytes[2][2];
 #pragma unroll
@@ -95,7 +87,7 @@ class WideningMath {
         const auto widen_half = [&](int half) {
           for (int own = 0; own < 2; ++own) wideners[own].widen(bytes[half][own], codes[own], pairs + 16 * half + own);
           if (!needs_rescale) return;
-          for (int own = 0; own < 2; ++own) wideners[own].rescale(codes[own], pairs + 16 * half + own);
+          for (int own = 0; own < 2; ++own) wideners[own].rescale(bytes[half][own], codes[own], pairs + 16 * half + own);
         };
         widen_half(0);
         start_product<Bf16, kSkinnyDepth / 2, true>(sums, pairs, rows_of(stage.a));
@@ -130,6 +122,7 @@ class WideningMath {
     const float nan = scale_value(255);
     scale_lines(sums, wideners[0].line_is_nan() ? nan : factor, wideners[1].line_is_nan() ? nan : factor);
     if (!is_unusual) return;
+    const bool lossy[2] = {wideners[0].line_is_lossy(), wideners[1].line_is_lossy()};
     const LineStates rows(operands.a, tile.entry);
     const auto place_of = [&](int index) {
       return Place{tile.first_row + fragment_column() + index / 4 * 8 + index % 2,
@@ -139,7 +132,7 @@ class WideningMath {
     restore_each_sum(
         sums, operands, tile.entry, tile.term(0), min(tile.term(tile.steps), operands.k), place_of,
         [&](int index) { return rows.shift(place_of(index).row) + shift_of_line(index); },
-        [&](int index) { return rows.is_lossy(place_of(index).row) || shift_of_line(index) < kUsual; });
+        [&](int index) { return rows.is_lossy(place_of(index).row) || (index / 2 % 2 == 0 ? lossy[0] : lossy[1]); });
   }
 };
 

@@ -18,7 +18,7 @@ class Widener {
   static constexpr int kUsualShift = traits_of(kFormat).bias + traits_of(kFormat).mantissa_bits;
 
   __device__ __forceinline__ int shift() const { return shift_; }
-  __device__ __forceinline__ bool needs_rescale(int code) const { return code + shift_ > kHighestAtOnce; }
+  __device__ __forceinline__ bool needs_rescale(int code) const { return code == 0 || code + shift_ > kHighestAtOnce; }
 
   /// All lanes call it for a step that needs a rescale, before they widen it. Gives the factor for the sums so far.
   __device__ __forceinline__ float make_room(int code) {
@@ -44,24 +44,32 @@ class Widener {
       if constexpr (kFormat == Format::kE5m2) pair |= ((pair + kExponentOfBoth) & 0x1000 * kBothHalves) * 7;
       pairs[2 * i] = multiply_bf16_pairs(pair, factor);
     }
+    lowest_ = min(lowest_, static_cast<uint32_t>(code - 1));
     // Only NaN carries into its sign bit.
 #pragma unroll
     for (const uint32_t word : bytes.word) nan_ |= kFormat == Format::kE4m3 ? (word + 0x01010101) ^ word : 0;
   }
 
   /// Makes what `widen` gave right for any code.
-  __device__ __forceinline__ void rescale(int code, uint32_t* pairs) const {
+  __device__ __forceinline__ void rescale(Words<4> bytes, int code, uint32_t* pairs) {
+    if (code == 0 && ((bytes.word[0] | bytes.word[1] | bytes.word[2] | bytes.word[3]) & ~kSigns) != 0) lowest_ = 0;
     const uint32_t factor = (clamp(code + shift_, kHighestAtOnce, kTopCode) - kHighestAtOnce + 127) * kExponentOfBoth;
 #pragma unroll
     for (int i = 0; i < 8; ++i) pairs[2 * i] = multiply_bf16_pairs(pairs[2 * i], factor);
   }
 
-  /// All lanes call it.
-  __device__ __forceinline__ bool line_is_nan() const {
-    return (__ballot_sync(kWholeWarp, (nan_ & kSigns) != 0) >> (lane_index() & ~3) & 15) != 0;
+  /// All lanes call these.
+  __device__ __forceinline__ bool line_is_nan() const { return in_any_lane((nan_ & kSigns) != 0); }
+  __device__ __forceinline__ bool line_is_lossy() const {
+    return in_any_lane(static_cast<int>(lowest_) + shift_ < (shift_ < 0 ? kWholeCode : kUsualShift));
   }
 
  private:
+  /// Of the four that share the line.
+  __device__ __forceinline__ static bool in_any_lane(bool holds) {
+    return (__ballot_sync(kWholeWarp, holds) >> (lane_index() & ~3) & 15) != 0;
+  }
+
   /// Above this shifted code, bf16 cannot hold the factor.
   static constexpr int kHighestAtOnce = 127 + traits_of(kFormat).bias;
   static constexpr uint32_t kSigns = 0x80808080;
@@ -69,6 +77,7 @@ class Widener {
   static constexpr uint32_t kExponentOfBoth = kBothHalves << 7;
 
   int shift_ = kUsualShift;
+  uint32_t lowest_ = 255;  ///< Of the codes, less 1. Blocks of zeros have code 0, and do not count.
   uint32_t nan_ = 0;  ///< Only the bits of kSigns count.
 };
 

@@ -63,8 +63,8 @@ struct SkinnyParams {
   Operands operands;
   void* c;
   unsigned splits;
-  int boxes;
-  int prefetch_steps;  ///< Of each block's weights, which go to L2 while the previous kernel ends.
+  /// Of b, which load before the wait for the previous kernel. That one must have waited before it let this one start.
+  int early_steps;
 };
 
 }  // namespace cubind::mxfp8::sm90

@@ -1,12 +1,15 @@
 // The kernel of a product with few rows, which is bound by reading b once.
 //
 // The product is summed transposed: each math warpgroup has 64 lines of b as wgmma's A operand, and the rows of a are
-// its columns. One warp drives TMA. Helper warps take turns, a step each, at what TMA cannot bring. The blocks of a
-// cluster split k, and add their sums in a fixed order through shared memory. A format supplies a `Math` with
+// its columns. One warp drives TMA. Helper warps take turns, a step each, at what TMA cannot bring. k is split among the
+// blocks of a cluster, and then among a block's teams of warpgroups, which hide each other's waits. Their sums are added
+// in a fixed order, through shared memory. A format supplies a `Math` with
 //
 //   Stage, which has the members a and b, and Shared, which lies beside the stages;
-//   prefetch(operands, tile), for the warp of TMA, and help(shared, stage, slot, operands, tile, step), for a helper;
-//   sum(sums, pipeline, operands, tile, warp), and line_of(half), the line in the tile of half of a thread's sums.
+//   kCopiesScales and copy_scales(shared, slot, operands, tile, step), for the warp of TMA;
+//   help(shared, stage, slot, operands, tile, step), for a helper;
+//   sum(sums, pipeline, at, operands, tile, warp), which waits for the previous kernel before it reads a;
+//   line_of(half), the line in the tile of half of a thread's sums.
 #pragma once
 
 #include "cubind/device/cluster.cuh"
@@ -24,10 +27,14 @@ class SkinnyPipeline {
  public:
   static constexpr int kRows = Config::rows;
   static constexpr int kLines = Config::warpgroups * kFragmentRows;
-  static constexpr int kMathThreads = Config::warpgroups * kWarpgroupThreads;
+  static constexpr int kTeams = Config::teams;
+  static constexpr int kMathThreads = kTeams * Config::warpgroups * kWarpgroupThreads;
   using Sums = float[kRows / 2];
   using Stage = typename Math::Stage;
   using Position = RingPosition<Config::stages>;
+  // Or a warp could take an earlier phase of a barrier for its own.
+  static_assert(Config::stages % kTeams == 0 && Config::stages % (Config::helpers > 0 ? Config::helpers : 1) == 0,
+                "a slot must keep its team and its helper");
 
   __device__ __forceinline__ static WorkTile find_tile(const SkinnyParams& params) {
     const auto& [a, b, k] = params.operands;
@@ -46,7 +53,8 @@ class SkinnyPipeline {
   }
 
   __device__ __forceinline__ void start() {
-    if (threadIdx.x == kMathThreads) ring.init(kMathThreads, Config::helpers > 0 ? 33 : 1);
+    constexpr int kWriters = 1 + (Math::kCopiesScales ? 32 : 0) + (Config::helpers > 0 ? 32 : 0);
+    if (threadIdx.x == kMathThreads) ring.init(kMathThreads / kTeams, kWriters);
     if (threadIdx.x == 0) parts_arrived.init(1);
     __syncthreads();
   }
@@ -55,46 +63,47 @@ class SkinnyPipeline {
                                        WorkTile tile) {
     constexpr bool kLoadsA = RowSource{Config::a_source} == RowSource::kTma;
     const Operands& operands = params.operands;
-    if constexpr (kLoadsA) prefetch_map(a);
-    if constexpr (!Config::copies_b) prefetch_map(b);
-    Math::prefetch(operands, tile);
     const int a_matrix = operands.a.tile_batch.matrix(tile.entry);
     const int b_matrix = operands.b.tile_batch.matrix(tile.entry);
-    if (tile.first_row == 0 && (Config::copies_b || !params.boxes)) {
-      prefetch_weights<kLines>(operands, tile, 0, params.prefetch_steps);
-    } else if (tile.first_row == 0 && elect_one()) {
+    const auto load_b = [&](uint32_t slot, int term) {
+      Barrier& filled = ring.filled(slot);
+      filled.arrive_expecting((kLoadsA ? sizeof(Stage::a) : 0) + (Config::copies_b ? 0 : sizeof(Stage::b)));
+      if constexpr (!Config::copies_b) load_box({&stages[slot].b, filled}, b, term, tile.first_line, b_matrix);
+    };
 #pragma unroll 1
-      for (int step = 0; step < min(tile.steps, params.prefetch_steps); ++step) {
-        prefetch_box(b, tile.term(step), tile.first_line, b_matrix);
-      }
+    for (int turn = 0; turn < min(tile.steps, params.early_steps); ++turn) {
+      if (elect_one()) load_b(turn, tile.term(tile.step_in_turn<kTeams>(turn)));
     }
     wait_for_previous_kernel();
     Position at;
 #pragma unroll 1
-    for (int step = 0; step < tile.steps; ++step, at.advance()) {
-      ring.wait_until_free(at);
-      // Helpers have fewer bytes in flight than TMA, so theirs should come from L2.
-      if (Config::copies_b && step % 4 == 0 && step + 4 >= params.prefetch_steps) {
-        prefetch_weights<kLines>(operands, tile, step + 4, 4);
-      }
-      if (!elect_one()) continue;
-      Stage& stage = stages[at.slot];
+    for (int turn = 0; turn < tile.steps; ++turn, at.advance()) {
+      const int step = tile.step_in_turn<kTeams>(turn);
       Barrier& filled = ring.filled(at.slot);
-      filled.arrive_expecting((kLoadsA ? sizeof(stage.a) : 0) + (Config::copies_b ? 0 : sizeof(stage.b)));
+      ring.wait_until_free(at);
+      if (elect_one()) {
+        if (turn >= params.early_steps) load_b(at.slot, tile.term(step));
 #pragma unroll
-      for (int panel = 0; kLoadsA && panel < stage.a.kPanels; ++panel) {
-        load_box({stage.a.at(panel, 0), filled}, a, tile.term(step) + panel * kPanelColumns, tile.first_row, a_matrix);
+        for (int panel = 0; kLoadsA && panel < decltype(Stage::a)::kPanels; ++panel) {
+          const int term = tile.term(step) + panel * kPanelColumns;
+          load_box({stages[at.slot].a.at(panel, 0), filled}, a, term, tile.first_row, a_matrix);
+        }
       }
-      if constexpr (!Config::copies_b) load_box({&stage.b, filled}, b, tile.term(step), tile.first_line, b_matrix);
+      if constexpr (Math::kCopiesScales) {
+        Math::copy_scales(shared, at.slot, operands, tile, step);
+        filled.arrive_after_copies();
+      }
     }
+    commit_copies();
+    wait_for_copies<0>();
   }
 
   __device__ __forceinline__ void help(const Operands& operands, WorkTile tile, int helper) {
-    static_assert(Config::helpers <= Config::stages, "a helper could take an earlier phase of a barrier for its own");
     wait_for_previous_kernel();
+    Position at{static_cast<uint32_t>(helper)};
 #pragma unroll 1
-    for (uint32_t step = helper; step < tile.steps; step += Config::helpers) {
-      const Position at{step % Config::stages, step / Config::stages % 2};
+    for (int turn = helper; turn < tile.steps; turn += Config::helpers, at.advance(Config::helpers)) {
+      const int step = tile.step_in_turn<kTeams>(turn);
       Stage& stage = stages[at.slot];
       ring.wait_until_free(at);
       Math::help(shared, stage, at.slot, operands, tile, step);
@@ -103,6 +112,15 @@ class SkinnyPipeline {
       }
       ring.filled(at.slot).arrive();
     }
+  }
+
+  /// Waits for a team's next step, and gives its slot.
+  __device__ __forceinline__ uint32_t take(Position& at) {
+    const uint32_t slot = at.slot;
+    ring.filled(slot).wait(at.parity);
+    at.slot += kTeams;
+    if (at.slot >= Config::stages) at = {at.slot - Config::stages, at.parity ^ 1};
+    return slot;
   }
 
   /// Each math thread calls it. The other threads of the block end without it, so the cluster does not wait for them.
@@ -117,13 +135,19 @@ class SkinnyPipeline {
     const unsigned first = min(rank * share, runs);
     const unsigned count = min(share, runs - first);
     const auto own = [&](unsigned run) {
-      return reinterpret_cast<const float4*>(results.own[run / kRunsAcross])[run % kRunsAcross];
+      const auto of_team = [&](int team) {
+        return reinterpret_cast<const float4*>(results.own[team][run / kRunsAcross])[run % kRunsAcross];
+      };
+      float4 sum = of_team(0);
+#pragma unroll
+      for (int team = 1; team < kTeams; ++team) sum = sum_of(sum, of_team(team));
+      return sum;
     };
     wait_for_turn(1, kMathThreads);
     if (splits > 1) arrive_in_cluster();
 #pragma unroll
     for (int index = 0; index < kRows / 2; ++index) {
-      results.own[fragment_column() + index / 4 * 8 + index % 2][Math::line_of(index / 2 % 2)] = sums[index];
+      results.own[threadIdx.x / (kMathThreads / kTeams)][fragment_column() + index / 4 * 8 + index % 2][Math::line_of(index / 2 % 2)] = sums[index];
     }
     wait_for_turn(1, kMathThreads);
     if (splits > 1) {
@@ -143,10 +167,7 @@ class SkinnyPipeline {
     for (unsigned at = threadIdx.x; at < count; at += kMathThreads) {
       float4 sum = splits > 1 ? results.parts[at] : own(at);
 #pragma unroll 1
-      for (unsigned split = 1; split < splits; ++split) {
-        const float4 part = results.parts[split * share + at];
-        sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
-      }
+      for (unsigned split = 1; split < splits; ++split) sum = sum_of(sum, results.parts[split * share + at]);
       const int column = tile.first_line + (first + at) % kRunsAcross * 4;
       const Index row = Index{tile.entry} * m + tile.first_row + (first + at) / kRunsAcross;
       store_run(params.c, row * n + column, {sum.x, sum.y, sum.z, sum.w}, n - column);
@@ -159,7 +180,7 @@ class SkinnyPipeline {
       typename Math::Shared shared;
     };
     struct {
-      float own[kRows][kLines + 4];  ///< The spare columns keep a warp's stores in different banks.
+      float own[kTeams][kRows][kLines + 4];  ///< The spare columns keep a warp's stores in different banks.
       float4 parts[kRows * kLines / 4 + kMostSplits];
     } results;
   };
@@ -168,6 +189,10 @@ class SkinnyPipeline {
 
  private:
   static constexpr int kRunsAcross = kLines / 4;
+
+  __device__ __forceinline__ static float4 sum_of(float4 one, float4 other) {
+    return {one.x + other.x, one.y + other.y, one.z + other.z, one.w + other.w};
+  }
 
   __device__ __forceinline__ static void store_run(void* c, Index at, const float (&values)[4], int count) {
     constexpr Type kType = Type{Config::type};
@@ -191,26 +216,28 @@ class SkinnyPipeline {
 template <class Config, class Math>
 __device__ __forceinline__ void run_skinny(const TensorMap& a, const TensorMap& b, const SkinnyParams& params) {
   using Pipeline = SkinnyPipeline<Config, Math>;
-  constexpr int kWarpgroups = Config::warpgroups;
+  constexpr int kWarpgroups = Config::warpgroups * Config::teams;
   static_assert(sizeof(Pipeline) <= Config::smem_bytes, "the Plan reserves too little shared memory");
   let_next_kernel_start();
+  if (threadIdx.x == 32 && RowSource{Config::a_source} == RowSource::kTma) prefetch_map(a);
+  if (threadIdx.x == 64 && !Config::copies_b) prefetch_map(b);
   Pipeline& pipeline = dynamic_smem<Pipeline>();
   const WorkTile tile = Pipeline::find_tile(params);
   pipeline.start();
   const int warp = uniform(threadIdx.x / 32);
   if (warp >= 4 * kWarpgroups) {
-    if constexpr (kWarpgroups > 2) shrink_registers<32>();
+    if constexpr (Config::moves_registers) shrink_registers<32>();
     const int helper = warp - 4 * kWarpgroups - 1;
     if (helper < 0) pipeline.load(a, b, params, tile);
     if constexpr (Config::helpers > 0) {
       if (helper >= 0) pipeline.help(params.operands, tile, helper);
     }
   } else {
-    if constexpr (kWarpgroups > 2) grow_registers<kWarpgroups == 3 ? 160 : 112>();
+    if constexpr (Config::moves_registers) grow_registers<kWarpgroups == 3 ? 160 : 112>();
     typename Pipeline::Sums sums;
     clear(sums);
-    wait_for_previous_kernel();
-    Math::sum(sums, pipeline, params.operands, tile, warp);
+    const uint32_t team = warp / (4 * Config::warpgroups);
+    Math::sum(sums, pipeline, {team}, params.operands, tile.of_team<Config::teams>(team), warp);
     pipeline.store(sums, params, tile);
   }
 }

@@ -12,6 +12,9 @@ constexpr std::array<int64_t, 6> kSplitChoices = {1, 2, 3, 4, 6, 8};
 /// Beyond this, every block casting its rows costs more than a kernel that casts them once.
 constexpr int kMostCastRows = 16;
 
+/// Two blocks of this size fit on an SM.
+constexpr int kHalfSmemBytes = 113 * 1024;
+
 bool is_mx(const Product& problem) { return problem.b.scaling == Scaling::kMx; }
 
 /// The tiles are equally full, and as few as can be.
@@ -60,9 +63,8 @@ std::vector<Knob> with_skinny_knobs(std::vector<Knob> others) {
                                {"rows", {kRowChoices.begin(), kRowChoices.end()}},
                                {"warpgroups", {1, 2, 3, 4}},
                                {"splits", {1, 2, 3, 4, 6, 8, 12, 16}},
-                               {"prefetch_mb", {0, 4, 8, 16, 24}},
-                               {"helpers", {3, 4, 5, 7, 8}},
-                               {"boxes", {0, 1}}, {"casts_first", {0, 1}}});
+                               {"teams", {1, 2, 3, 4}}, {"early_steps", {0, 2, 4, 8, 16}}, {"helpers", {2, 3, 4, 6, 8}}, {"depth", {3, 4, 6, 8, 12, 16}}, {"shares_sm", {0, 1}},
+{"casts_first", {0, 1}}});
   return others;
 }
 
@@ -75,27 +77,29 @@ bool wants_skinny(const Call& call, const Product& problem, const DeviceInfo& /*
 }
 
 SkinnyConfig skinny_config(const Call& call, const Product& p, const DeviceInfo& gpu) {
-  SkinnyConfig config{.rows = knob(call, "rows", usual_rows(p.m)),
-                      .copies_b = !can_read_in_place(p.b, p),
-                      .prefetch_bytes = call.knob("prefetch_mb", 16) << 20};
+  SkinnyConfig config{.rows = knob(call, "rows", usual_rows(p.m)), .copies_b = !can_read_in_place(p.b, p)};
   if (!is_mx(p) && config.copies_b) config.a_source = RowSource::kCopy;
   if (!is_mx(p) && p.a.is_wide() && knob(call, "casts_first", (p.m <= kMostCastRows).surely() ? 0 : 1) == 0) {
     config.a_source = RowSource::kCast;
   }
-  config.boxes = knob(call, "boxes", 1);
   choose_tiles(call, p, gpu, config);
+  config.teams = knob(call, "teams", 1);
+  config.shares_sm = knob(call, "shares_sm", 0) == 1;
   const int lines = 64 * config.warpgroups;
   const int stage_bytes =
       is_mx(p) ? (lines + 2 * config.rows) * kSkinnyDepth : (lines + config.rows) * (kSkinnyDepth + 4);
-  const int code_bytes = is_mx(p) ? lines * kSkinnyCodeBytes : 0;
-  // About 96 KiB of b in flight keeps memory busy, and more is slower.
-  const int wanted = std::min(kMostStages, (config.copies_b ? 16 : 12) / config.warpgroups);
-  config.stages = stage_count(call, wanted, kBarrierBytes + code_bytes, stage_bytes);
-  const int usual_helpers = config.copies_b && config.rows <= 64 ? 7 : config.a_source == RowSource::kCast ? 4 : 3;
-  if (!is_mx(p) || config.copies_b) config.helpers = std::min(config.stages, knob(call, "helpers", usual_helpers));
-  // The results take the place of the stages, twice over.
-  const int result_bytes = config.rows * (2 * lines + 4) * 4 + kMostSplits * 16;
-  const int shared_bytes = std::max(result_bytes, config.stages * stage_bytes + code_bytes);
+  const int code_bytes = is_mx(p) ? config.teams * lines * kSkinnyCodeBytes : 0;
+  const int room = (config.shares_sm ? kHalfSmemBytes : kHopperSmemBytes) - kBarrierBytes - code_bytes;
+  config.stages = std::min(knob(call, "depth", 8), room / stage_bytes) / config.teams * config.teams;
+  if (config.copies_b || config.a_source == RowSource::kCast) {
+    config.helpers = knob(call, "helpers", 8);
+    while (config.stages % config.helpers != 0) --config.helpers;
+  }
+  const bool has_first_kernel = is_mx(p) || (p.a.is_wide() && config.a_source != RowSource::kCast);
+  config.early_steps = has_first_kernel ? std::min(config.stages, knob(call, "early_steps", 8)) : 0;
+  // The results take the place of the stages.
+  const int result_bytes = config.rows * (config.teams * (lines + 4) + lines) * 4 + kMostSplits * 16;
+  const int shared_bytes = std::max({result_bytes, config.stages * stage_bytes + code_bytes, config.shares_sm ? 0 : kHalfSmemBytes});
   config.smem_bytes = round_up(shared_bytes, kBarrierBytes).evaluate({}) + kBarrierBytes;
   return config;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cubind/device/latency.cuh"
+#include "cubind/device/mma.cuh"
 #include "cubind/device/tma.cuh"
 #include "cubind/device/vector_io.cuh"
 #include "cubind/ops/matmul/shared/sm90/params.cuh"
@@ -20,6 +21,19 @@ struct WorkTile {
   int steps;
 
   __device__ __forceinline__ int term(int step) const { return (first_step + step) * kSkinnyDepth; }
+
+  /// The part of one of kTeams teams. The first ones have a step more, if any do.
+  template <int kTeams>
+  __device__ __forceinline__ WorkTile of_team(unsigned team) const {
+    const unsigned all = steps;
+    return {entry, first_row, first_line, static_cast<int>(first_step + all / kTeams * team + min(team, all % kTeams)),
+            static_cast<int>((all + kTeams - 1 - team) / kTeams)};
+  }
+  /// The teams' steps take turns in the ring.
+  template <int kTeams>
+  __device__ __forceinline__ int step_in_turn(unsigned turn) const {
+    return of_team<kTeams>(turn % kTeams).first_step - first_step + turn / kTeams;
+  }
 };
 
 /// A step of kLines lines of fp8, with the 128-byte swizzle.
@@ -31,10 +45,27 @@ struct ByteTile : Tile<Bf16, kLines, kPanelColumns> {
     return reinterpret_cast<Words<4>*>(this->at(0, line))[index ^ line % 8];
   }
 
-  /// One warp does what TMA would, for rows at any address: it joins each run from the aligned vectors around it.
+  /// One warp does what TMA would, for rows at any address.
   __device__ __forceinline__ void copy(const FactorParams& factor, int k, unsigned entry, int first_line, int term) {
-    constexpr int kInFlight = kLines % 32 == 0 ? 8 : kLines / 4;
     const unsigned char* matrix = factor.data + factor.data_start(entry, k);
+    if ((vector_io::misalignment(matrix, 4) | k % 4) != 0) return join_vectors(factor, k, matrix, first_line, term);
+    const int own = term + 4 * lane_index();
+    const unsigned char* from = matrix + Index{first_line} * k + min(own, k - 4);
+#pragma unroll 8
+    for (int line = 0; line < kLines; ++line) {
+      const uint32_t to = shared_address(&run(line, lane_index() / 4).word[lane_index() % 4]);
+      copy_word_async(to, from, own < k ? 4 : 0);
+      if (first_line + line + 1 < factor.lines) from += k;
+    }
+    commit_copies();
+    wait_for_copies<0>();
+  }
+
+ private:
+  /// Joins each run from the aligned vectors around it.
+  __device__ __forceinline__ void join_vectors(const FactorParams& factor, int k, const unsigned char* matrix,
+                                               int first_line, int term) {
+    constexpr int kInFlight = kLines % 32 == 0 ? 8 : kLines / 4;
     const int index = lane_index() % kRunsAcross;
     const int size_bytes = clamp(k - term - 16 * index, 0, 16);
     Words<4> kept;
@@ -70,20 +101,5 @@ struct ByteTile : Tile<Bf16, kLines, kPanelColumns> {
     }
   }
 };
-
-/// One warp starts to bring some steps of a tile's weights into L2. That may run ahead of the kernel that writes them.
-template <int kLines>
-__device__ __forceinline__ void prefetch_weights(const Operands& operands, WorkTile tile, int first_step, int steps) {
-  const FactorParams& b = operands.b.factor;
-  const int term = tile.term(first_step);
-  const int size_bytes = min(min(steps, tile.steps - first_step) * kSkinnyDepth, operands.k - term);
-  const unsigned char* start = b.data + b.data_start(tile.entry, operands.k) + term;
-#pragma unroll 1
-  for (int line = tile.first_line + lane_index(); line < min(tile.first_line + kLines, b.lines); line += 32) {
-    const unsigned char* from = start + Index{line} * operands.k;
-    const int skip_bytes = -vector_io::misalignment(from, 16) & 15;
-    if (size_bytes - skip_bytes >= 16) vector_io::prefetch(from + skip_bytes, (size_bytes - skip_bytes) & ~15);
-  }
-}
 
 }  // namespace cubind::mxfp8::sm90

@@ -5,16 +5,12 @@
 namespace cubind::mxfp8::sm90 {
 namespace {
 
-/// Two blocks of this size fit on an SM, so that one product's first loads overlap the end of the one before.
-constexpr int kHalfSmemBytes = 113 * 1024;
-
-Constants skinny_constants(const Product& p, const SkinnyConfig& config, int threads) {
-  const bool is_light = config.smem_bytes <= kHalfSmemBytes && config.warpgroups <= 2 && !config.copies_b &&
-                        config.a_source != RowSource::kCopy && config.rows * config.warpgroups <= 64;
+Constants skinny_constants(const Product& p, const SkinnyConfig& config, int threads, bool moves_registers) {
   Constants constants("Config");
   constants.set("rows", config.rows).set("warpgroups", config.warpgroups).set("stages", config.stages);
   constants.set("smem_bytes", config.smem_bytes);
-  constants.set("helpers", config.helpers).set("threads", threads).set("blocks", is_light ? 2 : 1);
+  constants.set("helpers", config.helpers).set("threads", threads).set("blocks", config.shares_sm ? 2 : 1);
+  constants.set("teams", config.teams).set("moves_registers", moves_registers);
   constants.set("a_source", config.a_source).set("a_type", packed_type(p.a.dtype)).set("copies_b", config.copies_b);
   constants.set("format", format_of(p.b.dtype)).set("swizzled", p.b.swizzled).set("batched", !p.batch.is(1));
   return constants.set("tiled_b", p.b.scaling == Scaling::kTiles).set("type", packed_type(p.dtype));
@@ -27,12 +23,14 @@ void launch_skinny(Product p, const SkinnyConfig& config, const SkinnyKernel& ke
   const int lines = 64 * config.warpgroups;
   const Expr strips = p.batch * ceil_div(p.n, lines) * config.splits;
   Fields<SkinnyParams> to;
-  to.set(to->operands, planner.operands(a, b)).set(to->c, plan.buffer("c")).set(to->splits, config.splits).set(to->boxes, config.boxes);
-  to.set(to->prefetch_steps, config.prefetch_bytes / (max(strips, 1) * lines * kSkinnyDepth));
+  to.set(to->operands, planner.operands(a, b)).set(to->c, plan.buffer("c")).set(to->splits, config.splits);
+  to.set(to->early_steps, config.early_steps);
   // Registers move between whole warpgroups.
-  const int threads = 128 * config.warpgroups + (config.warpgroups > 2 ? 128 : 32 * (1 + config.helpers));
+  const int math_threads = 128 * config.warpgroups * config.teams;
+  const bool moves_registers = math_threads > 256 && p.b.scaling == Scaling::kMx;
+  const int threads = math_threads + (moves_registers ? 128 : 32 * (1 + config.helpers));
   const Argument unused = PackedArgument{kTensorMapBytes};
-  planner.add(kernel.header, kernel.name, skinny_constants(p, config, threads),
+  planner.add(kernel.header, kernel.name, skinny_constants(p, config, threads, moves_registers),
               {.grid = {strips * ceil_div(p.m, config.rows)},
                .block = {threads},
                .cluster = {config.splits},

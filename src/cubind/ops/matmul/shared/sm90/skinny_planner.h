@@ -8,14 +8,15 @@ namespace cubind::mxfp8::sm90 {
 struct SkinnyConfig {
   int rows = 0;
   int warpgroups = 0;
+  int teams = 0;
   int splits = 0;
   int stages = 0;
   int helpers = 0;
-  int boxes = 0;
   RowSource a_source = RowSource::kTma;
   bool copies_b = false;
-  int64_t prefetch_bytes = 0;
+  int early_steps = 0;
   int64_t smem_bytes = 0;
+  bool shares_sm = false;  ///< Two blocks run on each.
 };
 
 /// What a format adds to the skinny kernel's Plan.
