@@ -35,7 +35,6 @@ class WideningMath {
     return threadIdx.x / 4 * 2 % kLines + (own ^ threadIdx.x / 4 % 2);
   }
 
-  static constexpr bool kCopiesScales = false;
   __device__ __forceinline__ static void help(Shared&, Stage&, int, const Operands&, WorkTile, int) {}
 
   /// The second half of a step is widened while the products of the first run.

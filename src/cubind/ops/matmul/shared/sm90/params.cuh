@@ -50,6 +50,8 @@ struct Widening {
 
 /// The skinny kernel takes this many terms in a step.
 inline constexpr int kSkinnyDepth = 128;
+/// The steps for which a block holds the float scales of each line, over all its teams.
+inline constexpr int kHeldScales = 32;
 /// The blocks of a cluster.
 inline constexpr int kMostSplits = 8;
 
@@ -63,8 +65,6 @@ struct SkinnyParams {
   Operands operands;
   void* c;
   unsigned splits;
-  /// Of b, which load before the wait for the previous kernel. That one must have waited before it let this one start.
-  int early_steps;
 };
 
 }  // namespace cubind::mxfp8::sm90

@@ -6,7 +6,6 @@
 // in a fixed order, through shared memory. A format supplies a `Math` with
 //
 //   Stage, which has the members a and b, and Shared, which lies beside the stages;
-//   kCopiesScales and copy_scales(shared, slot, operands, tile, step), for the warp of TMA;
 //   help(shared, stage, slot, operands, tile, step), for a helper;
 //   sum(sums, pipeline, at, operands, tile, warp), which waits for the previous kernel before it reads a;
 //   line_of(half), the line in the tile of half of a thread's sums.
@@ -53,12 +52,13 @@ class SkinnyPipeline {
   }
 
   __device__ __forceinline__ void start() {
-    constexpr int kWriters = 1 + (Math::kCopiesScales ? 32 : 0) + (Config::helpers > 0 ? 32 : 0);
-    if (threadIdx.x == kMathThreads) ring.init(kMathThreads / kTeams, kWriters);
+    if (threadIdx.x == kMathThreads) ring.init(kMathThreads / kTeams, Config::helpers > 0 ? 33 : 1);
     if (threadIdx.x == 0) parts_arrived.init(1);
     __syncthreads();
   }
 
+  /// One thread calls it. Early steps of b do not wait for the previous kernel, which must have waited before it let
+  /// this one start.
   __device__ __forceinline__ void load(const TensorMap& a, const TensorMap& b, const SkinnyParams& params,
                                        WorkTile tile) {
     constexpr bool kLoadsA = RowSource{Config::a_source} == RowSource::kTma;
@@ -71,8 +71,8 @@ class SkinnyPipeline {
       if constexpr (!Config::copies_b) load_box({&stages[slot].b, filled}, b, term, tile.first_line, b_matrix);
     };
 #pragma unroll 1
-    for (int turn = 0; turn < min(tile.steps, params.early_steps); ++turn) {
-      if (elect_one()) load_b(turn, tile.term(tile.step_in_turn<kTeams>(turn)));
+    for (int turn = 0; turn < min(tile.steps, Config::early_steps); ++turn) {
+      load_b(turn, tile.term(tile.step_in_turn<kTeams>(turn)));
     }
     wait_for_previous_kernel();
     Position at;
@@ -81,21 +81,13 @@ class SkinnyPipeline {
       const int step = tile.step_in_turn<kTeams>(turn);
       Barrier& filled = ring.filled(at.slot);
       ring.wait_until_free(at);
-      if (elect_one()) {
-        if (turn >= params.early_steps) load_b(at.slot, tile.term(step));
+      if (turn >= Config::early_steps) load_b(at.slot, tile.term(step));
 #pragma unroll
-        for (int panel = 0; kLoadsA && panel < decltype(Stage::a)::kPanels; ++panel) {
-          const int term = tile.term(step) + panel * kPanelColumns;
-          load_box({stages[at.slot].a.at(panel, 0), filled}, a, term, tile.first_row, a_matrix);
-        }
-      }
-      if constexpr (Math::kCopiesScales) {
-        Math::copy_scales(shared, at.slot, operands, tile, step);
-        filled.arrive_after_copies();
+      for (int panel = 0; kLoadsA && panel < decltype(Stage::a)::kPanels; ++panel) {
+        const int term = tile.term(step) + panel * kPanelColumns;
+        load_box({stages[at.slot].a.at(panel, 0), filled}, a, term, tile.first_row, a_matrix);
       }
     }
-    commit_copies();
-    wait_for_copies<0>();
   }
 
   __device__ __forceinline__ void help(const Operands& operands, WorkTile tile, int helper) {
@@ -228,7 +220,7 @@ __device__ __forceinline__ void run_skinny(const TensorMap& a, const TensorMap& 
   if (warp >= 4 * kWarpgroups) {
     if constexpr (Config::moves_registers) shrink_registers<32>();
     const int helper = warp - 4 * kWarpgroups - 1;
-    if (helper < 0) pipeline.load(a, b, params, tile);
+    if (helper < 0 && elect_one()) pipeline.load(a, b, params, tile);
     if constexpr (Config::helpers > 0) {
       if (helper >= 0) pipeline.help(params.operands, tile, helper);
     }

@@ -8,7 +8,7 @@ namespace cubind::mxfp8::sm90 {
 namespace {
 
 constexpr std::array<int64_t, 6> kRowChoices = {8, 16, 32, 64, 96, 128};
-constexpr std::array<int64_t, 6> kSplitChoices = {1, 2, 3, 4, 6, 8};
+constexpr std::array kSplitChoices = {1, 2, 3, 4, 6, 8};
 /// Beyond this, every block casting its rows costs more than a kernel that casts them once.
 constexpr int kMostCastRows = 16;
 
@@ -17,43 +17,82 @@ constexpr int kHalfSmemBytes = 113 * 1024;
 
 bool is_mx(const Product& problem) { return problem.b.scaling == Scaling::kMx; }
 
-/// The tiles are equally full, and as few as can be.
-int usual_rows(const Expr& m) {
+/// The place among the choices of the tiles that are as few as can be, and equally full.
+int tallest_tile(const Expr& m) {
   const Expr each = ceil_div(m, ceil_div(max(m, 1), kRowChoices.back()));
-  for (const int64_t rows : kRowChoices) {
-    if ((each <= rows).surely()) return static_cast<int>(rows);
-  }
-  return kRowChoices.back();
+  int at = 0;
+  while (at + 1 < std::ssize(kRowChoices) && !(each <= kRowChoices.at(at)).surely()) ++at;
+  return at;
 }
 
-/// In the time that an SM takes to load one line of b for a step.
+Expr block_count(const Product& p, const SkinnyConfig& config) {
+  return p.batch * ceil_div(p.m, config.rows) * ceil_div(p.n, 64 * config.warpgroups) * config.splits;
+}
+
+/// Clusters of more than two leave some SMs of a GPC over.
+Expr usable_sms(const SkinnyConfig& config, const DeviceInfo& gpu) {
+  return max(Expr(gpu.sm_count) * (config.splits > 2 ? 10 : 11) / 11, 1);
+}
+
+/// Of registers and shared memory.
+bool takes_half_an_sm(const SkinnyConfig& config) {
+  return config.warpgroups <= 2 && config.rows * config.warpgroups <= 64 && !config.copies_b;
+}
+
+/// In nanoseconds, had memory no limit. A step loads and multiplies, and for MXFP8 widens each line.
 Expr skinny_cost(const Product& p, const SkinnyConfig& config, const DeviceInfo& gpu) {
-  const int64_t lines = 64 * config.warpgroups;
-  const Expr blocks = p.batch * ceil_div(p.m, config.rows) * ceil_div(p.n, lines) * config.splits;
-  const int merging = config.splits == 1 ? 0 : 100 + config.rows * config.warpgroups * 2;
-  const Expr steps = ceil_div(ceil_div(p.k, kSkinnyDepth), config.splits);
-  const Expr block_cost = (steps + 3) * (std::max<int64_t>(lines, 96) + config.rows / 2) + merging;
-  return (ceil_div(blocks, gpu.sm_count) * block_cost).known_or(config.splits - (config.warpgroups == 2 ? 1 : 0));
+  const int lines = 64 * config.warpgroups;
+  const int area = lines * config.rows;
+  const int step = is_mx(p) ? lines * 12 / 5 + config.rows / 2 + area / 36 : (lines + config.rows) * 3 / 2 + area / 80;
+  const int ends = (takes_half_an_sm(config) ? 1500 : 2000) + area / 12 + (config.splits == 1 ? 0 : 500 + area / 5);
+  const Expr block_cost = ceil_div(ceil_div(p.k, kSkinnyDepth), config.splits) * step + ends;
+  return (ceil_div(block_count(p, config), usable_sms(config, gpu)) * block_cost)
+      .known_or(config.splits - (config.warpgroups == 2 ? 1 : 0));
 }
 
-/// Sets the warpgroups and the splits.
-void choose_tiles(const Call& call, const Product& p, const DeviceInfo& gpu, SkinnyConfig& config) {
-  // Helpers need their registers, and a fourth warpgroup leaves too few for the sums of 64 rows.
-  const int most_warpgroups = !is_mx(p) || config.copies_b ? 2 : config.rows < 64 ? 4 : 3;
-  const int most_splits = std::min(kMostSplits, gpu.largest_cluster());
-  SkinnyConfig tried = config;
+/// The rows, warpgroups and splits, which are the same whether or not a is wide, so that the result is too.
+SkinnyConfig cheapest_tiles(const Call& call, const Product& p, const DeviceInfo& gpu) {
+  SkinnyConfig tried{.copies_b = !can_read_in_place(p.b, p)};
+  SkinnyConfig best;
   Expr least = std::numeric_limits<int64_t>::max();
-  for (int warpgroups = most_warpgroups; warpgroups > 0; --warpgroups) {
-    for (const int64_t splits : kSplitChoices) {
-      tried.warpgroups = std::min(knob(call, "warpgroups", warpgroups), most_warpgroups);
-      tried.splits = std::min(knob(call, "splits", static_cast<int>(splits)), most_splits);
-      while (tried.splits > 1 && !(ceil_div(p.k, kSkinnyDepth) >= tried.splits).surely()) --tried.splits;
-      const Expr cost = skinny_cost(p, tried, gpu);
-      if ((cost >= least).surely()) continue;
-      least = cost;
-      config = tried;
+  const int tallest = tallest_tile(p.m);
+  for (int at = tallest; at == tallest || (at >= tallest - 2 && kRowChoices.at(std::max(at, 0)) >= 32); --at) {
+    tried.rows = knob(call, "rows", static_cast<int>(kRowChoices.at(at)));
+    // Helpers need their registers, and a fourth warpgroup leaves too few for the sums of 64 rows.
+    const int most_warpgroups = !is_mx(p) || tried.copies_b ? 2 : tried.rows < 64 ? 4 : 3;
+    for (int warpgroups = most_warpgroups; warpgroups > 0; --warpgroups) {
+      for (const int splits : kSplitChoices) {
+        tried.warpgroups = std::min(knob(call, "warpgroups", warpgroups), most_warpgroups);
+        tried.splits = std::min({knob(call, "splits", splits), kMostSplits, gpu.largest_cluster()});
+        while (tried.splits > 1 && !(ceil_div(p.k, kSkinnyDepth) >= tried.splits).surely()) --tried.splits;
+        const Expr cost = skinny_cost(p, tried, gpu);
+        if ((cost >= least).surely()) continue;
+        least = cost;
+        best = tried;
+      }
     }
   }
+  return best;
+}
+
+/// Sets the teams, the stages and the shared memory.
+void choose_pipeline(const Call& call, const Product& p, SkinnyConfig& config) {
+  const int lines = 64 * config.warpgroups;
+  const bool has_room = config.warpgroups == 1 || (is_mx(p) && config.warpgroups == 2 && config.rows < 64 && !config.copies_b);
+  config.teams = has_room && !config.shares_sm && call.knob("stages", 2) % 2 == 0 ? 2 : 1;
+  const int stage_bytes = (lines + config.rows * (is_mx(p) ? 2 : 1)) * kSkinnyDepth;
+  const int scale_bytes = is_mx(p) ? config.teams * lines * kSkinnyCodeBytes
+                                   : (config.rows + (p.b.scaling == Scaling::kTiles ? 1 : lines) + 4) * kHeldScales * 4;
+  // 64 KiB of b in flight keeps memory busy, and more is slower. Helpers, and many rows, hold a stage longer.
+  int wanted = config.warpgroups == 1 || config.copies_b ? 8 : config.rows > 32 ? 6 : 4;
+  const int room = (config.shares_sm ? kHalfSmemBytes : kHopperSmemBytes) - kBarrierBytes - scale_bytes;
+  wanted = std::min(wanted, room / stage_bytes) / config.teams * config.teams;
+  config.stages = stage_count(call, wanted, kBarrierBytes + scale_bytes, stage_bytes);
+  const int result_bytes = config.rows * (config.teams * (lines + 4) + lines) * 4 + kMostSplits * 16;
+  // Or the next kernel, which starts early, would put two blocks on some SMs and none on others.
+  const int least_bytes = config.shares_sm ? 0 : kHalfSmemBytes;
+  const int most_bytes = std::max({result_bytes, config.stages * stage_bytes + scale_bytes, least_bytes});
+  config.smem_bytes = round_up(most_bytes, kBarrierBytes).evaluate({}) + kBarrierBytes;
 }
 
 }  // namespace
@@ -62,45 +101,38 @@ std::vector<Knob> with_skinny_knobs(std::vector<Knob> others) {
   others.insert(others.end(), {{"skinny", {0, 1}},
                                {"rows", {kRowChoices.begin(), kRowChoices.end()}},
                                {"warpgroups", {1, 2, 3, 4}},
-                               {"splits", {1, 2, 3, 4, 6, 8, 12, 16}},
-                               {"teams", {1, 2, 3, 4}}, {"early_steps", {0, 2, 4, 8, 16}}, {"helpers", {2, 3, 4, 6, 8}}, {"depth", {3, 4, 6, 8, 12, 16}}, {"shares_sm", {0, 1}},
-{"casts_first", {0, 1}}});
+                               {"splits", {1, 2, 3, 4, 6, 8, 12, 16}}});
   return others;
 }
 
-bool wants_skinny(const Call& call, const Product& problem, const DeviceInfo& /*gpu*/) {
-  // MXFP8's large kernel first widens b in memory, which only many rows repay.
-  const int most_rows = is_mx(problem) ? 1024 : 256;
-  const bool is_skinny = (problem.m <= most_rows).surely() && !(problem.n < problem.m).surely();
-  // The kernel that serves a colwise b without a copy is slower than the copy, but for few rows.
-  return knob(call, "skinny", is_skinny && (!problem.b.colwise || (problem.m <= gemm::kTileRows).surely()) ? 1 : 0) == 1;
+bool wants_skinny(const Call& call, const Product& p, const DeviceInfo& gpu) {
+  // MXFP8's large kernel first widens b in memory, which only many rows repay. The kernel that serves a colwise b
+  // without that is slower.
+  const int most_rows = !is_mx(p) ? 512 : p.b.colwise ? 128 : 896;
+  bool is_skinny = (p.m <= most_rows).surely() && !(p.n < p.m).surely();
+  if (is_skinny && !is_mx(p) && (p.m > 64).surely() && can_read_in_place(p.b, p)) {
+    const Expr waves = ceil_div(p.batch * ceil_div(p.m, 128) * ceil_div(p.n, 128), gpu.sm_count);
+    const Expr large_cost = waves * ceil_div(p.k, kSkinnyDepth) * 480 + 2500;
+    is_skinny = (skinny_cost(p, cheapest_tiles(call, p, gpu), gpu) < large_cost).surely();
+  }
+  return knob(call, "skinny", is_skinny ? 1 : 0) == 1;
 }
 
 SkinnyConfig skinny_config(const Call& call, const Product& p, const DeviceInfo& gpu) {
-  SkinnyConfig config{.rows = knob(call, "rows", usual_rows(p.m)), .copies_b = !can_read_in_place(p.b, p)};
+  SkinnyConfig config = cheapest_tiles(call, p, gpu);
+  config.shares_sm = takes_half_an_sm(config) && (block_count(p, config) > usable_sms(config, gpu)).surely();
+  choose_pipeline(call, p, config);
   if (!is_mx(p) && config.copies_b) config.a_source = RowSource::kCopy;
-  if (!is_mx(p) && p.a.is_wide() && knob(call, "casts_first", (p.m <= kMostCastRows).surely() ? 0 : 1) == 0) {
+  const bool has_aligned_rows = (p.k % 8 == 0).surely();
+  if (!is_mx(p) && p.a.is_wide() && (p.m <= kMostCastRows).surely() && has_aligned_rows) {
     config.a_source = RowSource::kCast;
   }
-  choose_tiles(call, p, gpu, config);
-  config.teams = knob(call, "teams", 1);
-  config.shares_sm = knob(call, "shares_sm", 0) == 1;
-  const int lines = 64 * config.warpgroups;
-  const int stage_bytes =
-      is_mx(p) ? (lines + 2 * config.rows) * kSkinnyDepth : (lines + config.rows) * (kSkinnyDepth + 4);
-  const int code_bytes = is_mx(p) ? config.teams * lines * kSkinnyCodeBytes : 0;
-  const int room = (config.shares_sm ? kHalfSmemBytes : kHopperSmemBytes) - kBarrierBytes - code_bytes;
-  config.stages = std::min(knob(call, "depth", 8), room / stage_bytes) / config.teams * config.teams;
   if (config.copies_b || config.a_source == RowSource::kCast) {
-    config.helpers = knob(call, "helpers", 8);
+    config.helpers = config.copies_b ? (config.rows * config.warpgroups * config.teams > 128 ? 3 : 8) : 4;
     while (config.stages % config.helpers != 0) --config.helpers;
   }
-  const bool has_first_kernel = is_mx(p) || (p.a.is_wide() && config.a_source != RowSource::kCast);
-  config.early_steps = has_first_kernel ? std::min(config.stages, knob(call, "early_steps", 8)) : 0;
-  // The results take the place of the stages.
-  const int result_bytes = config.rows * (config.teams * (lines + 4) + lines) * 4 + kMostSplits * 16;
-  const int shared_bytes = std::max({result_bytes, config.stages * stage_bytes + code_bytes, config.shares_sm ? 0 : kHalfSmemBytes});
-  config.smem_bytes = round_up(shared_bytes, kBarrierBytes).evaluate({}) + kBarrierBytes;
+  // More would hold up the loads of the kernel that prepares a.
+  if (is_mx(p) || (p.a.is_wide() && config.a_source != RowSource::kCast)) config.early_steps = 2;
   return config;
 }
 

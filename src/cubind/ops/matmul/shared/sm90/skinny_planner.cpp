@@ -11,6 +11,7 @@ Constants skinny_constants(const Product& p, const SkinnyConfig& config, int thr
   constants.set("smem_bytes", config.smem_bytes);
   constants.set("helpers", config.helpers).set("threads", threads).set("blocks", config.shares_sm ? 2 : 1);
   constants.set("teams", config.teams).set("moves_registers", moves_registers);
+  constants.set("early_steps", config.early_steps);
   constants.set("a_source", config.a_source).set("a_type", packed_type(p.a.dtype)).set("copies_b", config.copies_b);
   constants.set("format", format_of(p.b.dtype)).set("swizzled", p.b.swizzled).set("batched", !p.batch.is(1));
   return constants.set("tiled_b", p.b.scaling == Scaling::kTiles).set("type", packed_type(p.dtype));
@@ -24,7 +25,6 @@ void launch_skinny(Product p, const SkinnyConfig& config, const SkinnyKernel& ke
   const Expr strips = p.batch * ceil_div(p.n, lines) * config.splits;
   Fields<SkinnyParams> to;
   to.set(to->operands, planner.operands(a, b)).set(to->c, plan.buffer("c")).set(to->splits, config.splits);
-  to.set(to->early_steps, config.early_steps);
   // Registers move between whole warpgroups.
   const int math_threads = 128 * config.warpgroups * config.teams;
   const bool moves_registers = math_threads > 256 && p.b.scaling == Scaling::kMx;
