@@ -23,7 +23,9 @@ from cubind._op.user import Op, op
 from cubind._ops.attention.block_mask import BlockMask
 from cubind._ops.attention.gather import gather_attention
 from cubind._ops.attention.indexer import index_scores, index_top_k
+from cubind._ops.attention.merging import merge_attention
 from cubind._ops.attention.paged import paged_attention
+from cubind._ops.attention.writing import write_pages
 from cubind._ops.attention.ring import ring_attention
 from cubind._ops.attention.sparse import attention
 from cubind._ops.experts.grouped_linear import grouped_linear
@@ -78,7 +80,9 @@ __all__ = [
     "moe",
     "mxfp8",
     "op",
+    "merge_attention",
     "paged_attention",
+    "write_pages",
     "ring_attention",
     "transformers",
     "triton",

@@ -1,6 +1,7 @@
 """Lowers the primitive to our custom calls, or to a user's reference."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -34,6 +35,8 @@ EMULATOR_TARGET = _register(_core.xla_emulator_target(), "cpu")
 def lower_for_gpu(ctx: mlir.LoweringRuleContext, *operands: Any, op: Invocation) -> Sequence[Any]:
     if _is_empty(ctx):
         return _lower_empty(ctx)
+    if op.in_xla and partitioning.device_count(ctx) > 1:
+        return _lower_function(ctx, operands, functools.partial(op.in_xla, jnp))
     partition = partitioning.partition_of(ctx, op)
     inputs = partitioning.planned_inputs(partition, ctx.avals_in)
     add_listener(ctx, operands, op, inputs)
@@ -72,6 +75,8 @@ def _layouts(ctx: mlir.LoweringRuleContext, op: Invocation, placement: Placement
 
 
 def lower_for_cpu(ctx: mlir.LoweringRuleContext, *operands: Any, op: Invocation) -> Sequence[Any]:
+    if op.in_xla and partitioning.device_count(ctx) > 1 and not _is_empty(ctx):
+        return _lower_function(ctx, operands, functools.partial(op.in_xla, jnp))
     if (watching.cpu_listeners or is_watched()) and not _is_empty(ctx):
         inputs = partitioning.planned_inputs(partitioning.partition_of(ctx, op), ctx.avals_in)
         watching.announce_cpu_call(op, inputs)
@@ -86,7 +91,8 @@ def lower_for_cpu(ctx: mlir.LoweringRuleContext, *operands: Any, op: Invocation)
         return _lower_empty(ctx)
     if partition := partitioning.partition_of(ctx, op):
         return partitioning.emit(ctx, CPU_TARGET, partition, operands, call=serialized)
-    return jax.ffi.ffi_lowering(CPU_TARGET)(ctx, *operands, call=serialized, partition=b"")
+    aliases = {0: 0} if op.in_place else {}
+    return jax.ffi.ffi_lowering(CPU_TARGET, operand_output_aliases=aliases)(ctx, *operands, call=serialized, partition=b"")
 
 
 def _lower_for_emulator(
@@ -116,7 +122,11 @@ def lower_reference(ctx: mlir.LoweringRuleContext, *operands: Any, op: Invocatio
     def reference(*inputs: Any) -> list[Any]:
         return run_reference(op, inputs, ctx.avals_out, jnp.asarray)
 
-    function = mesh_types.with_automatic_axes(reference, ctx.avals_in, ctx.avals_out)
+    return _lower_function(ctx, operands, reference)
+
+
+def _lower_function(ctx: mlir.LoweringRuleContext, operands: Sequence[Any], body: Callable[..., Any]) -> Sequence[Any]:
+    function = mesh_types.with_automatic_axes(body, ctx.avals_in, ctx.avals_out)
     return list(mlir.lower_fun(function, multiple_results=True)(ctx, *operands))
 
 

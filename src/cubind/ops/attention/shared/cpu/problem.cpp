@@ -25,7 +25,7 @@ HostProblem::HostProblem(const Problem& validated, const HostTensors& tensors)
   for (const Operand& input : call.inputs) place(tensors, input, batch_shape_of(call, input.name));
   for (const Operand& output : infer_outputs(call)) {
     Shape batch = problem.batch;
-    if (is_read_by_functions(output.name)) batch.back() = 1;
+    if (problem.has_offsets() || is_read_by_functions(output.name)) batch.back() = 1;
     place(tensors, output, batch);
   }
 }
