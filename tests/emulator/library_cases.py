@@ -156,7 +156,7 @@ WIDE = "start_queue prepare_rows wide_backward_keys wide_backward_queries"
 FUSED = "start_queue prepare_rows fused_backward_keys round_dq"
 PORTABLE = "portable_forward prepare_rows portable_backward_keys round_dq"
 LARGE, SKINNY = "survey_codes widen large_matmul", "arrange_rows skinny_matmul"
-IN_THIRDS = {"splits": 3, "stages": 3}
+IN_THIRDS = {"splits": 3, "stages": 4, "warpgroups": 1}
 PROJECTIONS = ("bf16 bf16", "bf16 mxfp8", "mxfp8 bf16", "mxfp8 mxfp8")
 WIDEST_TILES = {"skinny": 0, "tile_columns": 256}
 MANY_GROUPS = np.arange(-1, 39, dtype=np.int32) % 4

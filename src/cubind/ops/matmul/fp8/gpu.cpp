@@ -30,11 +30,14 @@ void plan_skinny(const Call& call, const mxfp8::Product& problem, const DeviceIn
 void plan_tuned(const Call& call, const DeviceInfo& gpu, Plan& plan) {
   mxfp8::Product p = matmul_problem(call);
   if (!mxfp8::sm90::has_no_terms(p) && mxfp8::sm90::wants_skinny(call, p, gpu)) return plan_skinny(call, p, gpu, plan);
-  if (p.a.is_wide()) launch_cast(p, gpu, plan);
+  const bool casts = p.a.is_wide();
+  if (casts) launch_cast(p, gpu, plan, true);
   std::vector<TunedLaunch> launches;
   gemm::plan_product(call,
                      {.a = gemm_operand(p.a, p.k, plan), .b = gemm_operand(p.b, p.k, plan), .k = p.k, .entries = p.batch},
                      pointer_to(plan.buffer("c")), gpu, plan, launches);
+  // The main loop waits for the previous kernel itself.
+  if (casts && launches.size() == 1) launches.front().launch.programmatic = true;
   compile_and_launch(std::move(launches), gpu.arch, plan);
 }
 
