@@ -113,9 +113,10 @@ __device__ __noinline__ Words<kCount> load_bytes(const unsigned char* from, int 
 }
 
 /// All kThreads copy the top left corner of a tile in shared memory to rows of any alignment: aligned vectors first,
-/// then the bytes at both ends of each row. The 16 bytes after the tile must be readable.
-template <int kThreads, int kTileRows, int kTileRowBytes, StoreHint kHint>
-__device__ __forceinline__ void store_rows(const unsigned char* tile, unsigned char* to, long long stride_bytes,
+/// then the bytes at both ends of each row. `place_of(row, byte)` finds them, and may swizzle whole vectors. The vector
+/// after a row must be readable.
+template <int kThreads, int kTileRows, int kTileRowBytes, StoreHint kHint, class PlaceOf>
+__device__ __forceinline__ void store_rows(PlaceOf place_of, unsigned char* to, long long stride_bytes,
                                            int rows, int row_bytes) {
   constexpr unsigned kVectors = kTileRowBytes / 16;
 #pragma unroll 4
@@ -125,8 +126,8 @@ __device__ __forceinline__ void store_rows(const unsigned char* tile, unsigned c
     unsigned char* line = to + row * stride_bytes;
     const int head = -misalignment(line, 16) & 15;
     if (row >= rows || head + start + 16 > row_bytes) continue;
-    const auto* from = reinterpret_cast<const Words<4>*>(tile + row * kTileRowBytes + start);
-    store<kHint>(line + head + start, straddle(from[0], from[1], head));
+    const auto vector_at = [&](int at) { return *reinterpret_cast<const Words<4>*>(place_of(row, at)); };
+    store<kHint>(line + head + start, straddle(vector_at(start), vector_at(start + 16), head));
   }
   const int lane = threadIdx.x % 32;
 #pragma unroll 1
@@ -134,7 +135,7 @@ __device__ __forceinline__ void store_rows(const unsigned char* tile, unsigned c
     unsigned char* line = to + row * stride_bytes;
     const int head = min(-misalignment(line, 16) & 15, row_bytes);
     const int at = lane < 16 ? lane : head + ((row_bytes - head) & ~15) + lane - 16;
-    if (at < (lane < 16 ? head : row_bytes)) line[at] = tile[row * kTileRowBytes + at];
+    if (at < (lane < 16 ? head : row_bytes)) line[at] = *place_of(row, at);
   }
 }
 

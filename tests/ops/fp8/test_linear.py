@@ -47,7 +47,7 @@ def test_only_fp8_is_kept_for_the_backward_pass():
         ((3, 2), "float32"),
         ((272, 3), "float32"),
         ((272, 144), "float8_e4m3fn"),
-        ((272, 300), "float8_e4m3fn"),
+        ((272, 304), "float8_e4m3fn"),
     ]
 
 

@@ -73,12 +73,13 @@ def linear(
 def _cast(
     x: Array, *parameters: Array, rows: bool, columns: bool, backend: str | None, **attributes: Any
 ) -> tuple[Any, Any, tuple[Array, ...]]:
-    """The two forms and any statistics. With parameters it is a norm."""
+    """The two forms and any statistics. With parameters it is a norm. Transposed tokens are padded with zeros."""
     direction = "both" if rows and columns else "rowwise" if rows else "transposed"
+    block_2d = attributes.get("block_2d", False)
     op = casts.QUANTIZE_NORM if parameters else casts.QUANTIZE
     operands = dict(zip(("x", "gamma", "beta"), (x, *parameters), strict=False))
-    outputs = op(operands, {"direction": direction, "shows_infinity": True, **attributes}, backend)
-    forms = casts.quantized_outputs(outputs, direction, attributes.get("block_2d", False))
+    outputs = op(operands, {"direction": direction, "shows_infinity": True, "pads": not block_2d, **attributes}, backend)
+    forms = casts.quantized_outputs(outputs, direction, block_2d)
     if rows and columns:
         return forms[0], forms[1], tuple(outputs[4:])
     return forms if rows else None, forms if columns else None, tuple(outputs[2:])

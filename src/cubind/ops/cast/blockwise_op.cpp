@@ -18,14 +18,14 @@ std::vector<AttributeRule> blockwise_attributes(Cast cast, std::string_view name
   }
   std::vector<Rule> rules = {Rule::flag("block_2d"), Rule::choice("direction", {"rowwise", "transposed", "both"}),
                              Rule::choice("rounding", {"rceil", "none"}), Rule::flag("shows_infinity"),
-                             Rule::flag("block_major")};
+                             Rule::flag("pads")};
   add_prologue_attributes(cast, rules);
   return rules;
 }
 
 OperandRules blockwise_operands(Cast cast, const Call& call) {
   const int direction = call.choice("direction");
-  const bool may_be_vector = direction == 0 && !call.flag("block_2d") && !call.flag("block_major");
+  const bool may_be_vector = direction == 0 && !call.flag("block_2d");
   const std::string rows = may_be_vector ? "... m? " : "... m ";
   OperandRules operands{.inputs = cast_inputs(cast, call, rows)};
   std::vector<OperandRule>& outputs = operands.outputs;
@@ -41,14 +41,13 @@ OperandRules blockwise_operands(Cast cast, const Call& call) {
     if (direction == (side.colwise ? 0 : 1)) continue;
     const bool is_exact = cast != Cast::kNorm;
     outputs.push_back({.name = side.data,
-                       .axes = side.colwise ? "... n m" : rows + "n",
+                       .axes = side.colwise ? "... n transposed_m" : rows + "n",
                        .dtypes = {DType::kFloat8E4m3},
                        .scales = side.scales,
                        .is_exact = is_exact});
     // Each axis is named for the side of x that it runs along.
-    const bool starts_with_m = side.colwise == (call.flag("block_major") && !call.flag("block_2d"));
     outputs.push_back({.name = side.scales,
-                       .axes = starts_with_m ? concat("... ", side.scales, "_m? ", side.scales, "_n")
+                       .axes = !side.colwise ? concat("... ", side.scales, "_m? ", side.scales, "_n")
                                              : concat("... ", side.scales, "_n ", side.scales, "_m"),
                        .dtypes = {DType::kFloat32},
                        .is_exact = is_exact});
@@ -69,6 +68,7 @@ void check_blockwise(Cast cast, const Call& call, Sizes& sizes, Guards& guards) 
                          "; check the block_2d of the Fp8"));
     return;
   }
+  sizes.set("transposed_m", problem.transposed_length());
   for (const Side& side : {kRows, kColumns}) {
     const auto [lines, blocks] = problem.scales(side);
     const bool counts_rows = !side.colwise && !problem.options.block_2d;
@@ -82,7 +82,7 @@ std::vector<Independent> blockwise_splits(Cast cast, const Call& call, const Siz
   const Problem problem = problem_of(cast, call);
   const Options& options = problem.options;
   if (problem.is_vector || problem.form.dbias) return {};
-  return {{.axes = {"m", "scales_m", "row_scales_m", "column_scales_m"},
+  return {{.axes = {"m", "transposed_m", "scales_m", "row_scales_m", "column_scales_m"},
            .unit = options.colwise || options.block_2d ? problem.block() : 1}};
 }
 

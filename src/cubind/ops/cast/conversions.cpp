@@ -168,7 +168,7 @@ void plan_conversion(Conversion kind, bool is_tuned, const Call& call, const Dev
     plan.require_aligned(plan.buffer("data"), 8);
     plan.require_aligned(plan.buffer("new_data"), 16);
   }
-  const Grid grid(Cast::kQuantize, tiled, kConversionTiling<true>);
+  const Grid grid(Cast::kQuantize, tiled, conversion_tiling(aligned, kind != Conversion::kFromMxfp8));
   Fields<ConversionParams> to;
   to.set(to->from.data, plan.buffer("data")).set(to->from.scales, plan.buffer("scales"));
   to.set(to->from.grid.lines, arrays.from_scales.lines).set(to->from.grid.blocks, arrays.from_scales.blocks);

@@ -21,7 +21,8 @@ struct Options {
 struct Blockwise {
   cubind::fp8::Rounding rounding = cubind::fp8::Rounding::kRceil;
   bool shows_infinity = false;
-  bool block_major = false;  ///< Scales of rows are [blocks, lines], which TMA can load a column of.
+  bool pads = false;  ///< Zeros round the transposed rows up to 16 bytes, which a product needs for TMA.
+  bool block_major = false;  ///< The kernel stores scales as [blocks, lines]. Only the planner sets it.
 };
 
 enum class Normalization : unsigned char { kNone, kRms, kLayer };

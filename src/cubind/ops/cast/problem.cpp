@@ -9,8 +9,8 @@ Spec Problem::scales_spec(const Side& side) const {
   if (blockwise) {
     auto [lines, blocks] = scales(side);
     if (!side.colwise && !options.block_2d && !is_vector) lines = shape[shape.size() - 2];
-    dims.back() = blockwise->block_major ? lines : blocks;
-    if (!is_vector) dims[dims.size() - 2] = blockwise->block_major ? blocks : lines;
+    dims.back() = blocks;
+    if (!is_vector) dims[dims.size() - 2] = lines;
     return {dims, DType::kFloat32};
   }
   if (padded && is_vector) dims.emplace_back();
@@ -43,7 +43,7 @@ Problem problem_of(Cast cast, const Call& call) {
     options.rounding = Rounding::kRceil;
     problem.blockwise = {.rounding = static_cast<cubind::fp8::Rounding>(call.choice("rounding")),
                          .shows_infinity = call.flag("shows_infinity"),
-                         .block_major = call.flag("block_major") && !options.block_2d};
+                         .pads = call.flag("pads")};
   }
   problem.padded = call.choice("scale_layout") != 0;
   problem.wide = cast == Cast::kDequantize ? wide_dtypes().at(call.choice("dtype")) : spec.dtype;
@@ -56,7 +56,7 @@ Problem problem_of(Cast cast, const Call& call) {
   problem.shape.back() = problem.n;
   const int gamma_rank = problem.is_norm() ? call.mapped_rank : 0;
   problem.gammas = product(dims.first(gamma_rank));
-  const bool has_matrices = joins_rows || problem.padded || call.flag("block_major");
+  const bool has_matrices = joins_rows || problem.padded;
   const int batch_rank = has_matrices ? spec.rank() - (problem.is_vector ? 1 : 2) : gamma_rank;
   problem.batch = product(dims.first(batch_rank));
   problem.m = product(dims.subspan(batch_rank, spec.rank() - batch_rank - 1));

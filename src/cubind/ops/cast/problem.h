@@ -33,6 +33,7 @@ struct Problem {
   [[nodiscard]] int block() const { return blockwise ? cubind::fp8::kBlock : kBlock; }
   /// The runs of up to a block of rows that a matrix can have. With groups, the last ones may be unused.
   [[nodiscard]] Expr strips() const { return ceil_div(m, block()) + groups; }
+  [[nodiscard]] Expr transposed_length() const { return blockwise && blockwise->pads ? round_up(m, 16) : m; }
 
   [[nodiscard]] bool has(const Side& side) const { return side.colwise ? options.colwise : options.rowwise; }
   /// The operands of dequantize.

@@ -106,7 +106,7 @@ std::vector<Independent> cast_factors(Cast cast, const Call& call) {
   if (problem.is_vector || problem.padded || call.has_input("group_sizes")) return {};
   const auto unit = [&](bool has_blocks) { return has_blocks || options.block_2d ? problem.block() : 1; };
   std::vector<Independent> factors = {
-      {.axes = {"m", "scales_m", "row_scales_m", "column_scales_m"}, .unit = unit(options.colwise)}};
+      {.axes = {"m", "transposed_m", "scales_m", "row_scales_m", "column_scales_m"}, .unit = unit(options.colwise)}};
   if (!problem.is_norm() && !problem.form.gated) {
     factors.push_back({.axes = {"n", "scales_n", "row_scales_n", "column_scales_n"}, .unit = unit(options.rowwise)});
   }

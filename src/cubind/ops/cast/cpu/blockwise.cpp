@@ -17,19 +17,16 @@ struct BlockwiseSide {
   ScaleGrid grid;
   Index length;  ///< Of a line of data.
   bool block_2d;
-  bool block_major;
 
-  BlockwiseSide(const Problem& problem, Blockwise blockwise, const Side& side, const HostTensors& tensors)
+  BlockwiseSide(const Problem& problem, const Side& side, const HostTensors& tensors)
       : data(tensors.get<uint8_t>(side.data)),
         scales(tensors.get<float>(side.scales)),
         grid{value_of(problem.scales(side).lines), value_of(problem.scales(side).blocks)},
-        length(value_of(side.colwise ? problem.m : problem.n)),
-        block_2d(problem.options.block_2d),
-        block_major(blockwise.block_major) {}
+        length(value_of(side.colwise ? problem.transposed_length() : problem.n)),
+        block_2d(problem.options.block_2d) {}
 
   [[nodiscard]] float& scale(Index matrix, Index line, Index block) const {
-    const Index place = scale_offset(grid, block_2d ? line / kSide : line, block, block_major, false);
-    return scales[matrix * grid.lines * grid.blocks + place];
+    return scales[(matrix * grid.lines + (block_2d ? line / kSide : line)) * grid.blocks + block];
   }
 };
 
@@ -112,6 +109,7 @@ void quantize_columns(const Source& x, cubind::fp8::Scaling scaling, const Block
     for (int column = 0; column < tile.columns; ++column) {
       uint8_t* line = corner + column * to.length + top;
       for (int row = 0; row < rows; ++row) line[row] = band[row][column / kBlock][column % kBlock];
+      std::fill(line + rows, line + std::min<Index>(kBlock, to.length - tile.row - top), 0);
     }
   }
 }
@@ -144,8 +142,8 @@ void quantize_blockwise_on_cpu(Cast cast, const Call& call, const HostTensors& t
   const Problem problem = problem_of(cast, call);
   const Blockwise blockwise = problem.blockwise.value_or(Blockwise{});
   const cubind::fp8::Scaling scaling = {.rounding = blockwise.rounding, .shows_infinity = blockwise.shows_infinity};
-  const cpu::BlockwiseSide rows(problem, blockwise, kRows, tensors);
-  const cpu::BlockwiseSide columns(problem, blockwise, kColumns, tensors);
+  const cpu::BlockwiseSide rows(problem, kRows, tensors);
+  const cpu::BlockwiseSide columns(problem, kColumns, tensors);
   cpu::Prologue prologue(problem, call, tensors);
   cpu::for_each_tile(problem, {}, [&](const cpu::Tile& tile) {
     with_best_isa([&, x = prologue(tile)](Isa) {
@@ -159,7 +157,7 @@ void quantize_blockwise_on_cpu(Cast cast, const Call& call, const HostTensors& t
 
 void dequantize_blockwise_on_cpu(Cast cast, const Call& call, const HostTensors& tensors) {
   const Problem problem = problem_of(cast, call);
-  const cpu::BlockwiseSide from(problem, {}, problem.dequantized_side(), tensors);
+  const cpu::BlockwiseSide from(problem, problem.dequantized_side(), tensors);
   void* y = tensors.get("y");
   cpu::for_each_tile(problem, {}, [&](const cpu::Tile& tile) {
     with_best_isa([&](Isa) { cpu::dequantize_rows(from, y, problem.wide, tile); });

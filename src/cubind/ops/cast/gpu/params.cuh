@@ -25,7 +25,6 @@ struct Tiling {
   /// The tile is a 2D block of blockwise fp8. A thread's rows are then adjacent, as its transposed bytes must be.
   bool square = false;
   bool transposed_aligned = false;  ///< Every row of the transposed data starts and ends at a multiple of 16 bytes.
-  int band = 1;                     ///< Thread blocks go down this many strips of tiles before they move right.
 };
 
 /// Serves any shape, alignment and options.
@@ -93,15 +92,34 @@ struct ConversionParams {
   bool block_2d;
 };
 
-/// They take tiles of bytes, in vectors of 8.
-template <bool kAligned>
-inline constexpr Tiling kConversionTiling = {.lanes_across = 16,
-                                             .warps_across = 1,
-                                             .warps_down = 8,
-                                             .aligned = kAligned,
-                                             .staged = !kAligned,
-                                             .square = true,
-                                             .transposed_aligned = kAligned};
+/// They take tiles of bytes, in vectors of 8. A flat one fills whole sectors of the scales.
+CUBIND_HOST_DEVICE constexpr Tiling conversion_tiling(bool aligned, bool square) {
+  return {.lanes_across = square ? 16 : 32,
+          .thread_rows = square ? 8 : 4,
+          .warps_across = square ? 1 : 4,
+          .warps_down = square ? 8 : 2,
+          .aligned = aligned,
+          .staged = !aligned,
+          .square = square,
+          .transposed_aligned = aligned};
+}
+
+/// Scales [batch, blocks, lines], on their way to [batch, lines, blocks].
+struct TurnedScales {
+  const float* from;
+  float* to;
+  ScaleGrid grid;
+};
+
+struct TurnParams {
+  TurnedScales rows;
+  TurnedScales columns;
+  Index row_squares;  ///< The thread blocks that take `rows`, which come first.
+};
+
+/// A thread block of `turn_scales` takes a square of this side.
+inline constexpr int kTurnedSide = 32;
+inline constexpr int kTurningThreads = 256;
 
 /// An array whose type is known only at run time.
 struct WideArray {

@@ -28,6 +28,7 @@ KernelOptions<Blockwise> kernel_blockwise(const Problem& problem) {
   return KernelOptions<Blockwise>("Blockwise")
       .set<&Blockwise::rounding>(blockwise.rounding)
       .set<&Blockwise::shows_infinity>(blockwise.shows_infinity)
+      .set<&Blockwise::pads>(blockwise.pads)
       .set<&Blockwise::block_major>(blockwise.block_major);
 }
 
@@ -41,10 +42,15 @@ KernelOptions<Form> kernel_form(const Form& form) {
       .set<&Form::beta>(form.beta);
 }
 
+/// The scratch in which a cast leaves its scales for `turn_scales`.
+std::string unturned(const Side& side) { return concat("block_major_", side.scales); }
+
 Fields<Quantized> quantized(const Plan& plan, const Problem& problem, const Side& side) {
   const ScaleShape scales = problem.has(side) ? problem.scales(side) : ScaleShape{};
   Fields<Quantized> to;
-  to.set(to->data, plan.find(problem.stays_wide() ? "y" : side.data)).set(to->scales, plan.find(side.scales));
+  to.set(to->data, plan.find(problem.stays_wide() ? "y" : side.data));
+  const Buffer* scratch = plan.find(unturned(side));
+  to.set(to->scales, scratch != nullptr ? scratch : plan.find(side.scales));
   return to.set(to->grid.lines, scales.lines).set(to->grid.blocks, scales.blocks);
 }
 
@@ -125,6 +131,27 @@ void list_strips(Plan& plan, const Problem& problem, const Grid& grid, const Dev
   launch_reduction(plan, tuned_reduction(gpu, "list_strips"), problem.batch, to);
 }
 
+void turn_scales(Plan& plan, const Problem& problem, const DeviceInfo& gpu) {
+  const auto squares = [&](const Side& side) {
+    const auto [lines, blocks] = problem.scales(side);
+    return problem.has(side) ? problem.batch * ceil_div(lines, kTurnedSide) * ceil_div(blocks, kTurnedSide) : 0;
+  };
+  const auto fields = [&](const Side& side) {
+    Fields<TurnedScales> to;
+    to.set(to->from, plan.find(unturned(side))).set(to->to, plan.find(side.scales));
+    return to.set(to->grid.lines, problem.scales(side).lines).set(to->grid.blocks, problem.scales(side).blocks);
+  };
+  Fields<TurnParams> to;
+  to.set(to->rows, fields(kRows)).set(to->columns, fields(kColumns)).set(to->row_squares, squares(kRows));
+  const Binary binary =
+      tuned_binary("cubind/ops/cast/gpu/blockwise/turn_scales.cuh", "cubind::mxfp8::turn_scales", gpu.arch);
+  plan.launch({.kernel = binary.kernel(),
+               .grid = {squares(kRows) + squares(kColumns)},
+               .block = {kTurningThreads},
+               .programmatic = gpu.arch.sm >= 90,
+               .args = {to}});
+}
+
 void require_vectors(Plan& plan, const Problem& problem, const Tiling& tiling) {
   for (const char* name : {"x", "g", "y", "data", kRows.data, kColumns.data}) {
     const Buffer* buffer = plan.find(name);
@@ -145,7 +172,7 @@ Binary tuned_cast(Cast cast, const CastTiling& chosen, const Problem& problem, c
   tiles.set("warps_across", tiling.warps_across).set("warps_down", tiling.warps_down).set("tiles", tiling.tiles);
   tiles.set("aligned", tiling.aligned).set("width", tiling.width).set("full", tiling.full).set("staged", tiling.staged);
   tiles.set("load_hint", tiling.load_hint).set("store_hint", tiling.store_hint).set("prefetches", tiling.prefetches);
-  tiles.set("square", tiling.square).set("transposed_aligned", tiling.transposed_aligned).set("band", tiling.band);
+  tiles.set("square", tiling.square).set("transposed_aligned", tiling.transposed_aligned);
   Constants config("Config");
   config.set("blockwise", problem.blockwise.has_value());
   config.set("wide", packed_type(problem.wide));
@@ -168,6 +195,10 @@ void launch_tuned(Cast cast, const CastTiling& chosen, const Problem& problem, c
   if (chosen.cluster > 0) grid.across = chosen.cluster;
   grid.prefetch_rows = chosen.prefetch_rows;
   list_strips(plan, problem, grid, gpu);
+  const bool turns = problem.blockwise && problem.blockwise->block_major;
+  for (const Side& side : {kRows, kColumns}) {
+    if (turns && problem.has(side)) plan.add_scratch(unturned(side), problem.scales_spec(side));
+  }
   if (problem.is_norm() && chosen.cluster == 0) find_row_stats(plan, problem, reductions);
   const Argument params = problem.has_prologue() ? Argument(fused_params(plan, problem, grid))
                                                  : cast_params(cast, plan, problem, grid, problem.source());
@@ -175,11 +206,13 @@ void launch_tuned(Cast cast, const CastTiling& chosen, const Problem& problem, c
   launch.smem_bytes = chosen.smem_bytes;
   launch.cluster = {std::max(chosen.cluster, 1)};
   plan.launch(launch);
+  if (turns) turn_scales(plan, problem, gpu);
   if (problem.form.dbias) sum_dbias(plan, problem, grid, reductions);
 }
 
 void plan_tuned(Cast cast, const Call& call, const DeviceInfo& gpu, Plan& plan) {
-  const Problem problem = problem_of(cast, call);
+  Problem problem = problem_of(cast, call);
+  if (problem.blockwise) problem.blockwise->block_major = turns_scales(call, problem);
   std::vector<CastTiling> tilings = {cast_tiling(cast, call, problem, gpu)};
   for (const int size : kSmallerClusters) {
     if (tilings.back().cluster > size) tilings.push_back(cast_tiling(cast, call, problem, gpu, size));

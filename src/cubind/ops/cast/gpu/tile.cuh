@@ -63,16 +63,10 @@ struct Tile {
       : m(matrices.m), n(kWhole ? kTiling.width : matrices.n), size(matrices.size) {
     const unsigned across = kWhole ? kTiling.width / kBlockColumns : matrices.tiles_across.value;
     strip = kWhole ? blockIdx.x / across : matrices.tiles_across.quotient(blockIdx.x);
-    unsigned place = blockIdx.x - strip * across;
-    if (const unsigned first = strip / kTiling.band * kTiling.band;
-        kTiling.band > 1 && (first + kTiling.band) * across <= gridDim.x) {
-      strip = first + (blockIdx.x - first * across) % kTiling.band;
-      place = (blockIdx.x - first * across) / kTiling.band;
-    }
     const unsigned entry = matrices.tiles_down.quotient(strip);
     matrix = entry;
     first_row = Index{strip - entry * matrices.tiles_down.value} * kRows;
-    first_column = Index{place} * kBlockColumns;
+    first_column = Index{blockIdx.x - strip * across} * kBlockColumns;
     first_block = first_row >> (kSquare ? 7 : 5);
     start = (matrix * matrices.m + first_row) * n + first_column;
     rows = kFull ? kRows : within(matrices.m - first_row, kRows);
@@ -199,8 +193,9 @@ struct Tile {
   __device__ __forceinline__ void flush(Byte* buffer, const Stage<kWords>& stage) const {
     constexpr int kItemBytes = 4 * kWords / kVector;
     if constexpr (kStaged) {
+      const auto place_of = [&](int row, int at) { return stage.bytes + row * kColumns * kItemBytes + at; };
       vector_io::store_rows<kThreads, kRows, kColumns * kItemBytes, kStoreHint>(
-          stage.bytes, buffer + start * kItemBytes, n * kItemBytes, rows, columns * kItemBytes);
+          place_of, buffer + start * kItemBytes, n * kItemBytes, rows, columns * kItemBytes);
     }
   }
 

@@ -18,6 +18,9 @@ constexpr int kRegistersPerSm = 65536;
 /// The offsets of a thread's rows then fit in its instructions.
 constexpr int kMaxFixedWidth = 65536;
 
+/// Elements, from which a second launch takes less time than writing scales one by one.
+constexpr int kFewestToTurn = 1 << 25;
+
 bool needs_whole_columns(Cast cast, const Problem& problem) {
   const Options& options = problem.options;
   return options.grouped || problem.form.dbias || (cast != Cast::kDequantize && (options.colwise || options.block_2d));
@@ -111,11 +114,10 @@ void make_square(Tiling& tiling, const Call& call, const Problem& problem) {
   tiling.square = true;
   tiling.lanes_across = kSide / vector_length(problem);
   const bool may_be_short = tiling.lanes_across < 32;
-  tiling.thread_rows = may_be_short && call.knob("thread_rows", 8) <= 4 ? 4 : 8;
+  tiling.thread_rows = may_be_short && call.knob("thread_rows", operand_count(problem.form) > 2 ? 4 : 8) <= 4 ? 4 : 8;
   tiling.warps_across = 1;
   tiling.warps_down = kSide * tiling.lanes_across / 32 / tiling.thread_rows;
-  tiling.transposed_aligned = problem.options.colwise && (problem.m % 16 == 0).surely();
-  tiling.band = static_cast<int>(call.knob("band", 1));
+  tiling.transposed_aligned = problem.options.colwise && (problem.transposed_length() % 16 == 0).surely();
   // Its rows are short, so stores that end inside a sector gain nothing from a stage.
   tiling.staged = !tiling.aligned || call.knob("staged", 0) == 1;
 }
@@ -125,6 +127,10 @@ Tiling tuned_tiling(Cast cast, const Call& call, const Problem& problem, int hal
   Tiling usual = default_tiling(cast, problem);
   if (problem.has_prologue()) usual = with_prologue(usual, cast, problem);
   const bool holds_both_halves = problem.form.gated && problem.form.backward && halves == 1;
+  // It computes twice as much for each result, and so has still fewer instructions for finding the tile.
+  if (holds_both_halves && !needs_whole_columns(cast, problem)) {
+    usual = {.lanes_across = 16, .thread_rows = 4, .warps_across = 2, .warps_down = 2, .staged = false};
+  }
   const bool aligned = (problem.n % (vector_length(problem) * (holds_both_halves ? 2 : 1)) == 0).surely();
   Tiling tiling{.lanes_across = knob("lanes_across", usual.lanes_across),
                 .thread_rows = knob("thread_rows", usual.thread_rows),
@@ -205,13 +211,18 @@ std::vector<Knob> cast_knobs(Cast cast, bool is_blockwise) {
                              {"load_hint", {0, 1, 2, 3}},
                              {"store_hint", {0, 1}}};
   if (cast != Cast::kDequantize) knobs.push_back({"prefetch_mb", {0, 2, 4, 8}});
-  if (cast != Cast::kDequantize && is_blockwise) knobs.push_back({"band", {1, 4, 8, 16, 32}});
+  if (cast != Cast::kDequantize && is_blockwise) knobs.push_back({"turns_scales", {0, 1}});
   if (cast == Cast::kNorm) {
     knobs.push_back({"cluster", {0, 1, 2, 4, 8, 16}});
     // Its tile is in shared memory, which has room for more.
     std::ranges::find(knobs, "thread_rows", &Knob::name)->choices.push_back(16);
   }
   return knobs;
+}
+
+bool turns_scales(const Call& call, const Problem& problem) {
+  if (!problem.options.colwise || problem.options.block_2d) return false;
+  return call.knob("turns_scales", (problem.batch * problem.m * problem.n >= kFewestToTurn).surely() ? 1 : 0) == 1;
 }
 
 CastTiling cast_tiling(Cast cast, const Call& call, const Problem& problem, const DeviceInfo& gpu, int cluster_limit) {

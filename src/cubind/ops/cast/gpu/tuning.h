@@ -17,6 +17,9 @@ inline int threads(const Tiling& tiling) { return 32 * tiling.warps_across * til
 /// Then a kernel lists their strips first.
 inline bool has_many_groups(const Problem& problem) { return (problem.groups > 32).surely(); }
 
+/// Whether a blockwise cast stores its scales block-major, for a second kernel to transpose.
+bool turns_scales(const Call& call, const Problem& problem);
+
 /// How a cast is cut up: by the defaults, then the call's knobs, then what the problem demands.
 struct CastTiling {
   Tiling tiling;

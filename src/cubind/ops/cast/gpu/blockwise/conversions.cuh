@@ -7,8 +7,8 @@
 
 namespace cubind::mxfp8 {
 
-template <bool kAligned>
-using ConversionTile = Tile<packed::Type::kBf16, kConversionTiling<kAligned>>;
+template <bool kAligned, bool kSquare = true>
+using ConversionTile = Tile<packed::Type::kBf16, conversion_tiling(kAligned, kSquare)>;
 
 __device__ __forceinline__ float& float_scale(const Quantized& side, Index matrix, Index line, Index block) {
   return reinterpret_cast<float*>(side.scales)[(matrix * side.grid.lines + line) * side.grid.blocks + block];
@@ -27,7 +27,8 @@ __device__ __forceinline__ void transpose_tile(const ConversionParams& params) {
 #pragma unroll
   for (int at = 0; at < Tile::kVector; ++at) {
     const auto pair = [&](int i) { return __byte_perm(rows[i].word[at / 4], rows[i + 1].word[at / 4], 0x40 + at % 4 * 0x11); };
-    transposer.put(tile, at, {__byte_perm(pair(0), pair(2), 0x5410), __byte_perm(pair(4), pair(6), 0x5410)});
+    transposer.put(tile, 0, at, __byte_perm(pair(0), pair(2), 0x5410));
+    transposer.put(tile, 4, at, __byte_perm(pair(4), pair(6), 0x5410));
   }
   __syncthreads();
   transposer.flush(tile, params.to.data);
@@ -68,9 +69,9 @@ __device__ __forceinline__ void from_mxfp8_tile(const ConversionParams& params) 
   for (int i = 0; i < Tile::kThreadRows; ++i) {
     int joint = cubind::fp8::joint_code(0, codes[i]);
 #pragma unroll
-    for (int bit = 1; bit < Tile::kLanesAcross; bit *= 2) joint = max(joint, __shfl_xor_sync(~0U, joint, bit));
-    if (tile.left == 0 && tile.holds(i)) {
-      float_scale(params.to, tile.matrix, tile.first_row + tile.row(i), tile.first_column >> 7) = scale_value(joint);
+    for (int bit = 1; bit < cubind::fp8::kBlock / Tile::kVector; bit *= 2) joint = max(joint, __shfl_xor_sync(~0U, joint, bit));
+    if (tile.left % cubind::fp8::kBlock == 0 && tile.holds(i)) {
+      float_scale(params.to, tile.matrix, tile.first_row + tile.row(i), block >> 2) = scale_value(joint);
     }
     Words<Tile::kVector> values;
 #pragma unroll
@@ -95,7 +96,7 @@ __global__ void to_mxfp8(const __grid_constant__ ConversionParams params) {
 
 template <bool kAligned>
 __global__ void from_mxfp8(const __grid_constant__ ConversionParams params) {
-  from_mxfp8_tile<ConversionTile<kAligned>>(params);
+  from_mxfp8_tile<ConversionTile<kAligned, false>>(params);
 }
 
 }  // namespace cubind::mxfp8

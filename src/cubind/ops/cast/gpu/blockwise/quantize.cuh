@@ -50,38 +50,16 @@ class BlockwiseQuantizer {
   /// `visit` gets each vector as it is cast, and so may share the work of widening it.
   template <class Source, class Visit>
   __device__ __forceinline__ void cast(Source& x, const Quantized& rows, const Quantized& columns, Visit visit) const {
-    float column_factors[kVector] = {};
     if constexpr (Tile::kSquare) {
-      if (options_.colwise || options_.block_2d) scale_columns(Largest::largest_down(x), rows, columns, column_factors);
-    }
-    Words<(kThreadRows + 3) / 4> runs[kVector];
-#pragma unroll
-    for (int first = 0; first < kThreadRows; first += kBatch) {
-      Vector batch[kBatch];
-      float row_factors[kBatch];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        batch[i] = x[first + i];
-        row_factors[i] = column_factors[0];
-      }
-      if (options_.rowwise && !options_.block_2d) scale_rows(batch, first, rows, row_factors);
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        visit(batch[i]);
-        if (!options_.rowwise) continue;
-        const auto bytes = encoded<kType>(batch[i], Format::kE4m3, [&](int) { return row_factors[i]; });
-        tile_.store(rows.data, smem_.row_data, first + i, bytes);
-      }
-      if constexpr (Tile::kSquare) {
-#pragma unroll
-        for (int at = 0; options_.colwise && at < kVector; ++at) {
-          runs[at].word[first / 4] = encoded_down(batch, at, column_factors[at]);
-        }
-      }
-    }
-    if constexpr (Tile::kSquare) {
-#pragma unroll
-      for (int at = 0; options_.colwise && at < kVector; ++at) smem_.columns.transposer.put(tile_, at, runs[at]);
+      const bool has_columns = options_.colwise || options_.block_2d;
+      if (has_columns) share_maxima(Largest::largest_down(x));
+      // Its own blocks need no other warp, so their stores are under way at the barrier.
+      if (!options_.block_2d) cast_rows(x, rows, 0, visit);
+      if (has_columns) scale_columns(rows, columns);
+      if (options_.block_2d) cast_rows(x, rows, smem_.columns.inverses[0], visit);
+      if (options_.colwise) cast_columns(x);
+    } else {
+      cast_rows(x, rows, 0, visit);
     }
   }
 
@@ -90,13 +68,13 @@ class BlockwiseQuantizer {
     if constexpr (Tile::kSquare || Tile::kStaged) __syncthreads();
     if (options_.rowwise) tile_.flush(rows.data, smem_.row_data);
     if constexpr (Tile::kSquare) {
-      if (options_.colwise) smem_.columns.transposer.flush(tile_, columns.data);
+      if (options_.colwise) smem_.columns.transposer.flush(tile_, columns.data, blockwise_.pads);
     }
   }
 
  private:
   static constexpr int kBlockLanes = kSide / kVector;  ///< Those that share a rowwise block.
-  /// The vectors whose rowwise scales are found together, and whose bytes of one column make a word.
+  /// The vectors whose rowwise scales are found together.
   static constexpr int kBatch = kThreadRows < 4 ? kThreadRows : 4;
 
   /// `largest` has any sign. It is NaN if the whole block is, which counts as 0.
@@ -107,6 +85,62 @@ class BlockwiseQuantizer {
   __device__ __forceinline__ void store_scale(const Quantized& side, Index line, Index block, float value) const {
     const Index place = scale_offset(side.grid, line, block, blockwise_.block_major, false);
     reinterpret_cast<float*>(side.scales)[tile_.matrix * side.grid.lines * side.grid.blocks + place] = value;
+  }
+
+  /// Each pass widens a vector anew. If the compiler shared that work among them, it would spill the results.
+  __device__ __forceinline__ static Vector anew(Vectors& x, int vector) {
+#pragma unroll
+    for (unsigned& word : x[vector].word) asm volatile("" : "+r"(word));
+    return x[vector];
+  }
+  template <class Source>
+  __device__ __forceinline__ static Vector anew(Source& x, int vector) {
+    return x[vector];
+  }
+
+  /// `of_tile` is the inverse of a 2D block's scale.
+  template <class Source, class Visit>
+  __device__ __forceinline__ void cast_rows(Source& x, const Quantized& rows, float of_tile, Visit visit) const {
+#pragma unroll
+    for (int first = 0; first < kThreadRows; first += kBatch) {
+      Vector batch[kBatch];
+      float factors[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        batch[i] = anew(x, first + i);
+        factors[i] = of_tile;
+      }
+      if (options_.rowwise && !options_.block_2d) scale_rows(batch, first, rows, factors);
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        visit(batch[i]);
+        if (!options_.rowwise) continue;
+        const auto bytes = encoded<kType>(batch[i], Format::kE4m3, [&](int) { return factors[i]; });
+        tile_.store(rows.data, smem_.row_data, first + i, bytes);
+      }
+    }
+  }
+
+  /// Four rows of one column make a word of the transposed data.
+  template <class Source>
+  __device__ __forceinline__ void cast_columns(Source& x) const {
+    Words<4> factors[kVector / 4];
+#pragma unroll
+    for (int i = 0; i < kVector / 4; ++i) factors[i] = reinterpret_cast<Words<4>*>(smem_.columns.inverses + tile_.left)[i];
+#pragma unroll
+    for (int first = 0; first < kThreadRows; first += 4) {
+      const Vector batch[] = {anew(x, first), anew(x, first + 1), anew(x, first + 2), anew(x, first + 3)};
+      const unsigned inside = __funnelshift_lc(~0U, 0, 8 * max(0, tile_.rows - tile_.row(first)));
+#pragma unroll
+      for (int at = 0; at < kVector; ++at) {
+        const float factor = float_of(factors[at / 4].word[at % 4]);
+        float scaled[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) scaled[i] = packed::element<kType>(batch[i].word, at) * factor;
+        const unsigned word = encode_word(scaled, Format::kE4m3);
+        smem_.columns.transposer.put(tile_, first, at, blockwise_.pads ? word & inside : word);
+      }
+    }
   }
 
   /// Stores the scale of each vector's rowwise block, and gives its inverse.
@@ -128,10 +162,8 @@ class BlockwiseQuantizer {
     for (int i = 0; i < kBatch; ++i) factors[i] = Rows::fetch(own, i);
   }
 
-  /// The same for each of the thread's columns, or for the 2D block. One thread finds the scale of a column.
-  __device__ __forceinline__ void scale_columns(Vector maxima, const Quantized& rows, const Quantized& columns,
-                                                float (&factors)[kVector]) const {
-    auto& smem = smem_.columns;
+  /// Those of the warp's rows: of each column, or for a 2D block of them all.
+  __device__ __forceinline__ void share_maxima(Vector maxima) const {
     unsigned of_warp = 0;
     if (options_.block_2d) {
       const float largest = Largest::largest_in(Largest::merge_lanes(Largest::merge_words(maxima), 1, 32));
@@ -142,7 +174,12 @@ class BlockwiseQuantizer {
     for (int i = 0; i < Largest::kInputWords; ++i) {
       maxima.word[i] = options_.block_2d ? of_warp : Largest::merge_lanes(maxima.word[i], Tile::kLanesAcross, 32);
     }
-    if (threadIdx.x % 32 < Tile::kLanesAcross) smem.maxima[threadIdx.x / 32][threadIdx.x % 32] = maxima;
+    if (threadIdx.x % 32 < Tile::kLanesAcross) smem_.columns.maxima[threadIdx.x / 32][threadIdx.x % 32] = maxima;
+  }
+
+  /// One thread finds the scale of a column, stores it, and shares its inverse.
+  __device__ __forceinline__ void scale_columns(const Quantized& rows, const Quantized& columns) const {
+    auto& smem = smem_.columns;
     __syncthreads();
     if (const int column = threadIdx.x; column < kSide) {
       constexpr int kPerWord = packed::kPerWord<kType>;
@@ -161,22 +198,6 @@ class BlockwiseQuantizer {
       }
     }
     __syncthreads();
-#pragma unroll
-    for (int at = 0; at < kVector; at += 4) {
-      const float4 four = *reinterpret_cast<const float4*>(smem.inverses + tile_.left + at);
-      factors[at] = four.x;
-      factors[at + 1] = four.y;
-      factors[at + 2] = four.z;
-      factors[at + 3] = four.w;
-    }
-  }
-
-  /// Four rows of one column.
-  __device__ __forceinline__ static unsigned encoded_down(const Vector (&batch)[kBatch], int at, float factor) {
-    float scaled[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) scaled[i] = packed::element<kType>(batch[i].word, at) * factor;
-    return encode_word(scaled, Format::kE4m3);
   }
 
   const Tile& tile_;

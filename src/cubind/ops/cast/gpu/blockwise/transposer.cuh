@@ -8,20 +8,18 @@ namespace cubind::mxfp8 {
 template <class Tile>
 struct alignas(16) Transposer {
   static constexpr int kSide = cubind::fp8::kBlock;
-  /// A thread's bytes of one column.
-  using Run = Words<Tile::kThreadRows / 4>;
 
-  Byte bytes[kSide * kSide + 16];
+  Byte bytes[kSide * kSide];
 
-  /// `at` is a place in the thread's vectors.
-  __device__ __forceinline__ void put(const Tile& tile, int at, Run run) {
-    *reinterpret_cast<Run*>(bytes + offset(tile.left + at, tile.top)) = run;
-    if (!Tile::kTransposedAligned && threadIdx.x == 0 && at == 0) device::allow_garbage<16>(bytes + kSide * kSide);
+  /// Four rows of a column: those of the thread's vectors from `first`, at the place `at`.
+  __device__ __forceinline__ void put(const Tile& tile, int first, int at, unsigned word) {
+    *reinterpret_cast<unsigned*>(bytes + offset(tile.left + at, tile.row(first))) = word;
   }
 
-  /// After a barrier. `data` is the whole batch.
-  __device__ __forceinline__ void flush(const Tile& tile, Byte* data) const {
-    Byte* corner = data + (tile.matrix * tile.n + tile.first_column) * tile.m + tile.first_row;
+  /// After a barrier. `data` is the whole batch. With `pads`, its rows are rounded up to 16 bytes.
+  __device__ __forceinline__ void flush(const Tile& tile, Byte* data, bool pads = false) const {
+    const Index length = pads ? (tile.m + 15) & ~15 : tile.m;
+    Byte* corner = data + (tile.matrix * tile.n + tile.first_column) * length + tile.first_row;
     if constexpr (Tile::kTransposedAligned) {
       const int start = threadIdx.x % 8 * 16;
 #pragma unroll
@@ -29,18 +27,19 @@ struct alignas(16) Transposer {
         const int line = first + threadIdx.x / 8;
         if (line >= tile.columns || start >= tile.rows) break;
         const Words<4> vector = *reinterpret_cast<const Words<4>*>(bytes + offset(line, start));
-        vector_io::store<Tile::kStoreHint>(corner + line * tile.m + start, vector);
+        vector_io::store<Tile::kStoreHint>(corner + line * length + start, vector);
       }
     } else {
-      vector_io::store_rows<Tile::kThreads, kSide, kSide, Tile::kStoreHint>(bytes, corner, tile.m, tile.columns,
-                                                                            tile.rows);
+      const auto place_of = [&](int line, int place) { return bytes + offset(line, place % kSide); };
+      vector_io::store_rows<Tile::kThreads, kSide, kSide, Tile::kStoreHint>(place_of, corner, length, tile.columns,
+                                                                            pads ? (tile.rows + 15) & ~15 : tile.rows);
     }
   }
 
  private:
   /// The lanes of a warp put the same place of different lines, so those are swizzled.
   __device__ __forceinline__ static unsigned offset(unsigned line, unsigned place) {
-    return line * kSide + (Tile::kTransposedAligned ? place ^ line / Tile::kVector % 8 * 16 : place);
+    return line * kSide + (place ^ line / Tile::kVector % 8 * 16);
   }
 };
 
