@@ -18,7 +18,6 @@ namespace {
 constexpr int64_t kRun = 64;
 constexpr int64_t kRunsInTask = 1024;
 constexpr int64_t kSampledRuns = 4096;
-constexpr int64_t kScaledBlock = 32;
 
 /// Some elements: how many, and the first.
 struct Found {
@@ -179,12 +178,12 @@ double codes_apart(const Compared& output, double got, double expected) {
   return error_ratio(got, expected, step, output.tolerance.negligible);
 }
 
-/// Gives the wrong elements, and the number that differ at all. The blocks of `changed_scales` may differ throughout.
-std::pair<Found, int64_t> compare_codes(const Compared& output, int64_t adjacent_codes, int64_t changed_scales) {
+/// Gives the wrong elements, and the number that differ at all. As many as `rescaled` have another scale.
+std::pair<Found, int64_t> compare_codes(const Compared& output, int64_t adjacent_codes, int64_t rescaled) {
   const auto* ours = static_cast<const uint8_t*>(output.got.data);
   const auto* theirs = static_cast<const uint8_t*>(output.expected.data);
   const int64_t size = count_of(output.got);
-  int64_t rescalable = kScaledBlock * changed_scales;
+  int64_t rescalable = rescaled;
   Found differing;
   Found wrong;
   for (int64_t at = 0; at < size; ++at) {
@@ -198,10 +197,41 @@ std::pair<Found, int64_t> compare_codes(const Compared& output, int64_t adjacent
     if (steps > 1) wrong.add(element);
     if (output.ratios != nullptr) output.ratios[at] = static_cast<float>(steps);
   }
-  if (differing.count <= adjacent_codes + kScaledBlock * changed_scales) return {wrong, differing.count};
+  if (differing.count <= adjacent_codes + rescaled) return {wrong, differing.count};
   // Rounding changes a code now and then, but only a fault changes many.
   for (float& ratio : std::span(output.ratios, output.ratios != nullptr ? size : 0)) ratio += ratio > 0 ? 1 : 0;
   return {wrong.count > 0 ? wrong : differing, differing.count};
+}
+
+/// The same for scales in fp32, of which one that rounds the other way doubles or halves.
+std::pair<Found, int64_t> compare_scales(const Compared& output, int64_t adjacent_codes) {
+  const auto* ours = static_cast<const float*>(output.got.data);
+  const auto* theirs = static_cast<const float*>(output.expected.data);
+  Found differing;
+  Found wrong;
+  for (int64_t at = 0; at < count_of(output.got); ++at) {
+    const Found element{1, at, ours[at], theirs[at]};
+    // Unrounded, a scale follows the last bit of its block's largest value.
+    const double ratio = error_ratio(element.got, element.expected, 0x1p-7 * std::abs(element.expected), 0);
+    if (ratio <= 1) continue;
+    const bool is_adjacent = element.got == 2 * element.expected || element.expected == 2 * element.got;
+    (is_adjacent ? differing : wrong).add(element);
+    if (output.ratios != nullptr) output.ratios[at] = is_adjacent ? 1 : static_cast<float>(ratio);
+  }
+  return {wrong.count > 0 || differing.count <= adjacent_codes ? wrong : differing, differing.count};
+}
+
+/// The elements of `data` that one scale serves at most.
+int64_t block_size(const Tensor& data, const Tensor& scales) {
+  if (scales.dtype != DType::kFloat32) return 32;
+  return count_of(data) > 128 * count_of(scales) ? 128 * 128 : 128;
+}
+
+std::pair<Found, int64_t> compare_output(const Compared& output, int64_t rescaled) {
+  const std::optional<int64_t> adjacent_codes = output.tolerance.adjacent_codes;
+  if (!adjacent_codes) return {compare_values(output), 0};
+  return output.got.dtype == DType::kFloat32 ? compare_scales(output, *adjacent_codes)
+                                             : compare_codes(output, *adjacent_codes, rescaled);
 }
 
 std::string describe(const Tensor& got, const Found& found) {
@@ -222,10 +252,9 @@ std::vector<std::optional<std::string>> find_mismatches(std::span<const Compared
     for (size_t at = 0; at < outputs.size(); ++at) {
       const Tolerance& allowed = outputs[at].tolerance;
       if (allowed.scales.has_value() != has_scales) continue;
-      const int64_t changed_scales = allowed.scales ? changed_codes.at(*allowed.scales) : 0;
-      const auto [wrong, differing] = allowed.adjacent_codes
-                                          ? compare_codes(outputs[at], *allowed.adjacent_codes, changed_scales)
-                                          : std::pair<Found, int64_t>(compare_values(outputs[at]), 0);
+      const std::optional<size_t> scales = allowed.scales;
+      const int64_t rescaled = scales ? changed_codes.at(*scales) * block_size(outputs[at].got, outputs[*scales].got) : 0;
+      const auto [wrong, differing] = compare_output(outputs[at], rescaled);
       if (wrong.count > 0) mismatches[at] = describe(outputs[at].got, wrong);
       changed_codes[at] = wrong.count > 0 ? 0 : differing;
     }

@@ -10,6 +10,7 @@ namespace {
 struct OutputFormat {
   std::optional<size_t> scales;
   bool is_exact = false;
+  bool is_scales = false;
 };
 
 bool is_fp8(DType dtype) { return item_bytes(dtype) == 1 && !is_integer(dtype); }
@@ -22,7 +23,7 @@ OutputFormat format_of(const std::optional<Call>& call, std::span<const Tensor> 
   }
   const std::vector<OperandRule> rules = operands_of(*call).outputs;
   const auto scales = std::ranges::find(rules, rules.at(at).scales, &OperandRule::name);
-  return {scales == rules.end() ? std::nullopt : std::optional<size_t>(scales - rules.begin()), rules[at].is_exact};
+  return {scales == rules.end() ? std::nullopt : std::optional<size_t>(scales - rules.begin()), rules[at].is_exact, std::ranges::count(rules, rules[at].name, &OperandRule::scales) > 0};
 }
 
 /// Below the normal numbers there are fewer bits, and in any type but fp16 a GPU may flush to zero.
@@ -59,12 +60,12 @@ std::vector<Tolerance> tuning_tolerances(const std::optional<Call>& call, std::s
     const DType dtype = output.dtype;
     if (relative || format.is_exact) {
       tolerances.push_back({.relative = relative.value_or(0)});
-    } else if (is_fp8(dtype)) {
+    } else if (is_fp8(dtype) || format.is_scales) {
       const int64_t size = output.spec().size().evaluate({});
       // The shares are those of the fused casts' contract. Beside a block's largest value, the smallest codes of E5M2
       // are finer than the rounding of a sum in fp32. A value that saturates under one scale does not under the next.
       tolerances.push_back({.negligible = dtype == DType::kFloat8E5m2 ? 0.125 : 0,
-                            .adjacent_codes = dtype == DType::kFloat8E8m0 ? 1 + size / 5000 : 2 + size / 500,
+                            .adjacent_codes = dtype == DType::kFloat8E8m0 || format.is_scales ? 1 + size / 5000 : 2 + size / 500,
                             .scales = format.scales,
                             .rescaled_steps = 2});
     } else {
@@ -80,9 +81,10 @@ std::vector<Tolerance> checking_tolerances(const std::optional<Call>& call, std:
                                            double floor) {
   std::vector<Tolerance> tolerances;
   for (const Tensor& output : outputs) {
-    if (is_fp8(output.dtype) && !relative && !absolute) {
+    const OutputFormat format = format_of(call, outputs, tolerances.size());
+    if ((is_fp8(output.dtype) || format.is_scales) && !relative && !absolute) {
       tolerances.push_back({.adjacent_codes = 1 + output.spec().size().evaluate({}) / 100,
-                            .scales = format_of(call, outputs, tolerances.size()).scales});
+                            .scales = format.scales});
     } else {
       tolerances.push_back({.relative = relative.value_or(std::max(floor, rounding_error_of(output.dtype))),
                             .absolute = absolute,

@@ -14,7 +14,7 @@ struct Tolerance {
   std::optional<double> absolute;
   double negligible = 0;  ///< An error of at most this is never above the limit.
 
-  /// For fp8, in place of `relative`: how many elements may have rounded to the adjacent code.
+  /// For fp8 and its scales, in place of `relative`: how many elements may have rounded to the adjacent code.
   std::optional<int64_t> adjacent_codes;
   /// The output that has the scales of this one's blocks. One that rounds the other way doubles or halves its block.
   std::optional<size_t> scales;
