@@ -9,6 +9,7 @@ import numpy as np
 
 import cubind as cb
 from tests.ops.attention import cases as attention_cases
+from tests.ops.attention.functions.lists import check_documents
 from tests.ops.attention.range_cases import varlen_case
 from tests.ops.cast.checks import WIDE_TYPES, check_dequantize, check_quantize, random_quantized, random_values
 from tests.ops.cast.fused_checks import check_activation, check_norm, normal
@@ -18,6 +19,7 @@ from tests.ops.indexer import cases as indexer_cases
 from tests.ops.matmul import skinny_checks as skinny
 from tests.ops.matmul.blockwise import check_blockwise
 from tests.ops.matmul.checks import Factor, assert_product, assert_projection, exact_inputs, project
+from tests.ops.merge_attention.checks import check_merge
 from tests.ops.paged_attention import cases as paged_cases
 
 ARCHS = ("sm_90a", "sm_80", "sm_89")
@@ -105,6 +107,18 @@ def paged(backend, config=None, **choices):
     case.assert_accurate(cb.paged_attention(*case.arguments(), **keywords))
 
 
+def serving(backend, **choices):
+    case = paged_cases.random_case(sinks=True, wild=True, seed=3, **choices)
+    case.assert_accurate(case.call(backend=backend))
+
+
+def write_pages(backend):
+    for choices in ({"fp8": True}, {"dim": 5}):
+        pages, *rest = paged_cases.random_write(**choices)
+        expected = paged_cases.written(pages, *rest)
+        assert cb.write_pages(pages, *rest, backend=backend).tobytes() == expected.tobytes()
+
+
 def gathered(backend, config=None, weights=True, **choices):
     usual = {"dtype": "bfloat16", "scale": None, "batch": 1, "kv_len": 200, "causal": "bottom_right", "wild": True}
     case = gather_cases.random_case(0, **usual | {"sinks": False} | choices)
@@ -127,6 +141,8 @@ def portable(name, kernels, check, **keywords):
 
 
 EVERY_RULE = {"segments": "pair", "sinks": True, "wild": True, "kv_lengths": True, "padding": (1,), "batch": 2}
+MIX = {"lengths": [1300, 70, 140, 9], "q_len": [30, 1, 50, 3], "heads": (3, 1)}
+LATENT = {"lengths": [900, 70], **paged_cases.MLA}
 LISTS = "sort_entries scan_counts"
 RULES = "find_runs find_spans sum_d_sinks"
 OFFSETS = "order_offsets find_spans"
@@ -146,6 +162,7 @@ WIDEST_TILES = {"skinny": 0, "tile_columns": 256}
 MANY_GROUPS = np.arange(-1, 39, dtype=np.int32) % 4
 
 CASES = [
+    tuned("function_lists", ARCHS, "measure classify compact", check_documents),
     tuned("casts", WITH_FP8, "quantize dequantize", casts, dtype="bfloat16", scale_layout="swizzled"),
     tuned("whole_tiles", HOPPER, "quantize dequantize", casts, dtype="float32", shape=(128, 256), block_2d=True),
     tuned("gradient", WITH_FP8, "list_strips quantize_activation sum_dbias", gradient, sizes=MANY_GROUPS),
@@ -219,7 +236,13 @@ CASES = [
     tuned("idle_rows", HOPPER, "start_queue forward", attention, seed=8, dim=40, q_len=450, **PEAKED),
     tuned("paged_in_clusters", HOPPER, "attend_split", paged, config={"splits": 2}),
     tuned("paged_alone", ARCHS, "attend_split", paged, config={"splits": 1}),
-    tuned("paged_stream_k", ARCHS, "attend_stream_k merge_stream_k", paged, config={"splits": 0}),
+    tuned("paged_stream_k", ARCHS, "attend_stream_k merge_cuts", paged, config={"splits": 0}),
+    tuned("paged_mix", HOPPER, "schedule attend_stream_k attend_prompts merge_cuts", serving, sm_count=7, **MIX),
+    tuned("paged_latent", HOPPER, "schedule attend_latent merge_cuts", serving, sm_count=5, heads=(70, 1), **LATENT),
+    portable("paged_mix", "schedule portable_stream_k merge_cuts", serving, fp8=True, page_size=3, dim=64, **MIX),
+    portable("paged_latent", "portable_stream_k merge_cuts", serving, heads=(16, 1), **LATENT),
+    portable("write_pages", "write_pages", write_pages),
+    portable("merge", "merge_rows merge_gradients", check_merge),
     tuned("indexer", HOPPER, "score_tiles select_best", indexer, heads=50, dim=128, kv_len=700),
     portable("norm", "row_stats prologue_bfloat16 quantize_float32", norm, shape=(37, 200)),
     portable(
@@ -270,7 +293,7 @@ for dtype, dim in itertools.product(HALVES, DIMS):
     variant = f"{dtype}_{dim}"
     CASES += [
         portable(f"attention_{variant}", f"{PORTABLE} portable_backward_queries", both_gradients, dtype=dtype, dim=dim),
-        portable(f"paged_{variant}", f"attend_{variant} merge_{variant}", paged, dtype=dtype, dim=dim),
+        portable(f"paged_{variant}", "portable_stream_k merge_cuts", paged, dtype=dtype, dim=dim),
     ]
 for dtype in HALVES:
     of_type = " ".join(

@@ -20,7 +20,16 @@ def attention(q_len, kv_len, dim=128, block=None, gradients=True, **options):
     return functools.partial(cb.attention, **options), arrays, gradients
 
 
+def lists(length=20000):
+    def build(ids, backend):
+        mask = cb.BlockMask.from_function(lambda b, h, i, j: ids[i] == ids[j], length, length, like=ids)
+        return mask.indices, mask.counts
+
+    return build, [jnp.arange(length) // 700], False
+
+
 CASES = {
+    "attention.lists": lists,
     "attention": lambda: attention(40000, 77, gradients=False),
     "attention-128-keys": lambda: attention(20000, 128),
     "attention-dim-64": lambda: attention(20000, 77, 64),
@@ -34,7 +43,8 @@ CASES = {
 
 @pytest.mark.parametrize("gpu_backend", BACKENDS)
 @pytest.mark.parametrize("name", CASES)
-def test_every_state_of_the_card_gives_the_right_result(name, gpu_backend):
+def test_every_state_of_the_card_gives_the_right_result(name, gpu_backend, monkeypatch):
+    monkeypatch.setenv("CUBIND_BACKEND", gpu_backend)  # A builder of masks has no such argument.
     check_first_call(CASES, name, gpu_backend)
 
 

@@ -20,10 +20,12 @@ NAMES = (
     "workloads",
     "scaling",
     "decode",
+    "serving",
     "gather",
     "indexer",
     "vmap",
     "models",
+    "masks",
     "launch",
     "eager",
     "compile",
@@ -44,6 +46,7 @@ TAKE_CONFIG = (
     "workloads",
     "scaling",
     "decode",
+    "serving",
     "gather",
 )
 

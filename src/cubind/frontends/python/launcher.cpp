@@ -1,5 +1,6 @@
 #include "cubind/frontends/python/launcher.h"
 
+#include "cubind/base/error.h"
 #include "cubind/frontends/python/stack_vector.h"
 
 namespace cubind::python {
@@ -44,20 +45,21 @@ nb::object tuple_of(std::span<const int64_t> values) {
 }  // namespace
 
 Launcher::Launcher(nb::object framework, nb::handle work, int device, const Iterable<Spec>& inputs,
-                   const Iterable<Spec>& outputs, std::vector<int64_t> scratch_bytes, Allocator allocator)
+                   const Iterable<Spec>& outputs, std::vector<int64_t> scratch_bytes, Allocator allocator, bool in_place)
     : Launcher(
           std::move(framework),
           with_code(work,
                     {.inputs = dense(inputs), .outputs = dense(outputs), .scratch_bytes = std::move(scratch_bytes)}),
-          device, std::move(allocator)) {
+          device, std::move(allocator), in_place) {
   if (nb::isinstance<Call>(work)) call_ = nb::cast<Call>(work);
 }
 
-Launcher::Launcher(nb::object framework, PlanFamily::Member work, int device, Allocator allocator)
+Launcher::Launcher(nb::object framework, PlanFamily::Member work, int device, Allocator allocator, bool in_place)
     : framework_object_(std::move(framework)),
       framework_(nb::cast<const Framework*>(framework_object_)),
       work_(std::move(work)),
       device_(device),
+      in_place_(in_place),
       allocator_(std::move(allocator)) {
   inputs_.reserve(work_.inputs.size());
   for (const auto& [dtype, shape, strides] : work_.inputs) {
@@ -97,6 +99,23 @@ bool Launcher::can_read(const Input& input, nb::handle tensor, const DLTensor& v
   return !input.may_be_lazy || !holds(PyObject_CallOneArg(framework_->is_lazy.ptr(), tensor.ptr()));
 }
 
+std::optional<Call> Launcher::call_to_write(nb::handle tensor, const DLTensor& view) const {
+  const std::string& op = work_.executable ? work_.executable->plan().name() : call_.op;
+  const std::span strides(view.strides, view.ndim);
+  for (int32_t axis = 0; axis < view.ndim; ++axis) {
+    if (strides[axis] != 0 || view.shape[axis] == 1) continue;
+    throw InvalidArgument(op, ": it writes to its first argument, whose axis ", axis, " is expanded; pass a clone");
+  }
+  if (can_read(inputs_.front(), tensor, view)) return std::nullopt;
+  if (work_.executable || work_.emulated || dlpack::data_of(view) == nullptr || strides.back() != 1) {
+    throw InvalidArgument(op, ": it writes to its first argument in place, so that must have a dense last axis, and on a ",
+                          "GPU rows that start and end on multiples of 16 bytes; pass a contiguous tensor");
+  }
+  Call call = call_;
+  call.strides[call.inputs.front().name] = Shape(strides.begin(), strides.end());
+  return call;
+}
+
 std::pair<nb::object, void*> Launcher::allocate(nb::handle arguments, bool on_current_device) const {
   if (on_current_device) {
     nb::object tensor = checked(PyObject_Call(allocator_.quick.ptr(), arguments.ptr(), nullptr));
@@ -111,6 +130,14 @@ std::pair<nb::object, void*> Launcher::allocate(nb::handle arguments, bool on_cu
 
 nb::object Launcher::run(std::span<PyObject* const> given, std::span<const DLTensor> views,
                          std::span<const size_t> order, bool as_tuple) const {
+  std::optional<Call> on_view;
+  if (in_place_) {
+    const nb::handle target = given[order[0]];
+    const auto is_empty = [](const Arrangement& input) { return std::ranges::count(input.shape, 0) != 0; };
+    if (std::ranges::any_of(work_.inputs, is_empty)) return as_tuple ? nb::object(nb::make_tuple(target)) : nb::borrow(target);
+    on_view = call_to_write(target, views[order[0]]);
+    framework_->note_written(target);
+  }
   StackVector<Tensor, 32> tensors;
   // Copies and scratch are dropped once the work is queued: the framework reuses memory in the stream's order.
   std::vector<nb::object> copies;
@@ -118,7 +145,7 @@ nb::object Launcher::run(std::span<PyObject* const> given, std::span<const DLTen
     const Input& input = inputs_[index];
     const Arrangement& planned = work_.inputs[index];
     void* data = dlpack::data_of(views[order[index]]);
-    if (!can_read(input, given[order[index]], views[order[index]])) [[unlikely]] {
+    if (!(in_place_ && index == 0) && !can_read(input, given[order[index]], views[order[index]])) [[unlikely]] {
       data =
           dlpack::data_of(framework_->view_of(copies.emplace_back(framework_->copy(nb::handle(given[order[index]])))));
     }
@@ -127,7 +154,11 @@ nb::object Launcher::run(std::span<PyObject* const> given, std::span<const DLTen
 
   StackVector<nb::object> outputs;
   const bool on_current_device = !work_.executable || current_device() == device_;
-  for (size_t index = 0; index < output_arguments_.size(); ++index) {
+  if (in_place_) {
+    tensors->push_back(Tensor(tensors->front()));
+    outputs->push_back(nb::borrow(given[order[0]]));
+  }
+  for (size_t index = outputs->size(); index < output_arguments_.size(); ++index) {
     auto [tensor, data] = allocate(output_arguments_[index], on_current_device);
     tensors->push_back({data, work_.outputs[index].dtype, work_.outputs[index].shape});
     outputs->push_back(std::move(tensor));
@@ -148,7 +179,7 @@ nb::object Launcher::run(std::span<PyObject* const> given, std::span<const DLTen
   } else if (work_.emulated) {
     without_gil([&] { work_.emulated->run_into_fresh_outputs(*tensors); });
   } else {
-    without_gil([&] { run_on_cpu(call_, *tensors); });
+    without_gil([&] { run_on_cpu(on_view ? *on_view : call_, *tensors); });
   }
   if (!as_tuple) return std::move(outputs->front());
   nb::object tuple = checked(PyTuple_New(std::ssize(*outputs)));

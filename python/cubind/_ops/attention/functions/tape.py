@@ -19,6 +19,7 @@ from cubind._base.errors import Error, InvalidArgument
 from cubind._base.spec import Array
 from cubind._calls import handles
 from cubind._ops.attention.functions.function import ARGUMENTS
+from cubind._ops.attention.functions.replay import rule_named
 
 
 @container(arrays=("arrays",), static=("text",))
@@ -32,7 +33,7 @@ class Tape:
 class Recorder:
     def __init__(self, model: Array, fault: tuple[int, Error] | None) -> None:
         self.model, self.fault = model, fault
-        self.torch: Any = sys.modules["torch"] if hasattr(model, "requires_grad") else None
+        self.torch: Any = sys.modules.get("torch")
         self.has_gradients = self.torch is not None and self.torch.is_grad_enabled()
         self.steps: list[str] = []
         self.arrays: list[Array] = []
@@ -42,6 +43,8 @@ class Recorder:
             raise self.fault[1]
         if self.has_gradients and not self.torch.is_grad_enabled():
             name = f"no_grad {name}"
+        if handles.is_compiling() and name != "argument":
+            rule_named(name)  # Later the function is gone, and an error could not name its line.
         keywords = ",".join([f'"{key}":{self.encode(value)}' for key, value in kwargs.items()])
         self.steps.append(f'["{name}",{self.encode(args)},{{{keywords}}}]')
         return Symbol(self, len(self.steps) - 1, dtype)
@@ -125,7 +128,7 @@ class Symbol:
     def dtype(self) -> Any:
         if self.known_dtype is None:
             return self.recorder.step("dtype", (self,), {})
-        return getattr(self.recorder.torch or np, self.known_dtype)
+        return getattr(self.recorder.torch if hasattr(self.recorder.model, "requires_grad") else np, self.known_dtype)
 
     def _method(self, name: str, /, *args: Any, **kwargs: Any) -> Symbol:
         return self.recorder.step("where_else" if name == "where" else name, (self, *args), kwargs)
