@@ -73,12 +73,13 @@ def linear(
 def _cast(
     x: Array, *parameters: Array, rows: bool, columns: bool, backend: str | None, **attributes: Any
 ) -> tuple[Any, Any, tuple[Array, ...]]:
-    """The two forms and any statistics. With parameters it is a norm."""
+    """The two forms and any statistics. With parameters it is a norm. Transposed tokens are padded with zeros."""
     direction = "both" if rows and columns else "rowwise" if rows else "transposed"
+    block_2d = attributes.get("block_2d", False)
     op = casts.QUANTIZE_NORM if parameters else casts.QUANTIZE
     operands = dict(zip(("x", "gamma", "beta"), (x, *parameters), strict=False))
-    outputs = op(operands, {"direction": direction, "shows_infinity": True, **attributes}, backend)
-    forms = casts.quantized_outputs(outputs, direction, attributes.get("block_2d", False))
+    outputs = op(operands, {"direction": direction, "shows_infinity": True, "pads": not block_2d, **attributes}, backend)
+    forms = casts.quantized_outputs(outputs, direction, block_2d)
     if rows and columns:
         return forms[0], forms[1], tuple(outputs[4:])
     return forms if rows else None, forms if columns else None, tuple(outputs[2:])
@@ -100,6 +101,9 @@ class _Fp8Layer(Layer):
         multiply = products.matmul_over_shards if over_shards else products.matmul
         return multiply(a, b, dtype, backend=self.backend, config=self.config)
 
+    def cast_and_multiply(self, x: Array, w: Any) -> Array:
+        return products.cast_and_matmul(x, w, to_dtype(x.dtype), backend=self.backend, config=self.config)
+
     def frozen_gradient(self, g: Array, w: Any) -> Array:
         return self.product(self.cast(g, True, False)[0], casts.transposed(w, self.backend), to_dtype(g.dtype))
 
@@ -109,6 +113,8 @@ class _Fp8Layer(Layer):
 
 @dataclasses.dataclass
 class _ActivatedLayer(_Fp8Layer):
+    only_casts_input = False
+
     activation: str | None
     gated: bool
 
@@ -129,6 +135,8 @@ class _ActivatedLayer(_Fp8Layer):
 
 @dataclasses.dataclass
 class _NormalizedLayer(_Fp8Layer):
+    only_casts_input = False
+
     kind: str
     epsilon: float
 

@@ -50,6 +50,8 @@ struct Widening {
 
 /// The skinny kernel takes this many terms in a step.
 inline constexpr int kSkinnyDepth = 128;
+/// The steps for which a block holds the float scales of each line, over all its teams.
+inline constexpr int kHeldScales = 32;
 /// The blocks of a cluster.
 inline constexpr int kMostSplits = 8;
 
@@ -63,8 +65,6 @@ struct SkinnyParams {
   Operands operands;
   void* c;
   unsigned splits;
-  int boxes;
-  int prefetch_steps;  ///< Of each block's weights, which go to L2 while the previous kernel ends.
 };
 
 }  // namespace cubind::mxfp8::sm90
