@@ -57,6 +57,17 @@ def test_a_plan_for_shards_chooses_its_schedule_at_launch(device, monkeypatch):
         shard.assert_accurate([x.numpy() for x in cb.Plan(plan).run(*map(cb.DeviceArray.from_numpy, shard.arrays()))])
 
 
+@pytest.mark.parametrize("q_len", [[70, 1], 70], ids=str)
+def test_shards_run_prompts_on_the_kernel_for_them(monkeypatch, q_len):
+    monkeypatch.setenv("CUBIND_ARCH", "sm_90a")
+    case = random_case([300, 70], q_len=q_len, heads=(8, 4))
+    mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")[:2]), ("model",))
+    q, k, v = (place(mesh, x, *[None] * (x.ndim - 2), "model") for x in case.arguments()[:3])
+    attend = functools.partial(with_lse, q_offsets=case.q_offsets)
+    (plan,) = plans_in(lower_for_gpu(attend, q, k, v, case.page_table, case.kv_lengths))
+    assert "attend_prompts" in {name.rpartition("::")[2] for name, _ in plan.binaries()}
+
+
 def by_heads():
     case = random_case([900, 70], heads=(8, 4))
     return with_lse, case.arguments()[:5], [*[P(None, None, "model")] * 3, P(), P()]

@@ -95,6 +95,14 @@ def test_pytorch_writes_in_place_to_half_of_a_pool(torch, device, way):
         assert pool._version > version
 
 
+def test_the_kernel_follows_the_strides_of_views(torch):
+    pages, new, *rest = arrays = random_write(fp8=True)
+    pool, new, *tensors = to_torch(torch, "cpu", np.stack([pages] * 2, 2), np.stack([new] * 2, 1), *rest)
+    with cb.emulate("sm_90a"):
+        cb.write_pages(pool[:, :, 1], new[:, 1], *tensors)
+    assert_same_bytes(to_numpy(pool), np.stack([pages, written(*arrays)], 2))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("compiled", [False, True])
 def test_pytorch_allocates_no_second_pool(torch, compiled):

@@ -179,7 +179,8 @@ std::optional<PromptTiling> prompt_tiling(const Problem& problem, const DeviceIn
   }
   if (mode == 2) tiling.fewest_queries = tiling.fewest_rows = 1;
   const Expr queries = problem.has_offsets() ? 1 : problem.q_len;
-  tiling.takes_all = ((queries >= tiling.fewest_queries) & (queries * problem.group_heads() >= tiling.fewest_rows)).surely();
+  const Expr rows = queries * problem.group_heads().known_or(1);
+  tiling.takes_all = ((queries >= tiling.fewest_queries) & (rows >= tiling.fewest_rows)).surely();
   const Condition may_take = (problem.q_len >= tiling.fewest_queries) & (problem.group_rows() >= tiling.fewest_rows);
   if (!tiling.takes_all && (!problem.has_offsets() || may_take.surely_not())) return std::nullopt;
   return tiling;
