@@ -6,7 +6,7 @@ import pytest
 import cubind as cb
 from cubind._bench.case import Options
 from cubind._bench.decoding import BLOCK, Decoding
-from cubind._bench.suites import decode
+from cubind._bench.suites import decode, serving
 from cubind._tools.timer import PAST_L2_BYTES
 from tests.ops.paged_attention.cases import Case
 
@@ -45,3 +45,11 @@ def test_our_contestant_runs():
     results = next(decode.cases(Options(tiny=True))).contestants[0].build().start()
     assert [tuple(out.shape) for out in results] == [(1, 1, 32, 128)] * 4
     assert not results[0].equal(results[1])
+
+
+def test_a_mixed_batch_does_the_work_of_its_two_calls():
+    pytest.importorskip("torch")
+    mixed = next(case for case in serving.cases(Options(tiny=True)) if case.name == "mixed")
+    whole, (prompts, decoding) = (contestant.build().start()[0] for contestant in mixed.contestants)
+    assert whole[:40].equal(prompts) and whole[40:].equal(decoding[:, 0])
+    assert mixed.contestants[0].work == 4 * 32 * 128 * (sum(range(25, 65)) + 64)

@@ -62,7 +62,8 @@ __device__ __forceinline__ void for_each_sequence(const Params& params, const De
       const uint32_t rows = sequence.q_len * params.group_heads.value;
       const bool is_prompt = sequence.q_len >= dealing.prompt_queries && rows >= dealing.prompt_rows;
       const int tile_rows = is_prompt ? dealing.prompt_tile_rows : dealing.tile_rows;
-      (is_prompt ? sequence.prompt_tiles : sequence.short_tiles) = ceil_div(rows, tile_rows);
+      sequence.prompt_tiles = is_prompt ? ceil_div(rows, tile_rows) : 0;
+      sequence.short_tiles = is_prompt ? 0 : ceil_div(rows, tile_rows);
       const int tokens = min(params.group_heads.quotient(tile_rows - 1) + 1, sequence.q_len);
       const int widest = params.rule.has_left ? params.rule.left + tokens : length;
       sequence.length = length;
@@ -200,7 +201,7 @@ __device__ __forceinline__ void clear_other_rows(const Params& params, const Dea
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kScheduleThreads)
+extern "C" __global__ void __launch_bounds__(kScheduleThreads, 1)
     schedule(const __grid_constant__ Params params, const __grid_constant__ Dealing dealing, Cut* prompt_cuts) {
   join_chain_of_kernels();
   if (blockIdx.x == 0) {

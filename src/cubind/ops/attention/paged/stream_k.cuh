@@ -19,6 +19,8 @@ template <class Kernel>
 struct StreamKSmem {
   Block<Kernel> block;
   Cursor first;
+  /// Kept here, since the widest kernels have no register to spare.
+  int64_t per_block;
 };
 
 /// Gives the length of each block's range, and sets `first` to the query tile in which this block's begins.
@@ -66,6 +68,7 @@ __device__ __forceinline__ void attend_to_range(const Params& params, const Part
   if (blockIdx.x >= blocks) return;
   const int64_t per_block = find_range<Kernel>(params, q_tiles, blocks, smem.first);
   if (smem.first.q_tile == q_tiles) return;
+  if (threadIdx.x == 0) smem.per_block = per_block;
   // Both count from the start of the present query tile.
   int begin = blockIdx.x * per_block - smem.first.start;
   int64_t end = begin + per_block;
@@ -74,14 +77,14 @@ __device__ __forceinline__ void attend_to_range(const Params& params, const Part
     const QueryTile q_tile = QueryTile::at(params, Block::kRows, index);
     const Keys keys(q_tile);
     const int cost = kOverheadTiles + keys.tiles;
+    const int limit = static_cast<int>(min(end, int64_t{params.max_kv_tiles + kOverheadTiles})) - kOverheadTiles;
+    smem.block.attend(q_tile, keys, {max(begin - kOverheadTiles, 0), Block::kStepTiles, limit});
     const int slot = begin == 0 ? gridDim.x + blockIdx.x : blockIdx.x;
     const bool is_whole = begin == 0 && end >= cost;
     if (threadIdx.x == 0 && begin == 0 && !is_whole) {
-      const int pieces = 1 + ceil_div(cost - end, min(per_block, int64_t{cost}));
+      const int pieces = 1 + ceil_div(cost - end, min(smem.per_block, int64_t{cost}));
       partials.cuts[blockIdx.x] = {q_tile.place, q_tile.group, pieces, slot, int(blockIdx.x) + 1};
     }
-    const int limit = static_cast<int>(min(end, int64_t{params.max_kv_tiles + kOverheadTiles})) - kOverheadTiles;
-    smem.block.attend(q_tile, keys, {max(begin - kOverheadTiles, 0), Block::kStepTiles, limit});
     const int first_row = slot * partials.rows;
     smem.block.merge_warps(q_tile, [&](uint32_t item, const Partial& partial) {
       if (is_whole) return Block::output_of(q_tile, item).store(partial);
