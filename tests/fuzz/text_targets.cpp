@@ -84,7 +84,8 @@ bool fuzz_settings(std::string_view input) {
 
 std::vector<std::string> function_seeds() {
   return {"v1;array float 2;score;head;query;key;sub 2 3;load 0 1 4;mul 0 5;tanh 6;pow 7 0;max 8 5",
-          "v1;array int 1;query;key;load 0 0;constant int -1;floor_div 2 3;mul 1 3;add 5 0;shl 4 6;lt 7 1;to_float 8"};
+          "v1;array int 1;query;key;load 0 0;constant int -1;floor_div 2 3;mul 1 3;add 5 0;shl 4 6;lt 7 1;to_float 8",
+          "v1;array long 1;key;load 0 0;constant int -1;to_long 2;mod 1 3;ushr 1 4;score;to_long 6;mul 5 7;to_int 8"};
 }
 
 /// What parses is differentiated and run, on arrays that have just their own elements.
@@ -102,11 +103,12 @@ bool fuzz_function(std::string_view input) {
   }
   std::vector<ir::Id> roots = ir::differentiate(program, *result, sources);
   roots.push_back(*result);
-  std::vector<std::vector<int32_t>> memory;
+  std::vector<std::vector<int64_t>> memory;
   std::vector<ir::HostArray> arrays;
   for (const auto [type, rank] : ir::arrays_of(input)) {
-    const DType dtype = type == ir::Type::kBool ? DType::kBool : DType::kInt32;
-    arrays.push_back({memory.emplace_back(size_t{1} << rank, INT32_MIN).data(), dtype, std::vector<int64_t>(rank, 2)});
+    const DType dtype =
+        std::array{DType::kBool, DType::kInt32, DType::kFloat32, DType::kInt64}.at(static_cast<size_t>(type));
+    arrays.push_back({memory.emplace_back(size_t{1} << rank, INT64_MIN).data(), dtype, std::vector<int64_t>(rank, 2)});
   }
   const std::array scores = {-1.5F, 0.0F, 1e30F};
   ir::Interpreter by_keys(program, roots, arrays, ir::Interpreter::Side::kKeys);

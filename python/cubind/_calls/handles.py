@@ -1,6 +1,7 @@
 """How torch.compile reaches a public function: its graph can hold text, but not a function."""
 
 import itertools
+import operator
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -8,9 +9,11 @@ from typing import Any
 functions: weakref.WeakValueDictionary[str, Callable[..., Any]] = weakref.WeakValueDictionary()
 _serial = itertools.count()
 
-# The PyTorch adapter replaces both once torch.compile is loaded.
+# The PyTorch adapter replaces these once torch.compile is loaded.
 is_compiling: Callable[[], bool] = bool
 call_opaquely: Callable[..., Any] = NotImplemented
+call_unread: Callable[..., Any] = operator.call
+"""Calls a function that torch.compile must not read into."""
 
 
 def register(function: Callable[..., Any]) -> str:

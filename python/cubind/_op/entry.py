@@ -44,6 +44,10 @@ def _entry(function: Function, prepare: Callable[..., dict[str, Any]], keywords:
         if handles.is_compiling():
             return handles.call_opaquely(handle, args, kwargs)
         result = repeats.run(args, kwargs)
+        if (
+            result is None and has_keyword
+        ):  # torch.compile may have given up on `prepare`, and left this call to Python.
+            return handles.call_unread(call_and_remember, repeats, function, args, kwargs)
         return call_and_remember(repeats, function, args, kwargs) if result is None else result
 
     vars(call)["plan"] = functools.partial(plan_of, function)

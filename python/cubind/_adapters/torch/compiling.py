@@ -150,6 +150,7 @@ def _install() -> None:
     register(Container(_Static, (), ("value",)))
     register(Container(_WithNones, ("tree",), ()))
     handles.call_opaquely = _call_opaquely
+    handles.call_unread = torch.compiler.disable(lambda function, *args: function(*args))
     handles.is_compiling = torch.compiler.is_dynamo_compiling
 
 

@@ -156,7 +156,8 @@ class BlockMask:
             raise InvalidArgument(
                 f'BlockMask.to: device is {device!r:.80}; pass one such as "cuda", tensor.device or jax.devices()[0]'
             )
-        moved: BlockMask = map_leaves(lambda array: None if array is None else move(to_int32(array)), self)
+        listed = {name: to_int32(getattr(self, name)) for name in ("indices", "counts", "kv_block_sizes")}
+        moved: BlockMask = map_leaves(lambda x: None if x is None else move(x), dataclasses.replace(self, **listed))
         return moved
 
     def validate(self, kv_len: int | None = None) -> None:

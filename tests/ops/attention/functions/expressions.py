@@ -9,10 +9,13 @@ SIZES = (2, 2, 70, 140)
 """Batch, heads, queries and keys."""
 
 
-def arrays(seed):
+def arrays(seed, is_wide=False):
     rng = np.random.default_rng(seed)
     floats = {"table": rng.normal(size=(2, 37)), "pairs": rng.normal(size=(9, 11, 3)), "scalar": rng.normal(size=())}
     others = {"ids": np.sort(rng.integers(-3, 9, (2, 140))).astype(np.int32), "flags": rng.random(50) < 0.5}
+    others["bytes"] = rng.integers(0, 256, 140, np.uint8)
+    if is_wide:
+        others["times"] = np.cumsum(rng.integers(0, 40, 140)) + (2**40 if seed % 2 else 0)
     return {name: np.asarray(x, np.float32) for name, x in floats.items()} | others
 
 
@@ -40,6 +43,9 @@ class Expression:
 
         leaves = [lambda: b + h, lambda: i, lambda: j, lambda: i - j, lambda: (j + 5) - (i - h), lambda: 2 * i - j * 2]
         leaves += [lambda: self.arrays["ids"][b, i], lambda: self.arrays["ids"][b, j]]
+        leaves += [lambda: 0 * b + (~self.arrays["bytes"][i] - self.arrays["bytes"][j])]
+        if "times" in self.arrays:
+            leaves += [lambda: self.arrays["times"][i], lambda: self.arrays["times"][j] - self.arrays["times"][i]]
         operators = [operator.add, operator.sub, operator.and_, operator.or_, operator.xor, xp.minimum, xp.maximum]
         return self.choose(
             depth,

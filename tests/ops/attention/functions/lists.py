@@ -27,8 +27,8 @@ def assert_exact(mask, visible):
 def check_documents(backend=None, q_len=200, kv_len=2200):
     """In NumPy, which cannot trace an index. Documents with every third diagonal hidden in the first head."""
     del backend  # Both have the same kernels.
-    ids = (np.arange(max(q_len, kv_len))[None] // np.array([[150], [2100]])).astype(np.int16)
-    text = "v1;array int 2;batch;head;query;key;load 0 0 2;load 0 0 3;eq 4 5;sub 2 3;constant int 3;mod 7 8;"
+    ids = np.arange(max(q_len, kv_len))[None] // np.array([[150], [2100]]) << np.array([[0], [32]])
+    text = "v1;array long 2;batch;head;query;key;load 0 0 2;load 0 0 3;eq 4 5;sub 2 3;constant int 3;mod 7 8;"
     text += "add 9 1;constant int 0;ne 10 11;and 6 12"
     mask = cb.BlockMask.from_function(Function((ids,), text), q_len, kv_len, batch=2, heads=2, block_size=64, like=ids)
     b, h, i, j = np.ix_(*map(np.arange, (2, 2, q_len, kv_len)))

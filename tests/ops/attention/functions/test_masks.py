@@ -22,7 +22,7 @@ def test_lists_of_several_words():
     check_documents()
 
 
-@pytest.mark.parametrize("dtype", ["bool", "int8", "uint8", "int16", "int64", "float16", "bfloat16", "float64"])
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint8", "int16", "int64", "float16", "bfloat16"])
 def test_arrays_of_every_type(device, dtype):
     values = (torch.arange(300, device=device) // 128 - 1).to(getattr(torch, dtype))
     mask = cb.BlockMask.from_function(lambda b, h, i, j: values[i] < values[j], 300, 300, like=values)

@@ -14,7 +14,7 @@ from tests.ops.attention.functions.lists import assert_exact
 
 
 def torch_arrays(seed, device):
-    arrays = {name: torch.from_numpy(x).to(device) for name, x in expressions.arrays(seed).items()}
+    arrays = {name: torch.from_numpy(x).to(device) for name, x in expressions.arrays(seed, is_wide=True).items()}
     return arrays, [x.requires_grad_() for x in arrays.values() if x.is_floating_point()]
 
 

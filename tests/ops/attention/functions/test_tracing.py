@@ -41,6 +41,11 @@ def in_torch(t):
         ),
         lambda s, i: t[i].sum() + t[i].mean(0) + t[i, 1:4].amax(-1) + t[i][::2].min() + t[..., 2][i] + t[i, -1],
         lambda s, i: torch.dot(t[i], t[0]) + t[i] @ (t[11 - i] * s) + (t[i] > s).any() + (t[i] > s[None]).all(dim=-1),
+        lambda s, i: (i * 37.3).bfloat16().float() + (s * 37.3).half().float() + t[i.long() * 2**40 % 11, 0],
+        lambda s, i: (i.long() * 2654435761 - 2**62) * 5 % 7 + ((s * 2**40).long() >> 38) + (-i.long() << 35).bool(),
+        lambda s, i: (
+            ~i.to(torch.uint8) + (i.to(torch.uint8) - 5) // 2 + i.to(torch.int8) * 50 + (i.to(torch.int16) << 13)
+        ),
         lambda s, i: torch.stack([s, s * s, t[i, 0]])[i % 3] + torch.max(s, t[i, 1]) + (t[:, 0] * s)[-i] + t[0, 0] ** i,
     ]
 
@@ -55,6 +60,7 @@ def in_jax(t):
         lambda s, i: t[i].sum() + t[i, 1:4].max() + t[i][::2].min() + t[:, 2][i] + t[i, -1] + jnp.dot(t[i], t[0] * s),
         lambda s, i: t[3 * i - 20, i - 9] + jnp.take(t[0], i - 3, fill_value=9) + t.at[i + 5, 0].get(mode="clip") * s,
         lambda s, i: jnp.exp2(-jnp.arange(12.0))[i] * s + jnp.array([1, 5, 2])[i % 3] + jnp.stack([s, -s])[i % 2],
+        lambda s, i: s + (i.astype("uint8") - 5) // 2 + jax.lax.shift_right_logical(-i.astype("int8"), np.int8(2)),
         lambda s, i: (t[i] > s).any() + jnp.sort(t, 0)[i, 0] * s + jax.lax.dynamic_slice(t, (i, i), (1, 2)).prod(),
     ]
 
@@ -87,6 +93,15 @@ def test_jaxs_operations(number):
     np.testing.assert_allclose(*jax.jit(both)(np.ones(12, np.float32), TABLE), rtol=1e-4, atol=1e-4)
 
 
+def test_jax_with_64_bits():
+    def function(s, i):
+        return s + (times[i] * 3 - 2**40) % 11 + jnp.where(i > 3, 1.0, 0.5) + jnp.asarray(TABLE)[times[i] % 5, i % 5]
+
+    with jax.enable_x64():
+        times = 1_700_000_000_000 + 400 * jnp.arange(12)
+        np.testing.assert_allclose(values(jnp, function)(), function(SCORES, jnp.arange(12)), rtol=1e-5)
+
+
 def test_numpys_operations():
     def function(s, i):
         return np.where(i % 2 == 0, np.tanh(s), np.maximum(s, 0.5)) * np.float32(2) + np.clip(i, 2, 5) - abs(s)
@@ -113,7 +128,8 @@ straight.defjvps(lambda tangent, *_: tangent)
         (torch, lambda s, i: s.add_(1), "it calls add_"),
         (torch, lambda s, i: torch.add(s, i, alpha=2), "it calls add with arguments"),
         (torch, lambda s, i: math.exp(s), "not math's"),
-        (torch, lambda s, i: s + i * 2**31, "integers have 32 bits"),
+        (torch, lambda s, i: s + i * 2**31, "in int32, which cannot hold that"),
+        (torch, lambda s, i: s + torch.ones(3, dtype=torch.float64)[i], "computes in float64"),
         (torch, lambda s, i: s & 1, "bitwise operation to a float"),
         (torch, lambda s, i: torch.ones(3)[s], "indexes with a float"),
         (torch, lambda s, i: torch.ones(3)[i, i], "too many indices"),

@@ -18,7 +18,7 @@ def of_floats(kind: str) -> Callable[..., Value]:
 
 
 def of_numbers(kind: str) -> Callable[..., Value]:
-    return functools.partial(apply, kind, lowest="int")
+    return functools.partial(apply, kind, lowest="number")
 
 
 def either(of_bools: str, kind: str) -> Callable[..., Value]:
@@ -34,7 +34,7 @@ exp, log, tanh, erf, sqrt, sigmoid = map(of_floats, ("exp", "log", "tanh", "erf"
 
 
 def sign(x: Value) -> Value:
-    return ((x > 0) - (x < 0)).to(common_type(x, lowest="int"))
+    return ((x > 0) - (x < 0)).to(common_type(x, lowest="number"))
 
 
 def trunc(x: Value) -> Value:
@@ -42,11 +42,11 @@ def trunc(x: Value) -> Value:
 
 
 def floor_divide(x: Any, y: Any) -> Value:
-    return floor(x / y) if common_type(x, y) == "float" else apply("floor_div", x, y, lowest="int")
+    return floor(x / y) if common_type(x, y) == "float" else apply("floor_div", x, y, lowest="number")
 
 
 def remainder(x: Any, y: Any) -> Value:
-    return x - floor(x / y) * y if common_type(x, y) == "float" else apply("mod", x, y, lowest="int")
+    return x - floor(x / y) * y if common_type(x, y) == "float" else apply("mod", x, y, lowest="number")
 
 
 def trunc_divide(x: Any, y: Any) -> Value:
@@ -63,7 +63,7 @@ def trunc_remainder(x: Any, y: Any) -> Value:
 def power(x: Any, y: Any) -> Value:
     is_float = common_type(x, y) == "float"
     if not isinstance(y, Value) and y in range(-16 * is_float, 17):
-        base = x.to(common_type(x, y, lowest="int"))
+        base = x.to(common_type(x, y, lowest="number"))
         product: Value = functools.reduce(operator.mul, [base] * abs(int(y)), base.beside(1).to(base.type))
         return product if y >= 0 else 1 / product
     if not is_float and not isinstance(x, Value) and x == 2:
@@ -90,13 +90,10 @@ def expm1(x: Value) -> Value:
 
 
 def converted(x: Value, dtype: str) -> Value:
-    """Floats keep their 32 bits, and narrow integers wrap."""
-    x = x.to(type_of(dtype))
-    if dtype in ("uint8", "uint16"):
-        return apply("and", x, (1 << int(dtype[4:])) - 1)
-    if dtype in ("int8", "int16"):
-        return apply("shr", apply("shl", x, 32 - int(dtype[3:])), 32 - int(dtype[3:]))
-    return x
+    if dtype.startswith("float8"):
+        raise Unsupported(f"it casts to {dtype}; use a float of 16 or 32 bits")
+    kind = {"bfloat16": "round_bf16", "float16": "round_fp16"}.get(dtype)
+    return x.to(type_of(dtype)) if kind is None else apply(kind, x, lowest="float")
 
 
 ELEMENTWISE: dict[str, Callable[..., Value]] = {

@@ -7,7 +7,7 @@ import dataclasses
 from cubind._adapters.frameworks import adapter_of, container
 from cubind._base.errors import InvalidArgument
 from cubind._base.spec import Array
-from cubind._ops.attention.functions.graph import Graph
+from cubind._ops.attention.functions.graph import Graph, Node
 from cubind._ops.attention.functions.values import Value
 
 ARGUMENTS = {"score_mod": ("score", "batch", "head", "query", "key"), "mask_mod": ("batch", "head", "query", "key")}
@@ -49,7 +49,13 @@ class Function:
 
 
 def arguments_of(graph: Graph, role: str) -> list[Value]:
-    return [Value.scalar(graph, graph.add(leaf, "float" if leaf == "score" else "int")) for leaf in ARGUMENTS[role]]
+    def leaf(name: str) -> Node:
+        if name == "score":
+            return graph.add(name, "float")
+        # The longest sequence is that of a ring, with its padding.
+        return graph.add(name, "int", within=(0, 2**31 - 1 if name in ("batch", "head") else 3 * 2**29))
+
+    return [Value.scalar(graph, leaf(name)) for name in ARGUMENTS[role]]
 
 
 def store(graph: Graph, role: str, result: object) -> tuple[str, tuple[int, ...]]:

@@ -82,7 +82,8 @@ class _Reader:
         if atom.aval.shape:
             return self._captured(lambda: jnp.asarray(atom.val, atom.aval.dtype))
         number = np.asarray(atom.val, atom.aval.dtype).item()
-        return _Variable(lambda: Value.scalar(self.graph, self.graph.constant(number)), lambda: atom.val, True)
+        node = functools.partial(self.graph.constant, number)
+        return _Variable(lambda: Value.scalar(self.graph, node(), _type_of(atom.aval, True)), lambda: atom.val, True)
 
     def _step(self, equation: Any, inputs: list[_Variable]) -> list[_Variable]:
         name, params = equation.primitive.name, equation.params
@@ -111,9 +112,15 @@ class _Reader:
             return [self._captured(functools.partial(result, at)) for at in range(len(equation.outvars))]
         if name not in _RULES:
             raise Unsupported(f"it uses {name}, which is no operation that a function may use")
-        result_type = type_of(np.dtype(equation.outvars[0].aval.dtype).name)
+        result_type = _type_of(equation.outvars[0].aval, is_outside)
         value = _RULES[name](params, *(each.value() for each in inputs)).to(result_type)
         return [_Variable(lambda: value, functools.partial(result, 0) if is_outside else None, is_outside)]
+
+
+def _type_of(aval: Any, is_literal: bool) -> str:
+    """With jax_enable_x64, Python's floats have 64 bits until they meet an array."""
+    name = np.dtype(aval.dtype).name
+    return "float" if name == "float64" and (is_literal or aval.weak_type) else type_of(name)
 
 
 def _is_small(aval: Any) -> bool:
@@ -164,13 +171,13 @@ def _gather(params: Any, x: Value, indices: Value) -> Value:
         node = _dynamic_slice(x, starts, sizes).at(
             tuple(within.get(axis, graph.constant(0)) for axis in range(len(sizes)))
         )
-        element = Value.scalar(graph, node)
+        element = Value.scalar(graph, node, x.type)
         for axis in numbers.start_index_map if params["mode"].name == "FILL_OR_DROP" else ():
             fits = (starts[axis] >= 0) & (starts[axis] <= values.fixed_size(x.shape[axis]) - sizes[axis])
             element = where(fits, element, np.asarray(params["fill_value"]).item())
         return element.at(())
 
-    return Value(graph, shape, at)
+    return Value(graph, shape, x.type, at)
 
 
 def _slice(params: Any, x: Value) -> Value:
@@ -196,6 +203,11 @@ def _select_n(_: Any, which: Value, first: Value, *others: Value) -> Value:
     for number, other in enumerate(others, 1):
         first = where(which if which.type == "bool" else which >= number, other, first)
     return first
+
+
+def _convert(params: Any, x: Value) -> Value:
+    name = np.dtype(params["new_dtype"]).name
+    return x.to("float") if name == "float64" else math_.converted(x, name)  # `_type_of` has let that pass.
 
 
 def _round(params: Any, x: Value) -> Value:
@@ -233,7 +245,7 @@ _RULES: dict[str, Callable[..., Value]] = {
     "reduce_sum": _reduction("add"),
     "reduce_prod": _reduction("mul"),
     "integer_pow": lambda params, x: math_.power(x, params["y"]),
-    "convert_element_type": lambda params, x: math_.converted(x, np.dtype(params["new_dtype"]).name),
+    "convert_element_type": _convert,
     "round": _round,
     "select_n": _select_n,
     "broadcast_in_dim": _broadcast_in_dim,

@@ -115,10 +115,10 @@ def _reduction(kind: str, prepare: Callable[[Value], Value]) -> Callable[..., Va
 
 
 def _as_number(x: Value) -> Value:
-    return x.to(values.common_type(x, lowest="int"))
+    return x.to(values.common_type(x, lowest="number"))
 
 
-_sum = _reduction("add", _as_number)
+_sum = _reduction("add", lambda x: x if x.type == "float" else x.to("int64"))
 
 
 def _mean(x: Value, dim: Any = None, keepdim: bool = False) -> Value:
@@ -174,15 +174,22 @@ def _logical(kind: str) -> Callable[..., Value]:
     return lambda x, *others: apply(kind, x.to("bool"), *(x.beside(other).to("bool") for other in others))
 
 
+_CASTS = {
+    "bool": "bool",
+    "int": "int32",
+    "long": "int64",
+    "half": "float16",
+    "bfloat16": "bfloat16",
+    "float": "float32",
+    "double": "float64",
+}
 _RULES: dict[str, Callable[..., Any]] = {
     **math_.ELEMENTWISE,
     **{f"logical_{kind}": _logical(kind) for kind in ("and", "or", "xor", "not")},
     **{f"bitwise_{kind}": math_.ELEMENTWISE[kind] for kind in ("and", "or", "xor", "not")},
-    **{name: functools.partial(_to, dtype="float32") for name in ("float", "double", "half", "bfloat16")},
-    **{name: functools.partial(_to, dtype="int32") for name in ("int", "long")},
-    "bool": lambda x: x.to("bool"),
+    **{name: functools.partial(_to, dtype=dtype) for name, dtype in _CASTS.items()},
     "to": _to,
-    "dtype": lambda x: {"bool": "bool", "int": "int32", "float": "float32"}[x.type],
+    "dtype": lambda x: x.type,
     "clone": lambda x: x,
     "detach": lambda x: apply("detach", x) if x.type == "float" else x,
     "div": _div,

@@ -17,7 +17,6 @@ from cubind._ops.attention.functions.function import ARGUMENTS, Function
 from cubind._ops.attention.functions.replay import StepError, replay
 from cubind._ops.attention.functions.tape import Tape, record
 
-_WIDER = {"float64": "float32", "uint16": "int32"}
 _remembered_replay = functools.lru_cache(maxsize=256)(replay)
 
 
@@ -82,7 +81,7 @@ def _replayed(role: str, function: Any, model: Array) -> Function:
 
 def _readable(array: Array) -> Array:
     name = to_dtype(array.dtype).name
-    wider = "float32" if name.startswith("float8") else _WIDER.get(name)
+    wider = "float32" if name.startswith("float8") else "int32" if name == "uint16" else None
     return array if wider is None else frameworks.cast(array, wider)
 
 

@@ -8,8 +8,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from cubind._base.errors import InvalidArgument, Unsupported
-from cubind._ops.attention.functions.graph import MAX_INDICES, MAX_NODES, TYPES, Graph, Node, type_of
+from cubind._ops.attention.functions.graph import MAX_INDICES, MAX_NODES, Graph, Node, type_of
+from cubind._ops.attention.functions.integers import RANGES, fits
 
 Indices = tuple[Node, ...]
 """One may be negative or out of range: it wraps, and then it is clamped."""
@@ -20,40 +23,48 @@ def _binary(kind: str, lowest: str = "bool", reflected: bool = False) -> Callabl
 
 
 class Value:
-    def __init__(self, graph: Graph, shape: Sequence[Any], at: Callable[[Indices], Node]) -> None:
+    def __init__(self, graph: Graph, shape: Sequence[Any], dtype: str, at: Callable[[Indices], Node]) -> None:
         self.graph, self.shape, self.at = graph, tuple(shape), functools.cache(at)
-        self.type = graph.types[self.at((graph.constant(0),) * len(self.shape))]
+        self.type = dtype
+        """As `type_of` gives it, or "number" for a Python integer, which takes the type of what it meets."""
+        # An error then comes from the step that has caused it, and a long chain needs no deep recursion.
+        self.at((graph.constant(0),) * len(self.shape))
 
     @classmethod
-    def scalar(cls, graph: Graph, node: Node) -> Value:
-        return cls(graph, (), lambda _: node)
+    def scalar(cls, graph: Graph, node: Node, dtype: str | None = None) -> Value:
+        own = graph.types[node]
+        return cls(graph, (), dtype or {"int": "int32", "long": "int64"}.get(own, own), lambda _: node)
 
     @classmethod
     def captured(cls, graph: Graph, array: int, shape: Sequence[Any], dtype: str) -> Value:
         if len(shape) > MAX_INDICES:
             raise InvalidArgument(f"it reads an array of {len(shape)} axes, and the limit is {MAX_INDICES}; reshape it")
-        return cls(graph, shape, lambda indices: graph.add("load", type_of(dtype), array, *indices))
+        own = type_of(dtype)
+        stored = "long" if own == "int64" else "int" if own in RANGES else own
+        return cls(graph, shape, own, lambda at: graph.add("load", stored, array, *at, within=RANGES.get(own)))
 
     def beside(self, other: Any) -> Value:
         if isinstance(other, Value):
             return other
         if not isinstance(other, int | float):
             raise InvalidArgument(f"it computes with {other!r:.60}, which is no number")
-        return Value.scalar(self.graph, self.graph.constant(other))
+        return Value.scalar(self.graph, self.graph.constant(other), "number" if type(other) is int else None)
 
     def to(self, result: str) -> Value:
-        return Value(self.graph, self.shape, lambda indices: self.graph.cast(self.at(indices), result))
+        if self.type == "number" and result in RANGES and not fits(own := self.graph.range(self.at(())), result):
+            raise Unsupported(f"it computes with {own[0]} in {result}, which cannot hold that; cast to a wider type")
+        return Value(self.graph, self.shape, result, lambda indices: self.graph.cast(self.at(indices), result))
 
-    __add__, __radd__ = _binary("add", "int"), _binary("add", "int", True)
-    __sub__, __rsub__ = _binary("sub", "int"), _binary("sub", "int", True)
-    __mul__, __rmul__ = _binary("mul", "int"), _binary("mul", "int", True)
+    __add__, __radd__ = _binary("add", "number"), _binary("add", "number", True)
+    __sub__, __rsub__ = _binary("sub", "number"), _binary("sub", "number", True)
+    __mul__, __rmul__ = _binary("mul", "number"), _binary("mul", "number", True)
     __truediv__, __rtruediv__ = _binary("div", "float"), _binary("div", "float", True)
-    __lt__, __gt__ = _binary("lt", "int"), _binary("lt", "int", True)
-    __le__, __ge__ = _binary("le", "int"), _binary("le", "int", True)
+    __lt__, __gt__ = _binary("lt", "number"), _binary("lt", "number", True)
+    __le__, __ge__ = _binary("le", "number"), _binary("le", "number", True)
     __and__, __or__ = _binary("and"), _binary("or")
 
     def __neg__(self) -> Value:
-        return apply("neg", self, lowest="int")
+        return apply("neg", self, lowest="number")
 
 
 def _values(operands: Sequence[Any]) -> list[Value]:
@@ -61,7 +72,7 @@ def _values(operands: Sequence[Any]) -> list[Value]:
     return [model.beside(each) for each in operands]
 
 
-def _broadcast(function: Callable[..., Node], values: Sequence[Value]) -> Value:
+def _broadcast(function: Callable[..., Node], values: Sequence[Value], dtype: str) -> Value:
     graph, rank = values[0].graph, max(len(value.shape) for value in values)
     shape = [1] * rank
     for value in values:
@@ -74,11 +85,15 @@ def _broadcast(function: Callable[..., Node], values: Sequence[Value]) -> Value:
         pairs = zip(value.shape, indices[rank - len(value.shape) :], strict=True)
         return value.at(tuple(graph.constant(0) if size == 1 else index for size, index in pairs))
 
-    return Value(graph, shape, lambda indices: function(*(element(value, indices) for value in values)))
+    return Value(graph, shape, dtype, lambda indices: function(*(element(value, indices) for value in values)))
 
 
 def common_type(*operands: Any, lowest: str = "bool") -> str:
-    return max(lowest, *(value.type for value in _values(operands)), key=TYPES.index)
+    """`lowest` is "bool", "number" or "float"."""
+    types = {lowest, *(value.type for value in _values(operands))} - {"bool"}
+    if "float" in types or not types:
+        return "float" if types else "bool"
+    return np.result_type(*(types - {"number"} or {"int64"})).name
 
 
 def apply(kind: str, *operands: Any, lowest: str = "bool") -> Value:
@@ -87,14 +102,15 @@ def apply(kind: str, *operands: Any, lowest: str = "bool") -> Value:
     graph = values[0].graph
     if common == "float" and kind in ("and", "or", "xor", "not", "shl", "shr"):
         raise InvalidArgument("it applies a bitwise operation to a float")
-    return _broadcast(lambda *nodes: graph.apply(kind, *(graph.cast(node, common) for node in nodes)), values)
+    result = "bool" if kind in ("lt", "le", "eq", "ne") else common
+    return _broadcast(functools.partial(graph.compute, kind, common), [value.to(common) for value in values], result)
 
 
 def where(condition: Any, chosen: Any, other: Any) -> Value:
     condition, chosen, other = _values((condition, chosen, other))
     common = common_type(chosen, other)
-    select = functools.partial(condition.graph.apply, "select")
-    return _broadcast(select, (condition.to("bool"), chosen.to(common), other.to(common)))
+    select = functools.partial(condition.graph.compute, "select", common)
+    return _broadcast(select, (condition.to("bool"), chosen.to(common), other.to(common)), common)
 
 
 def in_range(graph: Graph, index: Node, size: Any) -> Node:
@@ -117,7 +133,10 @@ def rearranged(value: Value, shape: Sequence[Any], sources: Sequence[int | None]
     """Each axis of `value` takes the index of that axis of the result, or 0 for None."""
     zero = value.graph.constant(0)
     return Value(
-        value.graph, shape, lambda indices: value.at(tuple(zero if at is None else indices[at] for at in sources))
+        value.graph,
+        shape,
+        value.type,
+        lambda indices: value.at(tuple(zero if at is None else indices[at] for at in sources)),
     )
 
 
@@ -140,19 +159,26 @@ def strided(value: Value, axis: int, start: Any, count: int, step: int = 1) -> V
     def at(indices: Indices) -> Node:
         index = in_range(graph, indices[axis], count)
         known = graph.integer_at(index)
-        moved = value.beside((Value.scalar(graph, index) if known is None else known) * step + start)
+        moved = value.beside((Value.scalar(graph, index) if known is None else known) * step + start).to("int32")
         return value.at((*indices[:axis], moved.at(()), *indices[axis + 1 :]))
 
-    return Value(graph, (*value.shape[:axis], count, *value.shape[axis + 1 :]), at)
+    return Value(graph, (*value.shape[:axis], count, *value.shape[axis + 1 :]), value.type, at)
+
+
+def _saturated(graph: Graph, node: Node) -> Node:
+    if graph.types[node] != "long":
+        return node
+    return apply("max", apply("min", Value.scalar(graph, node), RANGES["int32"][1]), RANGES["int32"][0]).at(())
 
 
 def taken(value: Value, axis: int, index: Value) -> Value:
     """The axes of `index` take the place of `axis`."""
-    if index.type != "int":
+    if index.type in ("bool", "float"):
         raise InvalidArgument(f"it indexes with a {index.type}; use an integer")
+    index = _broadcast(functools.partial(_saturated, value.graph), [index], "int32")
     end = axis + len(index.shape)
     shape = (*value.shape[:axis], *index.shape, *value.shape[axis + 1 :])
-    return Value(value.graph, shape, lambda at: value.at((*at[:axis], index.at(at[axis:end]), *at[end:])))
+    return Value(value.graph, shape, value.type, lambda at: value.at((*at[:axis], index.at(at[axis:end]), *at[end:])))
 
 
 def concatenated(values: Sequence[Value], axis: int) -> Value:
@@ -171,7 +197,7 @@ def concatenated(values: Sequence[Value], axis: int) -> Value:
         assert result is not None
         return result.at(())
 
-    return Value(graph, (*first.shape[:axis], ends[-1], *first.shape[axis + 1 :]), at)
+    return Value(graph, (*first.shape[:axis], ends[-1], *first.shape[axis + 1 :]), common, at)
 
 
 def stacked(values: Sequence[Value], dim: int) -> Value:
@@ -188,7 +214,7 @@ def reduced(kind: str, value: Value, axes: Sequence[int], keep: bool = False) ->
         for places in itertools.product(*map(range, sizes)):
             fixed = dict(zip(axes, map(graph.constant, places), strict=True))
             elements.append(value.at(tuple(fixed.get(axis, index) for axis, index in enumerate(indices))))
-        return functools.reduce(functools.partial(graph.apply, kind), elements)
+        return functools.reduce(functools.partial(graph.compute, kind, value.type), elements)
 
-    result = Value(graph, [1 if axis in axes else size for axis, size in enumerate(value.shape)], at)
+    result = Value(graph, [1 if axis in axes else size for axis, size in enumerate(value.shape)], value.type, at)
     return result if keep else reshaped(result, [size for axis, size in enumerate(value.shape) if axis not in axes])

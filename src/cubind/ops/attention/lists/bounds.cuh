@@ -5,7 +5,7 @@
 
 namespace cubind::attention::ir {
 
-/// Both ends are included. A bool is 0 or 1.
+/// Both ends are included. A bool is 0 or 1. A long saturates, so for one the ends of int stand for no bound.
 struct Bounds {
   int low, high;
 };
@@ -44,7 +44,8 @@ CUBIND_HOST_DEVICE Bounds bound(Kind kind, bool is_bool, Bounds x, Bounds y = {}
     case Kind::kEq: return truth(are_same, overlap);
     case Kind::kNe: return truth(!overlap, !are_same);
     case Kind::kNot: return is_bool ? Bounds{1 - x.high, 1 - x.low} : Bounds{~x.high, ~x.low};
-    case Kind::kToInt: return x;
+    case Kind::kToInt:
+    case Kind::kToLong: return x;
     case Kind::kSelect: return x.low != 0 ? y : x.high == 0 ? z : hull(y, z);
     case Kind::kFloorDiv:
       if (y.low <= 0) break;
@@ -60,6 +61,18 @@ CUBIND_HOST_DEVICE Bounds bound(Kind kind, bool is_bool, Bounds x, Bounds y = {}
     default: break;
   }
   return unbounded(is_bool);
+}
+
+CUBIND_HOST_DEVICE int saturated(long x) {
+  const Bounds all = unbounded(false);
+  return static_cast<int>(x < all.low ? all.low : x > all.high ? all.high : x);
+}
+
+/// The same for operands that are longs.
+CUBIND_HOST_DEVICE Bounds bound_longs(Kind kind, bool is_bool, Bounds x, Bounds y = {}, Bounds z = {}) {
+  const Bounds all = hull(x, hull(y, z));
+  const bool saturates = all.low == unbounded(false).low || all.high == unbounded(false).high;
+  return saturates ? unbounded(is_bool) : bound(kind, is_bool, x, y, z);
 }
 
 /// Of query - key, for the tokens of two blocks. A last block that is not full gets wider bounds than it needs.

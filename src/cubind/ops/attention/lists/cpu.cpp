@@ -11,6 +11,11 @@ namespace {
 using ir::Bounds;
 using ir::Interpreter;
 
+Bounds bounds_of_lanes(const Interpreter& interpreter, ir::Id id, int count) {
+  const auto [low, high] = std::ranges::minmax(std::span(interpreter.bits(id)).first(count));
+  return {ir::saturated(low), ir::saturated(high)};
+}
+
 /// The blocks of one head of one batch entry.
 class HostHead {
  public:
@@ -57,10 +62,10 @@ class HostHead {
       const int count = std::min(Interpreter::kLanes, length - first);
       interpreter.start(batch_, head_, first, count);
       for (const ir::Id id : own) {
-        const auto [low, high] = std::ranges::minmax(std::span(interpreter.bits(id)).first(count));
+        const Bounds found = bounds_of_lanes(interpreter, id, count);
         std::vector<Bounds>& blocks = measures_[id];
-        if (first % problem_.block_size == 0) blocks.push_back({low, high});
-        blocks.back() = hull(blocks.back(), {low, high});
+        if (first % problem_.block_size == 0) blocks.push_back(found);
+        blocks.back() = hull(blocks.back(), found);
       }
     }
   }
@@ -80,7 +85,8 @@ class HostHead {
         const auto at = [&](size_t place) {
           return place < node.operands.size() ? bounds[node.operands[place]] : Bounds{};
         };
-        bounds[id] = ir::bound(node.kind, is_bool, at(0), at(1), at(2));
+        bounds[id] = problem_.reads_longs(node) ? ir::bound_longs(node.kind, is_bool, at(0), at(1), at(2))
+                                                : ir::bound(node.kind, is_bool, at(0), at(1), at(2));
       }
     }
     return bounds[problem_.functions.visible];
@@ -94,8 +100,7 @@ class HostHead {
       exact.start(batch_, head_, key, count);
       for (int query = q_block * size; query < std::min(q_len_, (q_block + 1) * size); ++query) {
         exact.run_row(query);
-        const auto [low, high] = std::ranges::minmax(std::span(exact.bits(problem_.functions.visible)).first(count));
-        seen = hull(seen, {low, high});
+        seen = hull(seen, bounds_of_lanes(exact, problem_.functions.visible, count));
         if (seen.low < seen.high) return seen;
       }
     }

@@ -79,7 +79,8 @@ std::string bounds_source(const Problem& problem) {
     } else if (problem.is_opaque(id)) {
       define(id, "unbounded(", is_bool, ")");
     } else {
-      define(id, "ir::bound(Kind(", static_cast<int>(node.kind), "), ", is_bool, ", ", join(operand_names(node)), ")");
+      define(id, problem.reads_longs(node) ? "bound_longs" : "ir::bound", "(Kind(", static_cast<int>(node.kind), "), ",
+             is_bool, ", ", join(operand_names(node)), ")");
     }
   }
   return source;
@@ -91,7 +92,7 @@ Module module_of(const Problem& problem) {
   const std::span root(&functions.visible, 1);
   std::string measures;
   for (size_t at = 0; at < problem.measured.size(); ++at) {
-    measures += concat("    values[", at, "] = n", problem.measured[at], ";\n");
+    measures += concat("    values[", at, "] = saturated(n", problem.measured[at], ");\n");
   }
   const std::string text = concat(
       "#include \"cubind/ops/attention/lists/kernels.cuh\"\n"

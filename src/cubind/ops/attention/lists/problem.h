@@ -14,6 +14,9 @@ struct Problem {
 
   /// True if the bounds of a step say nothing, since it is a load or has float operands.
   [[nodiscard]] bool is_opaque(ir::Id step) const;
+  [[nodiscard]] bool reads_longs(const ir::Node& step) const {
+    return functions.program[step.operands.back()].type == ir::Type::kLong;
+  }
 
   Functions functions;
   std::vector<ir::Id> measured;

@@ -35,6 +35,8 @@ Id share_of(Program& program, Id id, size_t place, Id adjoint) {
       return of(kSelect, of(kEq, x, zero), zero, times(of(kMul, id, of(kLog, x))));
     case kNeg: return of(kNeg, adjoint);
     case kAbs: return of(kSelect, of(kLt, x, zero), of(kNeg, adjoint), of(kSelect, of(kEq, x, zero), zero, adjoint));
+    case kRoundBf16:
+    case kRoundFp16:
     case kAdd: return adjoint;
     case kSub: return place == 0 ? adjoint : of(kNeg, adjoint);
     case kMul: return times(place == 0 ? y : x);

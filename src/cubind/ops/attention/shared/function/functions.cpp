@@ -34,8 +34,8 @@ auto read_function(const Call& call, std::string_view side, const Read& read) {
 std::vector<DType> dtypes_of(Type type) {
   using enum DType;
   if (type == Type::kBool) return {kBool};
-  return type == Type::kInt ? std::vector{kInt32, kInt64, kInt16, kInt8, kUint8}
-                            : std::vector{kFloat32, kBfloat16, kFloat16};
+  if (type == Type::kLong) return {kInt64};
+  return type == Type::kInt ? std::vector{kInt32, kInt16, kInt8, kUint8} : std::vector{kFloat32, kBfloat16, kFloat16};
 }
 
 std::vector<OperandRule> captured_rules(const Call& call, std::string_view side) {

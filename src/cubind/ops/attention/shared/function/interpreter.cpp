@@ -9,20 +9,20 @@ namespace cubind::attention::ir {
 namespace {
 
 template <class T>
-T from_bits(int32_t bits) {
-  if constexpr (std::is_same_v<T, bool>) {
-    return bits != 0;
+T from_bits(Bits bits) {
+  if constexpr (std::is_same_v<T, float>) {
+    return std::bit_cast<float>(static_cast<int32_t>(bits));
   } else {
-    return std::bit_cast<T>(bits);
+    return static_cast<T>(bits);
   }
 }
 
-int32_t to_bits(float value) { return std::bit_cast<int32_t>(value); }
-int32_t to_bits(int value) { return value; }
+Bits to_bits(float value) { return std::bit_cast<int32_t>(value); }
+Bits to_bits(std::integral auto value) { return value; }
 
 struct Operands {
-  std::array<const int32_t*, 3> bits;
-  std::span<int32_t> results;
+  std::array<const Bits*, 3> bits;
+  std::span<Bits> results;
 
   template <class T, class Function>
   void map(Function function) const {
@@ -75,50 +75,53 @@ void compute_float(Kind kind, const Operands& operands) {
     CUBIND_CASE(kCos, cos_);
     CUBIND_CASE(kFloor, floor_);
     CUBIND_CASE(kRound, round_);
+    CUBIND_CASE(kRoundBf16, round_bf16_);
+    CUBIND_CASE(kRoundFp16, round_fp16_);
     CUBIND_CASE(kDetach, detach_);
     CUBIND_CASE(kDiv, div_);
     CUBIND_CASE(kPow, pow_);
     CUBIND_CASE(kToInt, to_int_);
+    CUBIND_CASE(kToLong, to_long_);
     default: return compute_number<T>(kind, operands);
   }
 }
 
-void compute_int(Kind kind, const Operands& operands) {
-  using T = int;
+template <class T>
+void compute_integer(Kind kind, const Operands& operands) {
   switch (kind) {
-    CUBIND_CASE(kFloorDiv, floor_div_);
-    CUBIND_CASE(kMod, mod_);
-    CUBIND_CASE(kShl, shl_);
-    CUBIND_CASE(kShr, shr_);
-    CUBIND_CASE(kUshr, ushr_);
-    CUBIND_CASE(kNot, not_);
-    CUBIND_CASE(kAnd, and_);
-    CUBIND_CASE(kOr, or_);
-    CUBIND_CASE(kXor, xor_);
+    case Kind::kToInt: return operands.map<long>([](long value) { return to_int_(value); });
+    case Kind::kToLong:
+      return operands.map<int>([](int value) { return to_long_(value); });
+      CUBIND_CASE(kFloorDiv, floor_div_);
+      CUBIND_CASE(kMod, mod_);
+      CUBIND_CASE(kShl, shl_);
+      CUBIND_CASE(kShr, shr_);
+      CUBIND_CASE(kUshr, ushr_);
+      CUBIND_CASE(kNot, not_);
+      CUBIND_CASE(kAnd, and_);
+      CUBIND_CASE(kOr, or_);
+      CUBIND_CASE(kXor, xor_);
     default: return compute_number<T>(kind, operands);
   }
 }
 
 /// A bool is 0 or 1, so most kinds treat it as an integer.
 void compute_bool(Kind kind, const Operands& operands) {
-  using T = bool;
-  switch (kind) {
-    CUBIND_CASE(kNot, not_);
-    CUBIND_CASE(kToInt, to_int_);
-    default: return compute_int(kind, operands);
-  }
+  if (kind == Kind::kNot) return operands.map<bool>([](bool value) { return not_(value); });
+  compute_integer<int>(kind, operands);
 }
 
 #undef CUBIND_CASE
 
 }  // namespace
 
-void compute(Kind kind, Type type, std::array<const int32_t*, 3> operands, std::span<int32_t> results) {
+void compute(Kind kind, Type type, std::array<const Bits*, 3> operands, std::span<Bits> results) {
   if (kind == Kind::kSelect) {
     for (size_t lane = 0; lane < results.size(); ++lane) results[lane] = operands[operands[0][lane] != 0 ? 1 : 2][lane];
     return;
   }
-  std::array{compute_bool, compute_int, compute_float}.at(static_cast<size_t>(type))(kind, {operands, results});
+  constexpr std::array kByType = {compute_bool, compute_integer<int>, compute_float, compute_integer<long>};
+  kByType.at(static_cast<size_t>(type))(kind, {operands, results});
 }
 
 Interpreter::Interpreter(const Program& program, std::span<const Id> roots, std::vector<HostArray> arrays,
@@ -142,7 +145,7 @@ void Interpreter::start(int batch, int head, int first_lane, int lane_count) {
 
 void Interpreter::run_row(int token, const float* scores) { run(each_row_, token, scores); }
 
-float Interpreter::real(Id id, int lane) const { return std::bit_cast<float>(bits(id)[lane]); }
+float Interpreter::real(Id id, int lane) const { return from_bits<float>(bits(id)[lane]); }
 
 int64_t Interpreter::offset(Id load, int lane) const {
   const Node& node = program_[load];
@@ -159,17 +162,17 @@ void Interpreter::read(Id load, Lanes& values) const {
     const auto* elements = static_cast<const Element*>(array.data);
     for (int lane = 0; lane < lane_count_; ++lane) values[lane] = to_bits(widen(elements[offset(load, lane)]));
   };
-  const auto to_int = [](int64_t value) { return static_cast<int>(value); };
+  const std::identity same;
   switch (array.dtype) {
     case DType::kBool: return each(uint8_t{}, [](uint8_t value) { return value != 0; });
-    case DType::kInt8: return each(int8_t{}, to_int);
-    case DType::kUint8: return each(uint8_t{}, to_int);
-    case DType::kInt16: return each(int16_t{}, to_int);
-    case DType::kInt32: return each(int32_t{}, to_int);
-    case DType::kInt64: return each(int64_t{}, to_int);
+    case DType::kInt8: return each(int8_t{}, same);
+    case DType::kUint8: return each(uint8_t{}, same);
+    case DType::kInt16: return each(int16_t{}, same);
+    case DType::kInt32: return each(int32_t{}, same);
+    case DType::kInt64: return each(int64_t{}, same);
     case DType::kFloat16: return each(uint16_t{}, fp16_to_float);
     case DType::kBfloat16: return each(uint16_t{}, bf16_to_float);
-    default: return each(float{}, std::identity());
+    default: return each(float{}, same);
   }
 }
 
@@ -191,12 +194,12 @@ void Interpreter::run(std::span<const Id> ids, int token, const float* scores) {
       case Kind::kDiagonal: fill([&](int lane) { return sign * (first_lane_ + lane - token); }); break;
       case Kind::kIndex: {
         const auto size = static_cast<int>(arrays_[node.array].shape[node.axis]);
-        fill([&](int lane) { return index_(bits(node.operands[0])[lane], size); });
+        fill([&](int lane) { return index_(from_bits<int>(bits(node.operands[0])[lane]), size); });
         break;
       }
       case Kind::kLoad: read(id, values); break;
       default: {
-        std::array<const int32_t*, 3> operands{};
+        std::array<const Bits*, 3> operands{};
         for (size_t at = 0; at < node.operands.size(); ++at) operands.at(at) = bits(node.operands[at]).data();
         compute(node.kind, program_[node.operands.back()].type, operands, std::span(values).first(lane_count_));
       }

@@ -8,8 +8,11 @@
 
 namespace cubind::attention::ir {
 
+/// An integer or a bool as it is, or the bits of a float as an int32.
+using Bits = long;
+
 /// One kind that is no leaf, kIndex or kLoad, on the bits of its operands. `type` is that of the last.
-void compute(Kind kind, Type type, std::array<const int32_t*, 3> operands, std::span<int32_t> results);
+void compute(Kind kind, Type type, std::array<const Bits*, 3> operands, std::span<Bits> results);
 
 struct HostArray {
   const void* data;
@@ -20,7 +23,7 @@ struct HostArray {
 class Interpreter {
  public:
   static constexpr int kLanes = 64;
-  using Lanes = std::array<int32_t, kLanes>;
+  using Lanes = std::array<Bits, kLanes>;
 
   /// Which side's tokens lie in the lanes. The other side has one token for each row.
   enum class Side : uint8_t { kQueries, kKeys };

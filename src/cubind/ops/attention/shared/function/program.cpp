@@ -13,28 +13,33 @@ namespace {
 using enum Kind;
 
 constexpr auto kNames = std::to_array<std::string_view>(
-    {"constant", "score", "batch",   "head", "query", "key", "diagonal", "index", "load",   "exp",       "exp2",  "log",
-     "log2",     "tanh",  "sigmoid", "erf",  "sqrt",  "sin", "cos",      "floor", "round",  "detach",    "div",   "pow",
-     "neg",      "abs",   "add",     "sub",  "mul",   "min", "max",      "lt",    "le",     "floor_div", "mod",   "shl",
-     "shr",      "ushr",  "not",     "and",  "or",    "xor", "eq",       "ne",    "to_int", "to_float",  "select"});
+    {"constant", "score",  "batch",   "head",       "query",      "key",     "diagonal", "index", "load",
+     "exp",      "exp2",   "log",     "log2",       "tanh",       "sigmoid", "erf",      "sqrt",  "sin",
+     "cos",      "floor",  "round",   "round_bf16", "round_fp16", "detach",  "div",      "pow",   "neg",
+     "abs",      "add",    "sub",     "mul",        "min",        "max",     "lt",       "le",    "floor_div",
+     "mod",      "shl",    "shr",     "ushr",       "not",        "and",     "or",       "xor",   "eq",
+     "ne",       "to_int", "to_long", "to_float",   "select"});
 static_assert(kNames.size() == static_cast<size_t>(kSelect) + 1);
+
+bool is_conversion(Kind kind) { return kind >= kToInt && kind <= kToFloat; }
 
 size_t arity_of(Kind kind) {
   if (kind == kSelect) return 3;
-  return kind <= kDetach || kind == kNeg || kind == kAbs || kind == kNot || kind == kToInt || kind == kToFloat ? 1 : 2;
+  return kind <= kDetach || kind == kNeg || kind == kAbs || kind == kNot || is_conversion(kind) ? 1 : 2;
 }
 
 bool takes(Kind kind, Type type) {
   if (kind <= kLoad) return false;
   if (kind <= kPow) return type == Type::kFloat;
   if (kind <= kLe) return type != Type::kBool;
-  if (kind <= kUshr) return type == Type::kInt;
+  if (kind <= kUshr) return type == Type::kInt || type == Type::kLong;
   return kind > kXor || type != Type::kFloat;
 }
 
 Type result_of(Kind kind, Type operands) {
   if (kind == kLt || kind == kLe || kind == kEq || kind == kNe) return Type::kBool;
   if (kind == kToInt) return Type::kInt;
+  if (kind == kToLong) return Type::kLong;
   return kind == kToFloat ? Type::kFloat : operands;
 }
 
@@ -57,7 +62,7 @@ std::optional<Kind> kind_named(std::string_view name) {
   return found == kNames.end() ? std::nullopt : std::optional(static_cast<Kind>(found - kNames.begin()));
 }
 
-std::string_view name_of(Type type) { return std::array{"bool", "int", "float"}.at(static_cast<size_t>(type)); }
+std::string_view name_of(Type type) { return std::array{"bool", "int", "float", "long"}.at(static_cast<size_t>(type)); }
 
 Id Program::add(Node node) {
   for (const Id operand : node.operands) node.on |= nodes_[operand].on;
@@ -74,6 +79,7 @@ Id Program::leaf(Kind kind) {
 }
 
 Id Program::constant(Type type, int32_t bits) {
+  if (type == Type::kLong) throw InvalidArgument("a constant is of type long");
   return add({.type = type, .bits = type == Type::kBool ? to_int_(bits != 0) : bits});
 }
 
@@ -115,13 +121,15 @@ Id Program::simplified(const Node& node) {
   const Id first = node.operands.front();
   const Id last = node.operands.back();
   const Type type = nodes_[last].type;
-  if ((node.kind == kToInt || node.kind == kToFloat) && type == node.type) return first;
+  if (is_conversion(node.kind) && type == node.type) return first;
   if (node.kind == kSelect && is_constant(first)) return nodes_[first].bits != 0 ? node.operands[1] : last;
   if (node.kind == kSelect && node.operands[1] == last) return last;
-  if (std::ranges::all_of(node.operands, is_constant)) {
-    int32_t bits = 0;
-    compute(node.kind, type, {&nodes_[first].bits, &nodes_[last].bits}, {&bits, 1});
-    return constant(node.type, bits);
+  if (node.type != Type::kLong && std::ranges::all_of(node.operands, is_constant)) {
+    const Bits x = nodes_[first].bits;
+    const Bits y = nodes_[last].bits;
+    Bits result = 0;
+    compute(node.kind, type, {&x, &y}, {&result, 1});
+    return constant(node.type, static_cast<int32_t>(result));
   }
   const auto equals = [&](Id id, int value) {
     return type == Type::kFloat ? is_real(id, to_float_(value)) : is_constant(id) && nodes_[id].bits == value;

@@ -17,7 +17,8 @@ inline constexpr int kMaxNodes = 4096;
 inline constexpr int kMaxCaptured = 16;
 inline constexpr int kMaxIndices = 4;
 
-enum class Type : uint8_t { kBool, kInt, kFloat };
+/// No constant is a kLong: one is computed from integers.
+enum class Type : uint8_t { kBool, kInt, kFloat, kLong };
 
 /// A node's place in its Program.
 using Id = int;

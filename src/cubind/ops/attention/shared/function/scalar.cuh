@@ -3,8 +3,12 @@
 
 #include "cubind/device/parameters.cuh"
 
-#ifndef __CUDACC__
+#ifdef __CUDACC__
+#include "cubind/device/types.cuh"
+#else
 #include <math.h>  // NOLINT(modernize-deprecated-headers): the device has these names outside std.
+
+#include "cubind/base/float16.h"
 #endif
 
 namespace cubind::attention::ir {
@@ -21,7 +25,7 @@ enum class Kind : unsigned char {
   kDiagonal,  ///< query - key.
   // Memory.
   kIndex,  ///< index_(operand, the size of the array's axis).
-  kLoad,   ///< Its operands are a kIndex for each axis. It widens, or keeps the low half of an int64.
+  kLoad,   ///< Its operands are a kIndex for each axis. It widens to 32 bits.
   // Of a float.
   kExp,
   kExp2,
@@ -35,6 +39,8 @@ enum class Kind : unsigned char {
   kCos,
   kFloor,
   kRound,
+  kRoundBf16,
+  kRoundFp16,
   kDetach,
   kDiv,
   kPow,
@@ -63,6 +69,7 @@ enum class Kind : unsigned char {
   kEq,
   kNe,
   kToInt,
+  kToLong,
   kToFloat,
   kSelect,
 };
@@ -88,6 +95,13 @@ CUBIND_HOST_DEVICE float sin_(float x) { return sinf(x); }
 CUBIND_HOST_DEVICE float cos_(float x) { return cosf(x); }
 CUBIND_HOST_DEVICE float floor_(float x) { return floorf(x); }
 CUBIND_HOST_DEVICE float round_(float x) { return rintf(x); }
+#ifdef __CUDACC__
+CUBIND_HOST_DEVICE float round_bf16_(float x) { return device::Bf16::unpack(device::Bf16::pack(x, 0)).x; }
+CUBIND_HOST_DEVICE float round_fp16_(float x) { return device::Fp16::unpack(device::Fp16::pack(x, 0)).x; }
+#else
+CUBIND_HOST_DEVICE float round_bf16_(float x) { return bf16_to_float(float_to_bf16(x)); }
+CUBIND_HOST_DEVICE float round_fp16_(float x) { return fp16_to_float(float_to_fp16(x)); }
+#endif
 CUBIND_HOST_DEVICE float detach_(float x) { return x; }
 CUBIND_HOST_DEVICE float div_(float x, float y) { return x / y; }
 CUBIND_HOST_DEVICE float pow_(float x, float y) { return powf(x, y); }
@@ -101,41 +115,84 @@ CUBIND_HOST_DEVICE float mul_(float x, float y) { return x * y; }
 CUBIND_HOST_DEVICE float min_(float x, float y) { return x < y || x != x ? x : y; }
 CUBIND_HOST_DEVICE float max_(float x, float y) { return x > y || x != x ? x : y; }
 
-// Integers wrap around.
-CUBIND_HOST_DEVICE int add_(int x, int y) {
-  return static_cast<int>(static_cast<unsigned>(x) + static_cast<unsigned>(y));
+/// int or long, which has 64 bits.
+template <class T>
+concept Integer = sizeof(T) >= 4 && requires(T x) { x % x; };
+
+// In these types, integers wrap around.
+CUBIND_HOST_DEVICE unsigned wrapping(int x) { return x; }
+CUBIND_HOST_DEVICE unsigned long wrapping(long x) { return x; }
+
+template <Integer T>
+CUBIND_HOST_DEVICE T add_(T x, T y) {
+  return static_cast<T>(wrapping(x) + wrapping(y));
 }
-CUBIND_HOST_DEVICE int sub_(int x, int y) {
-  return static_cast<int>(static_cast<unsigned>(x) - static_cast<unsigned>(y));
+template <Integer T>
+CUBIND_HOST_DEVICE T sub_(T x, T y) {
+  return static_cast<T>(wrapping(x) - wrapping(y));
 }
-CUBIND_HOST_DEVICE int mul_(int x, int y) {
-  return static_cast<int>(static_cast<unsigned>(x) * static_cast<unsigned>(y));
+template <Integer T>
+CUBIND_HOST_DEVICE T mul_(T x, T y) {
+  return static_cast<T>(wrapping(x) * wrapping(y));
 }
-CUBIND_HOST_DEVICE int neg_(int x) { return sub_(0, x); }
-CUBIND_HOST_DEVICE int abs_(int x) { return x < 0 ? neg_(x) : x; }
-CUBIND_HOST_DEVICE int min_(int x, int y) { return x < y ? x : y; }
-CUBIND_HOST_DEVICE int max_(int x, int y) { return x > y ? x : y; }
+template <Integer T>
+CUBIND_HOST_DEVICE T neg_(T x) {
+  return sub_(T{0}, x);
+}
+template <Integer T>
+CUBIND_HOST_DEVICE T abs_(T x) {
+  return x < 0 ? neg_(x) : x;
+}
+template <Integer T>
+CUBIND_HOST_DEVICE T min_(T x, T y) {
+  return x < y ? x : y;
+}
+template <Integer T>
+CUBIND_HOST_DEVICE T max_(T x, T y) {
+  return x > y ? x : y;
+}
 
 /// Both round down, and give 0 for a divisor of 0.
-CUBIND_HOST_DEVICE int floor_div_(int x, int y) {
+template <Integer T>
+CUBIND_HOST_DEVICE T floor_div_(T x, T y) {
   if (y == 0 || y == -1) return mul_(x, y);
   return x / y - (x % y != 0 && (x ^ y) < 0 ? 1 : 0);
 }
-CUBIND_HOST_DEVICE int mod_(int x, int y) { return y == 0 ? 0 : sub_(x, mul_(floor_div_(x, y), y)); }
-
-/// A count outside 0..31 shifts every bit out.
-CUBIND_HOST_DEVICE int shl_(int x, int y) {
-  return y < 0 || y > 31 ? 0 : static_cast<int>(static_cast<unsigned>(x) << y);
-}
-CUBIND_HOST_DEVICE int shr_(int x, int y) { return x >> (y < 0 || y > 31 ? 31 : y); }
-CUBIND_HOST_DEVICE int ushr_(int x, int y) {
-  return y < 0 || y > 31 ? 0 : static_cast<int>(static_cast<unsigned>(x) >> y);
+template <Integer T>
+CUBIND_HOST_DEVICE T mod_(T x, T y) {
+  return y == 0 ? 0 : sub_(x, mul_(floor_div_(x, y), y));
 }
 
-CUBIND_HOST_DEVICE int not_(int x) { return ~x; }
-CUBIND_HOST_DEVICE int and_(int x, int y) { return x & y; }
-CUBIND_HOST_DEVICE int or_(int x, int y) { return x | y; }
-CUBIND_HOST_DEVICE int xor_(int x, int y) { return x ^ y; }
+/// A count that is negative, or the width or more, shifts every bit out.
+template <Integer T>
+CUBIND_HOST_DEVICE T shl_(T x, T y) {
+  return wrapping(y) >= 8 * sizeof(T) ? 0 : static_cast<T>(wrapping(x) << y);
+}
+template <Integer T>
+CUBIND_HOST_DEVICE T shr_(T x, T y) {
+  return x >> (wrapping(y) >= 8 * sizeof(T) ? 8 * sizeof(T) - 1 : wrapping(y));
+}
+template <Integer T>
+CUBIND_HOST_DEVICE T ushr_(T x, T y) {
+  return wrapping(y) >= 8 * sizeof(T) ? 0 : static_cast<T>(wrapping(x) >> y);
+}
+
+template <Integer T>
+CUBIND_HOST_DEVICE T not_(T x) {
+  return ~x;
+}
+template <Integer T>
+CUBIND_HOST_DEVICE T and_(T x, T y) {
+  return x & y;
+}
+template <Integer T>
+CUBIND_HOST_DEVICE T or_(T x, T y) {
+  return x | y;
+}
+template <Integer T>
+CUBIND_HOST_DEVICE T xor_(T x, T y) {
+  return x ^ y;
+}
 CUBIND_HOST_DEVICE bool not_(bool x) { return !x; }
 CUBIND_HOST_DEVICE bool and_(bool x, bool y) { return x && y; }
 CUBIND_HOST_DEVICE bool or_(bool x, bool y) { return x || y; }
@@ -173,6 +230,14 @@ CUBIND_HOST_DEVICE int to_int_(float x) {
   if (!(fabsf(x) < 0x1p31F)) return x > 0 ? 0x7FFFFFFF : x < 0 ? -0x7FFFFFFF - 1 : 0;
 #endif
   return static_cast<int>(x);
+}
+/// It keeps the low half.
+CUBIND_HOST_DEVICE int to_int_(long x) { return static_cast<int>(x); }
+
+CUBIND_HOST_DEVICE long to_long_(int x) { return x; }
+CUBIND_HOST_DEVICE long to_long_(float x) {
+  constexpr long kHighest = 0x7FFFFFFFFFFFFFFF;
+  return fabsf(x) < 0x1p63F ? static_cast<long>(x) : x > 0 ? kHighest : x < 0 ? -kHighest - 1 : 0;
 }
 // NOLINTEND(readability-identifier-naming)
 

@@ -30,7 +30,7 @@ int32_t take_number(std::string_view& words, int64_t lowest, int64_t highest) {
 
 Type take_type(std::string_view& words) {
   const std::string_view word = take(words, ' ');
-  for (const Type type : {Type::kBool, Type::kInt, Type::kFloat}) {
+  for (const Type type : {Type::kBool, Type::kInt, Type::kFloat, Type::kLong}) {
     if (word == name_of(type)) return type;
   }
   throw InvalidArgument("\"", word.substr(0, 20), "\" is no type");

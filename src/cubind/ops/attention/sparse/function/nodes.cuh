@@ -14,6 +14,7 @@ __device__ __forceinline__ const FunctionParams& function_of(const Params& param
 __device__ __forceinline__ float widen(Bf16 stored) { return Bf16::unpack(stored.bits).x; }
 __device__ __forceinline__ float widen(Fp16 stored) { return Fp16::unpack(stored.bits).x; }
 __device__ __forceinline__ float widen(float stored) { return stored; }
+__device__ __forceinline__ long widen(long long stored) { return stored; }
 template <class Integer>
 __device__ __forceinline__ int widen(Integer stored) {
   return static_cast<int>(stored);
