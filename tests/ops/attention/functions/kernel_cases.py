@@ -108,7 +108,9 @@ def arrays_for(recipe, case):
 
 def run(recipe, case, dtype, backward, **keywords):
     options = {**case.options, **keywords}
-    traced = {name: options.pop(name, None) for name in ("sinks", "kv_lengths", "segment_ids", "q_offsets", "kv_offsets")}
+    traced = {
+        name: options.pop(name, None) for name in ("sinks", "kv_lengths", "segment_ids", "q_offsets", "kv_offsets")
+    }
 
     def results(primals, fixed, mask, traced, d_out):
         def attend(primals):

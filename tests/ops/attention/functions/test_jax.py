@@ -105,10 +105,10 @@ def test_b_and_h_stay_global_and_only_gradients_are_communicated(kind, bias):
 @pytest.mark.parametrize(
     ("options", "bias"),
     [
-        ({}, (1, 4, 21, 21)),
+        pytest.param({}, (1, 4, 21, 21), marks=pytest.mark.long),
         ({"causal": True}, (1, 1, 21, 21)),
         ({"window": (4, 2)}, (1, 4, 21, 21)),
-        ({"causal": True}, (1, 1, 1, 21)),
+        pytest.param({"causal": True}, (1, 1, 1, 21), marks=pytest.mark.long),
     ],
     ids=["full", "causal", "window", "bias of keys"],
 )

@@ -104,13 +104,20 @@ def backward_plan(arch, monkeypatch, operands, **attributes):
     monkeypatch.setenv("CUBIND_ARCH", arch)
     q = cb.Spec((2, 512, 4, 128), "bfloat16")
     saved = {"out": q, "lse": cb.Spec((2, 4, 512), "float32"), "d_out": q}
-    return plan_of(BACKWARD, {"q": q, "k": q, "v": q, **operands, **saved}, attributes, backend="tuned" if "90" in arch else "portable")
+    return plan_of(
+        BACKWARD,
+        {"q": q, "k": q, "v": q, **operands, **saved},
+        attributes,
+        backend="tuned" if "90" in arch else "portable",
+    )
 
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
 def test_a_gradient_that_is_summed_in_no_fixed_order_refuses_deterministic(monkeypatch, arch):
     with pytest.raises(cb.Unsupported, match="bias that is broadcast in no fixed order; pass deterministic=False"):
-        backward_plan(arch, monkeypatch, {"bias": cb.Spec((1, 4, 512, 512), "float32")}, gradients=1, deterministic=True)
+        backward_plan(
+            arch, monkeypatch, {"bias": cb.Spec((1, 4, 512, 512), "float32")}, gradients=1, deterministic=True
+        )
 
 
 def test_a_learned_table_neither_spills_nor_serializes_and_is_summed_on_the_chip(monkeypatch):

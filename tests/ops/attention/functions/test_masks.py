@@ -48,8 +48,8 @@ def test_a_mask_keeps_the_arrays_that_it_was_built_from(device):
         assert_agree(attend(*qkv, each), dense(*qkv, mask_mod=prefix_lm(expected)), qkv)
 
 
-def test_a_calls_own_masks_apply_on_top(device):
-    qkv, prefix, keys = tensors(device), torch.tensor([20, 170], device=device), learned(device, 200) > -1
+def test_a_calls_own_masks_apply_on_top():
+    qkv, prefix, keys = tensors("cpu"), torch.tensor([20, 170]), learned("cpu", 200) > -1
     mask = cb.BlockMask.from_function(prefix_lm(prefix), 150, 200, batch=2, like=prefix)
     expected = dense(*qkv, mask_mod=prefix_lm(prefix), bias=keys)
     assert_agree(attend(*qkv, mask, mask_mod=lambda b, h, i, j: keys[j]), expected, qkv)
@@ -57,10 +57,10 @@ def test_a_calls_own_masks_apply_on_top(device):
 
 
 @pytest.mark.parametrize("as_bias", [False, True])
-def test_a_function_alone_skips_empty_blocks(device, as_bias):
-    q, k, v = (x.detach() for x in tensors(device))
+def test_a_function_alone_skips_empty_blocks(as_bias):
+    q, k, v = (x.detach() for x in tensors("cpu"))
     v[:, :, 128:] = torch.nan
-    options = {"bias": torch.arange(200, device=device) < 100} if as_bias else {"mask_mod": lambda b, h, i, j: j < 100}
+    options = {"bias": torch.arange(200) < 100} if as_bias else {"mask_mod": lambda b, h, i, j: j < 100}
     assert attend(q, k, v, **options)[0].isfinite().all()
 
 

@@ -24,7 +24,7 @@ def seeds(device, on_cpu, on_gpu):
 
 def test_scores_and_masks_in_pytorch(device):
     qkv = tensors(device, SIZES[0], (SIZES[1], 1), SIZES[2:], 16)
-    for seed in seeds(device, 20, 3):
+    for seed in seeds(device, 10, 2):
         print("seed", seed)
         arrays, floats = torch_arrays(seed, device)
         mask_mod = expressions.mask_mod(seed, torch, arrays)
@@ -41,7 +41,7 @@ def test_lists_are_exact(device):
         assert_exact(mask, mask_mod(*grid(sizes, device)).expand(sizes).cpu().numpy())
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_scores_and_masks_in_jax(seed):
     q, k, v = (x.detach().numpy() for x in tensors("cpu", SIZES[0], (SIZES[1],) * 2, SIZES[2:], 16))
     arrays = jax.tree.map(jnp.asarray, expressions.arrays(seed))

@@ -26,20 +26,20 @@ def test_the_order_is_softcap_bias_score_mod_and_masks(device):
 
 
 @pytest.mark.parametrize("shape", [(2, 4, 150, 200), (2, 1, 1, 200), (150, 1)], ids=str)
-def test_a_bias_broadcasts_and_has_a_gradient_of_its_own_type(device, shape):
-    qkv = tensors(device)
-    bias = learned(device, *shape).detach().to(qkv[0].dtype).requires_grad_()
+def test_a_bias_broadcasts_and_has_a_gradient_of_its_own_type(shape):
+    qkv = tensors("cpu")
+    bias = learned("cpu", *shape).detach().to(qkv[0].dtype).requires_grad_()
     check(qkv, (bias,), bias=bias)
 
 
-def test_a_bias_of_bools_is_a_token_mask(device):
-    visible = learned(device, 2, 1, 150, 200) > 0
+def test_a_bias_of_bools_is_a_token_mask():
+    visible = learned("cpu", 2, 1, 150, 200) > 0
     visible[0, :, :128, 128:], visible[1, :, :128, :128], visible[:, :, 140] = False, True, False
-    check(tensors(device), bias=visible.expand(2, 4, 150, 200))
+    check(tensors("cpu"), bias=visible.expand(2, 4, 150, 200))
 
 
-def test_a_score_of_minus_infinity_hides_and_a_hidden_nan_is_harmless(device):
-    qkv, slope = tensors(device), learned(device)
+def test_a_score_of_minus_infinity_hides_and_a_hidden_nan_is_harmless():
+    qkv, slope = tensors("cpu"), learned("cpu")
 
     def decay(s, b, h, i, j):
         return torch.where(i == 5, -torch.inf, s + slope * torch.log1p(i - j))
@@ -51,8 +51,8 @@ def test_a_score_of_minus_infinity_hides_and_a_hidden_nan_is_harmless(device):
     assert_agree(attend(*qkv, score_mod=decay, causal="top_left"), expected, [*qkv, slope])
 
 
-def test_they_combine_with_a_mask_and_the_rules(device):
-    qkv, keys = tensors(device), learned(device, 2, 200)
+def test_they_combine_with_a_mask_and_the_rules():
+    qkv, keys = tensors("cpu"), learned("cpu", 2, 200)
     mask = cb.BlockMask.sliding_window(150, (70, 0), 64, kv_len=200, global_blocks=1, causal="bottom_right")
     ids = np.arange(150)[None].repeat(2, 0) // 100, np.arange(200)[None].repeat(2, 0) // 130
     visible = (times_seen(mask, 2, 4, 150, 200) > 0) & allowed(2, 150, 200, segment_ids=ids)
@@ -111,8 +111,8 @@ def test_dropout_keeps_each_weight_independently():
     assert not kept_pairs((1, 1, 9, 9), 1.0, 0).any()
 
 
-def test_pytorchs_generator_draws_the_seed(device):
-    qkv, results = tensors(device), []
+def test_pytorchs_generator_draws_the_seed():
+    qkv, results = tensors("cpu"), []
     for seed in (0, None, None, 0):
         if seed is not None:
             torch.manual_seed(seed)

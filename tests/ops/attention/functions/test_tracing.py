@@ -152,7 +152,7 @@ def test_an_error_names_the_cause_and_the_line(xp, function, message):
         (lambda s, i: Straight.apply(s), "autograd.Function"),
         (lambda s, i: None, "it returns None"),
         (lambda s, i: torch.ones(3, 2)[i], r"it returns an array of shape \(2,\)"),
-        (lambda s, i: sum(s * at for at in range(2000)), "more than 4096 scalar operations"),
+        (lambda s, i: sum(s * at for at in range(1400)), "more than 4096 scalar operations"),
         (lambda s, i: sum(torch.ones(3)[i] for _ in range(17)), "reads 17 arrays"),
         (lambda s, i: torch.ones(0)[i], "must have from 1 to"),
     ],

@@ -34,7 +34,7 @@ auto read_function(const Call& call, std::string_view side, const Read& read) {
 std::vector<DType> dtypes_of(Type type) {
   using enum DType;
   if (type == Type::kBool) return {kBool};
-  if (type == Type::kLong) return {kInt64};
+  if (type == Type::kLong) return {kInt64, kInt32};  // JAX narrows the int64 of a mask that PyTorch has made.
   return type == Type::kInt ? std::vector{kInt32, kInt16, kInt8, kUint8} : std::vector{kFloat32, kBfloat16, kFloat16};
 }
 
