@@ -101,6 +101,14 @@ def test_a_block_mask_follows_the_query_through_the_cache():
     assert_close(out, nn.dot_product_attention(q, k[:, :70], k[:, :70]))
 
 
+def test_a_score_function_cannot_read_the_query_while_decoding():
+    q, k = normal(1, 1, 2, 8), normal(1, 9, 2, 8)
+    with pytest.raises(cb.Unsupported, match="score_mod reads q_idx"):
+        ours(score_mod=lambda s, b, h, i, j: s + j - i)(q, k, k, mask=np.arange(9) < 4)
+    expected = nn.dot_product_attention(q, k, k, np.arange(9.0) - 3, np.arange(9) < 4)
+    assert_close(ours(score_mod=lambda s, b, h, i, j: s + j - 3)(q, k, k, mask=np.arange(9) < 4), expected)
+
+
 def test_a_function_makes_no_block_mask_while_decoding():
     def decode(block_mask):
         layer = nn.MultiHeadAttention(2, decode=True, attention_fn=ours(causal=True, block_mask=block_mask))

@@ -12,6 +12,8 @@ from cubind._adapters import frameworks
 from cubind._base.errors import InvalidArgument, Unsupported
 from cubind._base.spec import Array
 from cubind._ops.attention.block_mask import BlockMask
+from cubind._ops.attention.functions.function import ARGUMENTS
+from cubind._ops.attention.functions.tracing import traced
 from cubind._ops.attention.mask_rule import Rule
 from cubind._ops.attention.masking import check_mask
 from cubind._ops.attention.mods import KEYWORDS, Mods
@@ -105,6 +107,8 @@ def attention_fn(
                 f"{_OP}: a mask of keys and segment_ids are both set; give hidden keys an id of their own"
             )
         options["segment_ids"] = (jnp.ones((len(visible), q_len), jnp.int32), visible.astype(jnp.int32))
+        if q_len == 1 < kv_len:
+            _check_decoding(q, options)
         # nnx never passes is_causal while it decodes.
         has_diagonal = options.get("causal") or options.get("window") or isinstance(block_mask, BlockMask)
         if q_len == 1 and not is_causal and has_diagonal:
@@ -122,6 +126,15 @@ def _attention(broadcast_dropout: bool, q: Array, k: Array, v: Array, mask: Bloc
     options = attention.__wrapped__.__kwdefaults__ | options  # type: ignore[attr-defined]
     mods = Mods.of(_OP, q, *(options.pop(name) for name in KEYWORDS))
     return attend_with(dataclasses.replace(mods, shares_dropout=broadcast_dropout), q, k, v, mask, **options)
+
+
+def _check_decoding(q: Array, options: dict[str, Any]) -> None:
+    for role in ARGUMENTS:
+        if options.get(role) is not None and traced(_OP, role, options[role], q).reads("query"):
+            raise Unsupported(
+                f"{_OP}: {role} reads q_idx, which is 0 for a single query wherever that lies in the cache; while "
+                "decoding, let it capture the position instead"
+            )
 
 
 def _by_pair(jnp: Any, name: str, array: Array, batch: tuple[int, ...], sizes: tuple[int, int, int]) -> Array:

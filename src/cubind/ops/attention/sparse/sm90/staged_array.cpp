@@ -8,7 +8,8 @@ namespace {
 
 bool reads_score_matrix(const Problem& problem, const Functions& functions, const ir::Node& load) {
   const ir::Program& program = functions.program;
-  if (load.kind != ir::Kind::kLoad || load.type == ir::Type::kInt || load.operands.size() < 2) return false;
+  const bool holds_integers = load.type == ir::Type::kInt || load.type == ir::Type::kLong;
+  if (load.kind != ir::Kind::kLoad || holds_integers || load.operands.size() < 2) return false;
   const auto indexed_by = [&](int from_end) { return program[program[load.operands.rbegin()[from_end]].operands[0]].kind; };
   const auto is_of_head = [&](ir::Id index) { return program[index].label() == ir::Label::kHead; };
   const auto sizes = functions.arrays[load.array].shape.rbegin();
