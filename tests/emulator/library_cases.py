@@ -155,7 +155,9 @@ CASES = [
     tuned("norm_in_two_passes", WITH_FP8, "row_stats quantize_norm", norm, shape=(37, 200), config={"cluster": 0}),
     tuned("fp8_casts", WITH_FP8, "quantize dequantize", fp8_casts),
     tuned("fp8_fused", HOPPER, "quantize_activation sum_dbias activation_gradient", fp8_fused),
-    tuned("fp8_conversions", HOPPER, "transpose to_mxfp8 from_mxfp8", blockwise_casts.check_conversions, shape=(144, 136)),
+    tuned(
+        "fp8_conversions", HOPPER, "transpose to_mxfp8 from_mxfp8", blockwise_casts.check_conversions, shape=(144, 136)
+    ),
     tuned("large_matmul", HOPPER, LARGE, matmul, m=272, n=400, k=160, config={"skinny": 0, "cluster": 2}),
     tuned("colwise_matmul", HOPPER, LARGE, matmul, m=131, n=70, k=75, direction="colwise"),
     tuned("extreme_scales", HOPPER, LARGE, skinny.check_extremes, m=40, n=70, k=304, config={"skinny": 0}),
@@ -166,7 +168,17 @@ CASES = [
     tuned("skinny_fp8_odd_k", HOPPER, "cast_rows_to_fp8 skinny_blockwise", skinny.check_cast_to_fp8, m=70, n=90, k=301),
     tuned("projection", HOPPER, "survey_codes widen project", projections, forms=("bf16 bf16", "mxfp8 mxfp8")),
     tuned("blockwise", HOPPER, "product", check_blockwise, m=300, n=520, k=656, config=WIDEST_TILES),
-    tuned("blockwise_by_rows", HOPPER, "transpose_scales pad_rows product", check_blockwise, m=160, n=261, k=300, tiles=(False, False), config=WIDEST_TILES),
+    tuned(
+        "blockwise_by_rows",
+        HOPPER,
+        "transpose_scales pad_rows product",
+        check_blockwise,
+        m=160,
+        n=261,
+        k=300,
+        tiles=(False, False),
+        config=WIDEST_TILES,
+    ),
     tuned(
         "dense_attention",
         HOPPER,
@@ -225,13 +237,18 @@ CASES = [
     tuned("indexer", HOPPER, "score_tiles select_best", indexer, heads=50, dim=128, kv_len=700),
     portable("norm", "row_stats prologue_bfloat16 quantize_float32", norm, shape=(37, 200)),
     portable(
-        "fp8_conversions", "transpose_any to_mxfp8_any from_mxfp8_any", blockwise_casts.check_conversions, shape=(131, 70)
+        "fp8_conversions",
+        "transpose_any to_mxfp8_any from_mxfp8_any",
+        blockwise_casts.check_conversions,
+        shape=(131, 70),
     ),
     portable("matmul", "matmul", matmul, m=131, n=70, k=160),
     portable("colwise_matmul", "matmul", matmul, m=131, n=70, k=75, direction="colwise"),
     portable("cast_matmul", "cast_rows_to_mxfp8 matmul", skinny.check_cast_to_mxfp8, m=5, n=70, k=75),
     portable("fp8_matmul", "cast_rows_to_fp8 blockwise_matmul", skinny.check_cast_to_fp8, m=131, n=70, k=304),
-    portable("projection", " ".join(f"project_{x.replace(' ', '_')}" for x in PROJECTIONS), projections, forms=PROJECTIONS),
+    portable(
+        "projection", " ".join(f"project_{x.replace(' ', '_')}" for x in PROJECTIONS), projections, forms=PROJECTIONS
+    ),
     portable("sequences", f"{OFFSETS} {PORTABLE}", sequences, seed=5, sinks=None),
     portable("sparse_attention", f"{PORTABLE} {LISTS} {RULES}", attention, seed=1, dim=64, block_size=64, **EVERY_RULE),
 ]

@@ -73,10 +73,12 @@ void add_inverted(Planner& planner, Pass pass) {
         {.grid = {own * runs}, .block = {128}, .smem_bytes = smem_bytes, .args = {planner.params, tables, last}},
         constants);
   };
-  planner.launch(
-      "inverted/tables", "invert_lists<>",
-      {.grid = {count}, .block = {kSortThreads}, .smem_bytes = 8 * round_up(kv_tiles, 4096), .args = {planner.params, tables}},
-      {Constants("Inversion").set("query_rows", 64 / step_queries)});
+  planner.launch("inverted/tables", "invert_lists<>",
+                 {.grid = {count},
+                  .block = {kSortThreads},
+                  .smem_bytes = 8 * round_up(kv_tiles, 4096),
+                  .args = {planner.params, tables}},
+                 {Constants("Inversion").set("query_rows", 64 / step_queries)});
   if (!is_forward) {
     planner.add_backward(true, [&](const Argument& gradients) {
       launch_main("inverted/backward", "inverted_backward", count, gradients);
