@@ -31,6 +31,7 @@ def describe_framework(exchange_api: object) -> _core.Framework:
         private.FORWARD_AD,
         lambda tensor: tensor.is_conj() or tensor.is_neg(),
         dense_copy,
+        torch.autograd.graph.increment_version,
     )
 
 
@@ -84,7 +85,8 @@ def _prepare(
     inputs = [Spec(*layout) for layout in layouts]
     outputs = invocation.output_specs(inputs)
     if device.type == "meta" or (device.type == "cuda" and all(spec.size == 0 for spec in outputs)):
-        return lambda tensors: [_empty(spec, device) for spec in outputs]
+        kept = int(invocation.in_place)
+        return lambda tensors: [*tensors[:kept], *(_empty(spec, device) for spec in outputs[kept:])]
     if device.type == "cuda":
         with torch.cuda.device(device):
             return prepare_for_gpu(invocation, device, inputs, outputs)
@@ -94,7 +96,7 @@ def _prepare(
     work = invocation.cpu_work(inputs)
     if work is None:
         return functools.partial(_run_reference, invocation, outputs)
-    return _launcher(work, device, inputs, outputs, [])
+    return _launcher(work, device, inputs, outputs, [], invocation.in_place)
 
 
 def forget_plans() -> None:
@@ -109,7 +111,7 @@ def prepare_for_gpu(invocation: Invocation, device: torch.device, inputs: list[S
         return functools.partial(_run_reference, invocation, outputs)
     shapes, sm_count = [spec.shape for spec in inputs], invocation.settings.target().sm_count
     scratch_bytes = [to_torch_dim(size, shapes, sm_count) for size in plan.scratch_bytes()]
-    return _launcher(plan, device, inputs, outputs, scratch_bytes)
+    return _launcher(plan, device, inputs, outputs, scratch_bytes, invocation.in_place)
 
 
 def _launcher(
@@ -118,9 +120,10 @@ def _launcher(
     inputs: list[Spec],
     outputs: list[Spec],
     scratch_bytes: list[int],
+    in_place: bool = False,
 ) -> _core.Launcher:
     operands = map(to_core, inputs), map(to_core, outputs)
-    return _core.Launcher(FRAMEWORK, work, device.index or 0, *operands, scratch_bytes, _allocator(device))
+    return _core.Launcher(FRAMEWORK, work, device.index or 0, *operands, scratch_bytes, _allocator(device), in_place)
 
 
 def _allocator(device: torch.device) -> _core.Allocator:

@@ -143,7 +143,7 @@ def attend_with(mods: Mods, q: Array, k: Array, v: Array, mask: BlockMask | None
         maxima.extend(map(adapter.stop_gradient, outputs[2:]))
         return outputs[:2]
 
-    result = masking.attend_in_parts(adapter.xp, attend, parts, options["sinks"], options["return_lse"], heads_first)
+    result = masking.attend_in_parts(attend, parts, options["sinks"], options["return_lse"], heads_first)
     if adapter is frameworks.PLANNER:
         return result
     return finish(adapter.xp, mask, result if options["return_lse"] else (result,), maxima)

@@ -81,7 +81,7 @@ class _Passes:
             for pair in self.ring.pairs(step):
                 at = pair[0]
                 new_out, new_lse, *new_maxima = call(keys, step, pair)
-                out, lse = merge(jnp, (outs[at], lses[at]), (new_out, new_lse), self.heads_first)
+                out, lse = merge((outs[at], lses[at]), (new_out, new_lse), self.heads_first)
                 outs, lses = _put(outs, at, out), _put(lses, at, lse)
                 maxima = list(map(jnp.maximum, maxima, new_maxima))
             return outs, lses, *maxima
