@@ -106,8 +106,7 @@ void Planner::launch(std::string_view header, std::string_view kernel, Launch la
                           .set("dim", dim)
                           .set("v_dim", v_dim)
                           .set("has_v", problem.has_v)
-                          .set("entry_keys", problem.entry_keys)
-                          .set("whole_lines", problem.call.knob("whole_lines", 1) != 0));
+                          .set("entry_keys", problem.entry_keys));
   pending_.push_back({concat("cubind/ops/attention/gather/", header, ".cuh"),
                       concat("cubind::attention::gather::", kernel), std::move(constants), std::move(launch)});
 }
@@ -202,11 +201,7 @@ std::vector<Knob> knobs() {
           {"splits", {1, 2, 3, 4, 8, 16, 32}},
           {"chunk", {64, 256, 512, 1024, 2048, 4096}},
           {"run", {4, 8, 16, 32, 64}},
-          {"whole_lines", {0, 1}},
-          {"adds_early", {0, 1}},
-          {"piece", {64, 128}},
-          {"early", {0, 1}},
-          {"keys", {16, 32}}};
+          {"ahead0", {1, 2, 3}}, {"ahead1", {1, 2, 3}}, {"first", {0, 1, 2, 3}}, {"lookahead", {0, 1}}};
 }
 
 }  // namespace cubind::attention::gather

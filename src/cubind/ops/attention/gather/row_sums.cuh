@@ -16,44 +16,35 @@ __device__ constexpr int padded_width(int dim) { return (dim + 31) / 32 * 32; }
 class RowAdder {
  public:
   /// The rows of this thread's two halves. One of -1 is skipped.
-  __device__ __forceinline__ RowAdder(int upper, int lower) : rows_{{upper, upper}, {lower, lower}} {
-    if constexpr (Features::whole_lines) {
+  __device__ __forceinline__ RowAdder(int upper, int lower) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        rows_[i / 2][i % 2] = __shfl_sync(kWholeWarp, i < 2 ? upper : lower, (lane_index() & ~4) | i % 2 * 4);
-      }
+    for (int i = 0; i < 4; ++i) {
+      rows_[i / 2][i % 2] = __shfl_sync(kWholeWarp, i < 2 ? upper : lower, (lane_index() & ~4) | i % 2 * 4);
     }
   }
 
-  /// Columns from the padded width on are dropped.
+  /// The columns must lie within the padded width.
   template <int kWidth, int kCount>
   __device__ __forceinline__ void add(float* sums, int first_column, const float (&values)[kCount]) const {
     const bool is_odd = (threadIdx.x & 4) != 0;
-    float* own = sums + first_column + threadIdx.x % (Features::whole_lines ? 8 : 4) * 4;
+    float* own = sums + first_column + threadIdx.x % 8 * 4;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
 #pragma unroll
       for (int line = 0; line < kCount / 16; ++line) {
-        if (padded_width(kWidth) % (2 * kCount) != 0 && first_column + 32 * line >= kWidth) break;
         float parts[2][4];
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const int at = 16 * line + i / 2 * 4 + 2 * half + i % 2;
-          parts[0][i] = values[at];
-          parts[1][i] = values[at + 8];
-          if constexpr (Features::whole_lines) {
-            // The lanes of two rows trade, so that each instruction goes to one of them.
-            const float traded = __shfl_xor_sync(kWholeWarp, is_odd ? values[at] : values[at + 8], 4);
-            parts[0][i] = is_odd ? traded : values[at];
-            parts[1][i] = is_odd ? values[at + 8] : traded;
-          }
+          // The lanes of two rows trade, so that each instruction goes to one of them.
+          const float traded = __shfl_xor_sync(kWholeWarp, is_odd ? values[at] : values[at + 8], 4);
+          parts[0][i] = is_odd ? traded : values[at];
+          parts[1][i] = is_odd ? values[at + 8] : traded;
         }
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
           const int row = rows_[half][i];
-          add_four(row >= 0,
-                   own + int64_t{row} * padded_width(kWidth) + 32 * line + (Features::whole_lines ? 0 : 16 * i),
-                   parts[i]);
+          add_four(row >= 0, own + int64_t{row} * padded_width(kWidth) + 32 * line, parts[i]);
         }
       }
     }

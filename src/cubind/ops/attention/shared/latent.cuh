@@ -102,9 +102,9 @@ class LatentFeed {
   uint32_t task_parity_ = 0, parities_ = 0, slot_ = 0;
 };
 
-/// Warpgroup w scores the tiles in slot w. With kAddsEarly it adds the other's tile between the halves of its own
-/// scores, and otherwise beside its softmax.
-template <class Smem, bool kAddsEarly>
+/// Warpgroup w scores the tiles in slot w. It adds the other's tile between the halves of its own scores,
+/// which frees that slot in time for the next keys.
+template <class Smem>
 class LatentMath {
  public:
   __device__ __forceinline__ LatentMath(Smem& smem, const Rule& rule, int warpgroup)
@@ -156,22 +156,18 @@ class LatentMath {
     const uint64_t present = smem_.present[own_].bits;
     start_scores<kLatentHalf, false>(scores, own_ * kLatentHalfPanels);
     if constexpr (Smem::kExtra != 0) start_scores<Smem::kExtra, true>(scores, 2 * kLatentHalfPanels);
-    if constexpr (kHasPrevious && kAddsEarly) {
+    if constexpr (kHasPrevious) {
       take_over(softmax, others, sums);
       start_sums(sums, others, 1 - own_);
     }
     smem_.late[own_].take(keys_parity_);
     keys_parity_ ^= 1;
     start_scores<kLatentHalf, true>(scores, (1 - own_) * kLatentHalfPanels);
-    if constexpr (kHasPrevious && !kAddsEarly) {
-      take_over(softmax, others, sums);
-      start_sums(sums, others, 1 - own_);
-    }
-    if constexpr (kHasPrevious && kAddsEarly) {
+    if constexpr (kHasPrevious) {
       await_products<1>(sums);
       smem_.late[1 - own_].release();
     }
-    await_products<kHasPrevious && !kAddsEarly ? 1 : 0>(scores);
+    await_products<0>(scores);
     if (tile == tiles - 1) smem_.q_ring.release();
 
     rule_.score(scores);
@@ -182,10 +178,6 @@ class LatentMath {
     uint32_t weights[16];
     pack_fragment<Element>(weights, scores);
     hand_over(softmax, weights);
-    if constexpr (kHasPrevious && !kAddsEarly) {
-      await_products<0>(sums);
-      smem_.late[1 - own_].release();
-    }
     if (kHasPrevious && outgrown) softmax.rescale(sums);
     start_sums(sums, weights, own_);
     await_products<0>(sums);
@@ -257,10 +249,10 @@ __device__ __forceinline__ void run_latent_roles(const Load& load, const Math& m
 
 /// A whole kernel. `hide(task, tile, scores)` may set more scores to -inf, and `store(task, first_column, softmax,
 /// sums)` takes each warpgroup's results.
-template <class Smem, bool kAddsEarly = true, class Load, class Hide, class Store>
+template <class Smem, class Load, class Hide, class Store>
 __device__ __forceinline__ void run_latent(const Rule& rule, const Load& load, const Hide& hide, const Store& store) {
   run_latent_roles<Smem>(
-      load, [&](Smem& smem, int warpgroup) { LatentMath<Smem, kAddsEarly>(smem, rule, warpgroup).run(hide, store); });
+      load, [&](Smem& smem, int warpgroup) { LatentMath<Smem>(smem, rule, warpgroup).run(hide, store); });
 }
 #endif
 

@@ -22,7 +22,7 @@ void add_latent(Planner& planner, Pass pass) {
   };
   if (pass == Pass::kForward) {
     planner.add_split_forward(tasks, 64, 1, [&](const Expr& count, const Argument& results) {
-      launch_persistent(call.knob("adds_early", 1) != 0 ? "latent_forward<true>" : "latent_forward<false>", count,
+      launch_persistent(call.knob("lookahead", 0) != 0 ? "latent_forward<true>" : "latent_forward<false>", count,
                         {planner.params, results});
     });
   } else if (pass == Pass::kBackward) {
@@ -30,7 +30,7 @@ void add_latent(Planner& planner, Pass pass) {
       planner.launch(
           "latent/backward", "latent_backward",
           {.grid = {tasks}, .block = {256}, .smem_bytes = kLatentSmemBytes, .args = {planner.params, gradients}},
-          {Constants("Config").set("piece", call.knob("piece", 64)).set("early", call.knob("early", 1))});
+          {Constants("Config").set("ahead0", call.knob("ahead0", 2)).set("ahead1", call.knob("ahead1", 1)).set("first", call.knob("first", 1))});
     });
   } else {
     launch_persistent("latent_weights<>", tasks,

@@ -18,7 +18,7 @@ PlainTiling plain_tiling(const Planner& planner, Pass pass) {
   PlainTiling tiling{.slices = slices, .slice_columns = padded_width((columns + slices - 1) / slices)};
   for (const int64_t head_warps : {4, 2, 1}) {
     if (head_warps > 1 && (head_warps * slices > 8 || (planner.problem.group() <= 8 * head_warps).surely())) continue;
-    for (const int64_t keys : {planner.problem.call.knob("keys", head_warps * slices == 1 ? 16 : 32), int64_t{16}}) {
+    for (const int64_t keys : {head_warps * slices == 1 ? 16 : 32, 16}) {
       const int64_t heads = 16 * head_warps;
       tiling.head_warps = head_warps;
       tiling.keys = keys;
