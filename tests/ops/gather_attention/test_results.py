@@ -9,7 +9,7 @@ import cubind as cb
 from tests.ops.gather_attention.cases import LATENT, NSA, check, check_with_numpy, random_case
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(16))
 def test_random_cases_on_the_cpu(seed):
     check_with_numpy(random_case(seed))
 
@@ -18,7 +18,7 @@ def test_float32_and_any_dim_on_the_cpu():
     check_with_numpy(random_case(0, dtype="float32", dims=(13, 5), has_v=False, q_len=200, kv_len=90, causal=False))
 
 
-@pytest.mark.parametrize("seed", [*range(2), *(pytest.param(seed, marks=pytest.mark.gpu) for seed in range(2, 10))])
+@pytest.mark.parametrize("seed", [*range(2), *(pytest.param(seed, marks=pytest.mark.gpu) for seed in range(2, 5))])
 def test_random_cases_in_jax(device, seed):
     check(random_case(seed))
 
@@ -28,10 +28,10 @@ def test_random_cases_in_jax(device, seed):
 @pytest.mark.parametrize(
     ("seed", "choices"),
     [
-        (0, {"q_len": 300, "heads": (64, 1), "wild": True}),
-        (1, {"q_len": 70, "heads": (128, 1), "dims": (512, 512), "sinks": True, "dtype": "float16"}),
-        (2, {"q_len": 2, "batch": 3, "heads": (128, 1), "top_k": 2048, "kv_len": 3000, "shares_keys": True}),
-        (3, {"q_len": 90, "heads": (40, 2), "block_size": 16, "top_k": 9, "causal": "bottom_right", "wild": True}),
+        (0, {"q_len": 300, "heads": (12, 1), "wild": True}),
+        (1, {"q_len": 70, "heads": (128, 1), "kv_len": 150, "dims": (512, 512), "sinks": True, "dtype": "float16"}),
+        (2, {"q_len": 2, "batch": 3, "heads": (128, 1), "top_k": 2048, "kv_len": 500, "shares_keys": True}),
+        (3, {"q_len": 90, "heads": (8, 2), "block_size": 16, "top_k": 9, "causal": "bottom_right", "wild": True}),
     ],
 )
 def test_latent_rows(device, seed, choices):

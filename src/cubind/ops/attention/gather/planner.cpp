@@ -200,8 +200,7 @@ std::vector<Knob> knobs() {
   return {{"kernels", {kPlain, kLatent, kInverted}},
           {"splits", {1, 2, 3, 4, 8, 16, 32}},
           {"chunk", {64, 256, 512, 1024, 2048, 4096}},
-          {"run", {4, 8, 16, 32, 64}},
-          {"ahead0", {1, 2, 3}}, {"ahead1", {1, 2, 3}}, {"first", {0, 1, 2, 3}}, {"lookahead", {0, 1}}};
+          {"run", {4, 8, 16, 32, 64}}};
 }
 
 }  // namespace cubind::attention::gather

@@ -251,8 +251,8 @@ __device__ __forceinline__ void run_latent_roles(const Load& load, const Math& m
 /// sums)` takes each warpgroup's results.
 template <class Smem, class Load, class Hide, class Store>
 __device__ __forceinline__ void run_latent(const Rule& rule, const Load& load, const Hide& hide, const Store& store) {
-  run_latent_roles<Smem>(
-      load, [&](Smem& smem, int warpgroup) { LatentMath<Smem>(smem, rule, warpgroup).run(hide, store); });
+  run_latent_roles<Smem>(load,
+                         [&](Smem& smem, int warpgroup) { LatentMath<Smem>(smem, rule, warpgroup).run(hide, store); });
 }
 #endif
 

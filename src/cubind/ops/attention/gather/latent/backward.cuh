@@ -10,8 +10,6 @@
 
 namespace cubind::attention::gather {
 
-using generated::Config;
-
 inline constexpr int kBackwardThreads = 2 * kWarpgroupThreads;
 inline constexpr int kExtra = kDim - kLatentValues;
 
@@ -69,11 +67,9 @@ class LatentBackward {
         if (piece == kAheadAt) multiply_keys(terms, ahead);
         start_dk(dk, piece);
         await_products<0>(dk);
-        if (piece == kPieces - 1 && kRole == 1) pass_turn(kPairsFree, kBackwardThreads);
-        if (piece == kPieces - 1 && !kAddsFirst) replace_gradients(terms, ahead);
+        if (piece == kPieces - 1) replace_gradients(terms, ahead);
         adder.add<kDim>(gradients_.dk_sums, panel_of(piece) * kPanelColumns, dk);
       }
-      if constexpr (kAddsFirst) replace_gradients(terms, ahead);
       __syncwarp();
     }
     store_dq(params_, gradients_, task, fragment_row(), kRole * kLatentHalf, dq);
@@ -88,8 +84,7 @@ class LatentBackward {
   /// Of dk, in panels.
   static constexpr int kPieces = kLatentHalfPanels + (kRole == 1 && kExtra != 0 ? 1 : 0);
   /// The piece before which it multiplies the next keys.
-  static constexpr int kAheadAt = kRole == 0 ? Config::ahead0 : kPieces - Config::ahead1;
-  static constexpr bool kAddsFirst = (Config::first >> kRole & 1) != 0;
+  static constexpr int kAheadAt = kRole == 0 ? 3 : 2;
 
   /// Of the next tile, warpgroup 0 holds the weights, and warpgroup 1 their gradients.
   struct Ahead {
@@ -111,8 +106,8 @@ class LatentBackward {
   __device__ __forceinline__ void multiply_keys(const RowTerms& terms, Ahead& ahead) {
     smem_.loaded.wait(parity_);
     parity_ ^= 1;
-    const uint64_t present = smem_.present.bits;
     if constexpr (kRole == 0) {
+      const uint64_t present = smem_.present.bits;
       start_product<Element, kDim, false>(ahead.values, rows_of(smem_.q), rows_of(smem_.keys));
       await_products<0>(ahead.values);
       params_.rule.score(ahead.values);
@@ -127,6 +122,7 @@ class LatentBackward {
 
   __device__ __forceinline__ void replace_gradients(const RowTerms& terms, Ahead& ahead) {
     if constexpr (kRole == 0) wait_for_turn(kPairsFree, kBackwardThreads);
+    if constexpr (kRole == 1) pass_turn(kPairsFree, kBackwardThreads);
     share_gradients(terms, ahead);
   }
 

@@ -17,17 +17,6 @@ __device__ __forceinline__ void prefetch_task(const Params& params, const Task& 
   if (32 * threadIdx.x < params.top_k) prefetch_to_l2(params.indices + list * params.top_k + 32 * threadIdx.x);
 }
 
-/// Two threads have each row.
-__device__ __forceinline__ void prefetch_key(const Element* key) {
-#pragma unroll
-  for (int column = 0; column < kDim; column += 128) {
-    const int own = column + lane_index() / 16 * 64;
-    if (key != nullptr && own < kDim) prefetch_to_l2(key + own);
-  }
-}
-
-/// With kLooksAhead, keys go to L2 while they wait for a slot.
-template <bool kLooksAhead>
 __device__ __forceinline__ void feed_lists(const Params& params, int splits, LatentFeed<Smem>& feed) {
   const uint32_t tasks = params.groups * ceil_div(params.group_heads, 64) * splits;
   for (uint32_t index = blockIdx.x; index < tasks; index += gridDim.x) {
@@ -35,11 +24,8 @@ __device__ __forceinline__ void feed_lists(const Params& params, int splits, Lat
     const KeyList list = task.open(params, 64, splits);
     KeyWalk<64> walk(list, task.first_tile * 64 + latent_row());
     feed.start_task(task, task.tiles, row_in<kDim>(params.q, task.row(params, latent_row())));
-    int next = walk.next();
     for (int left = task.tiles; left > 0; --left) {
-      feed.send_keys(row_in<kDim>(params.k, next));
-      next = walk.next();
-      if (kLooksAhead && left > 1) prefetch_key(row_in<kDim>(params.k, next));
+      feed.send_keys(row_in<kDim>(params.k, walk.next()));
       if (left == min(task.tiles, 4) && index + gridDim.x < tasks) {
         prefetch_task(params, Task(params, index + gridDim.x, 64, splits));
       }
@@ -48,12 +34,12 @@ __device__ __forceinline__ void feed_lists(const Params& params, int splits, Lat
   }
 }
 
-template <bool kLooksAhead>
-__global__ void __launch_bounds__(kLatentThreads, 1)
+template <int kThreads = kLatentThreads>
+__global__ void __launch_bounds__(kThreads, 1)
     latent_forward(const __grid_constant__ Params params, const __grid_constant__ Results results) {
   let_next_kernel_start();
   run_latent<Smem>(
-      params.rule, [&](LatentFeed<Smem>& feed) { feed_lists<kLooksAhead>(params, results.splits, feed); },
+      params.rule, [&](LatentFeed<Smem>& feed) { feed_lists(params, results.splits, feed); },
       [](const Task&, int, float (&)[32]) {},
       [&](const Task& task, int first_column, const Softmax& softmax, const float (&sums)[kLatentHalf / 2]) {
         store_results(params, results, task, fragment_row(), first_column, softmax, sums);
@@ -106,7 +92,7 @@ __device__ __forceinline__ void weigh_tiles(const Params& params, const float* l
 template <int kThreads = kLatentThreads>
 __global__ void __launch_bounds__(kThreads, 1)
     latent_weights(const __grid_constant__ Params params, const float* lse, float* weights) {
-  run_latent_roles<Smem>([&](LatentFeed<Smem>& feed) { feed_lists<false>(params, 1, feed); },
+  run_latent_roles<Smem>([&](LatentFeed<Smem>& feed) { feed_lists(params, 1, feed); },
                          [&](Smem& smem, int warpgroup) { weigh_tiles(params, lse, weights, smem, warpgroup); });
 }
 

@@ -11,7 +11,6 @@ bool is_latent(const Planner& planner) {
 }
 
 void add_latent(Planner& planner, Pass pass) {
-  const Call& call = planner.problem.call;
   const Expr tasks = planner.tasks_of(64);
   const auto launch_persistent = [&](std::string_view kernel, const Expr& count, std::vector<Argument> args) {
     planner.launch("latent/forward", kernel,
@@ -22,15 +21,13 @@ void add_latent(Planner& planner, Pass pass) {
   };
   if (pass == Pass::kForward) {
     planner.add_split_forward(tasks, 64, 1, [&](const Expr& count, const Argument& results) {
-      launch_persistent(call.knob("lookahead", 0) != 0 ? "latent_forward<true>" : "latent_forward<false>", count,
-                        {planner.params, results});
+      launch_persistent("latent_forward<>", count, {planner.params, results});
     });
   } else if (pass == Pass::kBackward) {
     planner.add_backward(false, [&](const Argument& gradients) {
       planner.launch(
           "latent/backward", "latent_backward",
-          {.grid = {tasks}, .block = {256}, .smem_bytes = kLatentSmemBytes, .args = {planner.params, gradients}},
-          {Constants("Config").set("ahead0", call.knob("ahead0", 2)).set("ahead1", call.knob("ahead1", 1)).set("first", call.knob("first", 1))});
+          {.grid = {tasks}, .block = {256}, .smem_bytes = kLatentSmemBytes, .args = {planner.params, gradients}});
     });
   } else {
     launch_persistent("latent_weights<>", tasks,
