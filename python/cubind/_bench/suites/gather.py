@@ -78,7 +78,7 @@ def _in_cubind(problem: Problem, backward: bool, config: Config | None) -> Repla
     attend = functools.partial(cb.gather_attention, causal=True, **options)
     if not backward:
         return jax_replay(attend, [problem.inputs()])
-    save = jax.jit(lambda q, k, v, indices: jax.vjp(lambda *qkv: attend(*qkv, indices), q, k, v))
+    save = jax.jit(lambda q, k, v, indices: jax.vjp(functools.partial(attend, indices=indices), q, k, v))
     out, pull_back = save(*problem.inputs())
     return jax_replay(lambda pull_back, cotangent: pull_back(cotangent), [(pull_back, out)])
 
