@@ -66,6 +66,7 @@ nav:
           - guides/mxfp8.md
           - guides/mxfp8-fused.md
           - guides/mxfp8-matmul.md
+      - guides/experts.md
       - guides/debugging.md
       - guides/emulator.md
       - guides/troubleshooting.md
@@ -81,6 +82,7 @@ nav:
       - reference/python-ops.md
       - reference/python-attention.md
       - reference/python-mxfp8.md
+      - reference/python-experts.md
       - reference/python-tools.md
       - reference/command-line.md
       - reference/settings.md
@@ -96,6 +98,7 @@ nav:
       - internals/paged-kernels.md
       - internals/ring.md
       - internals/mxfp8-kernels.md
+      - internals/experts.md
       - internals/recording.md
       - internals/emulator.md
       - internals/tools.md
