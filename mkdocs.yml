@@ -60,6 +60,7 @@ nav:
       - Attention:
           - guides/attention.md
           - guides/paged-attention.md
+          - guides/gather-attention.md
           - guides/ring-attention.md
           - guides/models.md
       - MXFP8:
@@ -96,6 +97,7 @@ nav:
       - internals/adding-an-op.md
       - internals/attention-kernels.md
       - internals/paged-kernels.md
+      - internals/gather-kernels.md
       - internals/ring.md
       - internals/mxfp8-kernels.md
       - internals/experts.md
