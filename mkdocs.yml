@@ -63,6 +63,7 @@ nav:
           - guides/gather-attention.md
           - guides/ring-attention.md
           - guides/models.md
+      - guides/fp8.md
       - MXFP8:
           - guides/mxfp8.md
           - guides/mxfp8-fused.md
@@ -82,6 +83,7 @@ nav:
       - reference/ops.md
       - reference/python-ops.md
       - reference/python-attention.md
+      - reference/python-fp8.md
       - reference/python-mxfp8.md
       - reference/python-experts.md
       - reference/python-tools.md

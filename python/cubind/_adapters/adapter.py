@@ -1,6 +1,6 @@
 """All that cubind asks of a framework."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
 from typing import Any
@@ -9,10 +9,13 @@ import numpy as np
 
 from cubind._base.containers import Container, leaves_of
 from cubind._base.errors import InvalidArgument, Unsupported
-from cubind._base.spec import Array, Spec, dtype_name, is_shaped, spec_of
+from cubind._base.spec import Array, Dim, Spec, dtype_name, is_shaped, spec_of
 from cubind._calls import watching
 from cubind._calls.invocation import Invocation
 from cubind._calls.reference import run_reference
+
+Cut = tuple[Dim, int, Sequence[int | None]]
+"""A size, its least part, and its axis in each operand and in the result. A result that lacks it is summed over it."""
 
 
 class Adapter:
@@ -73,6 +76,22 @@ class Adapter:
     def ready_to_flatten(self, array: Array) -> Array:
         """The array, gathered along any dimension whose sharding would keep all but the last from becoming one."""
         return array
+
+    def on_shards(
+        self, op: str, layer: Callable[..., Array], operands: Sequence[Any], units: tuple[int, int | None]
+    ) -> Array:
+        """`layer(*operands)`, a product of x [..., k] and w [n, k], on each device's shards if their types show any.
+
+        w may be a container of such arrays. A shard holds a multiple of `units` along n and k; None keeps k whole.
+        Any further operand is whole.
+        """
+        return layer(*operands)
+
+    def on_cuts(
+        self, op: str, layer: Callable[..., Array], operands: Mapping[str, Any], result: Spec, cuts: Sequence[Cut]
+    ) -> Array:
+        """The same for any layer, which may be cut along `cuts`."""
+        return layer(*operands.values())
 
     def constant_beside(self, array: Array, model: Array) -> Array:
         """A NumPy array that nothing will write to, ready for calls on the device of `model`. Any other is kept."""

@@ -111,7 +111,7 @@ SOUND = {
     ("op", "changes", "message"),
     [
         ("moe", {"x": zeros(4, 24, dtype="float32")}, "x is float32; cast it to bfloat16 or float16"),
-        ("moe", {"x": zeros(2, 2, 24)}, "it must be [t, d]"),
+        ("moe", {"x": zeros(2, 2, 24)}, "x is [2, 2, 24]; reshape it"),
         ("moe", {"w_in": zeros(3, 16, 24)}, "w_in must have twice the h of w_out"),
         ("moe", {"w_out": zeros(3, 16, 24)}, "x has d=24 but w_out has d=16; w_in is [e, 2h, d]"),
         ("moe", {"w_out": zeros(24, 16), "format": "e4m3"}, "w_out is [24, 16]; pass a matrix for each expert"),

@@ -45,12 +45,13 @@ def test_data_parallelism_reduces_only_the_weights_gradients(kind):
     assert_moe(results, operands)
 
 
-def test_grouped_linear_is_tensor_parallel():
-    mesh, (x, w_in, w_out, _, _, g) = make_mesh("auto", x=4), moe_operands(200, 136, 128, 3, 1)
+@pytest.mark.parametrize("kind", KINDS)
+def test_grouped_linear_is_tensor_parallel(kind):
+    mesh, (x, w_in, w_out, _, _, g) = make_mesh(kind, x=4), moe_operands(200, 136, 128, 3, 1)
     sizes = np.array([60, 0, 129], np.int32)
 
     def layers(x, w_in, w_out):
-        return cb.grouped_linear(cb.grouped_linear(x, w_in[:, :128], sizes), w_out, sizes)
+        return cb.grouped_linear(cb.grouped_linear(x, w_in, sizes), w_out, sizes)
 
     step = functools.partial(with_gradients, layers)
     placed = place(mesh, x), place(mesh, w_in[:, :128], None, "x"), place(mesh, w_out, None, None, "x")

@@ -24,6 +24,8 @@ struct Problem {
   Expr gammas = 1;  ///< The rows of gamma, which only vmap makes more than one.
   double epsilon = 0;
 
+  /// It writes what the prologue gives to the output y, and quantizes nothing.
+  [[nodiscard]] bool stays_wide() const { return !options.rowwise && !options.colwise; }
   [[nodiscard]] bool is_norm() const { return form.norm != Normalization::kNone; }
   [[nodiscard]] bool has_prologue() const { return form.activation != Activation::kNone || form.dbias || is_norm(); }
   /// The operand of the plain cast, or the one that a prologue takes as x.
@@ -31,8 +33,6 @@ struct Problem {
   [[nodiscard]] int block() const { return blockwise ? cubind::fp8::kBlock : kBlock; }
   /// The runs of up to a block of rows that a matrix can have. With groups, the last ones may be unused.
   [[nodiscard]] Expr strips() const { return ceil_div(m, block()) + groups; }
-  /// The length of a row of transposed data. With groups, each strip is padded with zeros to a whole block.
-  [[nodiscard]] Expr transposed_length() const { return options.grouped ? strips() * block() : m; }
 
   [[nodiscard]] bool has(const Side& side) const { return side.colwise ? options.colwise : options.rowwise; }
   /// The operands of dequantize.
@@ -49,6 +49,7 @@ struct Problem {
   [[nodiscard]] Spec scales_spec(const Side& side) const;
 };
 
+inline constexpr std::string_view kWideGradient = "fp8.activation_gradient";
 inline bool is_blockwise(const Call& call) { return call.op.starts_with("fp8."); }
 Problem problem_of(Cast cast, const Call& call);
 
