@@ -16,6 +16,7 @@ from tests.ops.fp8 import checks as blockwise_casts
 from tests.ops.gather_attention import cases as gather_cases
 from tests.ops.indexer import cases as indexer_cases
 from tests.ops.matmul import skinny_checks as skinny
+from tests.ops.matmul.blockwise import check_blockwise
 from tests.ops.matmul.checks import Factor, assert_product, assert_projection, exact_inputs, project
 from tests.ops.paged_attention import cases as paged_cases
 
@@ -141,6 +142,7 @@ PORTABLE = "portable_forward prepare_rows portable_backward_keys round_dq"
 LARGE, SKINNY = "survey_codes widen large_matmul", "arrange_rows skinny_matmul"
 IN_THIRDS = {"splits": 3, "stages": 3}
 PROJECTIONS = ("bf16 bf16", "bf16 mxfp8", "mxfp8 bf16", "mxfp8 mxfp8")
+WIDEST_TILES = {"skinny": 0, "tile_columns": 256}
 MANY_GROUPS = np.arange(-1, 39, dtype=np.int32) % 4
 
 CASES = [
@@ -161,6 +163,8 @@ CASES = [
     tuned("skinny_fp8", HOPPER, "skinny_blockwise", skinny.check_cast_to_fp8, m=13, n=200, k=1552, config=IN_THIRDS),
     tuned("skinny_fp8_odd_k", HOPPER, "cast_rows_to_fp8 skinny_blockwise", skinny.check_cast_to_fp8, m=70, n=90, k=301),
     tuned("projection", HOPPER, "survey_codes widen project", projections, forms=("bf16 bf16", "mxfp8 mxfp8")),
+    tuned("blockwise", HOPPER, "product", check_blockwise, m=300, n=520, k=656, config=WIDEST_TILES),
+    tuned("blockwise_by_rows", HOPPER, "transpose_scales pad_rows product", check_blockwise, m=160, n=261, k=300, tiles=(False, False), config=WIDEST_TILES),
     tuned(
         "dense_attention",
         HOPPER,
