@@ -160,6 +160,9 @@ std::vector<Knob> moe_knobs() {
     for (const char* prefix : {"gate_", "gradient_"}) knobs.push_back({prefix + knob.name, knob.choices});
   }
   knobs.push_back({"tile_loads", {2, 4, 8}});
+  knobs.push_back({"lanes", {4, 8}});
+  knobs.push_back({"relay", {0, 1, 2}});
+  knobs.push_back({"tile_band", {1, 2, 4, 8, 64}});
   knobs.push_back({"fuse", {0, 1}});
   knobs.push_back({"gather", {0, 1, 3, 7, 15}});
   return knobs;

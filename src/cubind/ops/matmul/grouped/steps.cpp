@@ -117,7 +117,7 @@ void Steps::route(const Layer& layer) {
   }
 }
 
-Fields<TileParams> Steps::tile_fields(const TileJob& job, const Expr& tiles_across) {
+Fields<TileParams> Steps::tile_fields(const TileJob& job, const Expr& tiles_across, const Expr& band) {
   const auto row_data = job.result.rows ? std::optional(job.result.rows->data) : std::nullopt;
   align(job.width, {job.x, job.d, job.kept, job.result.wide, job.weighted.wide, row_data});
   Fields<TileParams> to;
@@ -129,20 +129,22 @@ Fields<TileParams> Steps::tile_fields(const TileJob& job, const Expr& tiles_acro
   set_optional(to, to->dp_parts, job.dp_parts);
   to.set(to->result, forms_fields(job.result)).set(to->weighted, forms_fields(job.weighted));
   to.set(to->blocks, job.ungrouped_rows ? nullptr : plan_.find("blocks")).set(to->rows, job.ungrouped_rows.value_or(0));
+  to.set(to->band, divisor_fields(band));
   return to.set(to->tiles_across, divisor_fields(tiles_across)).set(to->block_count, blocks_).set(to->width, job.width);
 }
 
 void Steps::make_tiles(const TileJob& job) {
   const Expr down = job.ungrouped_rows ? ceil_div(*job.ungrouped_rows, kSide) : blocks_;
   const Expr across = ceil_div(job.width, kSide);
+  const Expr band = job.source == Source::kRows && job.x_rows ? max(min(across, call_.knob("tile_band", 2)), across / 65535 + 1) : across;
   const auto options = tile_options(job.activation, align(job.width, {}));
   const bool is_gradient = job.source == Source::kGateGradient;
   int stages = job.weighted.columns ? 1 : 0;
   if (job.result.columns) stages = is_gradient ? 3 : 1;
-  Launch launch{.grid = {down * across},
+  Launch launch{.grid = {down * band, ceil_div(across, band)},
                 .block = {kTileThreads},
                 .smem_bytes = stages * kTileBytes,
-                .args = {tile_fields(job, across)}};
+                .args = {tile_fields(job, across, band)}};
   if (!tuned_) {
     launch.args.emplace_back(options.fields());
     constexpr std::array kNames = {"rows_", "gate_", "gate_gradient_"};

@@ -60,7 +60,7 @@ class Steps {
   [[nodiscard]] Pointer rows() const { return pointer_to(plan_.buffer("rows")); }
 
   void make_tiles(const TileJob& job);
-  Fields<TileParams> tile_fields(const TileJob& job, const Expr& tiles_across);
+  Fields<TileParams> tile_fields(const TileJob& job, const Expr& tiles_across, const Expr& band = 1);
   [[nodiscard]] Product product(Product::Kind kind, const Factor& a, const Factor& b, const std::optional<Pointer>& c, const Expr& n,
                                 const Expr& k) const;
   void multiply(const Product& product);

@@ -19,8 +19,9 @@ __device__ __forceinline__ void make_tile(const TileParams& params, TileOptions 
   constexpr bool kGradient = kSource == Source::kGateGradient;
   extern __shared__ Vector stages[];
 
-  const int number = params.tiles_across.quotient(blockIdx.x);
-  const int across = params.tiles_across.remainder(blockIdx.x);
+  const int number = params.band.quotient(blockIdx.x);
+  const int across = blockIdx.y * params.band.value + params.band.remainder(blockIdx.x);
+  if (across >= params.tiles_across.value) return;
   const int width = params.width;
   const RowBlock block = params.blocks != nullptr ? params.blocks[number]
                                                   : RowBlock{number * kSide, min(params.rows - number * kSide, kSide)};

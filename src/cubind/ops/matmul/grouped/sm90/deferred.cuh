@@ -33,21 +33,25 @@ class DeferredGate {
   }
 
   __device__ __forceinline__ void step() {
-    if (done_ == kRounds * kVectors) return;
+    if (done_ == kSteps) return;
+    if (!kGated && done_ > 0 && done_ % kVectors == 0) store_dp();
     if (kRounds > 1 && done_ == kVectors) stage_round();
     if constexpr (kGated) {
       store_gate(Place(done_));
-    } else {
-      if (done_ == -kLookups) look_up();
-      if (done_ >= 0) store_gradient(Place(done_));
-      if (done_ >= -1) load_hidden(Place(done_ + 1));
+    } else if (done_ == -kLookups) {
+      look_up();
+    } else if (done_ >= -1 && done_ < kRounds * kVectors) {
+      const Vector u = u_;
+      const Vector w = w_;
+      load_hidden(Place(done_ + 1));
+      if (done_ >= 0) store_gradient(Place(done_), u, w);
     }
     ++done_;
   }
 
   __device__ __forceinline__ void finish() {
 #pragma unroll 1
-    while (done_ < kRounds * kVectors) step();
+    while (done_ < kSteps) step();
   }
 
  private:
@@ -59,6 +63,7 @@ class DeferredGate {
   static constexpr int kVectors = kLanes / 2;     ///< Of a thread in a round.
   /// The gradient's first steps bring H to L2, and then to registers.
   static constexpr int kLookups = 3;
+  static constexpr int kSteps = kRounds * kVectors + (kGated ? 0 : 1);
   static_assert(Config::columns % 128 == 0);
 
   /// Of one of the thread's vectors, among the warp's rows and the tile's columns.
@@ -85,9 +90,8 @@ class DeferredGate {
     __syncwarp();
   }
 
-  __device__ __forceinline__ Vector staged(int panel, Place place) const {
-    const auto* row = reinterpret_cast<const Vector*>(panels_.at(panel, threadIdx.x / 32 % 4 * 16 + place.row));
-    return row[(threadIdx.x ^ place.row) % 8];
+  __device__ __forceinline__ Vector& staged(int panel, int row, int chunk = threadIdx.x % 8) const {
+    return reinterpret_cast<Vector*>(panels_.at(panel, threadIdx.x / 32 % 4 * 16 + row))[chunk ^ row % 8];
   }
 
   __device__ __forceinline__ bool exists(Place place) const {
@@ -106,8 +110,8 @@ class DeferredGate {
   }
 
   __device__ __forceinline__ void store_gate(Place place) const {
-    const Vector u = staged(0, place);
-    const Vector w = staged(1, place);
+    const Vector u = staged(0, place.row);
+    const Vector w = staged(1, place.row);
     const int pair = pair_of(place);
     if (!exists(place)) return;
     store(params_.result.wide + offset(row_ + place.row, 1, place), gate_vector<kType>(kActivation, u, w));
@@ -121,7 +125,10 @@ class DeferredGate {
     weight_ = float_at(params_.weights, pair_);
     if (device::lane_index() % 16 >= rows_) return;
     const unsigned short* half = params_.x + (2LL * pair_ + device::lane_index() / 16) * params_.width;
-    vector_io::prefetch(half + column_, 2 * min(Config::columns, params_.width - column_));
+#pragma unroll
+    for (int first = 0; first < Config::columns; first += 64) {
+      if (column_ + first < params_.width) device::prefetch_to_l2(half + column_ + first);
+    }
   }
 
   __device__ __forceinline__ void load_hidden(Place place) {
@@ -131,23 +138,36 @@ class DeferredGate {
     w_ = load_vector(from + params_.width, count, true);
   }
 
-  __device__ __forceinline__ void store_gradient(Place place) const {
+  /// Its part of dp takes the place of its vector of D, which costs less than shuffles.
+  __device__ __forceinline__ void store_gradient(Place place, const Vector& u, const Vector& w) const {
     const float weight = __shfl_sync(device::kWholeWarp, weight_, place.row);
-    const GradientVectors parts = gradient_vectors<kType>(kActivation, u_, w_, staged(threadIdx.x / 8 % 2, place), weight);
-    const float dp = device::sum_of_lanes<kLanes>(exists(place) ? parts.dp : 0.0F);
+    Vector& d = staged(threadIdx.x / 8 % 2, place.row);
+    const GradientVectors parts = gradient_vectors<kType>(kActivation, u, w, Vector(d), weight);
+    d.word[device::lane_index() / 8] = __float_as_uint(exists(place) ? parts.dp : 0.0F);
     if (!exists(place)) return;
     const int row = row_ + place.row;
     unsigned short* to = params_.result.wide + offset(row, 2, place);
     store(to, parts.du);
     store(to + params_.width, parts.dw);
     if (params_.weighted.wide != nullptr) store(params_.weighted.wide + offset(row, 1, place), parts.weighted);
-    const long long part = static_cast<long long>(row) * params_.tiles_across.value + (column_ + place.column) / kSide;
-    if (threadIdx.x % kLanes == 0) params_.dp_parts[part] = dp;
+  }
+
+  /// Of the round that has just ended. Two lanes share a row.
+  __device__ __forceinline__ void store_dp() const {
+    const int row = device::lane_index() / 2;
+    const int part = column_ / kSide + done_ / kVectors - 1;
+    float sum = 0;
+    __syncwarp();
+#pragma unroll
+    for (int chunk = 0; chunk < 8; ++chunk) sum += __uint_as_float(staged(threadIdx.x % 2, row, chunk).word[threadIdx.x % 4]);
+    sum = device::sum_of_lanes<2>(sum);
+    if (threadIdx.x % 2 != 0 || row >= rows_ || part >= params_.tiles_across.value) return;
+    params_.dp_parts[static_cast<long long>(row_ + row) * params_.tiles_across.value + part] = sum;
   }
 
   Panels& panels_;
   const TileParams& params_;
-  int done_ = kRounds * kVectors;
+  int done_ = kSteps;
   int row_;
   int rows_;
   int column_;

@@ -107,18 +107,6 @@ class Epilogues {
     }
   }
 
-  /// The copiers call it a little before the gradient's epilogue, which then finds H in L2.
-  __device__ __forceinline__ static void prefetch_hidden(const TileParams& params, const gemm::Work& work, int columns) {
-    const int size_bytes = 2 * min(columns, params.width - work.column);
-    const int end = min(work.row + gemm::kTileRows, work.row_end);
-#pragma unroll 1
-    for (int row = work.row + threadIdx.x % gemm::kCopierThreads; row < end; row += gemm::kCopierThreads) {
-      const unsigned short* from = params.x + 2LL * params.pairs[row] * params.width + work.column;
-      vector_io::prefetch(from, size_bytes);
-      vector_io::prefetch(from + params.width, size_bytes);
-    }
-  }
-
  private:
   static constexpr int kPieceValues = device::kPanelColumns / 2;
   static constexpr int kVectors = 4;

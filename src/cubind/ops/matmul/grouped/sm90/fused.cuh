@@ -9,10 +9,8 @@
 namespace cubind::grouped {
 
 /// Both roles get the loop, and `sum` the shared memory of its epilogue too.
-template <class Config, class Own, class Produce, class Sum>
+template <class Config, class Own, int kProducerRegisters, class Produce, class Sum>
 __device__ __forceinline__ void run_roles(Produce produce, Sum sum) {
-  // A copier holds the number of each of its rows.
-  constexpr int kProducerRegisters = Config::scaled || Config::defers || (Config::pingpong && Config::columns > 128) ? 40 : 56;
   struct Smem {
     gemm::Mainloop<Config> loop;
     Own own;
@@ -37,13 +35,8 @@ __global__ void __launch_bounds__(gemm::kBlockThreads, 1)
                  const __grid_constant__ TileParams tile) {
   using Own = Epilogues<packed::Type{Config::type}, Activation{Config::activation}>;
   using Stage = gemm::Stage<Config>;
-  constexpr int kStepsAhead = 6;
   const auto gather_tile = [&](const gemm::Work& work) {
-    const int prefetching_step = max(device::ceil_div(work.terms, Stage::kTerms) - kStepsAhead, 0);
-    return [&, prefetching_step, lines = LineGather(gather, work)](Stage& stage, int step) {
-      lines.copy(stage.a, step);
-      if (!Config::gated && !Config::defers && step == prefetching_step) Own::prefetch_hidden(tile, work, Config::columns);
-    };
+    return [lines = LineGather<Config::lanes>(gather, work)](Stage& stage, int) mutable { lines.copy(stage.a); };
   };
   const auto sum = [&](gemm::Mainloop<Config>& loop, Own& own) {
     if constexpr (Config::defers) {
@@ -59,7 +52,7 @@ __global__ void __launch_bounds__(gemm::kBlockThreads, 1)
       }
     });
   };
-  run_roles<Config, Own>([&](gemm::Mainloop<Config>& loop) { loop.produce(a, b, params, gather_tile); }, sum);
+  run_roles<Config, Own, Config::gathers_a && Config::lanes == 8 ? 56 : 40>([&](gemm::Mainloop<Config>& loop) { loop.produce(a, b, params, gather_tile); }, sum);
 }
 
 /// A gradient of weights, in 16 bits.
@@ -80,7 +73,7 @@ __global__ void __launch_bounds__(gemm::kBlockThreads, 1)
       }
     };
   };
-  run_roles<Config, Own>([&](gemm::Mainloop<Config>& loop) { loop.produce(a, b, params, gather_tile); },
+  run_roles<Config, Own, 40>([&](gemm::Mainloop<Config>& loop) { loop.produce(a, b, params, gather_tile); },
                          [&](gemm::Mainloop<Config>& loop, Own& own) { gemm::sum_and_store(loop, own, params, c); });
 }
 

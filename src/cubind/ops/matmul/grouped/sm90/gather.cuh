@@ -1,5 +1,7 @@
-// How the main loop's copiers gather an operand's rows by cp.async, which spares a sorted copy of it. Eight lanes take
-// 128 bytes of a row.
+// How the main loop's copiers gather an operand's rows by cp.async, which spares a sorted copy of it.
+//
+// A copy holds its address's registers for about 80 cycles, and ptxas would compute each address in the same two. So
+// every row has a pointer that lives from one step to the next.
 #pragma once
 
 #include "cubind/ops/matmul/grouped/rows/params.cuh"
@@ -7,81 +9,109 @@
 
 namespace cubind::grouped {
 
-/// For one tile, where the rows are a's lines.
+__device__ __forceinline__ int copier_index() { return threadIdx.x % gemm::kCopierThreads; }
+
+__device__ __forceinline__ const unsigned char* gathered_row(const GatherParams& params, unsigned source, unsigned byte) {
+  const unsigned char* row = params.data + byte + static_cast<unsigned long long>(source) * params.row_bytes;
+  asm volatile("" : "+l"(row));
+  return row;
+}
+
+/// For one tile, where the rows are a's lines. kLanes lanes share one.
+template <int kLanes>
 class LineGather {
  public:
   __device__ __forceinline__ LineGather(const GatherParams& params, const gemm::Work& work)
-      : params_(params), rows_(work.row_end - work.row - top()) {
+      : rows_(work.row_end - work.row - top()), bytes_(params.row_bytes - chunk() * 16) {
+    int sources[kRows];
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) sources_[i] = device::load_if(kDown * i < rows_, params.rows + work.row + top() + kDown * i, 0);
+    for (int i = 0; i < kRows; ++i) sources[i] = device::load_if(kDown * i < rows_, params.rows + work.row + top() + kDown * i, 0);
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) from_[i] = gathered_row(params, sources[i], chunk() * 16);
   }
 
+  /// For each step in turn.
   template <class Slab>
-  __device__ __forceinline__ void copy(Slab& slab, int step) const {
-    const unsigned byte = step * gemm::kStepBytes + threadIdx.x % 8 * 16;
-    const int rows = byte < params_.row_bytes ? rows_ : 0;
-    const unsigned char* from = params_.data + byte;
-    const unsigned to = slab.chunk_address(0, top(), threadIdx.x % 8);
+  __device__ __forceinline__ void copy(Slab& slab) {
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      // Or the compiler would keep each row's 64-bit offset across the steps, in registers that a copier lacks.
-      unsigned source = sources_[i];
-      asm volatile("" : "+r"(source));
-      device::copy_async_if(kDown * i < rows, to + kDown * i * gemm::kStepBytes,
-                            from + static_cast<unsigned long long>(source) * params_.row_bytes);
+    for (int first = 0; first < 8; first += kLanes) {
+      const int rows = 16 * first < bytes_ ? rows_ : 0;
+      const unsigned to = slab.chunk_address(0, top(), first + chunk());
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) {
+        asm volatile("{.reg .pred skip; setp.le.s32 skip, %2, %3; cp.async.cg.shared.global.L2::256B [%0], [%1], 16, skip;}" ::"r"(
+                         to + kDown * i * gemm::kStepBytes),
+                     "l"(from_[i] + 16 * first), "r"(rows), "r"(kDown * i)
+                     : "memory");
+      }
     }
+    bytes_ -= gemm::kStepBytes;
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) asm volatile("add.s64 %0, %0, %1;" : "+l"(from_[i]) : "n"(gemm::kStepBytes));
   }
 
  private:
-  static constexpr int kDown = gemm::kCopierThreads / 8;
+  static constexpr int kDown = gemm::kCopierThreads / kLanes;
   static constexpr int kRows = gemm::kTileRows / kDown;
 
-  __device__ __forceinline__ static int top() { return threadIdx.x % gemm::kCopierThreads / 8; }
+  __device__ __forceinline__ static int top() { return copier_index() / kLanes; }
+  __device__ __forceinline__ static int chunk() { return threadIdx.x % kLanes; }
 
-  const GatherParams& params_;
-  int rows_;  ///< From this thread's first to the group's last.
-  unsigned sources_[kRows];
+  int rows_;   ///< From this thread's first to the group's last.
+  int bytes_;  ///< From its next to the end of the row.
+  const unsigned char* from_[kRows];
 };
 
-/// For one tile, where the rows are the terms of a colwise operand. Each copier looks up one term, a step ahead.
+/// For one tile, where the rows are the terms of a colwise operand. Eight lanes share eight terms, and each looks up one.
 template <class Stage>
 class TermGather {
  public:
   __device__ __forceinline__ TermGather(const GatherParams& params, const gemm::Work& work, int first_line)
-      : params_(params), work_(work), byte_(2 * first_line + threadIdx.x % 8 * 16), next_(source_of(0)) {}
+      : params_(params), work_(work), byte_(2 * first_line + threadIdx.x % 8 * 16), source_(source_of(0)) {
+    aim(0);
+  }
 
+  /// For each step in turn.
   template <class Slab>
   __device__ __forceinline__ void copy(Slab& slab, int step) {
-    const int own = next_;
-    next_ = source_of(step + 1);
+    const int top = copier_index() / 8;
+    const unsigned to = slab.chunk_address(0, top, threadIdx.x % 8);
 #pragma unroll
-    for (int first = 0; first < 32; first += 4) {
-      const int lane = first + device::lane_index() / 8;
-      const int source = __shfl_sync(device::kWholeWarp, own, lane);
-      const unsigned char* from = params_.data + byte_ + static_cast<unsigned long long>(max(source, 0)) * params_.row_bytes;
-      const int term = threadIdx.x % gemm::kCopierThreads / 32 * 32 + lane;
+    for (int panel = 0; panel < Slab::kPanels; ++panel) {
+      const bool exists = byte_ + panel * gemm::kStepBytes < params_.row_bytes;
+      const int zeros = exists ? Stage::leading_zeros(work_, step) - top : Stage::kTerms;
 #pragma unroll
-      for (int panel = 0; panel < Slab::kPanels; ++panel) {
-        device::copy_async_if(source >= 0 && byte_ + panel * gemm::kStepBytes < params_.row_bytes,
-                              slab.chunk_address(panel, term, threadIdx.x % 8), from + panel * gemm::kStepBytes);
+      for (int i = 0; i < 8; ++i) {
+        device::copy_async_if(8 * i >= zeros, to + panel * Slab::kPanelBytes + 8 * i * gemm::kStepBytes,
+                              from_[i] + panel * gemm::kStepBytes);
       }
     }
+    aim(step + 1);
   }
 
  private:
   static_assert(Stage::kTerms == gemm::kCopierThreads);
 
-  /// -1 for a term of zeros.
   __device__ __forceinline__ int source_of(int step) const {
-    const int term = static_cast<int>(threadIdx.x % gemm::kCopierThreads) - Stage::leading_zeros(work_, step);
+    const int term = copier_index() / 8 + threadIdx.x % 8 * 8 - Stage::leading_zeros(work_, step);
     const bool exists = term >= 0 && step * Stage::kTerms < work_.terms;
-    return device::load_if(exists, params_.rows + work_.first_term + step * Stage::kTerms + term, -1);
+    return device::load_if(exists, params_.rows + (work_.first_term + step * Stage::kTerms + term), 0);
+  }
+
+  __device__ __forceinline__ void aim(int step) {
+    int sources[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) sources[i] = __shfl_sync(device::kWholeWarp, source_, i, 8);
+    source_ = source_of(step + 1);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) from_[i] = gathered_row(params_, sources[i], byte_);
   }
 
   const GatherParams& params_;
   gemm::Work work_;
   unsigned byte_;
-  int next_;
+  int source_;
+  const unsigned char* from_[8];
 };
 
 }  // namespace cubind::grouped

@@ -66,6 +66,7 @@ Expr add_gate_product(Steps& steps, const Product& product, const TileJob& job, 
   }
   gemm::Config config = gemm::choose_config(call, problem, steps.gpu(), needs);
   config.constants.set("type", mxfp8::packed_type(steps.dtype())).set("activation", job.activation);
+  config.constants.set("lanes", product.a_scales ? 4 : call.knob("lanes", 8));
   const Expr across = ceil_div(job.width, config.defers ? kSide : config.columns);
   add_fused(steps, "gate_product", problem, config, steps.tile_fields(job, across));
   return across;
