@@ -12,8 +12,8 @@ namespace cubind::grouped {
 __device__ __forceinline__ int copier_index() { return threadIdx.x % gemm::kCopierThreads; }
 
 __device__ __forceinline__ const unsigned char* gathered_row(const GatherParams& params, unsigned source, unsigned byte) {
-  const unsigned char* row = params.data + byte + static_cast<unsigned long long>(source) * params.row_bytes;
-  asm volatile("" : "+l"(row));
+  const unsigned char* row;
+  asm volatile("mad.wide.u32 %0, %1, %2, %3;" : "=l"(row) : "r"(source), "r"(params.row_bytes), "l"(params.data + byte));
   return row;
 }
 
@@ -22,12 +22,13 @@ template <int kLanes>
 class LineGather {
  public:
   __device__ __forceinline__ LineGather(const GatherParams& params, const gemm::Work& work)
-      : rows_(work.row_end - work.row - top()), bytes_(params.row_bytes - chunk() * 16) {
-    int sources[kRows];
+      : params_(params), rows_(work.row_end - work.row - top()), byte_(chunk() * 16) {
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) sources[i] = device::load_if(kDown * i < rows_, params.rows + work.row + top() + kDown * i, 0);
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) from_[i] = gathered_row(params, sources[i], chunk() * 16);
+    for (int i = 0; i < kRows / kLanes; ++i) {
+      const int row = kDown * (kLanes * i + chunk());
+      sources_[i] = device::load_if(row < rows_, params.rows + work.row + top() + row, 0);
+    }
+    aim();
   }
 
   /// For each step in turn.
@@ -35,7 +36,7 @@ class LineGather {
   __device__ __forceinline__ void copy(Slab& slab) {
 #pragma unroll
     for (int first = 0; first < 8; first += kLanes) {
-      const int rows = 16 * first < bytes_ ? rows_ : 0;
+      const int rows = byte_ + 16 * first < params_.row_bytes ? rows_ : 0;
       const unsigned to = slab.chunk_address(0, top(), first + chunk());
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
@@ -45,9 +46,8 @@ class LineGather {
                      : "memory");
       }
     }
-    bytes_ -= gemm::kStepBytes;
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) asm volatile("add.s64 %0, %0, %1;" : "+l"(from_[i]) : "n"(gemm::kStepBytes));
+    byte_ += gemm::kStepBytes;
+    aim();
   }
 
  private:
@@ -57,8 +57,18 @@ class LineGather {
   __device__ __forceinline__ static int top() { return copier_index() / kLanes; }
   __device__ __forceinline__ static int chunk() { return threadIdx.x % kLanes; }
 
-  int rows_;   ///< From this thread's first to the group's last.
-  int bytes_;  ///< From its next to the end of the row.
+  __device__ __forceinline__ void aim() {
+    int sources[kRows];
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) sources[i] = __shfl_sync(device::kWholeWarp, sources_[i / kLanes], i % kLanes, kLanes);
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) from_[i] = gathered_row(params_, sources[i], byte_);
+  }
+
+  const GatherParams& params_;
+  int rows_;  ///< From this thread's first to the group's last.
+  unsigned byte_;
+  int sources_[kRows / kLanes];
   const unsigned char* from_[kRows];
 };
 
