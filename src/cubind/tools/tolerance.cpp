@@ -10,6 +10,7 @@ namespace {
 struct OutputFormat {
   std::optional<size_t> scales;
   bool is_exact = false;
+  bool sums_fp8 = false;
 };
 
 bool is_fp8(DType dtype) { return item_bytes(dtype) == 1 && !is_integer(dtype); }
@@ -22,7 +23,7 @@ OutputFormat format_of(const std::optional<Call>& call, std::span<const Tensor> 
   }
   const std::vector<OperandRule> rules = operands_of(*call).outputs;
   const auto scales = std::ranges::find(rules, rules.at(at).scales, &OperandRule::name);
-  return {scales == rules.end() ? std::nullopt : std::optional<size_t>(scales - rules.begin()), rules[at].is_exact};
+  return {scales == rules.end() ? std::nullopt : std::optional<size_t>(scales - rules.begin()), rules[at].is_exact, rules[at].sums_fp8};
 }
 
 /// Below the normal numbers there are fewer bits, and in any type but fp16 a GPU may flush to zero.
@@ -84,7 +85,9 @@ std::vector<Tolerance> checking_tolerances(const std::optional<Call>& call, std:
       tolerances.push_back({.adjacent_codes = 1 + output.spec().size().evaluate({}) / 100,
                             .scales = format_of(call, outputs, tolerances.size()).scales});
     } else {
-      tolerances.push_back({.relative = relative.value_or(std::max(floor, rounding_error_of(output.dtype))),
+      // A step of E4M3 is up to an eighth of a term, and a term may be above the typical sum.
+      const double usual = format_of(call, outputs, tolerances.size()).sums_fp8 ? 0.25 : rounding_error_of(output.dtype);
+      tolerances.push_back({.relative = relative.value_or(std::max(floor, usual)),
                             .absolute = absolute,
                             .negligible = absolute || relative == 0.0 ? 0 : underflow_of(output.dtype)});
     }

@@ -107,11 +107,10 @@ def test_from_flex_takes_whole_blocks(device, flex):
     mask.validate()
 
 
-def test_from_flex_refuses_partial_blocks_unless_told(flex):
+def test_from_flex_lists_partial_blocks_too(flex):
     theirs = flex.create_block_mask(lambda b, h, q, kv: kv <= q, None, None, 300, 300, "cpu")
-    with pytest.raises(cb.InvalidArgument, match=r"5 partial blocks.*allow_partial=True"):
-        cb.BlockMask.from_flex(theirs)
-    assert listed(cb.BlockMask.from_flex(theirs, allow_partial=True)) == [[0], [0, 1], [0, 1, 2]]
+    for allow_partial in (False, True):
+        assert listed(cb.BlockMask.from_flex(theirs, allow_partial=allow_partial)) == [[0], [0, 1], [0, 1, 2]]
 
 
 def test_from_flex_takes_bare_lists(flex):

@@ -238,7 +238,14 @@ def gradients_of_qkv(*inputs):
     return with_gradients(attend)(*inputs)[1][:3]
 
 
+def attend_by_function(q, k, v, sinks, *_):
+    """Each device makes the lists of all, and ids keep b and h global."""
+    functions = {"score_mod": lambda s, b, h, i, j: s + (j - i) / (h + 9), "mask_mod": lambda b, h, i, j: i + b >= j}
+    return cb.attention(q, k, v, sinks=sinks, **functions)
+
+
 CASES = {
+    "attention.lists": lambda: by_batch_and_heads(attend_by_function),
     "attention": lambda: by_batch_and_heads(attend),
     "attention.backward": lambda: by_batch_and_heads(gradients_of_qkv),
 }

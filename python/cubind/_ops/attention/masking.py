@@ -112,15 +112,14 @@ def parts_of(
 
 
 def attend_in_parts(
-    xp: Any, attend: Callable[..., Any], parts: list[Part], sinks: Array | None, return_lse: bool, heads_first: bool
+    attend: Callable[..., Any], parts: list[Part], sinks: Array | None, return_lse: bool, heads_first: bool
 ) -> Any:
     """`attend(part, sinks, needs_lse)` gives out, and then lse if it is needed. The sinks count in one part only."""
     outputs = attend(parts[0], sinks, len(parts) > 1 or return_lse)
     if len(parts) > 1:
         others = attend(parts[1], None, True)
         if not isinstance(outputs[0], Spec):  # Under `.plan` there is nothing to merge.
-            out, lse = merge(xp, outputs, others, heads_first)
-            outputs = cast(out, outputs[0].dtype), lse
+            outputs = merge(outputs, others, heads_first)
     return tuple(outputs) if return_lse else outputs[0]
 
 

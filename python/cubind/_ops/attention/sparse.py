@@ -16,14 +16,14 @@ from cubind._op.entry import entry_with
 from cubind._op.library import LibraryOp, given, spelling
 from cubind._ops.attention import masking
 from cubind._ops.attention.block_mask import BlockMask, FunctionMask
-from cubind._ops.attention.functions.mods import KEYWORDS, Mods, trace_keywords
 from cubind._ops.attention.masking import Part
+from cubind._ops.attention.mods import KEYWORDS, Mods, trace_keywords
 from cubind._ops.operand_types import to_int32, to_segment_ids, to_sinks
 
 _OP = LibraryOp("attention", "it has first derivatives in reverse mode only")
 
 
-@entry_with(trace_keywords, "score_mod", "mask_mod")
+@entry_with(trace_keywords, "score_mod", "mask_mod", "dropout")
 def attention(
     q: Array,
     k: Array,
@@ -143,7 +143,7 @@ def attend_with(mods: Mods, q: Array, k: Array, v: Array, mask: BlockMask | None
         maxima.extend(map(adapter.stop_gradient, outputs[2:]))
         return outputs[:2]
 
-    result = masking.attend_in_parts(adapter.xp, attend, parts, options["sinks"], options["return_lse"], heads_first)
+    result = masking.attend_in_parts(attend, parts, options["sinks"], options["return_lse"], heads_first)
     if adapter is frameworks.PLANNER:
         return result
     return finish(adapter.xp, mask, result if options["return_lse"] else (result,), maxima)

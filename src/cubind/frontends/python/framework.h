@@ -36,6 +36,8 @@ struct Framework {
   nb::object is_lazy;
   /// Gives a dense, aligned copy of a tensor.
   nb::object copy;
+  /// Is told of a tensor that has changed in place.
+  nb::object note_written;
 
   [[nodiscard]] DLTensor view_of(nb::handle tensor) const;
   [[nodiscard]] bool has_plain_type(nb::handle object) const {

@@ -24,6 +24,7 @@ class LauncherFamily {
   int device_;
   Allocator allocator_;
   PlanFamily plans_;
+  bool in_place_;
   std::vector<DType> dtypes_;
   std::vector<bool> takes_strides_;
   BytesMap<std::shared_ptr<const Launcher>> launchers_;

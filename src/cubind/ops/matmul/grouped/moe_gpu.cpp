@@ -22,17 +22,13 @@ class LayerPlanner {
         layer_(layer),
         steps_(call, gpu, plan, tuned, layer.pairs(), layer.groups),
         fuses_(tuned && call.knob("fuse", 1) == 1 &&
-               ((layer.d % (layer.is_fp8 ? 16 : 8) == 0) & (layer.h % (layer.is_fp8 ? kSide : 8) == 0)).surely()) {
-    steps_.route(layer);
-  }
+               ((layer.d % (layer.is_fp8 ? 16 : 8) == 0) & (layer.h % (layer.is_fp8 ? kSide : 8) == 0)).surely()) {}
 
   void forward() {
     TileJob job{.source = Source::kGate, .activation = layer_.activation, .width = layer_.h};
     job.result = steps_.stored("a", layer_.h, layer_.is_fp8, true, false);
-    if (call_.flag("return_hidden")) {
-      job.kept = steps_.operand("hidden");
-      steps_.clear_unrouted(*job.kept, 2 * layer_.h);
-    }
+    if (call_.flag("return_hidden")) job.kept = steps_.operand("hidden");
+    steps_.route(layer_, job.kept);
     const bool gathers = fuses_ && loader_gathers(0);
     const Factor x = gathers ? token_rows("x") : gathered("x", true, false).along_rows();
     Product up = steps_.product(Kind::kRows, x, steps_.weights("w_in"), std::nullopt, 2 * layer_.h, layer_.d);
@@ -54,6 +50,7 @@ class LayerPlanner {
     fuses_ = fuses_ && !layer_.is_fp8;
     const bool gathers_lines = fuses_ && loader_gathers(1);
     const bool gathers_terms = fuses_ && loader_gathers(2);
+    steps_.route(layer_, std::nullopt);
     Stored g;
     if (!gathers_lines || (wants_out && !gathers_terms)) g = gathered("d_y", true, wants_out);
 

@@ -62,7 +62,7 @@ std::vector<OperandRule> layer_inputs(const Call& call, bool transposed) {
 OperandRule hidden_rule() { return {.name = "hidden", .axes = "t top_k two_h", .dtype_of = "x"}; }
 
 OperandRules moe_operands(const Call& call) {
-  OperandRules operands{layer_inputs(call, false), {{.name = "y", .axes = "t d", .dtype_of = "x"}}};
+  OperandRules operands{layer_inputs(call, false), {{.name = "y", .axes = "t d", .dtype_of = "x", .sums_fp8 = call.has_input("w_in_scales")}}};
   if (call.flag("return_hidden")) operands.outputs.push_back(hidden_rule());
   return operands;
 }
@@ -76,6 +76,7 @@ OperandRules moe_backward_operands(const Call& call) {
   for (const auto& [name, axes] : {std::pair("d_w_in", "e two_h d"), std::pair("d_w_out", "e d h")}) {
     if (call.choice(name) != 0) operands.outputs.push_back({name, axes, {parse_dtype(call.text(name))}});
   }
+  for (OperandRule& output : operands.outputs) output.sums_fp8 = call.has_input("w_in_scales") && output.name != "d_weights";
   return operands;
 }
 

@@ -89,32 +89,35 @@ Stored Steps::stored(const std::string& name, const Expr& width, bool is_fp8, bo
   return forms;
 }
 
-Fields<Layout> Steps::layout() {
-  Fields<Layout> to;
-  to.set(to->sizes, scratch("sizes", {{groups_}, DType::kInt32}));
+void Steps::lay_out(const Pointer& group_sizes) {
+  Fields<LayoutParams> to;
+  to.set(to->sizes, integers_fields(group_sizes)).set(to->m, m_).set(to->block_count, blocks_);
   to.set(to->starts, scratch("starts", {{groups_ + 1}, DType::kInt32}));
   to.set(to->block_starts, scratch("block_starts", {{groups_ + 1}, DType::kInt32}));
   to.set(to->blocks, scratch("blocks", {{blocks_}, DType::kInt64}));
-  return to.set(to->groups, groups_).set(to->block_count, blocks_);
+  add_portable("lay_out_groups", {.grid = {groups_}, .block = {128}, .args = {to}});
 }
 
-void Steps::lay_out(const Pointer& group_sizes) {
-  Fields<LayoutParams> to;
-  to.set(to->given, integers_fields(group_sizes)).set(to->layout, layout()).set(to->m, m_);
-  add_portable("lay_out", {.grid = {groups_}, .block = {128}, .args = {to}});
-}
-
-void Steps::route(const Layer& layer) {
+void Steps::route(const Layer& layer, const std::optional<Pointer>& hidden) {
+  const Expr chunks = ceil_div(m_, kChunkPairs);
+  const Pointer counts = scratch("counts", {{groups_, chunks}, DType::kInt32});
+  const bool scans = !(chunks == 1).surely();
+  const Pointer sizes = scans ? scratch("sizes", {{groups_}, DType::kInt32}) : counts;
   Fields<RoutingParams> to;
-  to.set(to->experts, integers_fields(operand("experts"))).set(to->layout, layout());
-  to.set(to->warp_counts, scratch("warp_counts", {{groups_, kRoutingWarps}, DType::kInt32}));
+  to.set(to->experts, integers_fields(operand("experts"))).set(to->counts, counts).set(to->sizes, sizes);
+  to.set(to->starts, scratch("starts", {{groups_ + 1}, DType::kInt32}));
   to.set(to->pairs, scratch("pairs", {{m_}, DType::kInt32})).set(to->tokens, scratch("tokens", {{m_}, DType::kInt32}));
   to.set(to->rows, scratch("rows", {{m_}, DType::kInt32})).set(to->top_k, divisor_fields(layer.top_k));
-  to.set(to->entry_pairs, m_ / max(layer.entries, 1)).set(to->entry_groups, groups_ / max(layer.entries, 1));
-  const Expr warps = min(m_ / 256 + 1, kRoutingWarps);
-  for (const char* kernel : {"count", "place"}) {
-    add_portable(kernel, {.grid = {groups_}, .block = {32 * warps}, .args = {to}});
-  }
+  to.set(to->entry_pairs, divisor_fields(m_ / max(layer.entries, 1)));
+  to.set(to->entry_groups, groups_ / max(layer.entries, 1)).set(to->pair_count, m_).set(to->groups, groups_);
+  set_optional(to, to->hidden, hidden);
+  to.set(to->chunks, chunks).set(to->hidden_width, 2 * layer.h);
+  add_portable("rank_pairs", {.grid = {chunks, ceil_div(groups_, kWindowGroups)},
+                              .block = {min(round_up(m_ + 1, kWindowGroups), kChunkPairs)},
+                              .args = {to}});
+  if (scans) add_portable("scan_chunks", {.grid = {groups_}, .block = {128}, .args = {to}});
+  lay_out(sizes);
+  add_portable("place_pairs", {.grid = {ceil_div(m_, kSumThreads)}, .block = {kSumThreads}, .args = {to}});
 }
 
 Fields<TileParams> Steps::tile_fields(const TileJob& job, const Expr& tiles_across, const Expr& band) {
@@ -170,7 +173,6 @@ Product Steps::product(Product::Kind kind, const Factor& a, const Factor& b, con
           .c = c.value_or(Pointer{}),
           .a_scales = a.scales,
           .b_scales = b.scales,
-          .sizes = pointer_to(plan_.buffer("sizes")),
           .starts = pointer_to(plan_.buffer("starts")),
           .block_starts = pointer_to(plan_.buffer("block_starts")),
           .zero_leftover = c && plan_.buffer(c->buffer).role == Buffer::Role::kOutput};
@@ -206,13 +208,6 @@ void Steps::sum_dp(const Pointer& dp_parts, const Expr& parts) {
   to.set(to->dp_parts, dp_parts).set(to->rows, rows()).set(to->dp, floats_fields(plan_.find("d_weights")));
   to.set(to->pairs, m_).set(to->parts, parts);
   add_portable("sum_dp", {.grid = {ceil_div(m_, kSumThreads)}, .block = {kSumThreads}, .args = {to}});
-}
-
-void Steps::clear_unrouted(const Pointer& hidden, const Expr& width) {
-  Fields<ClearParams> to;
-  to.set(to->hidden, hidden).set(to->rows, rows()).set(to->pairs, m_).set(to->width, width);
-  const auto options = tile_options(Activation::kNone, align(width, {hidden}));
-  add_portable("clear", {.grid = {ceil_div(m_, kSumThreads / 32)}, .block = {kSumThreads}, .args = {to, options.fields()}});
 }
 
 void Steps::finish() { compile_and_launch(std::move(launches_), gpu_.arch, plan_); }

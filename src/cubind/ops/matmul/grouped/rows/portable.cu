@@ -1,33 +1,34 @@
 // The kernels that the build compiles. Those of the routing serve the tuned backend too.
+#include "cubind/device/latency.cuh"
 #include "cubind/ops/matmul/grouped/rows/routing.cuh"
 #include "cubind/ops/matmul/grouped/rows/sums.cuh"
 #include "cubind/ops/matmul/grouped/rows/tiles.cuh"
 
 namespace cubind::grouped {
 
-extern "C" __global__ void lay_out(const __grid_constant__ LayoutParams params) {
+extern "C" __global__ void lay_out_groups(const __grid_constant__ LayoutParams params) {
   device::join_chain_of_kernels();
-  lay_out_given(params);
+  lay_out_group(params);
 }
 
-extern "C" __global__ void __launch_bounds__(32 * kRoutingWarps) count(const __grid_constant__ RoutingParams params) {
+extern "C" __global__ void __launch_bounds__(kChunkPairs) rank_pairs(const __grid_constant__ RoutingParams params) {
   device::join_chain_of_kernels();
-  count_pairs(params);
+  rank_in_chunk(params);
 }
 
-extern "C" __global__ void __launch_bounds__(32 * kRoutingWarps) place(const __grid_constant__ RoutingParams params) {
+extern "C" __global__ void scan_chunks(const __grid_constant__ RoutingParams params) {
   device::join_chain_of_kernels();
-  place_pairs(params);
+  scan_over_chunks(params);
+}
+
+extern "C" __global__ void place_pairs(const __grid_constant__ RoutingParams params) {
+  device::join_chain_of_kernels();
+  place_in_groups(params);
 }
 
 extern "C" __global__ void sum_dp(const __grid_constant__ WeightGradientParams params) {
   device::join_chain_of_kernels();
   sum_weight_gradient(params);
-}
-
-extern "C" __global__ void clear(const __grid_constant__ ClearParams params, TileOptions options) {
-  device::join_chain_of_kernels();
-  clear_unrouted(params, options.aligned);
 }
 
 #define CUBIND_TILE_KERNEL(prefix, name, type, source)                                                      \
