@@ -37,8 +37,21 @@ Fields<Floats> floats_fields(const Buffer* buffer) {
   return to.set(to->data, buffer).set(to->type, mxfp8::packed_type(buffer != nullptr ? buffer->dtype : DType::kFloat32));
 }
 
-KernelOptions<TileOptions> tile_options(Activation activation, bool aligned) {
-  return KernelOptions<TileOptions>("Options").set<&TileOptions::activation>(activation).set<&TileOptions::aligned>(aligned);
+int flags_of(const Stored& stored) {
+  return (stored.wide ? kWideForm : 0) | (stored.rows ? kRowForm : 0) | (stored.columns ? kColumnForm : 0);
+}
+
+KernelOptions<TileOptions> tile_options(const TileJob& job, bool aligned) {
+  KernelOptions<TileOptions> options("Options");
+  options.set<&TileOptions::result>(flags_of(job.result)).set<&TileOptions::weighted>(flags_of(job.weighted));
+  return options.set<&TileOptions::activation>(job.activation).set<&TileOptions::aligned>(aligned);
+}
+
+/// The rows of a token lie far apart, and only a narrow band of all tokens stays in L2 between them.
+Expr band_of(const TileJob& job) {
+  constexpr int kMostBands = 65535;
+  const Expr across = ceil_div(job.width, kSide);
+  return job.source == Source::kRows && job.x_rows ? across / kMostBands + 1 : across;
 }
 
 /// A scratch size that is not known yet must stay simple.
@@ -120,7 +133,7 @@ void Steps::route(const Layer& layer, const std::optional<Pointer>& hidden) {
   add_portable("place_pairs", {.grid = {ceil_div(m_, kSumThreads)}, .block = {kSumThreads}, .args = {to}});
 }
 
-Fields<TileParams> Steps::tile_fields(const TileJob& job, const Expr& tiles_across, const Expr& band) {
+Fields<TileParams> Steps::tile_fields(const TileJob& job) {
   const auto row_data = job.result.rows ? std::optional(job.result.rows->data) : std::nullopt;
   align(job.width, {job.x, job.d, job.kept, job.result.wide, job.weighted.wide, row_data});
   Fields<TileParams> to;
@@ -132,22 +145,22 @@ Fields<TileParams> Steps::tile_fields(const TileJob& job, const Expr& tiles_acro
   set_optional(to, to->dp_parts, job.dp_parts);
   to.set(to->result, forms_fields(job.result)).set(to->weighted, forms_fields(job.weighted));
   to.set(to->blocks, job.ungrouped_rows ? nullptr : plan_.find("blocks")).set(to->rows, job.ungrouped_rows.value_or(0));
-  to.set(to->band, divisor_fields(band));
-  return to.set(to->tiles_across, divisor_fields(tiles_across)).set(to->block_count, blocks_).set(to->width, job.width);
+  to.set(to->band, divisor_fields(band_of(job)));
+  return to.set(to->tiles_across, divisor_fields(ceil_div(job.width, kSide))).set(to->block_count, blocks_).set(to->width, job.width);
 }
 
 void Steps::make_tiles(const TileJob& job) {
   const Expr down = job.ungrouped_rows ? ceil_div(*job.ungrouped_rows, kSide) : blocks_;
   const Expr across = ceil_div(job.width, kSide);
-  const Expr band = job.source == Source::kRows && job.x_rows ? max(min(across, call_.knob("tile_band", 2)), across / 65535 + 1) : across;
-  const auto options = tile_options(job.activation, align(job.width, {}));
+  const Expr band = band_of(job);
+  const auto options = tile_options(job, align(job.width, {}));
   const bool is_gradient = job.source == Source::kGateGradient;
   int stages = job.weighted.columns ? 1 : 0;
   if (job.result.columns) stages = is_gradient ? 3 : 1;
   Launch launch{.grid = {down * band, ceil_div(across, band)},
                 .block = {kTileThreads},
                 .smem_bytes = stages * kTileBytes,
-                .args = {tile_fields(job, across, band)}};
+                .args = {tile_fields(job)}};
   if (!tuned_) {
     launch.args.emplace_back(options.fields());
     constexpr std::array kNames = {"rows_", "gate_", "gate_gradient_"};
@@ -156,7 +169,6 @@ void Steps::make_tiles(const TileJob& job) {
   }
   Constants config("Config");
   config.set("type", mxfp8::packed_type(dtype_)).set("source", job.source).set("resident", is_gradient ? 2 : 4);
-  config.set("loads", call_.knob("tile_loads", 4));
   add({kRowKernels, "cubind::grouped::tiles<>", {config, options.constants()}, launch});
 }
 
@@ -188,7 +200,7 @@ void Steps::multiply(const Product& product) {
 
 void Steps::sum_pairs(const Layer& layer, const Pointer& terms, bool weighted, const Pointer& sums) {
   const Expr across = ceil_div(layer.d, 8 * kSumThreads);
-  const auto options = tile_options(Activation::kNone, align(layer.d, {terms, sums}));
+  const auto options = tile_options({}, align(layer.d, {terms, sums}));
   Fields<SumParams> to;
   to.set(to->terms, terms).set(to->rows, rows()).set(to->sums, sums).set(to->blocks_across, divisor_fields(across));
   to.set(to->weights, floats_fields(weighted ? plan_.find("weights") : nullptr));

@@ -72,12 +72,19 @@ enum class Source : unsigned char {
   kGateGradient,  ///< Gives dH and p * A of H and D, and the parts of dp.
 };
 
+using FormFlags = unsigned char;
+inline constexpr FormFlags kWideForm = 1;
+inline constexpr FormFlags kRowForm = 2;
+inline constexpr FormFlags kColumnForm = 4;
+
 struct TileOptions {
+  FormFlags result = 0;
+  FormFlags weighted = 0;
   Activation activation = Activation::kNone;
   bool aligned = false;  ///< Every row of every operand starts on a whole vector.
 };
 
-/// The forms in which a matrix [rows, width] is stored. Any may be null.
+/// The forms in which a matrix [rows, width] is stored.
 struct Forms {
   unsigned short* wide;
   unsigned char* row_data;

@@ -17,8 +17,7 @@ __device__ __forceinline__ const unsigned char* gathered_row(const GatherParams&
   return row;
 }
 
-/// For one tile, where the rows are a's lines. kLanes lanes share one.
-template <int kLanes>
+/// For one tile, where the rows are a's lines.
 class LineGather {
  public:
   __device__ __forceinline__ LineGather(const GatherParams& params, const gemm::Work& work)
@@ -51,6 +50,8 @@ class LineGather {
   }
 
  private:
+  /// Those that share a row. With eight, a thread would have more pointers than registers.
+  static constexpr int kLanes = 4;
   static constexpr int kDown = gemm::kCopierThreads / kLanes;
   static constexpr int kRows = gemm::kTileRows / kDown;
 
@@ -72,12 +73,12 @@ class LineGather {
   const unsigned char* from_[kRows];
 };
 
-/// For one tile, where the rows are the terms of a colwise operand. Eight lanes share eight terms, and each looks up one.
+/// For one tile, where the rows are the terms of a colwise a. Eight lanes share eight terms, and each looks up one.
 template <class Stage>
 class TermGather {
  public:
-  __device__ __forceinline__ TermGather(const GatherParams& params, const gemm::Work& work, int first_line)
-      : params_(params), work_(work), byte_(2 * first_line + threadIdx.x % 8 * 16), source_(source_of(0)) {
+  __device__ __forceinline__ TermGather(const GatherParams& params, const gemm::Work& work)
+      : params_(params), work_(work), byte_(2 * work.row + threadIdx.x % 8 * 16), source_(source_of(0)) {
     aim(0);
   }
 

@@ -6,11 +6,10 @@
 namespace cubind::grouped {
 
 /// Multiplies, and applies the gate or its gradient as `job` says. It reads neither product.c nor job.d. With `gathers`,
-/// a has a row for each token. In fp8 it serves only the gate, for an h that is a multiple of 128. Gives the number of
-/// parts of each row's dp.
-Expr add_gate_product(Steps& steps, const Product& product, const TileJob& job, bool gathers);
+/// a has a row for each token. In fp8 it serves only the gate, for an h that is a multiple of 128.
+void add_gate_product(Steps& steps, const Product& product, const TileJob& job, bool gathers);
 
-/// An outer product in 16 bits, in which a or else b has a row for each token.
-void add_gathering_outer(Steps& steps, const Product& product, bool gathers_a);
+/// An outer product in 16 bits, in which a has a row for each token.
+void add_gathering_outer(Steps& steps, const Product& product);
 
 }  // namespace cubind::grouped

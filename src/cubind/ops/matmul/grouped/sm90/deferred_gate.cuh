@@ -2,40 +2,33 @@
 #pragma once
 
 #include "cubind/ops/matmul/grouped/rows/gate_vectors.cuh"
-#include "cubind/ops/matmul/shared/gemm/mainloop.cuh"
+#include "cubind/ops/matmul/grouped/sm90/panels.cuh"
 
 namespace cubind::grouped {
 
-/// A warp holds its 16 rows of the sums in rounds of two panels: the first in shared memory, and a second in registers.
-/// A round has 64 columns of both u and w, or 128 of D.
+/// A warp holds the first round of its sums in shared memory, and a second in registers. h is a multiple of 8.
 template <class Config>
 class DeferredGate {
  public:
-  using Panels = device::Tile<device::Bf16, device::kFragmentRows, 2 * device::kPanelColumns>;
-  struct Smem {
-    Panels of_warpgroup[2];
-  };
-
-  __device__ __forceinline__ DeferredGate(Smem& smem, const TileParams& params)
-      : panels_(smem.of_warpgroup[threadIdx.x / device::kWarpgroupThreads % 2]), params_(params) {}
+  __device__ __forceinline__ DeferredGate(Panels& panels, const TileParams& params) : panels_(panels), params_(params) {}
 
   __device__ __forceinline__ void hold(const gemm::Work& work, int first_row, const float (&sums)[Config::columns / 2]) {
     finish();
-    row_ = first_row + threadIdx.x / 32 % 4 * 16;
+    row_ = first_row + Panels::first_row();
     rows_ = work.row_end - row_;
     column_ = work.column;
     const int own = device::lane_index() % 16;
     pair_ = device::load_if(own < rows_, params_.pairs + row_ + own, 0);
-    pack_round(sums, 0);
-    stage_round();
-    if (kRounds > 1) pack_round(sums, 1);
+    Panels::pack_round<kType, kGated>(words_, sums, 0);
+    panels_.put(words_);
+    if (kRounds > 1) Panels::pack_round<kType, kGated>(words_, sums, 1);
     done_ = kGated ? 0 : -kLookups;
   }
 
   __device__ __forceinline__ void step() {
     if (done_ == kSteps) return;
     if (!kGated && done_ > 0 && done_ % kVectors == 0) store_dp();
-    if (kRounds > 1 && done_ == kVectors) stage_round();
+    if (kRounds > 1 && done_ == kVectors) panels_.put(words_);
     if constexpr (kGated) {
       store_gate(Place(done_));
     } else if (done_ == -kLookups) {
@@ -76,31 +69,14 @@ class DeferredGate {
           column((vector / kVectors * kLanes + threadIdx.x % kLanes) * 8) {}
   };
 
-  __device__ __forceinline__ void pack_round(const float (&sums)[Config::columns / 2], int round) {
-#pragma unroll
-    for (int i = 0; i < 32; ++i) {
-      const int at = kGated ? i / 16 * Config::columns / 4 + round * 32 + i % 16 * 2 : round * 64 + 2 * i;
-      words_[i] = packed::pack<kType>(sums + at);
-    }
-  }
-
-  __device__ __forceinline__ void stage_round() {
-    __syncwarp();
-    device::store_fragment(panels_, 0, 0, words_);
-    __syncwarp();
-  }
-
-  __device__ __forceinline__ Vector& staged(int panel, int row, int chunk = threadIdx.x % 8) const {
-    return reinterpret_cast<Vector*>(panels_.at(panel, threadIdx.x / 32 % 4 * 16 + row))[chunk ^ row % 8];
-  }
-
   __device__ __forceinline__ bool exists(Place place) const {
     return place.row < rows_ && column_ + place.column < params_.width;
   }
 
-  /// Of a vector in a matrix whose rows have `halves` times h elements.
-  __device__ __forceinline__ long long offset(int row, int halves, Place place) const {
-    return static_cast<long long>(row) * (halves * params_.width) + (column_ + place.column);
+  /// A vector's place in a matrix whose rows have `halves` times h elements.
+  template <class Element>
+  __device__ __forceinline__ Element* at(Element* matrix, int row, int halves, Place place) const {
+    return row_at(matrix + (column_ + place.column), row, halves * params_.width);
   }
 
   __device__ __forceinline__ int pair_of(Place place) const { return __shfl_sync(device::kWholeWarp, pair_, place.row); }
@@ -110,15 +86,12 @@ class DeferredGate {
   }
 
   __device__ __forceinline__ void store_gate(Place place) const {
-    const Vector u = staged(0, place.row);
-    const Vector w = staged(1, place.row);
+    const Vector u = panels_.vector(0, place.row);
+    const Vector w = panels_.vector(1, place.row);
     const int pair = pair_of(place);
     if (!exists(place)) return;
-    store(params_.result.wide + offset(row_ + place.row, 1, place), gate_vector<kType>(kActivation, u, w));
-    if (params_.kept == nullptr) return;
-    unsigned short* kept = params_.kept + offset(pair, 2, place);
-    vector_io::store<vector_io::StoreHint::kEvictFirst>(kept, u);
-    vector_io::store<vector_io::StoreHint::kEvictFirst>(kept + params_.width, w);
+    store(at(params_.result.wide, row_ + place.row, 1, place), gate_vector<kType>(kActivation, u, w));
+    keep_hidden(params_, pair, column_ + place.column, u, w);
   }
 
   __device__ __forceinline__ void look_up() {
@@ -132,7 +105,7 @@ class DeferredGate {
   }
 
   __device__ __forceinline__ void load_hidden(Place place) {
-    const unsigned short* from = params_.x + offset(pair_of(place), 2, place);
+    const unsigned short* from = at(params_.x, pair_of(place), 2, place);
     const int count = place.column < Config::columns && exists(place) ? 8 : 0;
     u_ = load_vector(from, count, true);
     w_ = load_vector(from + params_.width, count, true);
@@ -141,15 +114,15 @@ class DeferredGate {
   /// Its part of dp takes the place of its vector of D, which costs less than shuffles.
   __device__ __forceinline__ void store_gradient(Place place, const Vector& u, const Vector& w) const {
     const float weight = __shfl_sync(device::kWholeWarp, weight_, place.row);
-    Vector& d = staged(threadIdx.x / 8 % 2, place.row);
+    Vector& d = panels_.vector(threadIdx.x / 8 % 2, place.row);
     const GradientVectors parts = gradient_vectors<kType>(kActivation, u, w, Vector(d), weight);
     d.word[device::lane_index() / 8] = __float_as_uint(exists(place) ? parts.dp : 0.0F);
     if (!exists(place)) return;
     const int row = row_ + place.row;
-    unsigned short* to = params_.result.wide + offset(row, 2, place);
+    unsigned short* to = at(params_.result.wide, row, 2, place);
     store(to, parts.du);
     store(to + params_.width, parts.dw);
-    if (params_.weighted.wide != nullptr) store(params_.weighted.wide + offset(row, 1, place), parts.weighted);
+    if (params_.weighted.wide != nullptr) store(at(params_.weighted.wide, row, 1, place), parts.weighted);
   }
 
   /// Of the round that has just ended. Two lanes share a row.
@@ -159,10 +132,10 @@ class DeferredGate {
     float sum = 0;
     __syncwarp();
 #pragma unroll
-    for (int chunk = 0; chunk < 8; ++chunk) sum += __uint_as_float(staged(threadIdx.x % 2, row, chunk).word[threadIdx.x % 4]);
+    for (int chunk = 0; chunk < 8; ++chunk) sum += __uint_as_float(panels_.vector(threadIdx.x % 2, row, chunk).word[threadIdx.x % 4]);
     sum = device::sum_of_lanes<2>(sum);
     if (threadIdx.x % 2 != 0 || row >= rows_ || part >= params_.tiles_across.value) return;
-    params_.dp_parts[static_cast<long long>(row_ + row) * params_.tiles_across.value + part] = sum;
+    *row_at(params_.dp_parts + part, row_ + row, params_.tiles_across.value) = sum;
   }
 
   Panels& panels_;
@@ -175,7 +148,7 @@ class DeferredGate {
   float weight_;
   Vector u_;
   Vector w_;
-  unsigned words_[32];
+  Panels::Words words_;
 };
 
 }  // namespace cubind::grouped
