@@ -1,7 +1,8 @@
 """Trains a small transformer with experts twice from the same start, in bf16 and in blockwise fp8, and compares losses.
 
-It predicts the bytes of a text: a file that you name, or else the sources of Python's standard library. It fails if the
-losses on held-out text end more than 1% apart.
+Its layers are those of Qwen3: rotary attention with normalized queries and keys, and gated experts. It predicts the bytes
+of a file that you name, or else of the sources of Python's standard library. A small change to the start moves a run's
+loss by up to 1%, so it averages several seeds. It fails if the mean losses on held-out text are more than 1% apart.
 """
 
 import argparse
@@ -49,11 +50,19 @@ def initial_weights(layers, rng):
         "w_in": normal(layers, EXPERTS, 2 * HIDDEN, WIDTH),
         "w_out": normal(layers, EXPERTS, WIDTH, HIDDEN),
     }
-    return {"bytes": normal(256, WIDTH), "places": normal(LENGTH, WIDTH), "head": normal(256, WIDTH), "layers": layer}
+    return {"bytes": normal(256, WIDTH), "head": normal(256, WIDTH), "layers": layer}
 
 
 def normalized(x):
     return (x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-6)).astype(jnp.bfloat16)
+
+
+def rotated(heads):
+    """Normalizes [batch, LENGTH, HEADS, dim], and turns each pair of elements by an angle that grows with its place."""
+    first, second = jnp.split(normalized(heads.astype(jnp.float32)), 2, axis=-1)
+    angles = jnp.arange(LENGTH)[:, None, None] * 1e4 ** -jnp.linspace(0, 1, first.shape[-1], endpoint=False)
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(heads.dtype)
 
 
 def losses(weights, lines, fp8):
@@ -64,14 +73,15 @@ def losses(weights, lines, fp8):
 
     def layer(x, own):
         q, k, v = jnp.unstack(linear(normalized(x), own["qkv"]).reshape(-1, LENGTH, 3, HEADS, WIDTH // HEADS), axis=2)
-        x += linear(jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape), own["out"])
+        attended = jax.nn.dot_product_attention(rotated(q), rotated(k), v, is_causal=True)
+        x += linear(attended.reshape(x.shape), own["out"])
         tokens = normalized(x)
         shares = jax.nn.softmax(tokens.astype(jnp.float32) @ own["router"].T)
         p, experts = jax.lax.top_k(shares, TOP_K)
         x += cb.moe(tokens, own["w_in"], own["w_out"], experts, p, format="e4m3" if fp8 else None)
         return x, EXPERTS * jax.nn.one_hot(experts, EXPERTS).mean((0, 1)) @ shares.mean(0)
 
-    x = (weights["bytes"][lines[:, :-1]] + weights["places"]).reshape(-1, WIDTH)
+    x = jax.nn.one_hot(lines[:, :-1].reshape(-1), 256) @ weights["bytes"]  # A lookup's gradient has no fixed order.
     x, imbalance = jax.lax.scan(layer, x, weights["layers"])
     logits = (normalized(x) @ weights["head"].astype(jnp.bfloat16).T).astype(jnp.float32)
     targets = lines[:, 1:].reshape(-1).astype(jnp.int32)
@@ -79,40 +89,46 @@ def losses(weights, lines, fp8):
 
 
 def train(weights, training, held_out, fp8):
-    """The loss of each step, and then that of the held-out text."""
+    """Gives the loss on the held-out text."""
     rate = optax.warmup_cosine_decay_schedule(0, 2e-3, len(training) // 10, len(training))
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate, b2=0.95, weight_decay=0.1))
 
-    def objective(weights, lines):
-        loss, penalty = losses(weights, lines, fp8)
-        return loss + penalty, loss
-
     def step(state, lines):
         weights, moments = state
-        gradients, loss = jax.grad(objective, has_aux=True)(weights, lines)
+        gradients = jax.grad(lambda weights: sum(losses(weights, lines, fp8)))(weights)
         updates, moments = optimizer.update(gradients, moments, weights)
-        return (optax.apply_updates(weights, updates), moments), loss
+        return (optax.apply_updates(weights, updates), moments), None
 
-    (weights, _), history = jax.lax.scan(step, (weights, optimizer.init(weights)), training)
-    return history, jax.lax.map(lambda lines: losses(weights, lines, fp8)[0], held_out).mean()
+    (weights, _), _ = jax.lax.scan(step, (weights, optimizer.init(weights)), training)
+    return jax.lax.map(lambda lines: losses(weights, lines, fp8)[0], held_out).mean()
 
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", nargs="?", help="any file of a few MB")
-    for name, default in {"steps": 1000, "batch": 64, "layers": 4, "seed": 0}.items():
+    for name, default in {"steps": 1000, "batch": 64, "layers": 4, "seeds": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args(arguments)
-    rng = np.random.default_rng(options.seed)
-    inputs = initial_weights(options.layers, rng), *batches(read_text(options.text), options.steps, options.batch, rng)
-    with ThreadPoolExecutor() as pool:  # The two programs compile side by side.
-        runs = list(pool.map(lambda fp8: jax.device_get(jax.jit(train, static_argnums=3)(*inputs, fp8)), (False, True)))
-    (bf16_history, bf16), (fp8_history, fp8) = runs
+    text = read_text(options.text)
 
-    print("   steps    bf16     fp8")
-    for steps in np.array_split(np.arange(options.steps), min(options.steps, 10)):
-        print(f"{steps[-1] + 1:8} {bf16_history[steps].mean():7.4f} {fp8_history[steps].mean():7.4f}")
-    print(f"held out {bf16:7.4f} {fp8:7.4f}  {fp8 / bf16 - 1:+.2%}")
+    def inputs(seed):
+        rng = np.random.default_rng(seed)
+        return initial_weights(options.layers, rng), *batches(text, options.steps, options.batch, rng)
+
+    with ThreadPoolExecutor() as pool:
+        lowered = [jax.jit(train, static_argnums=3).lower(*inputs(0), fp8) for fp8 in (False, True)]
+        programs = list(pool.map(lambda program: program.compile(), lowered))
+
+    def report(name, bf16, fp8):
+        print(f"{name:>4} {bf16:7.4f} {fp8:7.4f} {fp8 / bf16 - 1:+7.2%}", flush=True)
+
+    print("seed    bf16     fp8")
+    results = []
+    for seed in range(options.seeds):
+        results.append([float(program(*inputs(seed))) for program in programs])
+        report(seed, *results[-1])
+    bf16, fp8 = np.mean(results, axis=0)
+    report("mean", bf16, fp8)
     if not abs(fp8 / bf16 - 1) <= 0.01:
         raise SystemExit("the losses are more than 1% apart")
     return bf16, fp8

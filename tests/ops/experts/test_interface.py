@@ -137,6 +137,6 @@ def test_errors(op, changes, message):
 @pytest.mark.long
 def test_the_training_script_runs():
     bf16, fp8 = runpy.run_path(str(ROOT / "benchmarks" / "fp8_training.py"))["main"](
-        ["--steps=10", "--batch=2", "--layers=1"]
+        ["--steps=10", "--batch=2", "--layers=1", "--seeds=1"]
     )
     assert bf16 != fp8 and bf16 < np.log(256)

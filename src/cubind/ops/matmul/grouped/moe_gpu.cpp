@@ -150,7 +150,7 @@ std::vector<GpuBackend> moe_backward_backends() { return backends_of(plan_moe_ba
 
 std::vector<Knob> moe_knobs() {
   std::vector<Knob> knobs = product_knobs();
-  knobs.insert(knobs.end(), {{"fuse", {0, 1}}, {"gather", {0, 1}}, {"relay", {0, 1, 2}}});
+  knobs.insert(knobs.end(), {{"fuse", {0, 1}}, {"gather", {0, 1}}});
   return knobs;
 }
 
