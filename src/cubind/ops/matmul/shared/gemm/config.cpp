@@ -33,7 +33,6 @@ Constants constants_of(const Call& call, const Problem& problem, const Config& c
   constants.set("stages", config.stages).set("pieces", config.pieces).set("smem_bytes", config.smem_bytes);
   constants.set("grouping", problem.grouping).set("gated", problem.gated).set("defers", config.defers);
   constants.set("colwise_a", problem.a.colwise).set("colwise_b", problem.b.colwise);
-  constants.set("relay", problem.a.gathered || problem.b.gathered ? call.knob("relay", 1) : 0);
   constants.set("gathers_a", problem.a.gathered).set("gathers_b", problem.b.gathered);
   constants.set("fp16", problem.a.data.dtype == DType::kFloat16).set("scaled", problem.a.scales.has_value());
   constants.set("turns", call.knob("turns", 0)).set("a_in_registers", call.knob("a_in_registers", 0));

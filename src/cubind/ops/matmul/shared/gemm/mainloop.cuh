@@ -26,8 +26,7 @@ class Mainloop {
   /// for_each_work.
   __device__ __forceinline__ void start(int more_readers = 0) {
     if (threadIdx.x == 0) {
-      ring_.init(kMathWarps / (Config::pingpong ? 2 : 1) * kCluster, 1 + (kRelay > 0 ? 1 : kCopiers));
-      if (kRelay > 0) copied_.init(1, kCopiers);
+      ring_.init(kMathWarps / (Config::pingpong ? 2 : 1) * kCluster, 1 + kCopiers);
       queue_.init(32 + kCopiers + kMathWarps * 32 + more_readers);
     }
     sync_cluster<kCluster>();
@@ -90,9 +89,6 @@ class Mainloop {
   static constexpr int kCluster = Config::cluster;
   static constexpr int kQueued = 4;
   static constexpr bool kGathers = Config::gathers_a || Config::gathers_b;
-  /// The loading warp fences what the copiers have gathered, this many steps behind its own loads. In a warp that sums,
-  /// the fence would wait for the epilogue's loads and stores.
-  static constexpr int kRelay = Config::relay;
   static constexpr int kCopiers = kGathers || Config::column_scales ? kCopierThreads : 0;
   /// Registers hold the sums, and the product of one block for this many of their columns.
   static constexpr int kChunk = Config::columns == 256 ? 128 : Config::columns;
@@ -124,29 +120,14 @@ class Mainloop {
     if (!Config::gathers_a && elect_one()) prefetch_map(a);
     if (!Config::gathers_b && elect_one()) prefetch_map(b);
     Position at;
-    Position behind;
-    int unfenced = 0;
-    const auto relay_all_but = [&](int steps) {
-#pragma unroll 1
-      for (; kRelay > 0 && unfenced > steps; --unfenced) {
-        const uint32_t slot = copied_.take(behind);
-        ProxyFence();
-        if (elect_one()) detail::arrive(ring_.filled(slot));
-      }
-    };
     for_each_work([&](const Work work) {
       const int steps = steps_of(work);
-      // The queue could otherwise fill with tiles that have no steps.
-      if (steps == 0) relay_all_but(0);
 #pragma unroll 1
       for (int step = 0; step < steps; ++step, at.advance()) {
         ring_.wait_until_free(at);
         if (elect_one()) stages_[at.slot].load(a, b, params, work, step, ring_.filled(at.slot));
-        ++unfenced;
-        relay_all_but(min(kRelay, Config::stages - 2));
       }
     });
-    relay_all_but(0);
     // The block must outlive the other block's arrivals on its barriers.
     for (int slot = 0; kCluster > 1 && slot < Config::stages; ++slot, at.advance()) ring_.wait_until_free(at);
   }
@@ -162,11 +143,7 @@ class Mainloop {
         ring_.wait_until_free(at);
         copy_step(stages_[at.slot], step);
         if constexpr (Config::column_scales) column_scales_[at.slot].copy(params.b, work, step);
-        if constexpr (kRelay > 0) {
-          copied_.filled(at.slot).arrive_after_copies();
-        } else {
-          ring_.filled(at.slot).arrive_after_copies();
-        }
+        ring_.filled(at.slot).arrive_after_copies();
       }
     });
     commit_copies();
@@ -175,7 +152,7 @@ class Mainloop {
 
   __device__ __forceinline__ uint32_t take(Position& at) {
     const uint32_t slot = ring_.take(at);
-    if constexpr (kGathers && kRelay == 0) ProxyFence();
+    if constexpr (kGathers) ProxyFence();
     return slot;
   }
 
@@ -357,7 +334,6 @@ class Mainloop {
   ColumnScales<Config::column_scales ? Config::columns : 4> column_scales_[Config::stages];
   Work works_[kQueued];
   OperandRing<Config::stages> ring_;
-  ThreadRing<Config::stages> copied_;
   ThreadRing<kQueued> queue_;
 };
 
