@@ -17,7 +17,7 @@ import optax
 
 import cubind as cb
 
-WIDTH, HEADS, HIDDEN, EXPERTS, TOP_K, LENGTH = 256, 4, 256, 8, 2, 128
+WIDTH, HEADS, HIDDEN, EXPERTS, TOP_K, LENGTH = 512, 8, 256, 8, 2, 128
 HELD_OUT_BATCHES = 16
 
 
@@ -90,7 +90,7 @@ def losses(weights, lines, fp8):
 
 def train(weights, training, held_out, fp8):
     """Gives the loss on the held-out text."""
-    rate = optax.warmup_cosine_decay_schedule(0, 2e-3, len(training) // 10, len(training))
+    rate = optax.warmup_cosine_decay_schedule(0, 1e-3, len(training) // 10, len(training))
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate, b2=0.95, weight_decay=0.1))
 
     def step(state, lines):

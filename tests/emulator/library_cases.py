@@ -16,6 +16,7 @@ from tests.ops.cast.checks import WIDE_TYPES, check_dequantize, check_quantize, 
 from tests.ops.cast.fused_checks import check_activation, check_norm, normal
 from tests.ops.fp8 import checks as blockwise_casts
 from tests.ops.gather_attention import cases as gather_cases
+from tests.ops.experts.checks import check_grouped, check_moe
 from tests.ops.indexer import cases as indexer_cases
 from tests.ops.matmul import skinny_checks as skinny
 from tests.ops.matmul.blockwise import check_blockwise
@@ -310,3 +311,16 @@ for dtype in HALVES:
     CASES.append(
         portable(f"indexer_{dtype}", f"select_best {of_type}", indexer, dtype=dtype, q_len=2, heads=20, top_k=70)
     )
+ROUTING = "rank_pairs lay_out_groups place_pairs sum_dp"
+LAYER = {"t": 150, "d": 144, "h": 128, "count": 3, "top_k": 2}
+GROUPS = {"sizes": [1, 0, 127, -3, 129], "m": 300, "n": 72, "k": 80}
+FUSED_LAYER = f"{ROUTING} gate_product product tiles sums"
+CASES += [
+    tuned("moe", HOPPER, f"{FUSED_LAYER} gathering_outer", check_moe, config={"fuse": 1, "tile_columns": 256}, **LAYER),
+    tuned("fp8_moe", HOPPER, f"{FUSED_LAYER} quantize_blockwise", check_moe, format="e4m3", **LAYER),
+    portable("fp8_groups", "lay_out_groups rows_bfloat16 quantize_bfloat16 grouped_float8_e4m3fn", check_grouped, format="e4m3", **GROUPS),
+]
+for dtype, sizes in zip(HALVES, ({"t": 350, "d": 16, "top_k": 3}, {"t": 40, "d": 21, "top_k": 2}), strict=True):
+    of_type = " ".join(f"{name}_{dtype}" for name in ("rows", "gate", "gate_gradient", "sum", "grouped"))
+    scans = "scan_chunks" if sizes["t"] * sizes["top_k"] > 1024 else ""
+    CASES.append(portable(f"moe_{dtype}", f"{ROUTING} {scans} {of_type}", check_moe, dtype=dtype, h=8, count=3, **sizes))

@@ -12,6 +12,7 @@ from cubind import _core
 from cubind._calls import invocation
 from tests import ROOT
 from tests.emulator.library_cases import ARCHS, CASES
+from tests.ops.experts.checks import moe_operands
 from tests.ops.indexer.cases import random_case as indexer_case
 from tests.support.stand_in_driver import run_python
 
@@ -64,6 +65,7 @@ def test_no_kernel_that_a_macro_makes_is_left_out(monkeypatch):
         "cast/gpu/portable.cu": cb.mxfp8.quantize.plan(np.zeros((1, 32), np.float32), backend="portable"),
         "cast/gpu/blockwise/portable.cu": cb.fp8.quantize.plan(np.zeros((1, 32), np.float32), backend="portable"),
         "attention/indexer/portable.cu": cb.index_top_k.plan(*indexer_case(0).arrays, 5, backend="portable"),
+        "matmul/grouped/rows/portable.cu": cb.moe.plan(*moe_operands(4, 8, 8, 2, 1)[:5], backend="portable"),
     }
     with_macros = [path for path in OPS.rglob("*.cu*") if "##" in "".join(KERNEL.findall(path.read_text()))]
     assert {str(path.relative_to(OPS)) for path in with_macros} == set(plans)

@@ -1,3 +1,12 @@
-from tests.ops.cast.conftest import backend, pytest_generate_tests
+import pytest
 
-__all__ = ["backend", "pytest_generate_tests"]
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        metafunc.parametrize("backend", ["tuned", "portable"] if metafunc.config.getoption("gpu") else ["cpu"], indirect=True)
+
+
+@pytest.fixture
+def backend(request, device):
+    """Each backend of the device."""
+    return request.param

@@ -21,7 +21,7 @@ def layer(format, gradients):
     x, w_in, w_out, experts, p, _ = map(jnp.asarray, moe_operands(8192, 64, 128, 100, 4))
 
     def function(x, w_in, w_out, p, **options):
-        return cb.moe(x, w_in, w_out, experts, p, format=format, **options)
+        return cb.moe(x, w_in, w_out, experts, p, format=format, config={"fuse": 1}, **options)
 
     return function, [x, w_in, w_out, jnp.nan_to_num(p)], gradients
 

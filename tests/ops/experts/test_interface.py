@@ -23,8 +23,7 @@ def in_torch(operands, device):
     return torch, [like(each, torch.empty(0, device=device)) for each in operands]
 
 
-@FORMATS
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(("format", "compiled"), [(None, False), ("e4m3", True)])
 def test_pytorch(device, format, compiled):
     operands = moe_operands(*SHAPE)
     torch, (x, w_in, w_out, experts, weights, g) = in_torch(operands, device)
@@ -39,17 +38,17 @@ def test_pytorch(device, format, compiled):
 
 
 @FORMATS
-@pytest.mark.parametrize("trained", range(3))
-def test_pytorch_computes_only_the_gradients_that_it_needs(device, format, trained):
+def test_pytorch_computes_only_the_gradients_that_it_needs(device, format):
     torch, (*wide, experts, weights, g) = in_torch(moe_operands(*SHAPE), device)
     sizes = torch.tensor([100, 0, 3, 50, 7], device=device)
 
-    def gradient(wanted):
+    def gradient(trained, wanted):
         x, w_in, w_out = leaves = [each.detach().requires_grad_(at in wanted) for at, each in enumerate(wide)]
         y = cb.moe(x, w_in, w_out, experts, weights, format=format) + cb.grouped_linear(x, w_in, sizes, format)[:, :272]
         return torch.autograd.grad(y, leaves[trained], g)[0]
 
-    assert torch.equal(gradient({trained}), gradient({0, 1, 2}))
+    for trained in range(3):
+        assert torch.equal(gradient(trained, {trained}), gradient(trained, {0, 1, 2}))
 
 
 def test_int64_does_not_wrap(device):

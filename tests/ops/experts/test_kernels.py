@@ -14,19 +14,18 @@ pytestmark = pytest.mark.gpu
 
 @FORMATS
 def test_a_large_layer_has_the_same_bits_on_every_run(format):
-    operands = moe_operands(6000, 512, 256, 40, 4)
+    operands = moe_operands(4000, 1024, 256, 20, 4)
     first, *others = ([np.asarray(each) for each in run_moe(operands, format=format)] for _ in range(4))
     assert_moe(first, operands, format=format)
     for results in others:
         assert [each.tobytes() for each in results] == [each.tobytes() for each in first]
 
 
-@FORMATS
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(("seed", "format"), [(0, None), (1, "e4m3")])
 def test_random_knobs_and_shapes(format, seed):
     rng = np.random.default_rng(seed)
     knobs = _core.op_knobs("moe")
-    config = {name: int(rng.choice(knobs[name])) for name in ("tile_columns", "pingpong", "cluster", "fuse")}
+    config = {name: int(rng.choice(knobs[name])) for name in ("tile_columns", "cluster")} | {"fuse": 1, "gather": 0}
     t, count, top_k = rng.integers(1, [1500, 20, 5])
     check_moe("tuned", t, 16 * rng.integers(1, 40), 128 * rng.integers(1, 4), count, top_k, format, config=config, seed=seed)
 

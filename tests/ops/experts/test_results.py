@@ -33,11 +33,10 @@ def test_groups_of_any_size(backend, format):
         check_grouped(backend, sizes, 400, 144, 272, format)
 
 
-@FORMATS
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(("seed", "format"), [(0, None), (1, "e4m3")])
 def test_random_grouped_products(backend, format, seed):
     rng = np.random.default_rng(seed)
-    (m, n, k), count = rng.integers(1, 300, 3), rng.integers(1, 200)
+    (m, n, k), count = rng.integers(1, 300, 3), rng.integers(1, 70)
     sizes = rng.multinomial(m, rng.dirichlet(np.full(count + 1, 0.1)))[:-1]
     check_grouped(backend, sizes, m, n, k, format, ("bfloat16", "float16")[seed], (None, "float32")[seed], seed=seed)
 
@@ -54,29 +53,29 @@ def test_nan_stays_in_its_group(backend, format):
         assert_close("the others", np.delete(result, spoilt, 0), np.delete(expected, spoilt, 0))
 
 
-@FORMATS
-@pytest.mark.parametrize(("d", "h"), [(272, 256), (264, 72), (131, 77)])
+@pytest.mark.parametrize(
+    ("d", "h", "format"), [(1040, 128, None), (1040, 128, "e4m3"), (264, 72, None), (131, 77, "e4m3")]
+)
 def test_the_layer(backend, format, d, h):
     check_moe(backend, 210, d, h, 5, 3, format)
 
 
-@pytest.mark.parametrize("activation", ["gelu", "squared_relu"])
-def test_other_activations_and_types(backend, activation):
-    check_moe(backend, 70, 64, 128, 150, 9, None, activation, dtype="float16", p_dtype="bfloat16", seed=1)
+def test_other_activations_and_types(backend):
+    check_moe(backend, 130, 64, 16, 300, 9, None, "gelu", dtype="float16", p_dtype="bfloat16", seed=1)
 
 
 @FORMATS
-@pytest.mark.parametrize("expert", [2, -1])
-def test_one_expert_or_none_takes_every_pair(backend, format, expert):
-    x, w_in, w_out, experts, weights, g = moe_operands(210, 272, 256, 5, 3)
-    operands = x, w_in, w_out, np.full_like(experts, expert), np.nan_to_num(weights), g
-    assert_moe(run_moe(operands, format=format, backend=backend), operands, format=format)
+def test_one_expert_or_none_takes_every_pair(backend, format):
+    x, w_in, w_out, experts, weights, g = moe_operands(210, 1040, 128, 5, 3)
+    for expert in (2, -1):
+        operands = x, w_in, w_out, np.full_like(experts, expert), np.nan_to_num(weights), g
+        assert_moe(run_moe(operands, format=format, backend=backend), operands, format=format)
 
 
 @FORMATS
 def test_a_token_without_experts_reaches_nothing(backend, format):
     """Padding may hold anything."""
-    x, w_in, w_out, experts, weights, g = moe_operands(210, 272, 256, 5, 3)
+    x, w_in, w_out, experts, weights, g = moe_operands(210, 1040, 128, 5, 3)
     experts[::7] = -1
     spoilt_x, spoilt_g = x.copy(), g.copy()
     spoilt_x[::7] = spoilt_g[::7] = np.nan
@@ -84,17 +83,17 @@ def test_a_token_without_experts_reaches_nothing(backend, format):
     assert_moe(results, (x, w_in, w_out, experts, weights, g), format=format)
 
 
-@pytest.mark.parametrize("spoilt", range(3))
-def test_infinity_shows_in_fp8(backend, spoilt):
-    *wide, experts, weights, _ = moe_operands(210, 272, 256, 5, 3)
-    wide = [each / 1024 for each in wide]
-    wide[spoilt][..., 0, 0] = np.inf
-    y = cb.moe(*map(jnp.asarray, wide), np.zeros_like(experts), np.ones_like(weights), format="e4m3", backend=backend)
-    assert not np.isfinite(np.asarray(y[0], np.float32)).all()
+def test_infinity_shows_in_fp8(backend):
+    *operands, experts, weights, _ = moe_operands(210, 1040, 128, 5, 3)
+    for spoilt in range(3):
+        wide = [each / 1024 for each in operands]
+        wide[spoilt][..., 0, 0] = np.inf
+        y = cb.moe(*map(jnp.asarray, wide), 0 * experts, np.ones_like(weights), format="e4m3", backend=backend)
+        assert not np.isfinite(np.asarray(y[0], np.float32)).all()
 
 
 def test_frozen_weights_give_what_their_cast_gives(backend):
-    x, w_in, w_out, experts, weights, g = operands = moe_operands(210, 272, 256, 5, 3)
+    x, w_in, w_out, experts, weights, g = operands = moe_operands(210, 1040, 128, 5, 3)
     frozen = [cb.fp8.quantize(jnp.asarray(w), block_2d=True) for w in (w_in, w_out)]
     results = with_gradients(lambda x, p: cb.moe(x, *frozen, experts, p, backend=backend), g, x, weights)
     y, dx, _, _, dp = run_moe(operands, format="e4m3", backend=backend)

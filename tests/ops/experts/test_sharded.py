@@ -1,6 +1,7 @@
 """The layers on a mesh: by tokens under plain jit, and by experts under shard_map."""
 
 import functools
+import itertools
 
 import jax
 import numpy as np
@@ -101,7 +102,6 @@ CASES = {
 
 
 @pytest.mark.sharded
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("name", CASES)
-def test_each_shard_is_a_slice_of_the_whole(device, name, kind):
-    check_shards(kind, *CASES[name](), tolerance=2.0**-7)
+def test_each_shard_is_a_slice_of_the_whole(device):
+    for kind, case in itertools.product(KINDS, CASES.values()):
+        check_shards(kind, *case(), tolerance=2.0**-7)
