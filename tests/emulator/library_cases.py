@@ -317,7 +317,7 @@ GROUPS = {"sizes": [1, 0, 127, -3, 129], "m": 300, "n": 72, "k": 80}
 FUSED_LAYER = f"{ROUTING} gate_product product tiles sums"
 CASES += [
     tuned("moe", HOPPER, f"{FUSED_LAYER} gathering_outer", check_moe, config={"fuse": 1, "tile_columns": 256}, **LAYER),
-    tuned("fp8_moe", HOPPER, f"{FUSED_LAYER} quantize_blockwise", check_moe, format="e4m3", **LAYER),
+    tuned("fp8_moe", HOPPER, f"{FUSED_LAYER} quantize", check_moe, format="e4m3", **LAYER),
     portable("fp8_groups", "lay_out_groups rows_bfloat16 quantize_bfloat16 grouped_float8_e4m3fn", check_grouped, format="e4m3", **GROUPS),
 ]
 for dtype, sizes in zip(HALVES, ({"t": 350, "d": 16, "top_k": 3}, {"t": 40, "d": 21, "top_k": 2}), strict=True):

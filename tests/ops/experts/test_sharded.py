@@ -23,7 +23,7 @@ def test_expert_parallelism(format):
         return jax.lax.psum_scatter(cb.moe(x, w_in, w_out, own, weights, format=format), "e", tiled=True)
 
     def step(x, w_in, w_out, experts, weights, g):
-        return with_gradients(functools.partial(layer, experts=experts), g, x, w_in, w_out, weights)
+        return with_gradients(lambda *wide: layer(*wide, experts), g, x, w_in, w_out, weights)
 
     operands = moe_operands(200, 136, 128, 8, 3)
     assert_moe(jax.jit(step)(*(place(mesh, each, "e") for each in operands)), operands, format=format)
