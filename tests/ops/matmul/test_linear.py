@@ -140,5 +140,5 @@ def test_errors_name_the_operand_and_the_way_out():
 
 @pytest.mark.parametrize("shape", [(64,), (8, 64), (2, 8, 64)])
 def test_it_has_no_single_plan(shape):
-    with pytest.raises(cb.Unsupported, match="linear is 3 ops"):
+    with pytest.raises(cb.Unsupported, match="linear is 2 ops"):
         cb.mxfp8.linear.plan(cb.Spec(shape, "bfloat16"), cb.Spec((32, 64), "bfloat16"))
