@@ -183,7 +183,7 @@ CASES = [
     tuned("skinny_extremes", HOPPER, SKINNY, skinny.check_extremes, m=12, n=70, k=304, config={"splits": 1}),
     tuned("skinny_cast_odd_k", HOPPER, SKINNY, skinny.check_cast_to_mxfp8, m=3, n=131, k=1032),
     tuned("skinny_fp8", HOPPER, "skinny_blockwise", skinny.check_cast_to_fp8, m=13, n=200, k=1552, config=IN_THIRDS),
-    tuned("skinny_fp8_odd_k", HOPPER, "cast_rows_to_fp8 skinny_blockwise", skinny.check_cast_to_fp8, m=70, n=90, k=301),
+    tuned("skinny_fp8_odd_k", HOPPER, "cast_rows_to_fp8 skinny_blockwise", skinny.check_cast_to_fp8, m=50, n=90, k=301),
     tuned("projection", HOPPER, "survey_codes widen project", projections, forms=("bf16 bf16", "mxfp8 mxfp8")),
     tuned("blockwise", HOPPER, "product", check_blockwise, m=300, n=520, k=656, config=WIDEST_TILES),
     tuned("blockwise_by_rows", HOPPER, "transpose_scales pad_rows product", check_blockwise, m=160, n=261, k=300, tiles=(False, False), config=WIDEST_TILES),

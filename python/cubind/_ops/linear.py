@@ -68,6 +68,10 @@ class Layer(abc.ABC):
 
     def __call__(self, x: Array, w: Any, **parameters: Array) -> Array:
         is_frozen = isinstance(w, self.frozen_type)
+        if not is_frozen and hasattr(w, "scales"):
+            raise InvalidArgument(
+                f"{self.name}: w is an {type(w).__name__}; pass it to its own format's linear, or dequantize it"
+            )
         operands = {"x": x, "w": w.data if is_frozen else w, **parameters}
         adapter = frameworks.adapter_for(self.name, operands)
         self._check(x, w, operands)

@@ -48,7 +48,7 @@ def test_random_shapes_and_knobs(seed):
     rng = np.random.default_rng(seed)
     m, n = (int(2 ** rng.uniform(0, 8)), int(rng.integers(1, 3000)))
     k = int(rng.integers(1, 300)) * int(rng.choice([1, 8, 16, 32]))
-    choices = {"warpgroups": [1, 2, 3, 4], "splits": [1, 2, 3, 4, 6, 8], "stages": [2, 3]}
+    choices = {"warpgroups": [1, 2, 3, 4], "splits": [1, 2, 3, 4, 6, 8], "stages": [2, 3], "rows": [8, 48, 64]}
     config = {name: int(rng.choice(values)) for name, values in choices.items() if rng.random() < 0.7} | {"skinny": 1}
     options = {"dtype": rng.choice(WIDE_TYPES), "device": "cuda", "config": config}
     if seed % 3 == 0:
@@ -101,3 +101,12 @@ def test_decoding_is_one_launch_that_copies_no_weights(monkeypatch, k):
     plan = cb.fp8.linear.plan(cb.Spec((16, 1, k), "bfloat16"), w)._core
     ((name, binary),) = plan.binaries()
     assert "skinny" in name and binary.resources.stack_bytes == 0 and sum(plan.scratch_bytes()) == 0
+
+
+def test_weights_of_another_format_are_refused_with_a_way_out():
+    x = np.ones((4, 128), "bfloat16")
+    with pytest.raises(cb.InvalidArgument, match=r"fp8\.linear: w is an Mxfp8; pass it to its own format's linear"):
+        cb.fp8.linear(x, cb.mxfp8.quantize(x))
+    e5m2 = cb.fp8.Fp8(cb.mxfp8.quantize(x, format="e5m2").data, np.ones((4, 1), np.float32))
+    with pytest.raises(cb.InvalidArgument, match=r"w\.data is float8_e5m2\[4, 128\]; quantize to float8_e4m3fn"):
+        cb.fp8.linear(x, e5m2)

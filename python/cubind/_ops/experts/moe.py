@@ -24,7 +24,7 @@ def moe(
     w_out: Array | Fp8,
     experts: Array,
     weights: Array,
-    activation: str = "silu",
+    activation: str | None = "silu",
     format: str | None = None,
     *,
     backend: str | None = None,
@@ -46,6 +46,7 @@ def moe(
         backend: "tuned", "portable" or "cpu". A backend that is named never falls back.
         config: knobs of the tuned backend.
     """
+    activation = "none" if activation is None else activation  # As for the casts.
     arrays = {"x": x, "experts": experts, "weights": weights}
     recipe = recipe_for("moe", arrays, {"w_in": w_in, "w_out": w_out}, format, backend)
     wanted = {"d_w_in": recipe.gradient_type(w_in), "d_w_out": recipe.gradient_type(w_out)}

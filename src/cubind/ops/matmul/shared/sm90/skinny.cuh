@@ -43,12 +43,16 @@ class SkinnyPipeline {
     const int steps = ceil_div(k, kSkinnyDepth);
     const unsigned split = blockIdx.x % params.splits;
     const int first_step = split * steps / params.splits;
+    // TMA is slow to fill rows that do not exist, so the last tile moves up.
+    const int row = cluster % down * kRows;
+    const int first_row = max(min(row, a.factor.lines - kRows), 0);
     // A constant entry spares the first loads the divisions that find their matrices.
     return {.entry = Config::batched ? cluster / down / across : 0,
-            .first_row = static_cast<int>(cluster % down * kRows),
+            .first_row = first_row,
             .first_line = static_cast<int>(cluster / down % across * kLines),
             .first_step = first_step,
-            .steps = static_cast<int>((split + 1) * steps / params.splits) - first_step};
+            .steps = static_cast<int>((split + 1) * steps / params.splits) - first_step,
+            .repeated_rows = row - first_row};
   }
 
   __device__ __forceinline__ void start() {
@@ -121,14 +125,15 @@ class SkinnyPipeline {
     const int n = params.operands.b.factor.lines;
     const unsigned splits = params.splits;
     // A run is four neighbouring sums of a row, and each block of the cluster finishes a share of the runs.
-    const unsigned runs = min(kRows, m - tile.first_row) * kRunsAcross;
+    const int first_row = tile.first_row + tile.repeated_rows;
+    const unsigned runs = min(kRows, m - first_row) * kRunsAcross;
     const unsigned share = (runs + splits - 1) / splits;
     const unsigned rank = blockIdx.x % splits;
     const unsigned first = min(rank * share, runs);
     const unsigned count = min(share, runs - first);
     const auto own = [&](unsigned run) {
       const auto of_team = [&](int team) {
-        return reinterpret_cast<const float4*>(results.own[team][run / kRunsAcross])[run % kRunsAcross];
+        return reinterpret_cast<const float4*>(results.own[team][tile.repeated_rows + run / kRunsAcross])[run % kRunsAcross];
       };
       float4 sum = of_team(0);
 #pragma unroll
@@ -161,7 +166,7 @@ class SkinnyPipeline {
 #pragma unroll 1
       for (unsigned split = 1; split < splits; ++split) sum = sum_of(sum, results.parts[split * share + at]);
       const int column = tile.first_line + (first + at) % kRunsAcross * 4;
-      const Index row = Index{tile.entry} * m + tile.first_row + (first + at) / kRunsAcross;
+      const Index row = Index{tile.entry} * m + first_row + (first + at) / kRunsAcross;
       store_run(params.c, row * n + column, {sum.x, sum.y, sum.z, sum.w}, n - column);
     }
   }

@@ -7,7 +7,7 @@
 namespace cubind::mxfp8::sm90 {
 namespace {
 
-constexpr std::array<int64_t, 6> kRowChoices = {8, 16, 32, 64, 96, 128};
+constexpr std::array kRowChoices = {8, 16, 32, 48, 64, 80, 96, 112, 128};
 constexpr std::array kSplitChoices = {1, 2, 3, 4, 6, 8};
 /// Beyond this, every block casting its rows costs more than a kernel that casts them once.
 constexpr int kMostCastRows = 16;
@@ -17,21 +17,20 @@ constexpr int kHalfSmemBytes = 113 * 1024;
 
 bool is_mx(const Product& problem) { return problem.b.scaling == Scaling::kMx; }
 
-/// The place among the choices of the tiles that are as few as can be, and equally full.
-int tallest_tile(const Expr& m) {
-  const Expr each = ceil_div(m, ceil_div(max(m, 1), kRowChoices.back()));
-  int at = 0;
-  while (at + 1 < std::ssize(kRowChoices) && !(each <= kRowChoices.at(at)).surely()) ++at;
-  return at;
+/// The least that covers m with this many tiles.
+int rows_for(const Expr& m, const Expr& tiles) {
+  const Expr each = ceil_div(m, tiles);
+  return *std::find_if(kRowChoices.begin(), kRowChoices.end() - 1, [&](int rows) { return (each <= rows).surely(); });
 }
 
 Expr block_count(const Product& p, const SkinnyConfig& config) {
   return p.batch * ceil_div(p.m, config.rows) * ceil_div(p.n, 64 * config.warpgroups) * config.splits;
 }
 
-/// Clusters of more than two leave some SMs of a GPC over.
+/// A cluster of more than two lies within a GPC, which has up to 18 SMs, of which cards promise about 16.
 Expr usable_sms(const SkinnyConfig& config, const DeviceInfo& gpu) {
-  return max(Expr(gpu.sm_count) * (config.splits > 2 ? 10 : 11) / 11, 1);
+  if (config.splits <= 2) return gpu.sm_count;
+  return max(Expr(gpu.sm_count) / 18 * (16 / config.splits * config.splits), 1);
 }
 
 /// Of registers and shared memory.
@@ -55,9 +54,10 @@ SkinnyConfig cheapest_tiles(const Call& call, const Product& p, const DeviceInfo
   SkinnyConfig tried{.copies_b = !can_read_in_place(p.b, p)};
   SkinnyConfig best;
   Expr least = std::numeric_limits<int64_t>::max();
-  const int tallest = tallest_tile(p.m);
-  for (int at = tallest; at == tallest || (at >= tallest - 2 && kRowChoices.at(std::max(at, 0)) >= 32); --at) {
-    tried.rows = knob(call, "rows", static_cast<int>(kRowChoices.at(at)));
+  const Expr fewest = ceil_div(max(p.m, 1), kRowChoices.back());
+  for (const Expr& tiles : {fewest, fewest + 1, fewest * 3}) {
+    if (tried.rows > 0 && (p.m <= tiles * 16).surely()) break;
+    tried.rows = knob(call, "rows", rows_for(p.m, tiles));
     // Helpers need their registers, and a fourth warpgroup leaves too few for the sums of 64 rows.
     const int most_warpgroups = !is_mx(p) || tried.copies_b ? 2 : tried.rows < 64 ? 4 : 3;
     for (int warpgroups = most_warpgroups; warpgroups > 0; --warpgroups) {
@@ -84,7 +84,8 @@ void choose_pipeline(const Call& call, const Product& p, SkinnyConfig& config) {
   const int scale_bytes = is_mx(p) ? config.teams * lines * kSkinnyCodeBytes
                                    : (config.rows + (p.b.scaling == Scaling::kTiles ? 1 : lines) + 4) * kHeldScales * 4;
   // 64 KiB of b in flight keeps memory busy, and more is slower. Helpers, and many rows, hold a stage longer.
-  int wanted = config.warpgroups == 1 || config.copies_b ? 8 : config.rows > 32 ? 6 : 4;
+  int wanted = config.warpgroups == 1 ? 8 : config.rows > 32 ? 6 : 4;
+  if (config.copies_b) wanted = config.rows > 64 ? 6 : 8;
   const int room = (config.shares_sm ? kHalfSmemBytes : kHopperSmemBytes) - kBarrierBytes - scale_bytes;
   wanted = std::min(wanted, room / stage_bytes) / config.teams * config.teams;
   config.stages = stage_count(call, wanted, kBarrierBytes + scale_bytes, stage_bytes);
@@ -108,11 +109,14 @@ std::vector<Knob> with_skinny_knobs(std::vector<Knob> others) {
 bool wants_skinny(const Call& call, const Product& p, const DeviceInfo& gpu) {
   // MXFP8's large kernel first widens b in memory, which only many rows repay. The kernel that serves a colwise b
   // without that is slower.
-  const int most_rows = !is_mx(p) ? 512 : p.b.colwise ? 128 : 896;
+  int most_rows = !is_mx(p) ? 512 : p.b.colwise ? 128 : 1280;
+  // Helpers copy b again for each tile of rows, and the large kernels copy it once.
+  if (!p.b.colwise && !can_read_in_place(p.b, p)) most_rows = is_mx(p) ? 384 : 64;
   bool is_skinny = (p.m <= most_rows).surely() && !(p.n < p.m).surely();
-  if (is_skinny && !is_mx(p) && (p.m > 64).surely() && can_read_in_place(p.b, p)) {
+  if (is_skinny && !is_mx(p) && (p.m > 64).surely()) {
     const Expr waves = ceil_div(p.batch * ceil_div(p.m, 128) * ceil_div(p.n, 128), gpu.sm_count);
-    const Expr large_cost = waves * ceil_div(p.k, kSkinnyDepth) * 480 + 2500;
+    // TMA is slow to fill the rows that a tile lacks.
+    const Expr large_cost = waves * ceil_div(p.k, kSkinnyDepth) * (480 + 3 * max(128 - p.m, 0)) + 2500;
     is_skinny = (skinny_cost(p, cheapest_tiles(call, p, gpu), gpu) < large_cost).surely();
   }
   return knob(call, "skinny", is_skinny ? 1 : 0) == 1;
@@ -128,7 +132,7 @@ SkinnyConfig skinny_config(const Call& call, const Product& p, const DeviceInfo&
     config.a_source = RowSource::kCast;
   }
   if (config.copies_b || config.a_source == RowSource::kCast) {
-    config.helpers = config.copies_b ? (config.rows * config.warpgroups * config.teams > 128 ? 3 : 8) : 4;
+    config.helpers = config.copies_b ? (config.rows > 64 ? 3 : 8) : 4;
     while (config.stages % config.helpers != 0) --config.helpers;
   }
   // More would hold up the loads of the kernel that prepares a.

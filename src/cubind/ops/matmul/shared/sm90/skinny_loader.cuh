@@ -19,6 +19,7 @@ struct WorkTile {
   int first_line;
   int first_step;
   int steps;
+  int repeated_rows = 0;  ///< Its first ones, which the tile above stores.
 
   __device__ __forceinline__ int term(int step) const { return (first_step + step) * kSkinnyDepth; }
 
@@ -65,7 +66,7 @@ struct ByteTile : Tile<Bf16, kLines, kPanelColumns> {
   /// Joins each run from the aligned vectors around it.
   __device__ __forceinline__ void join_vectors(const FactorParams& factor, int k, const unsigned char* matrix,
                                                int first_line, int term) {
-    constexpr int kInFlight = kLines % 32 == 0 ? 8 : kLines / 4;
+    constexpr int kInFlight = kLines % 32 == 0 ? 8 : kLines == 8 ? 2 : 4;
     const int index = lane_index() % kRunsAcross;
     const int size_bytes = clamp(k - term - 16 * index, 0, 16);
     Words<4> kept;
