@@ -129,7 +129,9 @@ class Layer(abc.ABC):
         """The ops that it is made of would report these under their own names for the operands."""
         for name, array in operands.items():
             if not hasattr(array, "dtype"):
-                raise InvalidArgument(f"{self.name}: {name} is a {type(array).__name__}; pass a cubind.Spec or an array")
+                raise InvalidArgument(
+                    f"{self.name}: {name} is a {type(array).__name__}; pass a cubind.Spec or an array"
+                )
         for name, array in (("x", x), ("w", w)):
             if not isinstance(array, self.frozen_type) and dtype_name(to_dtype(array.dtype)) not in _WIDE_TYPES:
                 raise InvalidArgument(

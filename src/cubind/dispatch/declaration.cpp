@@ -66,7 +66,9 @@ void check_rank_and_dtype(const Call& call, const OperandRule& rule, const Spec&
   if (std::ranges::count(allowed, spec.dtype) != 0) return;
   // A cast would change what the bytes of fp8 mean, and a view what those of another format do.
   const bool is_bytes = spec.dtype == DType::kUint8 || spec.dtype == DType::kInt8;
-  const char* advice = item_bytes(allowed[0]) != 1 ? "; cast it to " : is_bytes ? "; view its bytes as " : "; quantize to ";
+  const char* advice = item_bytes(allowed[0]) != 1 ? "; cast it to "
+                       : is_bytes                  ? "; view its bytes as "
+                                                   : "; quantize to ";
   throw InvalidArgument(call.op, ": ", rule.name, " is ", own, advice,
                         allowed.size() > 2 ? "one of " + join(allowed) : join(allowed, " or "),
                         rule.dtype_of.empty() ? "" : ", the type of ", rule.dtype_of);

@@ -39,7 +39,9 @@ def matmul(
     return _MATMUL(*_operands(a, b, dtype), backend, config)[0]
 
 
-def matmul_over_shards(a: Mxfp8, b: Mxfp8, dtype: Any, *, backend: str | None, config: Mapping[str, int] | None) -> Array:
+def matmul_over_shards(
+    a: Mxfp8, b: Mxfp8, dtype: Any, *, backend: str | None, config: Mapping[str, int] | None
+) -> Array:
     """`matmul` whose k is what XLA may have sharded, as the tokens of a weight gradient are."""
     operands, attributes = _operands(a, b, dtype)
     return _MATMUL(operands, attributes | {"shards_sum": True}, backend, config)[0]

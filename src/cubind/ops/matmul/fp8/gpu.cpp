@@ -33,9 +33,9 @@ void plan_tuned(const Call& call, const DeviceInfo& gpu, Plan& plan) {
   const bool casts = p.a.is_wide();
   if (casts) launch_cast(p, gpu, plan, true);
   std::vector<TunedLaunch> launches;
-  gemm::plan_product(call,
-                     {.a = gemm_operand(p.a, p.k, plan), .b = gemm_operand(p.b, p.k, plan), .k = p.k, .entries = p.batch},
-                     pointer_to(plan.buffer("c")), gpu, plan, launches);
+  gemm::plan_product(
+      call, {.a = gemm_operand(p.a, p.k, plan), .b = gemm_operand(p.b, p.k, plan), .k = p.k, .entries = p.batch},
+      pointer_to(plan.buffer("c")), gpu, plan, launches);
   // The main loop waits for the previous kernel itself.
   if (casts && launches.size() == 1) launches.front().launch.programmatic = true;
   compile_and_launch(std::move(launches), gpu.arch, plan);

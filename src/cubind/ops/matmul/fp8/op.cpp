@@ -23,7 +23,8 @@ OperandRules matmul_operands(const Call& call) {
 }
 
 mxfp8::Product blockwise_product(const Call& call, const Sizes& sizes) {
-  const mxfp8::Factor a = call.has_input("a") ? wide_factor(call, sizes, mxfp8::Scaling::kRows) : mxfp8::blockwise_factor(call, sizes, "a");
+  const mxfp8::Factor a =
+      call.has_input("a") ? wide_factor(call, sizes, mxfp8::Scaling::kRows) : mxfp8::blockwise_factor(call, sizes, "a");
   const mxfp8::Factor b = mxfp8::blockwise_factor(call, sizes, "b");
   return {.batch = product(sizes.leading()), .m = a.lines, .n = b.lines, .k = sizes["k"], .a = a, .b = b};
 }
@@ -31,7 +32,8 @@ mxfp8::Product blockwise_product(const Call& call, const Sizes& sizes) {
 const bool kMatmulIsRegistered = register_op({
     .name = "fp8.matmul",
     .attributes = {AttributeRule::choice("dtype", {"bfloat16", "float32", "float16"}),
-                   AttributeRule::flag("a_block_2d"), AttributeRule::flag("b_block_2d"), AttributeRule::flag("shards_sum")},
+                   AttributeRule::flag("a_block_2d"), AttributeRule::flag("b_block_2d"),
+                   AttributeRule::flag("shards_sum")},
     .operands = matmul_operands,
     .check = [](const Call& call, Sizes& sizes,
                 Guards& guards) { check_product(call, blockwise_product(call, sizes), guards); },
@@ -39,7 +41,8 @@ const bool kMatmulIsRegistered = register_op({
     .independent = [](const Call& call,
                       const Sizes& sizes) { return independent_lines(blockwise_product(call, sizes)); },
     .factors = [](const Call& call) { return mxfp8::matmul_factors(call, kBlock); },
-    .run_cpu = [](const Call& call, const HostTensors& tensors) { cast_and_multiply_on_cpu(matmul_problem(call), tensors); },
+    .run_cpu = [](const Call& call,
+                  const HostTensors& tensors) { cast_and_multiply_on_cpu(matmul_problem(call), tensors); },
     .gpu_backends = matmul_backends(),
     .knobs = matmul_knobs(),
 });
@@ -54,11 +57,11 @@ mxfp8::Product matmul_problem(const Call& call) {
 }
 
 Operation matmul(const QuantizedSpec& a, const QuantizedSpec& b, const MatmulOptions& options) {
-  Call call{.op = "fp8.matmul",
-            .inputs = {{"a_data", a.data}, {"a_scales", a.scales}, {"b_data", b.data}, {"b_scales", b.scales}},
-            .attributes = {{"dtype", std::string(name_of(options.dtype))},
-                           {"a_block_2d", a.block_2d},
-                           {"b_block_2d", b.block_2d}}};
+  Call call{
+      .op = "fp8.matmul",
+      .inputs = {{"a_data", a.data}, {"a_scales", a.scales}, {"b_data", b.data}, {"b_scales", b.scales}},
+      .attributes = {
+          {"dtype", std::string(name_of(options.dtype))}, {"a_block_2d", a.block_2d}, {"b_block_2d", b.block_2d}}};
   return {std::move(call), options.backend};
 }
 

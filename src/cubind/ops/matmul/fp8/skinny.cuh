@@ -12,7 +12,8 @@ struct ScaleWindow {
   alignas(8) float of_steps[kSteps][kLines + 2];  ///< The spare columns spread a line over the banks.
 
   template <int kThreads>
-  __device__ __forceinline__ void start_copy(const FactorParams& factor, WorkTile tile, int first_line, int first_step) {
+  __device__ __forceinline__ void start_copy(const FactorParams& factor, WorkTile tile, int first_line,
+                                             int first_step) {
     const int step = threadIdx.x % kSteps;
     if (first_step + step >= tile.steps) return;
 #pragma unroll 4
@@ -77,7 +78,8 @@ class BlockwiseMath {
       for (int step = 0; step < min(kWindow, tile.steps - first); ++step) {
         const uint32_t slot = pipeline.take(at);
         const float* of_rows = kCasts ? pipeline.shared.cast_scales[slot] : a_scales.of_steps[step];
-        add_block(sums, pipeline.stages[slot], of_rows, b_scales.of_steps[step], warp, [&] { pipeline.ring.release(slot); });
+        add_block(sums, pipeline.stages[slot], of_rows, b_scales.of_steps[step], warp,
+                  [&] { pipeline.ring.release(slot); });
       }
     }
   }

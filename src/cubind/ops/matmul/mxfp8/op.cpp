@@ -33,7 +33,8 @@ void check_matmul(const Call& call, Sizes& sizes, Guards& guards) {
 
 const bool kMatmulIsRegistered = register_op({
     .name = "mxfp8.matmul",
-    .attributes = with_layouts_of({"a", "b"}, {AttributeRule::choice("dtype", {"bfloat16", "float32", "float16"}), AttributeRule::flag("shards_sum")}),
+    .attributes = with_layouts_of({"a", "b"}, {AttributeRule::choice("dtype", {"bfloat16", "float32", "float16"}),
+                                               AttributeRule::flag("shards_sum")}),
     .operands = matmul_operands,
     .check = check_matmul,
     .broadcasts = true,

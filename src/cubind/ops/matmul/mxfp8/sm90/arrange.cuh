@@ -85,7 +85,8 @@ __global__ void __launch_bounds__(1024)
     fill(first + threadIdx.x);
 #pragma unroll
     for (int block = 0; block < 4; ++block) {
-      if (chunk.elements[block][0] != 0 || chunk.elements[block][1] != 0) highest = max(highest, chunk.codes[block] % 255);
+      if (chunk.elements[block][0] != 0 || chunk.elements[block][1] != 0)
+        highest = max(highest, chunk.codes[block] % 255);
     }
   }
   highest = __reduce_max_sync(kWholeWarp, highest);

@@ -86,7 +86,8 @@ class WideningMath {
         const auto widen_half = [&](int half) {
           for (int own = 0; own < 2; ++own) wideners[own].widen(bytes[half][own], codes[own], pairs + 16 * half + own);
           if (!needs_rescale) return;
-          for (int own = 0; own < 2; ++own) wideners[own].rescale(bytes[half][own], codes[own], pairs + 16 * half + own);
+          for (int own = 0; own < 2; ++own)
+            wideners[own].rescale(bytes[half][own], codes[own], pairs + 16 * half + own);
         };
         widen_half(0);
         start_product<Bf16, kSkinnyDepth / 2, true>(sums, pairs, rows_of(stage.a));

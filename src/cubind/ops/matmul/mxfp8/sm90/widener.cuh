@@ -78,7 +78,7 @@ class Widener {
 
   int shift_ = kUsualShift;
   uint32_t lowest_ = 255;  ///< Of the codes, less 1. Blocks of zeros have code 0, and do not count.
-  uint32_t nan_ = 0;  ///< Only the bits of kSigns count.
+  uint32_t nan_ = 0;       ///< Only the bits of kSigns count.
 };
 
 }  // namespace cubind::mxfp8::sm90

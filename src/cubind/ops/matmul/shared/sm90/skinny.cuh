@@ -1,9 +1,9 @@
 // The kernel of a product with few rows, which is bound by reading b once.
 //
 // The product is summed transposed: each math warpgroup has 64 lines of b as wgmma's A operand, and the rows of a are
-// its columns. One warp drives TMA. Helper warps take turns, a step each, at what TMA cannot bring. k is split among the
-// blocks of a cluster, and then among a block's teams of warpgroups, which hide each other's waits. Their sums are added
-// in a fixed order, through shared memory. A format supplies a `Math` with
+// its columns. One warp drives TMA. Helper warps take turns, a step each, at what TMA cannot bring. k is split among
+// the blocks of a cluster, and then among a block's teams of warpgroups, which hide each other's waits. Their sums are
+// added in a fixed order, through shared memory. A format supplies a `Math` with
 //
 //   Stage, which has the members a and b, and Shared, which lies beside the stages;
 //   help(shared, stage, slot, operands, tile, step), for a helper;
@@ -133,7 +133,8 @@ class SkinnyPipeline {
     const unsigned count = min(share, runs - first);
     const auto own = [&](unsigned run) {
       const auto of_team = [&](int team) {
-        return reinterpret_cast<const float4*>(results.own[team][tile.repeated_rows + run / kRunsAcross])[run % kRunsAcross];
+        return reinterpret_cast<const float4*>(
+            results.own[team][tile.repeated_rows + run / kRunsAcross])[run % kRunsAcross];
       };
       float4 sum = of_team(0);
 #pragma unroll
@@ -144,7 +145,8 @@ class SkinnyPipeline {
     if (splits > 1) arrive_in_cluster();
 #pragma unroll
     for (int index = 0; index < kRows / 2; ++index) {
-      results.own[threadIdx.x / (kMathThreads / kTeams)][fragment_column() + index / 4 * 8 + index % 2][Math::line_of(index / 2 % 2)] = sums[index];
+      results.own[threadIdx.x / (kMathThreads / kTeams)][fragment_column() + index / 4 * 8 + index % 2]
+                 [Math::line_of(index / 2 % 2)] = sums[index];
     }
     wait_for_turn(1, kMathThreads);
     if (splits > 1) {

@@ -78,7 +78,8 @@ SkinnyConfig cheapest_tiles(const Call& call, const Product& p, const DeviceInfo
 /// Sets the teams, the stages and the shared memory.
 void choose_pipeline(const Call& call, const Product& p, SkinnyConfig& config) {
   const int lines = 64 * config.warpgroups;
-  const bool has_room = config.warpgroups == 1 || (is_mx(p) && config.warpgroups == 2 && config.rows < 64 && !config.copies_b);
+  const bool has_room =
+      config.warpgroups == 1 || (is_mx(p) && config.warpgroups == 2 && config.rows < 64 && !config.copies_b);
   config.teams = has_room && !config.shares_sm && call.knob("stages", 2) % 2 == 0 ? 2 : 1;
   const int stage_bytes = (lines + config.rows * (is_mx(p) ? 2 : 1)) * kSkinnyDepth;
   const int scale_bytes = is_mx(p) ? config.teams * lines * kSkinnyCodeBytes
