@@ -25,7 +25,7 @@ def moe(
     w_out: Array | Fp8,
     experts: Array,
     weights: Array,
-    activation: str = "silu",
+    activation: str | None = "silu",
     format: str | None = None,
     *,
     backend: str | None = None,
@@ -47,6 +47,7 @@ def moe(
         backend: "tuned", "portable" or "cpu". A backend that is named never falls back.
         config: knobs of the tuned backend.
     """
+    activation = "none" if activation is None else activation  # As for the casts.
     arrays = {"x": x, "experts": experts, "weights": weights}
     recipe = recipe_for("moe", arrays, {"w_in": w_in, "w_out": w_out}, format, backend)
     for name in ("experts", "weights"):
