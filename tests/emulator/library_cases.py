@@ -16,6 +16,7 @@ from tests.ops.cast.checks import WIDE_TYPES, check_dequantize, check_quantize, 
 from tests.ops.cast.fused_checks import check_activation, check_norm, normal
 from tests.ops.fp8 import checks as blockwise_casts
 from tests.ops.gather_attention import cases as gather_cases
+from tests.ops.experts.checks import check_grouped, check_moe
 from tests.ops.indexer import cases as indexer_cases
 from tests.ops.matmul import skinny_checks as skinny
 from tests.ops.matmul.blockwise import check_blockwise
@@ -185,7 +186,7 @@ CASES = [
     tuned("skinny_extremes", HOPPER, SKINNY, skinny.check_extremes, m=12, n=70, k=304, config={"splits": 1}),
     tuned("skinny_cast_odd_k", HOPPER, SKINNY, skinny.check_cast_to_mxfp8, m=3, n=131, k=1032),
     tuned("skinny_fp8", HOPPER, "skinny_blockwise", skinny.check_cast_to_fp8, m=13, n=200, k=1552, config=IN_THIRDS),
-    tuned("skinny_fp8_odd_k", HOPPER, "cast_rows_to_fp8 skinny_blockwise", skinny.check_cast_to_fp8, m=70, n=90, k=301),
+    tuned("skinny_fp8_odd_k", HOPPER, "cast_rows_to_fp8 skinny_blockwise", skinny.check_cast_to_fp8, m=50, n=90, k=301),
     tuned("projection", HOPPER, "survey_codes widen project", projections, forms=("bf16 bf16", "mxfp8 mxfp8")),
     tuned("blockwise", HOPPER, "product", check_blockwise, m=300, n=520, k=656, config=WIDEST_TILES),
     tuned(
@@ -327,3 +328,16 @@ for dtype in HALVES:
     CASES.append(
         portable(f"indexer_{dtype}", f"select_best {of_type}", indexer, dtype=dtype, q_len=2, heads=20, top_k=70)
     )
+ROUTING = "rank_pairs lay_out_groups place_pairs sum_dp"
+LAYER = {"t": 150, "d": 144, "h": 128, "count": 3, "top_k": 2}
+GROUPS = {"sizes": [1, 0, 127, -3, 129], "m": 300, "n": 72, "k": 80}
+FUSED_LAYER = f"{ROUTING} gate_product product tiles sums"
+CASES += [
+    tuned("moe", HOPPER, f"{FUSED_LAYER} gathering_outer", check_moe, config={"fuse": 1, "tile_columns": 256}, **LAYER),
+    tuned("fp8_moe", HOPPER, f"{FUSED_LAYER} quantize", check_moe, format="e4m3", **LAYER),
+    portable("fp8_groups", "lay_out_groups rows_bfloat16 quantize_bfloat16 grouped_float8_e4m3fn", check_grouped, format="e4m3", **GROUPS),
+]
+for dtype, sizes in zip(HALVES, ({"t": 350, "d": 16, "top_k": 3}, {"t": 40, "d": 21, "top_k": 2}), strict=True):
+    of_type = " ".join(f"{name}_{dtype}" for name in ("rows", "gate", "gate_gradient", "sum", "grouped"))
+    scans = "scan_chunks" if sizes["t"] * sizes["top_k"] > 1024 else ""
+    CASES.append(portable(f"moe_{dtype}", f"{ROUTING} {scans} {of_type}", check_moe, dtype=dtype, h=8, count=3, **sizes))

@@ -68,6 +68,10 @@ class Layer(abc.ABC):
 
     def __call__(self, x: Array, w: Any, **parameters: Array) -> Array:
         is_frozen = isinstance(w, self.frozen_type)
+        if not is_frozen and hasattr(w, "scales"):
+            raise InvalidArgument(
+                f"{self.name}: w is an {type(w).__name__}; pass it to its own format's linear, or dequantize it"
+            )
         operands = {"x": x, "w": w.data if is_frozen else w, **parameters}
         adapter = frameworks.adapter_for(self.name, operands)
         self._check(x, w, operands)
@@ -125,7 +129,9 @@ class Layer(abc.ABC):
         """The ops that it is made of would report these under their own names for the operands."""
         for name, array in operands.items():
             if not hasattr(array, "dtype"):
-                raise InvalidArgument(f"{self.name}: {name} is a {type(array).__name__}; pass a cubind.Spec or an array")
+                raise InvalidArgument(
+                    f"{self.name}: {name} is a {type(array).__name__}; pass a cubind.Spec or an array"
+                )
         for name, array in (("x", x), ("w", w)):
             if not isinstance(array, self.frozen_type) and dtype_name(to_dtype(array.dtype)) not in _WIDE_TYPES:
                 raise InvalidArgument(

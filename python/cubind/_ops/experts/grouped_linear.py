@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from cubind._base.spec import Array
+from cubind._base.spec import Array, Spec
 from cubind._op.entry import entry
 from cubind._op.library import LibraryOp
-from cubind._ops.experts.weights import errors_of, recipe_for
-from cubind._ops.fp8.casts import Fp8
+from cubind._ops.experts.weights import data_of, errors_of, recipe_for
+from cubind._ops.fp8.casts import BLOCK, Fp8
 from cubind._ops.operand_types import to_group_sizes
 
 _WHY_NO_GRADIENT = "grouped_linear has no second derivative"
@@ -59,5 +59,10 @@ def grouped_linear(
         options = {"dtype": dw_type, "fp8": recipe.is_fp8 or None}
         return dx, OUTER({"d_y": d_y, "x": x, "group_sizes": sizes}, options, backend, config)[0], None
 
+    _, n, k = data_of(w).shape
+    unit = BLOCK if recipe.is_fp8 else 1
+    cuts = [(n, unit, (None, 1, None, 1)), (k, unit, (1, 2, None, None))]
+    operands = {"x": x, "w": w, "group_sizes": to_group_sizes(group_sizes)}
+    layer = recipe.adapter.with_gradient(infer, forward, backward)
     with errors_of("grouped_linear"):
-        return recipe.adapter.with_gradient(infer, forward, backward)(x, w, to_group_sizes(group_sizes))
+        return recipe.adapter.on_cuts("grouped_linear", layer, operands, Spec((x.shape[0], n), x.dtype), cuts)

@@ -37,8 +37,21 @@ Fields<Floats> floats_fields(const Buffer* buffer) {
   return to.set(to->data, buffer).set(to->type, mxfp8::packed_type(buffer != nullptr ? buffer->dtype : DType::kFloat32));
 }
 
-KernelOptions<TileOptions> tile_options(Activation activation, bool aligned) {
-  return KernelOptions<TileOptions>("Options").set<&TileOptions::activation>(activation).set<&TileOptions::aligned>(aligned);
+int flags_of(const Stored& stored) {
+  return (stored.wide ? kWideForm : 0) | (stored.rows ? kRowForm : 0) | (stored.columns ? kColumnForm : 0);
+}
+
+KernelOptions<TileOptions> tile_options(const TileJob& job, bool aligned) {
+  KernelOptions<TileOptions> options("Options");
+  options.set<&TileOptions::result>(flags_of(job.result)).set<&TileOptions::weighted>(flags_of(job.weighted));
+  return options.set<&TileOptions::activation>(job.activation).set<&TileOptions::aligned>(aligned);
+}
+
+/// The rows of a token lie far apart, and only a narrow band of all tokens stays in L2 between them.
+Expr band_of(const TileJob& job) {
+  constexpr int kMostBands = 65535;
+  const Expr across = ceil_div(job.width, kSide);
+  return job.source == Source::kRows && job.x_rows ? across / kMostBands + 1 : across;
 }
 
 /// A scratch size that is not known yet must stay simple.
@@ -89,35 +102,38 @@ Stored Steps::stored(const std::string& name, const Expr& width, bool is_fp8, bo
   return forms;
 }
 
-Fields<Layout> Steps::layout() {
-  Fields<Layout> to;
-  to.set(to->sizes, scratch("sizes", {{groups_}, DType::kInt32}));
+void Steps::lay_out(const Pointer& group_sizes) {
+  Fields<LayoutParams> to;
+  to.set(to->sizes, integers_fields(group_sizes)).set(to->m, m_).set(to->block_count, blocks_);
   to.set(to->starts, scratch("starts", {{groups_ + 1}, DType::kInt32}));
   to.set(to->block_starts, scratch("block_starts", {{groups_ + 1}, DType::kInt32}));
   to.set(to->blocks, scratch("blocks", {{blocks_}, DType::kInt64}));
-  return to.set(to->groups, groups_).set(to->block_count, blocks_);
+  add_portable("lay_out_groups", {.grid = {groups_}, .block = {128}, .args = {to}});
 }
 
-void Steps::lay_out(const Pointer& group_sizes) {
-  Fields<LayoutParams> to;
-  to.set(to->given, integers_fields(group_sizes)).set(to->layout, layout()).set(to->m, m_);
-  add_portable("lay_out", {.grid = {groups_}, .block = {128}, .args = {to}});
-}
-
-void Steps::route(const Layer& layer) {
+void Steps::route(const Layer& layer, const std::optional<Pointer>& hidden) {
+  const Expr chunks = ceil_div(m_, kChunkPairs);
+  const Pointer counts = scratch("counts", {{groups_, chunks}, DType::kInt32});
+  const bool scans = !(chunks == 1).surely();
+  const Pointer sizes = scans ? scratch("sizes", {{groups_}, DType::kInt32}) : counts;
   Fields<RoutingParams> to;
-  to.set(to->experts, integers_fields(operand("experts"))).set(to->layout, layout());
-  to.set(to->warp_counts, scratch("warp_counts", {{groups_, kRoutingWarps}, DType::kInt32}));
+  to.set(to->experts, integers_fields(operand("experts"))).set(to->counts, counts).set(to->sizes, sizes);
+  to.set(to->starts, scratch("starts", {{groups_ + 1}, DType::kInt32}));
   to.set(to->pairs, scratch("pairs", {{m_}, DType::kInt32})).set(to->tokens, scratch("tokens", {{m_}, DType::kInt32}));
   to.set(to->rows, scratch("rows", {{m_}, DType::kInt32})).set(to->top_k, divisor_fields(layer.top_k));
-  to.set(to->entry_pairs, m_ / max(layer.entries, 1)).set(to->entry_groups, groups_ / max(layer.entries, 1));
-  const Expr warps = min(m_ / 256 + 1, kRoutingWarps);
-  for (const char* kernel : {"count", "place"}) {
-    add_portable(kernel, {.grid = {groups_}, .block = {32 * warps}, .args = {to}});
-  }
+  to.set(to->entry_pairs, divisor_fields(m_ / max(layer.entries, 1)));
+  to.set(to->entry_groups, groups_ / max(layer.entries, 1)).set(to->pair_count, m_).set(to->groups, groups_);
+  set_optional(to, to->hidden, hidden);
+  to.set(to->chunks, chunks).set(to->hidden_width, 2 * layer.h);
+  add_portable("rank_pairs", {.grid = {chunks, ceil_div(groups_, kWindowGroups)},
+                              .block = {min(round_up(m_ + 1, kWindowGroups), kChunkPairs)},
+                              .args = {to}});
+  if (scans) add_portable("scan_chunks", {.grid = {groups_}, .block = {128}, .args = {to}});
+  lay_out(sizes);
+  add_portable("place_pairs", {.grid = {ceil_div(m_, kSumThreads)}, .block = {kSumThreads}, .args = {to}});
 }
 
-Fields<TileParams> Steps::tile_fields(const TileJob& job, const Expr& tiles_across) {
+Fields<TileParams> Steps::tile_fields(const TileJob& job) {
   const auto row_data = job.result.rows ? std::optional(job.result.rows->data) : std::nullopt;
   align(job.width, {job.x, job.d, job.kept, job.result.wide, job.weighted.wide, row_data});
   Fields<TileParams> to;
@@ -129,20 +145,22 @@ Fields<TileParams> Steps::tile_fields(const TileJob& job, const Expr& tiles_acro
   set_optional(to, to->dp_parts, job.dp_parts);
   to.set(to->result, forms_fields(job.result)).set(to->weighted, forms_fields(job.weighted));
   to.set(to->blocks, job.ungrouped_rows ? nullptr : plan_.find("blocks")).set(to->rows, job.ungrouped_rows.value_or(0));
-  return to.set(to->tiles_across, divisor_fields(tiles_across)).set(to->block_count, blocks_).set(to->width, job.width);
+  to.set(to->band, divisor_fields(band_of(job)));
+  return to.set(to->tiles_across, divisor_fields(ceil_div(job.width, kSide))).set(to->block_count, blocks_).set(to->width, job.width);
 }
 
 void Steps::make_tiles(const TileJob& job) {
   const Expr down = job.ungrouped_rows ? ceil_div(*job.ungrouped_rows, kSide) : blocks_;
   const Expr across = ceil_div(job.width, kSide);
-  const auto options = tile_options(job.activation, align(job.width, {}));
+  const Expr band = band_of(job);
+  const auto options = tile_options(job, align(job.width, {}));
   const bool is_gradient = job.source == Source::kGateGradient;
   int stages = job.weighted.columns ? 1 : 0;
   if (job.result.columns) stages = is_gradient ? 3 : 1;
-  Launch launch{.grid = {down * across},
+  Launch launch{.grid = {down * band, ceil_div(across, band)},
                 .block = {kTileThreads},
                 .smem_bytes = stages * kTileBytes,
-                .args = {tile_fields(job, across)}};
+                .args = {tile_fields(job)}};
   if (!tuned_) {
     launch.args.emplace_back(options.fields());
     constexpr std::array kNames = {"rows_", "gate_", "gate_gradient_"};
@@ -151,7 +169,6 @@ void Steps::make_tiles(const TileJob& job) {
   }
   Constants config("Config");
   config.set("type", mxfp8::packed_type(dtype_)).set("source", job.source).set("resident", is_gradient ? 2 : 4);
-  config.set("loads", call_.knob("tile_loads", 4));
   add({kRowKernels, "cubind::grouped::tiles<>", {config, options.constants()}, launch});
 }
 
@@ -168,7 +185,6 @@ Product Steps::product(Product::Kind kind, const Factor& a, const Factor& b, con
           .c = c.value_or(Pointer{}),
           .a_scales = a.scales,
           .b_scales = b.scales,
-          .sizes = pointer_to(plan_.buffer("sizes")),
           .starts = pointer_to(plan_.buffer("starts")),
           .block_starts = pointer_to(plan_.buffer("block_starts")),
           .zero_leftover = c && plan_.buffer(c->buffer).role == Buffer::Role::kOutput};
@@ -184,7 +200,7 @@ void Steps::multiply(const Product& product) {
 
 void Steps::sum_pairs(const Layer& layer, const Pointer& terms, bool weighted, const Pointer& sums) {
   const Expr across = ceil_div(layer.d, 8 * kSumThreads);
-  const auto options = tile_options(Activation::kNone, align(layer.d, {terms, sums}));
+  const auto options = tile_options({}, align(layer.d, {terms, sums}));
   Fields<SumParams> to;
   to.set(to->terms, terms).set(to->rows, rows()).set(to->sums, sums).set(to->blocks_across, divisor_fields(across));
   to.set(to->weights, floats_fields(weighted ? plan_.find("weights") : nullptr));
@@ -204,13 +220,6 @@ void Steps::sum_dp(const Pointer& dp_parts, const Expr& parts) {
   to.set(to->dp_parts, dp_parts).set(to->rows, rows()).set(to->dp, floats_fields(plan_.find("d_weights")));
   to.set(to->pairs, m_).set(to->parts, parts);
   add_portable("sum_dp", {.grid = {ceil_div(m_, kSumThreads)}, .block = {kSumThreads}, .args = {to}});
-}
-
-void Steps::clear_unrouted(const Pointer& hidden, const Expr& width) {
-  Fields<ClearParams> to;
-  to.set(to->hidden, hidden).set(to->rows, rows()).set(to->pairs, m_).set(to->width, width);
-  const auto options = tile_options(Activation::kNone, align(width, {hidden}));
-  add_portable("clear", {.grid = {ceil_div(m_, kSumThreads / 32)}, .block = {kSumThreads}, .args = {to, options.fields()}});
 }
 
 void Steps::finish() { compile_and_launch(std::move(launches_), gpu_.arch, plan_); }

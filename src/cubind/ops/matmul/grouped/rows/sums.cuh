@@ -1,7 +1,6 @@
 // From rows back to tokens and pairs. Each result is gathered by one thread, in a fixed order.
 #pragma once
 
-#include "cubind/device/math.cuh"
 #include "cubind/ops/matmul/grouped/rows/vectors.cuh"
 
 namespace cubind::grouped {
@@ -48,16 +47,6 @@ __device__ __forceinline__ void sum_weight_gradient(const WeightGradientParams& 
   float sum = 0;
   for (int part = 0; row >= 0 && part < params.parts; ++part) sum += params.dp_parts[row * params.parts + part];
   store_float(params.dp, pair, sum);
-}
-
-/// Zeroes H for the pairs that have no expert. A warp looks at one pair.
-__device__ __forceinline__ void clear_unrouted(const ClearParams& params, bool aligned) {
-  const int pair = blockIdx.x * (blockDim.x / 32) + threadIdx.x / 32;
-  if (pair >= params.pairs || params.rows[pair] >= 0) return;
-  unsigned short* row = params.hidden + static_cast<long long>(pair) * params.width;
-  for (int column = 8 * device::lane_index(); column < params.width; column += 8 * 32) {
-    store_vector(row + column, Vector{}, params.width - column, aligned);
-  }
 }
 
 }  // namespace cubind::grouped

@@ -10,6 +10,13 @@ namespace cubind::grouped {
 using vector_io::Words;
 using Vector = Words<4>;
 
+/// It takes one instruction. A row has fewer than 2^32 bytes.
+template <class Element>
+__device__ __forceinline__ Element* row_at(Element* first, unsigned row, unsigned width) {
+  return reinterpret_cast<Element*>(reinterpret_cast<unsigned long long>(first) +
+                                    static_cast<unsigned long long>(row) * (width * unsigned{sizeof(Element)}));
+}
+
 /// Of the eight elements, only the first `count` are read. The others are zero.
 __device__ __forceinline__ Vector load_vector(const unsigned short* from, int count, bool aligned) {
   Vector vector = {};
