@@ -16,6 +16,7 @@ from tests.ops.cast.checks import WIDE_TYPES, check_dequantize, check_quantize, 
 from tests.ops.cast.fused_checks import check_activation, check_norm, normal
 from tests.ops.fp8 import checks as blockwise_casts
 from tests.ops.gather_attention import cases as gather_cases
+from tests.ops.experts.checks import check_grouped, check_moe
 from tests.ops.indexer import cases as indexer_cases
 from tests.ops.matmul import skinny_checks as skinny
 from tests.ops.matmul.blockwise import check_blockwise
@@ -175,7 +176,9 @@ CASES = [
     tuned("norm_in_two_passes", WITH_FP8, "row_stats quantize_norm", norm, shape=(37, 200), config={"cluster": 0}),
     tuned("fp8_casts", WITH_FP8, "quantize turn_scales dequantize", fp8_casts, config={"turns_scales": 1}),
     tuned("fp8_fused", HOPPER, "quantize_activation sum_dbias activation_gradient", fp8_fused),
-    tuned("fp8_conversions", HOPPER, "transpose to_mxfp8 from_mxfp8", blockwise_casts.check_conversions, shape=(144, 136)),
+    tuned(
+        "fp8_conversions", HOPPER, "transpose to_mxfp8 from_mxfp8", blockwise_casts.check_conversions, shape=(144, 136)
+    ),
     tuned("large_matmul", HOPPER, LARGE, matmul, m=272, n=400, k=160, config={"skinny": 0, "cluster": 2}),
     tuned("colwise_matmul", HOPPER, LARGE, matmul, m=131, n=70, k=75, direction="colwise"),
     tuned("extreme_scales", HOPPER, LARGE, skinny.check_extremes, m=40, n=70, k=304, config={"skinny": 0}),
@@ -183,10 +186,20 @@ CASES = [
     tuned("skinny_extremes", HOPPER, SKINNY, skinny.check_extremes, m=12, n=70, k=304, config={"splits": 1}),
     tuned("skinny_cast_odd_k", HOPPER, SKINNY, skinny.check_cast_to_mxfp8, m=3, n=131, k=1032),
     tuned("skinny_fp8", HOPPER, "skinny_blockwise", skinny.check_cast_to_fp8, m=13, n=200, k=1552, config=IN_THIRDS),
-    tuned("skinny_fp8_odd_k", HOPPER, "cast_rows_to_fp8 skinny_blockwise", skinny.check_cast_to_fp8, m=70, n=90, k=301),
+    tuned("skinny_fp8_odd_k", HOPPER, "cast_rows_to_fp8 skinny_blockwise", skinny.check_cast_to_fp8, m=50, n=90, k=301),
     tuned("projection", HOPPER, "survey_codes widen project", projections, forms=("bf16 bf16", "mxfp8 mxfp8")),
     tuned("blockwise", HOPPER, "product", check_blockwise, m=300, n=520, k=656, config=WIDEST_TILES),
-    tuned("blockwise_by_rows", HOPPER, "transpose_scales pad_rows product", check_blockwise, m=160, n=261, k=300, tiles=(False, False), config=WIDEST_TILES),
+    tuned(
+        "blockwise_by_rows",
+        HOPPER,
+        "transpose_scales pad_rows product",
+        check_blockwise,
+        m=160,
+        n=261,
+        k=300,
+        tiles=(False, False),
+        config=WIDEST_TILES,
+    ),
     tuned(
         "dense_attention",
         HOPPER,
@@ -254,13 +267,18 @@ CASES = [
     tuned("indexer", HOPPER, "score_tiles select_best", indexer, heads=50, dim=128, kv_len=700),
     portable("norm", "row_stats prologue_bfloat16 quantize_float32", norm, shape=(37, 200)),
     portable(
-        "fp8_conversions", "transpose_any to_mxfp8_any from_mxfp8_any", blockwise_casts.check_conversions, shape=(131, 70)
+        "fp8_conversions",
+        "transpose_any to_mxfp8_any from_mxfp8_any",
+        blockwise_casts.check_conversions,
+        shape=(131, 70),
     ),
     portable("matmul", "matmul", matmul, m=131, n=70, k=160),
     portable("colwise_matmul", "matmul", matmul, m=131, n=70, k=75, direction="colwise"),
     portable("cast_matmul", "cast_rows_to_mxfp8 matmul", skinny.check_cast_to_mxfp8, m=5, n=70, k=75),
     portable("fp8_matmul", "cast_rows_to_fp8 blockwise_matmul", skinny.check_cast_to_fp8, m=131, n=70, k=304),
-    portable("projection", " ".join(f"project_{x.replace(' ', '_')}" for x in PROJECTIONS), projections, forms=PROJECTIONS),
+    portable(
+        "projection", " ".join(f"project_{x.replace(' ', '_')}" for x in PROJECTIONS), projections, forms=PROJECTIONS
+    ),
     portable("sequences", f"{OFFSETS} {PORTABLE}", sequences, seed=5, sinks=None),
     portable("sparse_attention", f"{PORTABLE} {LISTS} {RULES}", attention, seed=1, dim=64, block_size=64, **EVERY_RULE),
 ]
@@ -310,3 +328,16 @@ for dtype in HALVES:
     CASES.append(
         portable(f"indexer_{dtype}", f"select_best {of_type}", indexer, dtype=dtype, q_len=2, heads=20, top_k=70)
     )
+ROUTING = "rank_pairs lay_out_groups place_pairs sum_dp"
+LAYER = {"t": 150, "d": 144, "h": 128, "count": 3, "top_k": 2}
+GROUPS = {"sizes": [1, 0, 127, -3, 129], "m": 300, "n": 72, "k": 80}
+FUSED_LAYER = f"{ROUTING} gate_product product tiles sums"
+CASES += [
+    tuned("moe", HOPPER, f"{FUSED_LAYER} gathering_outer", check_moe, config={"fuse": 1, "tile_columns": 256}, **LAYER),
+    tuned("fp8_moe", HOPPER, f"{FUSED_LAYER} quantize", check_moe, format="e4m3", **LAYER),
+    portable("fp8_groups", "lay_out_groups rows_bfloat16 quantize_bfloat16 grouped_float8_e4m3fn", check_grouped, format="e4m3", **GROUPS),
+]
+for dtype, sizes in zip(HALVES, ({"t": 350, "d": 16, "top_k": 3}, {"t": 40, "d": 21, "top_k": 2}), strict=True):
+    of_type = " ".join(f"{name}_{dtype}" for name in ("rows", "gate", "gate_gradient", "sum", "grouped"))
+    scans = "scan_chunks" if sizes["t"] * sizes["top_k"] > 1024 else ""
+    CASES.append(portable(f"moe_{dtype}", f"{ROUTING} {scans} {of_type}", check_moe, dtype=dtype, h=8, count=3, **sizes))

@@ -38,7 +38,7 @@ gemm::Problem loop_problem(const Product& product) {
 /// `last` is the kernel's own argument.
 void add_fused(Steps& steps, const char* kernel, const gemm::Problem& problem, const gemm::Config& config,
                Argument last) {
-  const gemm::Operand& gathered = problem.b.gathered ? problem.b : problem.a;
+  const gemm::Operand& gathered = problem.a;
   Fields<GatherParams> gather;
   gather.set(gather->data, gathered.data).set(gather->rows, steps.tokens());
   gather.set(gather->row_bytes, (gathered.colwise ? gathered.lines : problem.k) * item_bytes(gathered.data.dtype));
@@ -51,29 +51,21 @@ void add_fused(Steps& steps, const char* kernel, const gemm::Problem& problem, c
 
 }  // namespace
 
-Expr add_gate_product(Steps& steps, const Product& product, const TileJob& job, bool gathers) {
+void add_gate_product(Steps& steps, const Product& product, const TileJob& job, bool gathers) {
   gemm::Problem problem = loop_problem(product);
   problem.gated = job.source == Source::kGate;
   problem.a.gathered = gathers;
   if (gathers && product.a_scales) problem.a_rows = steps.tokens();
-  gemm::Needs needs{.smem_bytes = kEpilogueBytes, .stages_results = false, .can_defer = true};
-  needs.columns = {256, 128};
-  // TEMPORARY
   Call call = steps.call();
-  for (const auto& [name, value] : steps.call().config) {
-    const std::string prefix = problem.gated ? "gate_" : "gradient_";
-    if (name.starts_with(prefix)) call.config[name.substr(prefix.size())] = value;
-  }
-  gemm::Config config = gemm::choose_config(call, problem, steps.gpu(), needs);
+  call.config.erase("pingpong");
+  gemm::Config config = gemm::choose_config(call, problem, steps.gpu(), {.columns = {256, 128}, .smem_bytes = kEpilogueBytes, .stages_results = false});
   config.constants.set("type", mxfp8::packed_type(steps.dtype())).set("activation", job.activation);
-  const Expr across = ceil_div(job.width, config.defers ? kSide : config.columns);
-  add_fused(steps, "gate_product", problem, config, steps.tile_fields(job, across));
-  return across;
+  add_fused(steps, "gate_product", problem, config, steps.tile_fields(job));
 }
 
-void add_gathering_outer(Steps& steps, const Product& product, bool gathers_a) {
+void add_gathering_outer(Steps& steps, const Product& product) {
   gemm::Problem problem = loop_problem(product);
-  (gathers_a ? problem.a : problem.b).gathered = true;
+  problem.a.gathered = true;
   gemm::Config config = gemm::choose_config(steps.call(), problem, steps.gpu(), {.can_defer = product.c.dtype != DType::kFloat32});
   config.constants.set("type", mxfp8::packed_type(product.c.dtype)).set("aligned", true);
   add_fused(steps, "gathering_outer", problem, config, gemm::result_fields(product.c, product.groups, product.n, product.k));
