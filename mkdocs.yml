@@ -69,6 +69,7 @@ nav:
           - guides/mxfp8.md
           - guides/mxfp8-fused.md
           - guides/mxfp8-matmul.md
+      - guides/experts.md
       - guides/debugging.md
       - guides/emulator.md
       - guides/troubleshooting.md
@@ -85,6 +86,7 @@ nav:
       - reference/python-attention.md
       - reference/python-fp8.md
       - reference/python-mxfp8.md
+      - reference/python-experts.md
       - reference/python-tools.md
       - reference/command-line.md
       - reference/settings.md
@@ -102,6 +104,7 @@ nav:
       - internals/gather-kernels.md
       - internals/ring.md
       - internals/mxfp8-kernels.md
+      - internals/experts.md
       - internals/recording.md
       - internals/emulator.md
       - internals/tools.md

@@ -40,7 +40,9 @@ class Case:
         return [x for x in (*self.arguments()[:-1], sinks, *mask, *later) if x is not None]
 
     def plan(self, **keywords):
-        return cb.paged_attention.plan(*self.arguments(), **self.keywords(), return_lse=True, **self.options, **keywords)
+        return cb.paged_attention.plan(
+            *self.arguments(), **self.keywords(), return_lse=True, **self.options, **keywords
+        )
 
     def run(self, device="cpu", **keywords):
         """out and lse. On the card it uses no framework, so each array is an allocation of its own."""

@@ -84,7 +84,11 @@ def mix_by_heads():
     def attend(*arrays):
         return with_lse(*arrays[:5], **dict(zip(case.keywords(), arrays[5:], strict=True)))
 
-    return attend, case.arrays(), [P(None, "model"), *[P(None, None, "model")] * 2, P(), P(), P("model"), P(), *[P("model")] * 2]
+    return (
+        attend,
+        case.arrays(),
+        [P(None, "model"), *[P(None, None, "model")] * 2, P(), P(), P("model"), P(), *[P("model")] * 2],
+    )
 
 
 def writes():
@@ -92,7 +96,12 @@ def writes():
     return cb.write_pages, (pages, *rest), [P(None, None, "model"), P(None, "model"), P(), P("model")]
 
 
-CASES = {"paged_attention-mix": mix_by_heads, "write_pages": writes, "paged_attention": by_heads, "paged_attention-shared-pool": by_batch}
+CASES = {
+    "paged_attention-mix": mix_by_heads,
+    "write_pages": writes,
+    "paged_attention": by_heads,
+    "paged_attention-shared-pool": by_batch,
+}
 
 
 @pytest.mark.sharded

@@ -32,6 +32,7 @@ class JaxAdapter(Adapter):
     shard_count = staticmethod(mesh_types.shard_count)
     ready_to_flatten = staticmethod(mesh_types.ready_to_flatten)
     on_shards = staticmethod(explicit_axes.on_shards)
+    on_cuts = staticmethod(explicit_axes.on_cuts)
     calls_of = staticmethod(watching.calls_of)
     reporting_to = staticmethod(watching.reporting_to)
     afresh = staticmethod(watching.afresh)

@@ -36,6 +36,7 @@ class Shards:
         self, factors: Sequence[Factor], inputs: Sequence[Operand], outputs: Sequence[Operand], sizes: Mapping[Any, int]
     ) -> None:
         self._factors, self._inputs, self._operands, self._sizes = factors, inputs, [*inputs, *outputs], sizes
+        self.input_count = len(inputs)
         self._names: list[Names] = [()] * len(factors)
         self._reasons: list[str] = []
         sums = [at for at, factor in enumerate(factors) if self._is_summed(factor)]

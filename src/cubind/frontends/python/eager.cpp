@@ -132,8 +132,8 @@ struct InOrder {
 
 Framework make_framework(nb::handle exchange_api, std::vector<nb::object> plain_types,
                          nb::typed<nb::dict, nb::type_object, nb::any> containers, nb::object is_grad_enabled,
-                         std::vector<nb::object> watchers, Namespace forward_mode, nb::object is_lazy,
-                         nb::object copy, nb::object note_written) {
+                         std::vector<nb::object> watchers, Namespace forward_mode, nb::object is_lazy, nb::object copy,
+                         nb::object note_written) {
   const auto* api = static_cast<const DLPackExchangeAPI*>(nb::cast<nb::capsule>(exchange_api).data());
   if (api->header.version.major != 1 || api->dltensor_from_py_object_no_sync == nullptr) {
     throw Unsupported("the framework's DLPack exchange API has version ", api->header.version.major,
@@ -146,7 +146,8 @@ Framework make_framework(nb::handle exchange_api, std::vector<nb::object> plain_
           std::move(watchers),
           std::move(forward_mode),
           std::move(is_lazy),
-          std::move(copy), std::move(note_written)};
+          std::move(copy),
+          std::move(note_written)};
 }
 
 }  // namespace

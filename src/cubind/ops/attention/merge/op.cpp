@@ -48,7 +48,8 @@ void check(const Call& /*call*/, Sizes& sizes, Guards& guards) {
                  "heads x q_len must be below 2^31, and dim and the number of parts below 2^24");
 }
 
-/// Calls `set_stack(stack, outs, lses)` with the names of each Stack's arrays, and `set(number, value)` with the others.
+/// Calls `set_stack(stack, outs, lses)` with the names of each Stack's arrays, and `set(number, value)` with the
+/// others.
 template <class Fields, class SetStack, class Set>
 void fill(const Call& call, Fields& params, const SetStack& set_stack, const Set& set) {
   const Sizes sizes = sizes_of(call);
@@ -128,13 +129,13 @@ Op declaration(const char* name, const char* backward) {
                            {.name = "portable", .why_not = why_not, .plan = plan_merge}}};
 }
 
-const bool kRegistered = register_op(declaration("merge_attention", kBackward)) && register_op(declaration(kBackward, ""));
+const bool kRegistered =
+    register_op(declaration("merge_attention", kBackward)) && register_op(declaration(kBackward, ""));
 
 Call call_of(const MergeInputs& inputs, const MergeOptions& options) {
-  Call call = make_call("merge_attention", {{"outs", inputs.outs},
-                                            {"lses", inputs.lses},
-                                            {"more_outs", inputs.more_outs},
-                                            {"more_lses", inputs.more_lses}});
+  Call call = make_call(
+      "merge_attention",
+      {{"outs", inputs.outs}, {"lses", inputs.lses}, {"more_outs", inputs.more_outs}, {"more_lses", inputs.more_lses}});
   call.set("layout", options.heads_first ? "bhsd" : "bshd");
   return call;
 }

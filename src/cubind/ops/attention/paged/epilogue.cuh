@@ -41,7 +41,8 @@ class Output {
   /// An item so many columns further on.
   __device__ __forceinline__ void store(float4 sums, float factor, int columns) const {
     const auto pack = [&](float first, float second) {
-      return params_.is_bf16 ? Bf16::pack(first * factor, second * factor) : Fp16::pack(first * factor, second * factor);
+      return params_.is_bf16 ? Bf16::pack(first * factor, second * factor)
+                             : Fp16::pack(first * factor, second * factor);
     };
     *reinterpret_cast<uint2*>(out_ + columns) = {pack(sums.x, sums.y), pack(sums.z, sums.w)};
   }

@@ -28,11 +28,12 @@ __device__ __forceinline__ void merge_cut(const Params& params, const Partials& 
 #pragma unroll
       for (int item = 0; item < kItems; ++item) {
         const int column = min(own + item * row_threads, row_items - 1);
-        wholes[item] = merge(wholes[item], merge<kPieces>(cut.pieces - first, [&](int i) {
-                               const int slot = first + i == 0 ? cut.first_slot : cut.second_slot + first + i - 1;
-                               const int place = slot * partials.rows + row;
-                               return Partial{partials.sums[place * partials.row_items + column], partials.weights[place]};
-                             }));
+        wholes[item] =
+            merge(wholes[item], merge<kPieces>(cut.pieces - first, [&](int i) {
+                    const int slot = first + i == 0 ? cut.first_slot : cut.second_slot + first + i - 1;
+                    const int place = slot * partials.rows + row;
+                    return Partial{partials.sums[place * partials.row_items + column], partials.weights[place]};
+                  }));
       }
     }
     const float factor = output.finish(wholes[0].weight);

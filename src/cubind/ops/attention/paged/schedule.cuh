@@ -33,7 +33,7 @@ struct Sequence {
   uint32_t entry, q_begin, q_len;
   uint32_t short_tiles, prompt_tiles;  ///< In one head group. One of them is 0.
   int length;
-  int most_keys, mean_keys;            ///< Of its tiles.
+  int most_keys, mean_keys;  ///< Of its tiles.
 };
 
 /// All threads call `visit` together, each with another sequence. An offset is kept within the length, and raised to
@@ -68,7 +68,8 @@ __device__ __forceinline__ void for_each_sequence(const Params& params, const De
       const int widest = params.rule.has_left ? params.rule.left + tokens : length;
       sequence.length = length;
       sequence.most_keys = min(length, widest);
-      sequence.mean_keys = (sequence.most_keys + clamp(length - int(sequence.q_len) + tokens, 0, sequence.most_keys)) / 2;
+      sequence.mean_keys =
+          (sequence.most_keys + clamp(length - int(sequence.q_len) + tokens, 0, sequence.most_keys)) / 2;
       visit(sequence);
     }
   }
@@ -162,7 +163,8 @@ __device__ __forceinline__ void deal(const Params& params, const Dealing& dealin
       }
       if (tiles > 0) {
         schedule.prompts[rank] = {sequence.entry, sequence.q_begin, sequence.q_len,
-                                  first_item,     splits,           uint32_t(slots + slot.before), sequence.length};
+                                  first_item,     splits,           uint32_t(slots + slot.before),
+                                  sequence.length};
       }
       counts.prompts += place.total;
       slots += slot.total;

@@ -61,7 +61,7 @@ std::vector<Knob> knobs() {
           {"overlap", {0, 1, 2}},
           {"wide_fetch", {0, 1}},
           {"prompts", {0, 1, 2}},
- {"decoding_weight", {0, 8, 12, 16, 24}}};
+          {"decoding_weight", {0, 8, 12, 16, 24}}};
 }
 
 Expr q_tile_count(const Problem& problem, int rows) {
@@ -72,7 +72,8 @@ Expr q_tile_count(const Problem& problem, int rows) {
 }
 
 Expr max_kv_tiles(const Problem& problem) {
-  return problem.has_mask() ? problem.max_count * (problem.block_size / kTileKeys) : ceil_div(problem.kv_len, kTileKeys);
+  return problem.has_mask() ? problem.max_count * (problem.block_size / kTileKeys)
+                            : ceil_div(problem.kv_len, kTileKeys);
 }
 
 int64_t smem_bytes(const Tiling& tiling) {
@@ -107,7 +108,8 @@ Tiling tuned_tiling(const Problem& problem, const DeviceInfo& gpu, int splits, b
   const int64_t ring_bytes = std::min(kUsualRingBytes, gpu.smem_bytes - 8 * kKib * (slices > 1 ? 1 : 0)) *
                              (beside_prompts && slices == 1 ? 2 : 1);
   const int most_stages = problem.is_fp8() || slices > 1 ? 4 : 6;
-  tiling.stages = static_cast<int>(std::clamp<int64_t>(ring_bytes / (tiling.warps * tile_bytes(tiling)), 2, most_stages));
+  tiling.stages =
+      static_cast<int>(std::clamp<int64_t>(ring_bytes / (tiling.warps * tile_bytes(tiling)), 2, most_stages));
   // The largest clusters all run at once only if an SM holds two blocks.
   while (splits != 1 && tiling.stages > 2 && blocks_per_sm(tiling, gpu) == 1) --tiling.stages;
   tiling.stages = static_cast<int>(problem.call.knob("stages", tiling.stages));

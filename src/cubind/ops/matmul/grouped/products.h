@@ -29,8 +29,7 @@ struct Product {
   Pointer c;
   std::optional<Pointer> a_scales;
   std::optional<Pointer> b_scales;
-  Pointer sizes;              ///< int32 [groups], which add up to m or less.
-  Pointer starts;             ///< int32 [groups + 1]: their prefix sums.
+  Pointer starts;             ///< int32 [groups + 1]: where each group starts, and where the last one ends.
   Pointer block_starts;       ///< The same for each group's number of blocks of 128 rows.
   bool zero_leftover = true;  ///< Or else the rows of c after the last group may be left as they are.
 };

@@ -53,21 +53,21 @@ class Steps {
 
   /// Either finds the groups for the steps that follow.
   void lay_out(const Pointer& group_sizes);
-  void route(const Layer& layer);
+  /// It zeroes the rows of `hidden` whose pairs have no expert.
+  void route(const Layer& layer, const std::optional<Pointer>& hidden);
   /// After `route`: the pair or the token of each row, and the row of each pair.
   [[nodiscard]] Pointer pairs() const { return pointer_to(plan_.buffer("pairs")); }
   [[nodiscard]] Pointer tokens() const { return pointer_to(plan_.buffer("tokens")); }
   [[nodiscard]] Pointer rows() const { return pointer_to(plan_.buffer("rows")); }
 
   void make_tiles(const TileJob& job);
-  Fields<TileParams> tile_fields(const TileJob& job, const Expr& tiles_across);
+  Fields<TileParams> tile_fields(const TileJob& job);
   [[nodiscard]] Product product(Product::Kind kind, const Factor& a, const Factor& b, const std::optional<Pointer>& c, const Expr& n,
                                 const Expr& k) const;
   void multiply(const Product& product);
   /// Adds up each token's rows of `terms`, times the pairs' weights if `weighted`.
   void sum_pairs(const Layer& layer, const Pointer& terms, bool weighted, const Pointer& sums);
   void sum_dp(const Pointer& dp_parts, const Expr& parts);
-  void clear_unrouted(const Pointer& hidden, const Expr& width);
 
   /// Its kernel must wait for the one before.
   void add(TunedLaunch step);
@@ -79,7 +79,6 @@ class Steps {
   [[nodiscard]] DType dtype() const { return dtype_; }
 
  private:
-  Fields<Layout> layout();
   /// Whether rows of that width are whole vectors. If so, it requires the buffers to start on one.
   bool align(const Expr& width, std::initializer_list<std::optional<Pointer>> pointers);
   void add_portable(const std::string& kernel, Launch launch);

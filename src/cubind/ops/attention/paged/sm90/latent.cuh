@@ -10,7 +10,8 @@ struct LatentPages : LatentSmem<Element, Params::dim, Piece> {
   uint32_t tickets[2];
 };
 
-/// Only two tiles fit shared memory, which is too few to hide the wait for DRAM. So keys are brought to L2 a step ahead.
+/// Only two tiles fit shared memory, which is too few to hide the wait for DRAM. So keys are brought to L2 a step
+/// ahead.
 __device__ __forceinline__ void prefetch_key(const char* key) {
   // Two threads have each row.
 #pragma unroll
@@ -21,7 +22,7 @@ __device__ __forceinline__ void prefetch_key(const char* key) {
 }
 
 __device__ __forceinline__ void load_latent_pages(const Params& params, Pieces pieces, uint32_t (&tickets)[2],
- LatentFeed<LatentPages>& feed) {
+                                                  LatentFeed<LatentPages>& feed) {
 #pragma unroll 1
   for (uint32_t parity = 0;; parity ^= 1) {
     if (uniform(threadIdx.x / 32) == 0) {
@@ -54,14 +55,14 @@ __device__ __forceinline__ void load_latent_pages(const Params& params, Pieces p
 
 __global__ void __launch_bounds__(kLatentThreads, 1)
     attend_latent(const __grid_constant__ Params params, const __grid_constant__ Partials partials) {
-  uint32_t(&tickets)[2] = dynamic_smem<LatentPages>().tickets;
+  uint32_t (&tickets)[2] = dynamic_smem<LatentPages>().tickets;
   run_latent<LatentPages>(
       params.rule, [&](LatentFeed<LatentPages>& feed) { load_latent_pages(params, {params, partials}, tickets, feed); },
-      [&](const Piece& piece, int step, float(&scores)[kStepKeys / 2]) {
+      [&](const Piece& piece, int step, float (&scores)[kStepKeys / 2]) {
         const int first_key = piece.first_key + step * kStepKeys;
         if (piece.is_on_edge(step)) hide_keys(params, piece, 0, first_key, 0, scores);
       },
-      [&](const Piece& piece, int first, const Softmax& softmax, const float(&sums)[kLatentHalf / 2]) {
+      [&](const Piece& piece, int first, const Softmax& softmax, const float (&sums)[kLatentHalf / 2]) {
         store_piece(params, partials, piece, 0, first, softmax, sums);
       });
 }

@@ -40,8 +40,8 @@ struct Piece {
 /// The queue of them. A whole warp calls each method.
 class Pieces {
  public:
-  /// After stream-K it does not wait, so that the two overlap. That kernel has waited for the schedule and all before it,
-  /// and the two write different rows.
+  /// After stream-K it does not wait, so that the two overlap. That kernel has waited for the schedule and all before
+  /// it, and the two write different rows.
   __device__ __forceinline__ Pieces(const Params& params, const Partials& partials)
       : params_(params), partials_(partials) {
     if constexpr (Config::follows_stream_k) {
@@ -144,7 +144,9 @@ __device__ __forceinline__ void store_piece(const Params& params, const Partials
     const float2 weight = softmax.weight(half);
     if (slot >= 0) {
       const int at = slot * partials.rows + row;
-      if (exists) store_partial_row(partials.sums + at * partials.row_items, partials.weights[at], Params::v_dim, weight, sums, half, first);
+      if (exists)
+        store_partial_row(partials.sums + at * partials.row_items, partials.weights[at], Params::v_dim, weight, sums,
+                          half, first);
       __syncwarp();
       continue;
     }

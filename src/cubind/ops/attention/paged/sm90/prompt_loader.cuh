@@ -1,6 +1,7 @@
-// The loading warpgroup of the kernel for prompts. Its first warp draws the tasks and loads their queries. The other three
-// take the tiles of keys and values in turn, so that each may wait for its own copies. A tile whose keys are all real goes
-// by TMA, a page at a time. Any other goes by cp.async, a key at a time, and so do all of small pages and of fp8.
+// The loading warpgroup of the kernel for prompts. Its first warp draws the tasks and loads their queries. The other
+// three take the tiles of keys and values in turn, so that each may wait for its own copies. A tile whose keys are all
+// real goes by TMA, a page at a time. Any other goes by cp.async, a key at a time, and so do all of small pages and of
+// fp8.
 #pragma once
 
 #include "cubind/device/mma.cuh"
@@ -18,7 +19,8 @@ inline constexpr int kBoxKeys = Config::box_keys;
 inline constexpr int kLoaders = 3;
 /// A task's Piece is read until its results are stored, when the loaders may be four tasks ahead.
 inline constexpr int kKeptPieces = 8;
-/// The next task is drawn when so many tiles of this one are left to load. Any earlier, and the blocks would end unevenly.
+/// The next task is drawn when so many tiles of this one are left to load. Any earlier, and the blocks would end
+/// unevenly.
 inline constexpr int kLoadsOfLead = 8;
 static_assert(kStages >= kLoaders, "a warp could take the wait for one use of a slot for that of the use before");
 
@@ -54,17 +56,15 @@ struct PromptSmem {
 
 /// Of the rows that a lane with this `column` among its four has scores for, the one of `bit`. So a ballot over the
 /// lanes is that lane's holes.
-__device__ __forceinline__ uint32_t row_of(uint32_t column, uint32_t bit) {
-  return bit / 2 * 8 + 2 * column + bit % 2;
-}
+__device__ __forceinline__ uint32_t row_of(uint32_t column, uint32_t bit) { return bit / 2 * 8 + 2 * column + bit % 2; }
 
 template <class SharedTile>
 __device__ __forceinline__ uint4& chunk_of(SharedTile& tile, uint32_t row, uint32_t chunk) {
   return reinterpret_cast<uint4*>(tile.at(chunk / 8, row))[(chunk ^ row) % 8];
 }
 
-/// Each of kLanes lanes has the address of row `row_of_lane(lane)`, or null for zeros. Sixteen bytes of fp8 land in the first of the
-/// two chunks that they will fill.
+/// Each of kLanes lanes has the address of row `row_of_lane(lane)`, or null for zeros. Sixteen bytes of fp8 land in the
+/// first of the two chunks that they will fill.
 template <int kLanes, int kElementBytes, class SharedTile, class RowOfLane>
 __device__ __forceinline__ void copy_rows(SharedTile& tile, const void* own, int dim, const RowOfLane& row_of_lane) {
   constexpr int kChunks = kTileDim * kElementBytes / 16;
@@ -190,7 +190,8 @@ class PageLoader {
 #pragma unroll
           for (int panel = 0; panel < PromptSmem::KeyTile::kPanels; ++panel) {
             const OperandAddress to = {shared_address(tile.at(panel, box * kBoxKeys))};
-            if (panel < panels) load_box({to, done}, maps_.of[of_values], panel * kPanelColumns, place, kv_head, its_page);
+            if (panel < panels)
+              load_box({to, done}, maps_.of[of_values], panel * kPanelColumns, place, kv_head, its_page);
           }
         }
         __syncwarp();
@@ -211,7 +212,8 @@ class PageLoader {
       const uint32_t holes = __ballot_sync(kWholeWarp, lane_index() < kStepKeys / 4 && keys[0] == nullptr);
       message.is_partial |= holes != 0;
       if (lane_index() == column) message.holes = holes;
-      copy_rows<kStepKeys / 4, Config::element_bytes>(tile, keys[0], dim, [&](int lane) { return row_of(column, lane); });
+      copy_rows<kStepKeys / 4, Config::element_bytes>(tile, keys[0], dim,
+                                                      [&](int lane) { return row_of(column, lane); });
       keys[0] = keys[1], keys[1] = keys[2], keys[2] = keys[3];
     }
     commit_copies();

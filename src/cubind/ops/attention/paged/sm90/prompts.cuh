@@ -58,12 +58,11 @@ struct PromptPass {
 __global__ void __launch_bounds__(kThreads, 1)
     attend_prompts(const __grid_constant__ Params params, const __grid_constant__ Partials partials,
                    const __grid_constant__ PoolMaps maps) {
-  run_roles<PromptSmem>(
-      [&](PromptSmem& smem) { send_pieces(params, partials, smem); },
-      [&](PromptSmem& smem, int warpgroup) {
-        Attender<PromptPass>({params, partials, warpgroup * kFragmentRows}, smem, warpgroup).run();
-      },
-      [&](PromptSmem& smem, int warp) { PageLoader(params, maps, smem, warp - 1).run(); });
+  run_roles<PromptSmem>([&](PromptSmem& smem) { send_pieces(params, partials, smem); },
+                        [&](PromptSmem& smem, int warpgroup) {
+                          Attender<PromptPass>({params, partials, warpgroup * kFragmentRows}, smem, warpgroup).run();
+                        },
+                        [&](PromptSmem& smem, int warp) { PageLoader(params, maps, smem, warp - 1).run(); });
 }
 
 }  // namespace cubind::attention::paged

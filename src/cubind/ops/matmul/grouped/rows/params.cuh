@@ -15,7 +15,9 @@ using mxfp8::Activation;
 inline constexpr int kSide = 128;
 inline constexpr int kTileThreads = 256;
 inline constexpr int kTileBytes = kSide * kSide * 2;
-inline constexpr int kRoutingWarps = 32;
+/// The sort counts this many pairs at a time, in this many groups.
+inline constexpr int kChunkPairs = 1024;
+inline constexpr int kWindowGroups = 256;
 inline constexpr int kSumThreads = 256;
 /// The shared memory through which a product's epilogue turns fragments into rows.
 inline constexpr int kEpilogueBytes = 2 * kSide * 128;
@@ -36,33 +38,32 @@ struct alignas(8) RowBlock {
   int rows;
 };
 
-/// Where each group lies.
-struct Layout {
-  int* sizes;         ///< [groups]
+struct LayoutParams {
+  Integers sizes;
   int* starts;        ///< [groups + 1]
   int* block_starts;  ///< [groups + 1]
   RowBlock* blocks;
-  int groups;
   int block_count;
-};
-
-struct LayoutParams {
-  Integers given;
-  Layout layout;
   int m;
 };
 
 /// Under vmap, each entry has its own pairs and its own groups.
 struct RoutingParams {
   Integers experts;
-  Layout layout;
-  int* warp_counts;  ///< [groups, kRoutingWarps]
-  int* pairs;        ///< Of each row.
-  int* tokens;       ///< Of each row.
-  int* rows;         ///< Of each pair, or -1.
+  int* counts;  ///< [groups, chunks]
+  int* sizes;
+  const int* starts;
+  int* pairs;              ///< Of each row.
+  int* tokens;             ///< Of each row.
+  int* rows;               ///< Of each pair, or -1.
+  unsigned short* hidden;  ///< If it is not null, the pairs that have no expert get zeros.
   device::Divisor top_k;
-  int entry_pairs;
+  device::Divisor entry_pairs;
   int entry_groups;
+  int pair_count;
+  int groups;
+  int chunks;
+  int hidden_width;
 };
 
 enum class Source : unsigned char {
@@ -71,12 +72,19 @@ enum class Source : unsigned char {
   kGateGradient,  ///< Gives dH and p * A of H and D, and the parts of dp.
 };
 
+using FormFlags = unsigned char;
+inline constexpr FormFlags kWideForm = 1;
+inline constexpr FormFlags kRowForm = 2;
+inline constexpr FormFlags kColumnForm = 4;
+
 struct TileOptions {
+  FormFlags result = 0;
+  FormFlags weighted = 0;
   Activation activation = Activation::kNone;
   bool aligned = false;  ///< Every row of every operand starts on a whole vector.
 };
 
-/// The forms in which a matrix [rows, width] is stored. Any may be null.
+/// The forms in which a matrix [rows, width] is stored.
 struct Forms {
   unsigned short* wide;
   unsigned char* row_data;
@@ -97,6 +105,7 @@ struct TileParams {
   Forms weighted;
   const RowBlock* blocks;  ///< Null for one group of `rows`.
   device::Divisor tiles_across;
+  device::Divisor band;  ///< Thread blocks go down bands of this many tiles, so that a row that is gathered stays in L2.
   int rows;
   int block_count;
   int width;
@@ -125,13 +134,6 @@ struct WeightGradientParams {
   Floats dp;
   int pairs;
   int parts;
-};
-
-struct ClearParams {
-  unsigned short* hidden;
-  const int* rows;
-  int pairs;
-  int width;
 };
 
 }  // namespace cubind::grouped

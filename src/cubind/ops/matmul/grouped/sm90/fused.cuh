@@ -1,8 +1,8 @@
 // The layer's products that gather an operand, or end in the gate or its gradient.
 #pragma once
 
-#include "cubind/ops/matmul/grouped/sm90/deferred.cuh"
-#include "cubind/ops/matmul/grouped/sm90/epilogues.cuh"
+#include "cubind/ops/matmul/grouped/sm90/cast_gate.cuh"
+#include "cubind/ops/matmul/grouped/sm90/deferred_gate.cuh"
 #include "cubind/ops/matmul/grouped/sm90/gather.cuh"
 #include "cubind/ops/matmul/shared/gemm/product.cuh"
 
@@ -11,8 +11,6 @@ namespace cubind::grouped {
 /// Both roles get the loop, and `sum` the shared memory of its epilogue too.
 template <class Config, class Own, class Produce, class Sum>
 __device__ __forceinline__ void run_roles(Produce produce, Sum sum) {
-  // A copier holds the number of each of its rows.
-  constexpr int kProducerRegisters = Config::scaled || Config::defers || (Config::pingpong && Config::columns > 128) ? 40 : 56;
   struct Smem {
     gemm::Mainloop<Config> loop;
     Own own;
@@ -21,10 +19,10 @@ __device__ __forceinline__ void run_roles(Produce produce, Sum sum) {
   Smem& smem = device::dynamic_smem<Smem>();
   smem.loop.start();
   if (device::uniform(threadIdx.x / device::kWarpgroupThreads) == 0) {
-    device::shrink_registers<kProducerRegisters>();
+    device::shrink_registers<40>();
     produce(smem.loop);
   } else {
-    device::grow_registers<252 - kProducerRegisters / 2>();
+    device::grow_registers<232>();
     sum(smem.loop, smem.own);
   }
 }
@@ -35,31 +33,23 @@ __global__ void __launch_bounds__(gemm::kBlockThreads, 1)
     gate_product(const __grid_constant__ device::TensorMap a, const __grid_constant__ device::TensorMap b,
                  const __grid_constant__ gemm::Params params, const __grid_constant__ GatherParams gather,
                  const __grid_constant__ TileParams tile) {
-  using Own = Epilogues<packed::Type{Config::type}, Activation{Config::activation}>;
   using Stage = gemm::Stage<Config>;
-  constexpr int kStepsAhead = 6;
   const auto gather_tile = [&](const gemm::Work& work) {
-    const int prefetching_step = max(device::ceil_div(work.terms, Stage::kTerms) - kStepsAhead, 0);
-    return [&, prefetching_step, lines = LineGather(gather, work)](Stage& stage, int step) {
-      lines.copy(stage.a, step);
-      if (!Config::gated && !Config::defers && step == prefetching_step) Own::prefetch_hidden(tile, work, Config::columns);
-    };
+    return [lines = LineGather(gather, work)](Stage& stage, int) mutable { lines.copy(stage.a); };
   };
-  const auto sum = [&](gemm::Mainloop<Config>& loop, Own& own) {
-    if constexpr (Config::defers) {
-      DeferredGate<Config> gate(reinterpret_cast<typename DeferredGate<Config>::Smem&>(own), tile);
-      loop.sum(params, [&](const gemm::Work& work, int row, const typename gemm::Mainloop<Config>::Sums& sums) { gate.hold(work, row, sums); }, [&] { gate.step(); });
+  const auto sum = [&](gemm::Mainloop<Config>& loop, Panels& panels) {
+    using Sums = typename gemm::Mainloop<Config>::Sums;
+    if constexpr (Config::scaled) {
+      loop.sum(params, [&](const gemm::Work& work, int row, const Sums& sums) {
+        store_cast_gate<packed::Type{Config::type}, Activation{Config::activation}>(panels, tile, work, row, sums);
+      });
+    } else {
+      DeferredGate<Config> gate(panels, tile);
+      loop.sum(params, [&](const gemm::Work& work, int row, const Sums& sums) { gate.hold(work, row, sums); }, [&] { gate.step(); });
       gate.finish();
-    } else
-    loop.sum(params, [&](const gemm::Work& work, int row, const typename gemm::Mainloop<Config>::Sums& sums) {
-      if constexpr (Config::gated) {
-        own.template store_gate<Config::scaled>(tile, work, row, sums);
-      } else {
-        own.store_gradient(tile, work, row, sums);
-      }
-    });
+    }
   };
-  run_roles<Config, Own>([&](gemm::Mainloop<Config>& loop) { loop.produce(a, b, params, gather_tile); }, sum);
+  run_roles<Config, Panels>([&](gemm::Mainloop<Config>& loop) { loop.produce(a, b, params, gather_tile); }, sum);
 }
 
 /// A gradient of weights, in 16 bits.
@@ -71,14 +61,7 @@ __global__ void __launch_bounds__(gemm::kBlockThreads, 1)
   using Own = gemm::Staging<Config::pieces>;
   using Stage = gemm::Stage<Config>;
   const auto gather_tile = [&](const gemm::Work& work) {
-    const int first_line = Config::gathers_a ? work.row : work.column;
-    return [terms = TermGather<Stage>(gather, work, first_line)](Stage& stage, int step) mutable {
-      if constexpr (Config::gathers_a) {
-        terms.copy(stage.a, step);
-      } else {
-        terms.copy(stage.b, step);
-      }
-    };
+    return [terms = TermGather<Stage>(gather, work)](Stage& stage, int step) mutable { terms.copy(stage.a, step); };
   };
   run_roles<Config, Own>([&](gemm::Mainloop<Config>& loop) { loop.produce(a, b, params, gather_tile); },
                          [&](gemm::Mainloop<Config>& loop, Own& own) { gemm::sum_and_store(loop, own, params, c); });
