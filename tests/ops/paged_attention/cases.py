@@ -164,7 +164,7 @@ def random_case(
     """Sequences in shuffled pages, with NaN wherever it may be.
 
     `lists` is the mask's (batch, heads, max_count), and `padding` the batch shape of its kv_block_sizes. A `wild` case
-    has bad pages, indices, counts and block sizes, and duplicates. A list for `q_len` gives offsets, with rows to spare.
+    has bad pages, indices, counts and block sizes, and duplicates. A list for `q_len` gives offsets.
     """
     rng = np.random.default_rng(seed)
     batch = len(lengths)

@@ -11,7 +11,7 @@ transformers = pytest.importorskip("transformers")
 
 
 def serve(model, arrivals, **sizes):
-    """`arrivals` has each request's step, prompt and new tokens. Gives their tokens, and the steps at which they left."""
+    """`arrivals` has each request's step, prompt and new tokens. Gives their tokens, and when they left."""
     server = runpy.run_path(str(ROOT / "examples" / "continuous_batching.py"))["Server"](model, **sizes)
     server.cache.fill_(torch.nan)
     requests, exits = [], []

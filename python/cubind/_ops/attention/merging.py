@@ -15,8 +15,8 @@ def merge_attention(
 ) -> tuple[Array, Array]:
     """Attention over all the keys, from the results over parts that share no key. Both arguments have gradients.
 
-    A part whose lse is -inf has no effect, whatever its out holds. If all are, the result is 0 and -inf. Count a sink in
-    one part only.
+    A part whose lse is -inf has no effect, whatever its out holds. If all are, the result is 0 and -inf. Count a sink
+    in one part only.
 
     Args:
         outs: [parts, batch, q_len, heads, dim], or without the batch; bfloat16, float16 or float32.

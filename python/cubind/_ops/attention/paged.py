@@ -54,7 +54,7 @@ def paged_attention(
         kv_lengths: Integers [batch]: the tokens that each sequence has in the cache.
         mask: The blocks that each sequence sees: indices [batch, heads, 1, max_count], broadcast as in `attention`.
             None means all. A builder's rule applies at each sequence's own length.
-        q_offsets: Integers [batch + 1], for sequences with different numbers of queries. q is then [tokens, heads, dim],
+        q_offsets: Integers [batch + 1], for sequences whose queries differ in number. q is then [tokens, heads, dim],
             and sequence b has its rows from q_offsets[b] to q_offsets[b + 1]. Rows in no sequence see no key. An offset
             is kept within the tokens, and raised to those before it.
         k_scales: float32 [kv_heads], which multiply fp8 keys. None means 1.

@@ -37,7 +37,7 @@ def write_pages(
         new: [tokens, kv_heads, dim]; bfloat16, float16 or float32.
         slots: Integers [tokens]: page * page_size + the place in that page. One below 0 or past the pool is skipped. If
             tokens share a slot, each element there is that of any of them.
-        scales: float32 [kv_heads], for fp8 pages, which get new / scales, rounded to nearest and saturated. None means 1.
+        scales: float32 [kv_heads], for fp8 pages, which get new / scales, rounded and saturated. None means 1.
         backend: "tuned", "portable" or "cpu". One that is named never falls back.
 
     Returns:
