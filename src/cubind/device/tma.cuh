@@ -54,10 +54,6 @@ __device__ __forceinline__ void load_box(Destination to, const TensorMap& map, i
 }
 
 /// Brings a box into L2.
-__device__ __forceinline__ void prefetch_box(const TensorMap& map, int c0, int c1, int c2) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(c0), "r"(c1), "r"(c2));
-}
-
 __device__ __forceinline__ void prefetch_box(const TensorMap& map, int c0, int c1, int c2, int c3, int c4) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map), "r"(c0), "r"(c1),
                "r"(c2), "r"(c3), "r"(c4));

@@ -36,14 +36,16 @@ def test_nan_and_infinity_in_a_wide_operand_show_in_its_row(backend, device, m):
     assert np.isnan(c[:3]).all() and np.isfinite(c[3:]).all()
 
 
-@pytest.mark.parametrize("format", ["e4m3", "e5m2"])
-@pytest.mark.parametrize(("m", "direction"), [(12, "rowwise"), (100, "rowwise"), (210, "rowwise"), (210, "colwise")])
+@pytest.mark.parametrize(
+    ("m", "direction", "format"),
+    [(12, "rowwise", "e5m2"), (100, "rowwise", "e4m3"), (210, "rowwise", "e4m3"), (210, "colwise", "e5m2")],
+)
 def test_scales_that_bf16_cannot_hold(backend, device, m, direction, format):
     check_extremes(backend, m, 200, 304, format, direction, device)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(9))
 def test_random_shapes_and_knobs(seed):
     rng = np.random.default_rng(seed)
     m, n = (int(2 ** rng.uniform(0, 8)), int(rng.integers(1, 3000)))

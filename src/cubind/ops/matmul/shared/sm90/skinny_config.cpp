@@ -27,7 +27,7 @@ Expr block_count(const Product& p, const SkinnyConfig& config) {
   return p.batch * ceil_div(p.m, config.rows) * ceil_div(p.n, 64 * config.warpgroups) * config.splits;
 }
 
-/// A cluster of more than two lies within a GPC, which has up to 18 SMs, of which cards promise about 16.
+/// A cluster of more than two lies within a GPC, which has up to 18 SMs. About 16 of them can be counted on.
 Expr usable_sms(const SkinnyConfig& config, const DeviceInfo& gpu) {
   if (config.splits <= 2) return gpu.sm_count;
   return max(Expr(gpu.sm_count) / 18 * (16 / config.splits * config.splits), 1);
@@ -58,8 +58,8 @@ SkinnyConfig cheapest_tiles(const Call& call, const Product& p, const DeviceInfo
   for (const Expr& tiles : {fewest, fewest + 1, fewest * 3}) {
     if (tried.rows > 0 && (p.m <= tiles * 16).surely()) break;
     tried.rows = knob(call, "rows", rows_for(p.m, tiles));
-    // Helpers need their registers, and a fourth warpgroup leaves too few for the sums of 64 rows.
-    const int most_warpgroups = !is_mx(p) || tried.copies_b ? 2 : tried.rows < 64 ? 4 : 3;
+    // Helpers need their registers, and a fourth warpgroup leaves too few for the sums of more than 32 rows.
+    const int most_warpgroups = !is_mx(p) || tried.copies_b ? 2 : tried.rows <= 32 ? 4 : 3;
     for (int warpgroups = most_warpgroups; warpgroups > 0; --warpgroups) {
       for (const int splits : kSplitChoices) {
         tried.warpgroups = std::min(knob(call, "warpgroups", warpgroups), most_warpgroups);
@@ -78,10 +78,15 @@ SkinnyConfig cheapest_tiles(const Call& call, const Product& p, const DeviceInfo
 /// Sets the teams, the stages and the shared memory.
 void choose_pipeline(const Call& call, const Product& p, SkinnyConfig& config) {
   const int lines = 64 * config.warpgroups;
-  const bool has_room =
-      config.warpgroups == 1 || (is_mx(p) && config.warpgroups == 2 && config.rows < 64 && !config.copies_b);
-  config.teams = has_room && !config.shares_sm && call.knob("stages", 2) % 2 == 0 ? 2 : 1;
   const int stage_bytes = (lines + config.rows * (is_mx(p) ? 2 : 1)) * kSkinnyDepth;
+  const bool has_registers =
+      config.warpgroups == 1 || (is_mx(p) && config.warpgroups == 2 && config.rows <= 32 && !config.copies_b);
+  // Stages that the knob asks for come first.
+  const int asked = knob(call, "stages", 2);
+  const bool has_stages =
+      asked % 2 == 0 &&
+      kBarrierBytes + asked * stage_bytes + (is_mx(p) ? 2 * lines * kSkinnyCodeBytes : 0) <= kHopperSmemBytes;
+  config.teams = has_registers && has_stages && !config.shares_sm ? 2 : 1;
   const int scale_bytes = is_mx(p) ? config.teams * lines * kSkinnyCodeBytes
                                    : (config.rows + (p.b.scaling == Scaling::kTiles ? 1 : lines) + 4) * kHeldScales * 4;
   // 64 KiB of b in flight keeps memory busy, and more is slower. Helpers, and many rows, hold a stage longer.
