@@ -41,6 +41,15 @@ struct Mbarrier {
         "r"(parity)
         : "memory");
   }
+  /// True if that phase has ended. Nothing waits for the answer until it is used.
+  __device__ __forceinline__ bool has_ended(uint32_t parity) {
+    uint32_t ended;
+    asm volatile("{.reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2; selp.u32 %0, 1, 0, done;}"
+                 : "=r"(ended)
+                 : "r"(shared_address(this)), "r"(parity)
+                 : "memory");
+    return ended != 0;
+  }
   /// Arrives once this thread's earlier cp.async have landed.
   __device__ __forceinline__ void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");

@@ -35,7 +35,7 @@ Constants constants_of(const Call& call, const Problem& problem, const Config& c
   constants.set("colwise_a", problem.a.colwise).set("colwise_b", problem.b.colwise);
   constants.set("gathers_a", problem.a.gathered).set("gathers_b", problem.b.gathered);
   constants.set("fp16", problem.a.data.dtype == DType::kFloat16).set("scaled", problem.a.scales.has_value());
-  constants.set("turns", call.knob("turns", 0)).set("a_in_registers", call.knob("a_in_registers", 0));
+  constants.set("probe", call.knob("probe", 0)).set("ahead", call.knob("ahead", 0)).set("turns", call.knob("turns", 0)).set("a_in_registers", call.knob("a_in_registers", 0));
   constants.set("early", call.knob("early", config.columns == 128 ? 8 : 2));
   return constants.set("column_scales", has_column_scales(problem));
 }
@@ -52,7 +52,7 @@ std::vector<Knob> knobs() {
           {"pingpong", {0, 1}},
           {"pieces", {1, 2, 3, 4}},
           {"defers", {0, 1}},
-          {"turns", {0, 1}},
+          {"probe", {0, 1, 2, 3}}, {"ahead", {0, 1, 2}}, {"turns", {0, 1, 2, 3, 4}},
           {"early", {0, 2, 4, 6, 8}},
           {"a_in_registers", {0, 1, 2}}});
   return all;

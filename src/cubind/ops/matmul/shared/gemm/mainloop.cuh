@@ -249,16 +249,26 @@ class Mainloop {
       const bool turns = Config::turns && has_rows(work, 1);
       Sums sums;
       clear(sums);
+      bool is_filled = false;
       int left = is_active ? steps : 0;
 #pragma unroll 1
       do {
         if (left <= scales.kWindow) aim(works_[next]);
         scales.advance(params);
+        if (Config::ahead) scales.select(0);
 #pragma unroll 1
         for (int step = 0; step < min(left, scales.kWindow); ++step) {
           typename RowScales<Config>::Factors factors;
-          scales.get(step, factors);
-          add_block(sums, take(at), warpgroup, turns, factors);
+          if (!Config::ahead) scales.select(step);
+          const uint32_t stage = at.slot;
+          if (Config::ahead != 1 || !is_filled) ring_.filled(stage).wait(at.parity);
+          at.advance();
+          if constexpr (kGathers) ProxyFence();
+          scales.get(factors);
+          add_block(sums, stage, warpgroup, turns, factors, [&] {
+            if (Config::ahead) scales.select(step + 1);
+            if (Config::ahead == 1) is_filled = ring_.filled(at.slot).has_ended(at.parity);
+          });
         }
         left -= scales.kWindow;
       } while (left > 0);
@@ -276,8 +286,9 @@ class Mainloop {
 
   /// The tensor cores keep only 13 bits of a sum of fp8, so each block's product is scaled and added in fp32. While one
   /// warpgroup does that, the other keeps them busy.
+  template <class Callback>
   __device__ __forceinline__ void add_block(Sums& sums, uint32_t slot, int warpgroup, bool turns,
-                                            const typename RowScales<Config>::Factors& factors) {
+                                            const typename RowScales<Config>::Factors& factors, Callback look_ahead) {
     constexpr int kEarly = Config::early;
     const Stage<Config>& stage = stages_[slot];
     uint32_t a[16];
@@ -295,11 +306,18 @@ class Mainloop {
       if (turns) wait_for_turn(1 + warpgroup, 256);
       if constexpr (Config::a_in_registers) {
         start_product<E4m3, kBlockTerms, false>(product, a, stage.b.operand(first));
+      } else if constexpr (Config::turns > 1) {
+        constexpr int kSplit = 32 * (Config::turns - 1);
+        const auto rows = stage.a.operand(warpgroup * kFragmentRows);
+        start_product<E4m3, kSplit, false>(product, rows, stage.b.operand(first));
+        start_product<E4m3, kBlockTerms, true, kSplit>(product, rows, stage.b.operand(first));
+        await_products<1>();
       } else {
         start_product<E4m3, kBlockTerms, false>(product, stage.a.operand(warpgroup * kFragmentRows),
                                                 stage.b.operand(first));
       }
       if (turns) pass_turn(2 - warpgroup, 256);
+      if (is_last) look_ahead();
       if (first == 0 && Config::a_in_registers == 1) ProxyFence();
       float4 columns[kChunk / 16];
       if constexpr (Config::column_scales) {
@@ -322,7 +340,7 @@ class Mainloop {
         if (is_last && Config::a_in_registers) __syncwarp();
         if (is_last) release(slot);
 #pragma unroll
-        for (int i = 0; i < kChunk / 2; ++i) {
+        for (int i = 0; i < kChunk / 2; i += Config::probe == 3 ? 7 : 1) {
           sums[first / 2 + i] += product[i] * factors[(first + 2 * i) / RowScales<Config>::kSpan][i / 2 % 2];
         }
       }

@@ -50,15 +50,19 @@ class RowScales {
   }
 
   /// All lanes call it, for a step of the current window.
-  __device__ __forceinline__ void get(int step, Factors& factors) const {
-    const float upper = __shfl_sync(kWholeWarp, now_[0], step, kWindow);
-    const float lower = __shfl_sync(kWholeWarp, now_[1], step, kWindow);
+  __device__ __forceinline__ void select(int step) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) of_rows_[half] = __shfl_sync(kWholeWarp, now_[half], step, kWindow);
 #pragma unroll
     for (int span = 0; span < kSpans; ++span) {
-      const float b = Config::column_scales ? 1 : __shfl_sync(kWholeWarp, now_[2], kWindow * span + step);
-      factors[span][0] = upper * b;
-      factors[span][1] = lower * b;
+      of_spans_[span] = Config::column_scales ? 1 : __shfl_sync(kWholeWarp, now_[2], kWindow * span + step);
     }
+  }
+
+  /// Those of the step that was selected.
+  __device__ __forceinline__ void get(Factors& factors) const {
+#pragma unroll
+    for (int i = 0; i < 2 * kSpans; ++i) factors[i / 2][i % 2] = of_rows_[i % 2] * of_spans_[i / 2];
   }
 
  private:
@@ -66,6 +70,8 @@ class RowScales {
 
   unsigned offsets_[3];
   int steps_left_;
+  float of_rows_[2];
+  float of_spans_[kSpans];
   float now_[3];
   int next_[3] = {};
 };

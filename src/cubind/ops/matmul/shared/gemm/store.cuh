@@ -3,6 +3,7 @@
 
 #include "cubind/device/packed.cuh"
 #include "cubind/device/tma.cuh"
+#include "cubind/device/vector_io.cuh"
 #include "cubind/ops/matmul/shared/gemm/scheduler.cuh"
 
 namespace cubind::gemm {
@@ -72,16 +73,10 @@ class Staging {
   template <Type kType, bool kAligned>
   __device__ __forceinline__ void send(int slot, const Result& to, Target& target) {
     const void* from = own_pieces().at(slot, threadIdx.x / 32 % 4 * 16);
-    if constexpr (kAligned) {
-      if (target.rows >= 16) {
-        store_box(to.map, from, target.column, target.row, target.matrix);
-      } else {
-        copy_out<uint4, kType>(to, target, from);
-      }
-    } else if constexpr (kType == Type::kFp32) {
-      copy_out<float, kType>(to, target, from);
+    if (kAligned && target.rows >= 16) {
+      store_box(to.map, from, target.column, target.row, target.matrix);
     } else {
-      copy_out<Bf16, kType>(to, target, from);
+      copy_out<4 / packed::kPerWord<kType>, kAligned>(to, target, static_cast<const char*>(from));
     }
     __syncwarp();
     target.column += 2 * kWords * packed::kPerWord<kType>;
@@ -90,25 +85,33 @@ class Staging {
  private:
   __device__ __forceinline__ auto& own_pieces() { return pieces_[threadIdx.x / kWarpgroupThreads % 2]; }
 
-  /// Copies up to 16 rows of a piece, a Unit at a time.
-  template <class Unit, Type kType>
-  __device__ __forceinline__ static void copy_out(const Result& to, const Target& target, const void* from) {
-    constexpr int kItemBytes = 4 / packed::kPerWord<kType>;
-    constexpr int kAcross = kPieceRowBytes / sizeof(Unit);
-    constexpr int kLanes = kAcross < 32 ? kAcross : 32;
-    const Index stride = Index{to.columns} * kItemBytes;
-    char* corner = static_cast<char*>(to.data) + (Index{target.matrix} * to.rows + target.row) * stride;
+  /// Copies up to 16 rows of a piece. Eight lanes take the aligned vectors of a row, and then the elements around them.
+  template <int kItemBytes, bool kAligned>
+  __device__ __forceinline__ static void copy_out(const Result& to, const Target& target, const char* from) {
+    using Vector = vector_io::Words<4>;
     const int rows = min(min(target.rows, 16), to.rows - target.row);
+    const int size_bytes = clamp(to.columns - target.column, 0, kPieceRowBytes / kItemBytes) * kItemBytes;
+    const Index corner = (Index{target.matrix} * to.rows + target.row) * to.columns + target.column;
+    const int own = lane_index() % 8;
     __syncwarp();
-#pragma unroll(sizeof(Unit) == 16 ? 1 : 4)
-    for (int row = lane_index() / kLanes; row < rows; row += 32 / kLanes) {
-#pragma unroll
-      for (int first = 0; first < kAcross; first += kLanes) {
-        const int byte = (first + lane_index() % kLanes) * sizeof(Unit);
-        if (target.column + byte / kItemBytes >= to.columns) continue;
-        const char* unit = static_cast<const char*>(from) + row * kPieceRowBytes + (byte ^ row % 8 * 16);
-        *reinterpret_cast<Unit*>(corner + row * stride + Index{target.column} * kItemBytes + byte) =
-            *reinterpret_cast<const Unit*>(unit);
+#pragma unroll(kAligned ? 1 : 4)
+    for (int first = 0; first < 16; first += 4) {
+      const int row = first + lane_index() / 8;
+      char* line = static_cast<char*>(to.data) + (corner + Index{row} * to.columns) * kItemBytes;
+      const auto staged = [&](int byte) { return from + row * kPieceRowBytes + (byte % kPieceRowBytes ^ row % 8 * 16); };
+      const int size = row < rows ? size_bytes : 0;
+      const int head = kAligned ? 0 : -vector_io::misalignment(line, 16) & 15;
+      Vector vector = *reinterpret_cast<const Vector*>(staged(16 * own));
+      if (!kAligned) vector = vector_io::straddle(vector, *reinterpret_cast<const Vector*>(staged(16 * own + 16)), head);
+      if (head + 16 * own + 16 <= size) *reinterpret_cast<Vector*>(line + head + 16 * own) = vector;
+      if constexpr (!kAligned) {
+        const auto copy_element = [&](int byte, int end) {
+          if (byte >= end) return;
+          if (kItemBytes == 4) *reinterpret_cast<float*>(line + byte) = *reinterpret_cast<const float*>(staged(byte));
+          if (kItemBytes == 2) *reinterpret_cast<Bf16*>(line + byte) = *reinterpret_cast<const Bf16*>(staged(byte));
+        };
+        copy_element(own * kItemBytes, min(head, size));
+        copy_element(head + max(size - head, 0) / 16 * 16 + own * kItemBytes, size);
       }
     }
   }
