@@ -10,6 +10,7 @@ import numpy as np
 import cubind as cb
 from tests.ops.attention import cases as attention_cases
 from tests.ops.attention.functions.lists import check_documents
+from tests.ops.attention.functions import kernel_cases as function_cases
 from tests.ops.attention.range_cases import varlen_case
 from tests.ops.cast.checks import WIDE_TYPES, check_dequantize, check_quantize, random_quantized, random_values
 from tests.ops.cast.fused_checks import check_activation, check_norm, normal
@@ -95,6 +96,10 @@ def sequences(backend, seed, backward=True, **options):
     attention_cases.check(varlen_case(seed, 64, tokens=400, deterministic=False, **options), backward, backend=backend)
 
 
+def with_function(backend, recipe, backward=True, **choices):
+    function_cases.check(recipe, backward=backward, backend=backend, **function_cases.PLAIN | choices)
+
+
 def both_gradients(backend, dtype, dim):
     for deterministic in (False, True):
         sizes = {"heads": (1, 1), "q_len": 70, "kv_len": 90}
@@ -156,7 +161,7 @@ WIDE = "start_queue prepare_rows wide_backward_keys wide_backward_queries"
 FUSED = "start_queue prepare_rows fused_backward_keys round_dq"
 PORTABLE = "portable_forward prepare_rows portable_backward_keys round_dq"
 LARGE, SKINNY = "survey_codes widen large_matmul", "arrange_rows skinny_matmul"
-IN_THIRDS = {"splits": 3, "stages": 3}
+IN_THIRDS = {"splits": 3, "stages": 4, "warpgroups": 1}
 PROJECTIONS = ("bf16 bf16", "bf16 mxfp8", "mxfp8 bf16", "mxfp8 mxfp8")
 WIDEST_TILES = {"skinny": 0, "tile_columns": 256}
 MANY_GROUPS = np.arange(-1, 39, dtype=np.int32) % 4
@@ -168,7 +173,7 @@ CASES = [
     tuned("gradient", WITH_FP8, "list_strips quantize_activation sum_dbias", gradient, sizes=MANY_GROUPS),
     tuned("norm_in_clusters", HOPPER, "quantize_norm", norm, shape=(70, 768), sm_count=16),
     tuned("norm_in_two_passes", WITH_FP8, "row_stats quantize_norm", norm, shape=(37, 200), config={"cluster": 0}),
-    tuned("fp8_casts", WITH_FP8, "quantize dequantize", fp8_casts),
+    tuned("fp8_casts", WITH_FP8, "quantize turn_scales dequantize", fp8_casts, config={"turns_scales": 1}),
     tuned("fp8_fused", HOPPER, "quantize_activation sum_dbias activation_gradient", fp8_fused),
     tuned("fp8_conversions", HOPPER, "transpose to_mxfp8 from_mxfp8", blockwise_casts.check_conversions, shape=(144, 136)),
     tuned("large_matmul", HOPPER, LARGE, matmul, m=272, n=400, k=160, config={"skinny": 0, "cluster": 2}),
@@ -233,6 +238,9 @@ CASES = [
         **DECODING,
         **BY_LISTS,
     ),
+    tuned("table", HOPPER, "start_queue forward prepare_rows backward_keys round_dq", with_function, recipe="table", dim=128),
+    tuned("bias", HOPPER, "align_rows start_queue forward", with_function, recipe="bias", backward=False, dim=32, batch=2),
+    Case("dropout", "portable", ("sm_80",), PORTABLE, functools.partial(with_function, recipe="dropout", dim=64)),
     tuned("idle_rows", HOPPER, "start_queue forward", attention, seed=8, dim=40, q_len=450, **PEAKED),
     tuned("paged_in_clusters", HOPPER, "attend_split", paged, config={"splits": 2}),
     tuned("paged_alone", ARCHS, "attend_split", paged, config={"splits": 1}),
