@@ -93,10 +93,6 @@ struct RingPosition {
     slot = 0;
     parity ^= 1;
   }
-  __device__ __forceinline__ void advance(uint32_t steps) {
-    parity ^= (slot + steps) / kSlots % 2;
-    slot = (slot + steps) % kSlots;
-  }
 };
 
 namespace detail {

@@ -83,16 +83,24 @@ __device__ __forceinline__ void load_bytes(Destination to, const void* from, int
                : "memory");
 }
 
-/// Stores what the calling warp has written. What lies outside the tensor is dropped.
-__device__ __forceinline__ void store_box(const TensorMap& map, const void* from, int c0, int c1, int c2,
-                                          ProxyFence = {}) {
+/// Stores what the calling warp has written: boxes that lie `distance_bytes` apart there, and `distance` along c0. What
+/// lies outside the tensor is dropped.
+__device__ __forceinline__ void store_boxes(const TensorMap& map, int count, const void* from, int distance_bytes, int c0,
+                                            int distance, int c1, int c2, ProxyFence = {}) {
   __syncwarp();
   if (lane_index() != 0) return;
-  asm volatile(
-      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];\n"
-      "cp.async.bulk.commit_group;" ::"l"(&map),
-      "r"(shared_address(from)), "r"(c0), "r"(c1), "r"(c2)
-      : "memory");
+#pragma unroll
+  for (int box = 0; box < count; ++box) {
+    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];" ::"l"(&map),
+                 "r"(shared_address(from) + box * distance_bytes), "r"(c0 + box * distance), "r"(c1), "r"(c2)
+                 : "memory");
+  }
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+__device__ __forceinline__ void store_box(const TensorMap& map, const void* from, int c0, int c1, int c2,
+                                          ProxyFence fence = {}) {
+  store_boxes(map, 1, from, 0, c0, 0, c1, c2, fence);
 }
 
 __device__ __forceinline__ void store_box(const TensorMap& map, const void* from, int c0, int c1, int c2, int c3,

@@ -26,7 +26,7 @@ def test_a_large_layer_has_the_same_bits_on_every_run(format):
 def test_random_knobs_and_shapes(format, seed):
     rng = np.random.default_rng(seed)
     knobs = _core.op_knobs("moe")
-    config = {name: int(rng.choice(knobs[name])) for name in ("tile_columns", "pingpong", "cluster", "fuse")}
+    config = {name: int(rng.choice(knobs[name])) for name in ("tile_columns", "cluster", "fuse")}
     t, count, top_k = rng.integers(1, [1500, 20, 5])
     check_moe("tuned", t, 16 * rng.integers(1, 40), 128 * rng.integers(1, 4), count, top_k, format, config=config, seed=seed)
 

@@ -12,7 +12,7 @@ namespace cubind::grouped {
 template <class Config, class Own, class Produce, class Sum>
 __device__ __forceinline__ void run_roles(Produce produce, Sum sum) {
   // A copier holds the number of each of its rows.
-  constexpr int kProducerRegisters = Config::scaled || Config::defers || (Config::pingpong && Config::columns > 128) ? 40 : 56;
+  constexpr int kProducerRegisters = Config::scaled || Config::defers ? 40 : 56;
   struct Smem {
     gemm::Mainloop<Config> loop;
     Own own;

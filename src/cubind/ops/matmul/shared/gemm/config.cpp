@@ -17,44 +17,38 @@ Expr tiles_down(const Problem& problem) {
   return problem.grouping == Grouping::kRows ? min(whole + problem.entries / 2, problem.a.lines) : whole;
 }
 
-/// Wide tiles load less for each product, and narrow ones leave fewer SMs idle in the last wave.
+/// Wide tiles load less for each product, and narrow ones leave fewer SMs idle in the last wave. With a scale for each
+/// column, applying the scales sets the pace at all but the narrowest.
 int best_columns(const Problem& problem, const std::vector<int>& choices, const DeviceInfo& gpu) {
   const Expr down = tiles_down(problem) * (problem.grouping == Grouping::kRows ? 1 : problem.entries);
   const auto cost = [&](int columns) {
-    return (ceil_div(down * ceil_div(problem.b.lines, columns), gpu.sm_count) * (columns + 48)).known_or(0);
+    const int of_tile = columns + (!has_column_scales(problem) ? 48 : columns <= 128 ? 32 : 0);
+    return (ceil_div(down * ceil_div(problem.b.lines, columns), gpu.sm_count) * of_tile).known_or(0);
   };
   return std::ranges::min(
       choices, [](const Expr& one, const Expr& other) { return (one < other).surely(); }, cost);
 }
 
-Constants constants_of(const Call& call, const Problem& problem, const Config& config) {
+Constants constants_of(const Problem& problem, const Config& config) {
   Constants constants("Config");
-  constants.set("columns", config.columns).set("pingpong", config.pingpong).set("cluster", config.cluster);
+  constants.set("columns", config.columns).set("cluster", config.cluster);
   constants.set("stages", config.stages).set("pieces", config.pieces).set("smem_bytes", config.smem_bytes);
   constants.set("grouping", problem.grouping).set("gated", problem.gated).set("defers", config.defers);
   constants.set("colwise_a", problem.a.colwise).set("colwise_b", problem.b.colwise);
   constants.set("gathers_a", problem.a.gathered).set("gathers_b", problem.b.gathered);
   constants.set("fp16", problem.a.data.dtype == DType::kFloat16).set("scaled", problem.a.scales.has_value());
-  constants.set("probe", call.knob("probe", 0)).set("ahead", call.knob("ahead", 0)).set("turns", call.knob("turns", 0)).set("a_in_registers", call.knob("a_in_registers", 0));
-  constants.set("early", call.knob("early", config.columns == 128 ? 8 : 2));
   return constants.set("column_scales", has_column_scales(problem));
 }
 
 }  // namespace
 
 std::vector<Knob> pipeline_knobs() {
-  return {{"cluster", {1, 2}}, {"stages", {2, 3, 4, 5, 6, 8}}, {"band", {2, 4, 8, 16}}};
+  return {{"cluster", {1, 2}}, {"stages", {2, 3, 4, 5, 6, 7, 8}}, {"band", {2, 4, 8, 16}}};
 }
 
 std::vector<Knob> knobs() {
   std::vector<Knob> all = pipeline_knobs();
-  all.insert(all.end(), {{"tile_columns", {128, 192, 256}},
-          {"pingpong", {0, 1}},
-          {"pieces", {1, 2, 3, 4}},
-          {"defers", {0, 1}},
-          {"probe", {0, 1, 2, 3}}, {"ahead", {0, 1, 2}}, {"turns", {0, 1, 2, 3, 4}},
-          {"early", {0, 2, 4, 6, 8}},
-          {"a_in_registers", {0, 1, 2}}});
+  all.insert(all.end(), {{"tile_columns", {64, 128, 192, 256}}, {"pieces", {1, 2, 3, 4}}});
   return all;
 }
 
@@ -66,11 +60,8 @@ Config choose_config(const Call& call, const Problem& problem, const DeviceInfo&
   // One knob serves all the products of an op, and each takes it only if it can.
   const int wanted_columns = knob("tile_columns", 0);
   if (std::ranges::count(widths, wanted_columns) > 0) widths = {wanted_columns};
-  config.pingpong = !problem.a.scales && std::ranges::min(widths) <= 192 && !needs.whole_tiles &&
-                    knob("pingpong", needs.pingpong.value_or(false) ? 1 : 0) == 1;
-  if (config.pingpong) std::erase(widths, 256);
   config.columns = best_columns(problem, widths, gpu);
-  config.defers = needs.can_defer && !problem.a.scales && !config.pingpong && knob("defers", 1) == 1;
+  config.defers = needs.can_defer && !problem.a.scales;
   config.cluster = knob("cluster", 2);
   config.band = knob("band", 8);
 
@@ -79,18 +70,25 @@ Config choose_config(const Call& call, const Problem& problem, const DeviceInfo&
     return stages * (kTileRows + config.columns) * kStepBytes + scale_bytes + kControlBytes +
            pieces * kTileRows * kPieceRowBytes + needs.smem_bytes;
   };
-  const int fewest_pieces = needs.stages_results ? knob("pieces", 1) : 0;
-  int most = kMostStages;
-  while (bytes(most, fewest_pieces) > kHopperSmemBytes) --most;
-  config.stages = knob("stages", most == 7 ? 6 : most);
-  if (config.stages > most) {
+  const auto fitting_pieces = [&](int stages) {
+    int pieces = config.columns / 64;
+    while (pieces > 1 && bytes(stages, pieces) > kHopperSmemBytes) --pieces;
+    return !needs.stages_results ? 0 : config.defers ? 1 : knob("pieces", pieces);
+  };
+  const auto fitting_stages = [&](int pieces) {
+    int stages = kMostStages;
+    while (bytes(stages, pieces) > kHopperSmemBytes) --stages;
+    return stages;
+  };
+  // A tile of fp8 takes half as long, so it gains more from leaving all at once than from a fourth stage.
+  const int usual = fitting_stages(fitting_pieces(problem.a.scales ? 3 : 4));
+  config.stages = knob("stages", usual);
+  config.pieces = fitting_pieces(config.stages);
+  if (const int most = fitting_stages(config.pieces); config.stages > most) {
     throw InvalidArgument(call.op, ": config sets stages to ", config.stages, ", but shared memory holds only ", most);
   }
-  int pieces = config.columns / 64;
-  while (pieces > 1 && bytes(config.stages, pieces) > kHopperSmemBytes) --pieces;
-  config.pieces = !needs.stages_results ? 0 : config.defers ? 1 : knob("pieces", pieces);
   config.smem_bytes = bytes(config.stages, config.pieces);
-  config.constants = constants_of(call, problem, config).set("whole_tiles", needs.whole_tiles);
+  config.constants = constants_of(problem, config).set("whole_tiles", needs.whole_tiles);
   return config;
 }
 

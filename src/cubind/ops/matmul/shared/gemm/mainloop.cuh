@@ -1,7 +1,7 @@
 // The main loop of every large product on Hopper: in 16 bits or blockwise fp8, over a batch or over groups.
 //
 // A warp finds the tiles, another loads their operands by TMA, and two copiers bring what TMA cannot. Two warpgroups
-// sum 64 rows of each tile, or with ping-pong whole tiles in turn, which hides each one's epilogue.
+// sum 64 rows of each tile.
 #pragma once
 
 #include "cubind/device/cluster.cuh"
@@ -26,7 +26,7 @@ class Mainloop {
   /// for_each_work.
   __device__ __forceinline__ void start(int more_readers = 0) {
     if (threadIdx.x == 0) {
-      ring_.init(kMathWarps / (Config::pingpong ? 2 : 1) * kCluster, 1 + kCopiers);
+      ring_.init(kMathWarps * kCluster, 1 + kCopiers);
       queue_.init(32 + kCopiers + kMathWarps * 32 + more_readers);
     }
     sync_cluster<kCluster>();
@@ -52,22 +52,20 @@ class Mainloop {
   }
 
   /// The next two call it. It runs `epilogue(work, first_row, sums)` for each 64 rows, if the first of them exists.
-  /// Without ping-pong and in 16 bits, it runs `meanwhile()` beside each step of a tile but the first.
+  /// In 16 bits, it runs `meanwhile()` beside each step of a tile but the first.
   template <class Epilogue, class Meanwhile = Nothing>
   __device__ __forceinline__ void sum(const Params& params, Epilogue epilogue, Meanwhile meanwhile = {}) {
     const int warpgroup = uniform(threadIdx.x / kWarpgroupThreads) - 1;
     if constexpr (Config::scaled) {
       sum_scaled(params, warpgroup, epilogue);
-    } else if constexpr (Config::pingpong) {
-      sum_in_turns(warpgroup, epilogue);
     } else {
       Position at;
       for_each_work([&](const Work& work) {
         const int steps = steps_of(work);
         if (!has_rows(work, warpgroup)) return skip(at, steps);
-        Sums sums[1];
-        multiply(sums, at, steps, warpgroup, meanwhile, Nothing{});
-        epilogue(work, work.row + warpgroup * kFragmentRows, sums[0]);
+        Sums sums;
+        multiply(sums, at, steps, warpgroup, meanwhile);
+        epilogue(work, work.row + warpgroup * kFragmentRows, sums);
       });
     }
   }
@@ -88,10 +86,15 @@ class Mainloop {
   using Position = RingPosition<Config::stages>;
   static constexpr int kCluster = Config::cluster;
   static constexpr int kQueued = 4;
+  static constexpr int kMathThreads = kMathWarps * 32;
   static constexpr bool kGathers = Config::gathers_a || Config::gathers_b;
   static constexpr int kCopiers = kGathers || Config::column_scales ? kCopierThreads : 0;
   /// Registers hold the sums, and the product of one block for this many of their columns.
   static constexpr int kChunk = Config::columns == 256 ? 128 : Config::columns;
+  /// The warpgroups start their products in turn. Only this shape is faster so.
+  static constexpr bool kTakesTurns = Config::column_scales && Config::columns == 192;
+  /// A step asks for the next one's stage and scales. Only this shape is faster so.
+  static constexpr bool kLooksAhead = !Config::column_scales && Config::columns == 256;
 
   __device__ __forceinline__ static bool exists(const Work& work) { return uniform(work.terms) != kNoWork; }
   __device__ __forceinline__ static int steps_of(const Work& work) {
@@ -150,8 +153,10 @@ class Mainloop {
     wait_for_copies<0>();
   }
 
-  __device__ __forceinline__ uint32_t take(Position& at) {
-    const uint32_t slot = ring_.take(at);
+  __device__ __forceinline__ uint32_t take(Position& at, bool is_filled = false) {
+    const uint32_t slot = at.slot;
+    if (!is_filled) ring_.filled(slot).wait(at.parity);
+    at.advance();
     if constexpr (kGathers) ProxyFence();
     return slot;
   }
@@ -169,65 +174,34 @@ class Mainloop {
     }
   }
 
-  template <bool kAdd, int kFragments>
-  __device__ __forceinline__ void start_step(Sums (&sums)[kFragments], const Stage<Config>& stage, int first) const {
-#pragma unroll
-    for (int i = 0; i < kFragments; ++i) {
-      const auto a = stage.a.operand((first + i) * kFragmentRows);
-      if constexpr (Config::fp16) {
-        start_product<Fp16, Stage<Config>::kTerms, kAdd>(sums[i], a, stage.b.operand(0));
-      } else {
-        start_product<Bf16, Stage<Config>::kTerms, kAdd>(sums[i], a, stage.b.operand(0));
-      }
+  template <bool kAdd>
+  __device__ __forceinline__ void start_step(Sums& sums, const Stage<Config>& stage, int warpgroup) const {
+    const auto a = stage.a.operand(warpgroup * kFragmentRows);
+    if constexpr (Config::fp16) {
+      start_product<Fp16, Stage<Config>::kTerms, kAdd>(sums, a, stage.b.operand(0));
+    } else {
+      start_product<Bf16, Stage<Config>::kTerms, kAdd>(sums, a, stage.b.operand(0));
     }
   }
 
-  /// Sums a tile's fragments from `first` on, in 16 bits. It calls `all_started` before it waits for the last step.
-  template <int kFragments, class Meanwhile, class Callback>
-  __device__ __forceinline__ void multiply(Sums (&sums)[kFragments], Position& at, int steps, int first,
-                                           Meanwhile meanwhile, Callback all_started) {
-    if (steps == 0) {
-#pragma unroll
-      for (int i = 0; i < kFragments; ++i) clear(sums[i]), pin(sums[i]);
-      return all_started();
-    }
+  /// Sums a warpgroup's rows of a tile in 16 bits.
+  template <class Meanwhile>
+  __device__ __forceinline__ void multiply(Sums& sums, Position& at, int steps, int warpgroup, Meanwhile meanwhile) {
+    // Without the pin, the compiler clears the sums of every tile.
+    if (steps == 0) return clear(sums), pin(sums);
     uint32_t slot = take(at);
-    start_step<false>(sums, stages_[slot], first);
+    start_step<false>(sums, stages_[slot], warpgroup);
 #pragma unroll 1
     for (int step = 1; step < steps; ++step) {
       const uint32_t earlier = slot;
       slot = take(at);
-      start_step<true>(sums, stages_[slot], first);
-      await_products<kFragments>();
+      start_step<true>(sums, stages_[slot], warpgroup);
+      await_products<1>();
       release(earlier);
       meanwhile();
     }
-    all_started();
-    await_products<0>();
-#pragma unroll
-    for (int i = 0; i < kFragments; ++i) pin(sums[i]);
+    await_products<0>(sums);
     release(slot);
-  }
-
-  template <class Epilogue>
-  __device__ __forceinline__ void sum_in_turns(int warpgroup, Epilogue epilogue) {
-    constexpr int kThreads = kMathWarps * 32;
-    Position at;
-    bool is_own = warpgroup == 1;
-    if (warpgroup == 1) pass_turn(1, kThreads);
-    for_each_work([&](const Work& work) {
-      const int steps = steps_of(work);
-      is_own = !is_own;
-      if (!is_own) return at.advance(steps);
-      Sums sums[2];
-      wait_for_turn(1 + warpgroup, kThreads);
-      multiply(sums, at, steps, 0, Nothing{}, [&] { pass_turn(2 - warpgroup, kThreads); });
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        if (has_rows(work, i)) epilogue(work, work.row + i * kFragmentRows, sums[i]);
-      }
-    });
-    if (!is_own) wait_for_turn(1 + warpgroup, kThreads);
   }
 
   template <class Epilogue>
@@ -236,7 +210,7 @@ class Mainloop {
     RingPosition<kQueued> queued;
     RowScales<Config> scales;
     const auto aim = [&](const Work& work) { scales.aim(params, work, work.row + warpgroup * kFragmentRows); };
-    if (Config::turns && warpgroup == 1) pass_turn(1, 256);
+    if (kTakesTurns && warpgroup == 1) pass_turn(1, kMathThreads);
     uint32_t slot = queue_.take(queued);
     aim(works_[slot]);
     scales.advance(params);
@@ -246,7 +220,7 @@ class Mainloop {
       const uint32_t next = queue_.take(queued);
       const int steps = steps_of(work);
       const bool is_active = has_rows(work, warpgroup);
-      const bool turns = Config::turns && has_rows(work, 1);
+      const bool takes_turns = kTakesTurns && has_rows(work, 1);
       Sums sums;
       clear(sums);
       bool is_filled = false;
@@ -255,19 +229,16 @@ class Mainloop {
       do {
         if (left <= scales.kWindow) aim(works_[next]);
         scales.advance(params);
-        if (Config::ahead) scales.select(0);
+        if (kLooksAhead) scales.select(0);
 #pragma unroll 1
         for (int step = 0; step < min(left, scales.kWindow); ++step) {
-          typename RowScales<Config>::Factors factors;
-          if (!Config::ahead) scales.select(step);
-          const uint32_t stage = at.slot;
-          if (Config::ahead != 1 || !is_filled) ring_.filled(stage).wait(at.parity);
-          at.advance();
-          if constexpr (kGathers) ProxyFence();
-          scales.get(factors);
-          add_block(sums, stage, warpgroup, turns, factors, [&] {
-            if (Config::ahead) scales.select(step + 1);
-            if (Config::ahead == 1) is_filled = ring_.filled(at.slot).has_ended(at.parity);
+          if (!kLooksAhead) scales.select(step);
+          const uint32_t stage = take(at, is_filled);
+          add_block(sums, stage, warpgroup, takes_turns, scales, [&] {
+            if constexpr (kLooksAhead) {
+              scales.select(step + 1);
+              is_filled = ring_.filled(at.slot).has_ended(at.parity);
+            }
           });
         }
         left -= scales.kWindow;
@@ -281,51 +252,34 @@ class Mainloop {
       queue_.release(slot);
       slot = next;
     }
-    if (Config::turns && warpgroup == 0) wait_for_turn(1, 256);
+    if (kTakesTurns && warpgroup == 0) wait_for_turn(1, kMathThreads);
   }
 
   /// The tensor cores keep only 13 bits of a sum of fp8, so each block's product is scaled and added in fp32. While one
   /// warpgroup does that, the other keeps them busy.
   template <class Callback>
-  __device__ __forceinline__ void add_block(Sums& sums, uint32_t slot, int warpgroup, bool turns,
-                                            const typename RowScales<Config>::Factors& factors, Callback look_ahead) {
-    constexpr int kEarly = Config::early;
-    const Stage<Config>& stage = stages_[slot];
-    uint32_t a[16];
-    if constexpr (Config::a_in_registers) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int row = warpgroup * kFragmentRows + threadIdx.x / 32 % 4 * 16 + lane_index() % 16;
-        load_matrices(a + 4 * i, stage.a.chunk_address(0, row, lane_index() / 16) ^ 32 * i);
-      }
-    }
+  __device__ __forceinline__ void add_block(Sums& sums, uint32_t slot, int warpgroup, bool takes_turns,
+                                            const RowScales<Config>& scales, Callback look_ahead) {
+    // The vectors of column scales for which there are registers while the product runs.
+    constexpr int kEarly = Config::columns <= 128 ? kChunk / 16 : 2;
+    typename RowScales<Config>::Factors factors;
+    scales.get(factors);
 #pragma unroll
     for (int first = 0; first < Config::columns; first += kChunk) {
       const bool is_last = first + kChunk == Config::columns;
       float product[kChunk / 2];
-      if (turns) wait_for_turn(1 + warpgroup, 256);
-      if constexpr (Config::a_in_registers) {
-        start_product<E4m3, kBlockTerms, false>(product, a, stage.b.operand(first));
-      } else if constexpr (Config::turns > 1) {
-        constexpr int kSplit = 32 * (Config::turns - 1);
-        const auto rows = stage.a.operand(warpgroup * kFragmentRows);
-        start_product<E4m3, kSplit, false>(product, rows, stage.b.operand(first));
-        start_product<E4m3, kBlockTerms, true, kSplit>(product, rows, stage.b.operand(first));
-        await_products<1>();
-      } else {
-        start_product<E4m3, kBlockTerms, false>(product, stage.a.operand(warpgroup * kFragmentRows),
-                                                stage.b.operand(first));
-      }
-      if (turns) pass_turn(2 - warpgroup, 256);
+      if (takes_turns) wait_for_turn(1 + warpgroup, kMathThreads);
+      start_product<E4m3, kBlockTerms, false>(product, stages_[slot].a.operand(warpgroup * kFragmentRows),
+                                              stages_[slot].b.operand(first));
+      if (takes_turns) pass_turn(2 - warpgroup, kMathThreads);
       if (is_last) look_ahead();
-      if (first == 0 && Config::a_in_registers == 1) ProxyFence();
-      float4 columns[kChunk / 16];
       if constexpr (Config::column_scales) {
+        float4 columns[kChunk / 16];
 #pragma unroll
-        for (int i = 0; i < kEarly; ++i) columns[i] = column_scales_[slot].read(first + 16 * i);
-      }
-      await_products<0>(product);
-      if constexpr (Config::column_scales) {
+        for (int i = 0; i < kChunk / 16; ++i) {
+          if (i < kEarly) columns[i] = column_scales_[slot].read(first + 16 * i);
+        }
+        await_products<0>(product);
 #pragma unroll
         for (int i = 0; i < kChunk / 16; ++i) {
           if (i >= kEarly) columns[i] = column_scales_[slot].read(first + 16 * i);
@@ -337,10 +291,10 @@ class Mainloop {
         }
         if (is_last) __syncwarp(), release(slot);
       } else {
-        if (is_last && Config::a_in_registers) __syncwarp();
+        await_products<0>(product);
         if (is_last) release(slot);
 #pragma unroll
-        for (int i = 0; i < kChunk / 2; i += Config::probe == 3 ? 7 : 1) {
+        for (int i = 0; i < kChunk / 2; ++i) {
           sums[first / 2 + i] += product[i] * factors[(first + 2 * i) / RowScales<Config>::kSpan][i / 2 % 2];
         }
       }

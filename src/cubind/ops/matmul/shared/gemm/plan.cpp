@@ -151,7 +151,7 @@ void plan_product(const Call& call, const Problem& problem, const Pointer& c, co
                   std::vector<TunedLaunch>& launches) {
   if ((matrices_of_result(problem) * problem.a.lines * problem.b.lines).is(0)) return;
   const Problem readable = made_readable(problem, plan, launches);
-  Config config = choose_config(call, readable, gpu, {.can_defer = c.dtype != DType::kFloat32});
+  Config config = choose_config(call, readable, gpu, {.columns = {256, 192, 128, 64}, .can_defer = c.dtype != DType::kFloat32});
   Launch launch = mainloop_launch(readable, config, plan);
   add_result(problem, c, config, launch);
   add_launch(launches, "product.cuh", "product", config.constants, launch);

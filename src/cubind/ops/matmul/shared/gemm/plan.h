@@ -60,12 +60,10 @@ struct Needs {
   bool stages_results = true;                  ///< It has a Staging of Config::pieces.
   bool whole_tiles = false;                    ///< It runs for a tile's second 64 rows even if none of them exists.
   bool can_defer = false;                      ///< It only stores 16 bits, as DeferredStore does.
-  std::optional<bool> pingpong;                ///< Only in 16 bits, and with up to 192 columns.
 };
 
 struct Config {
   int columns = 0;
-  bool pingpong = false;
   bool defers = false;
   int cluster = 0;
   int stages = 0;

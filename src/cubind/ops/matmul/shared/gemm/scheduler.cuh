@@ -87,15 +87,15 @@ class Scheduler {
       work.terms = starts[entry + 1] * (Config::scaled ? kBlockTerms : 1) - work.first_term;
       work.a_scales = starts[entry] * params_.a.scales.block_stride;
       work.b_scales = starts[entry] * params_.b.scales.block_stride;
-    } else if (entry < params_.entries) {
+    } else if (entry == params_.entries) {
+      work.terms = 0;
+    } else if (entry > 0) {  // The divisions would hold up the first loads.
       work.a_matrix = params_.a.batch.matrix(entry);
       work.b_matrix = params_.b.batch.matrix(entry);
       if constexpr (Config::scaled) {
         work.a_scales = params_.a.scales.batch.matrix(entry) * params_.a.scales.matrix_stride;
         work.b_scales = params_.b.scales.batch.matrix(entry) * params_.b.scales.matrix_stride;
       }
-    } else {
-      work.terms = 0;
     }
     return work;
   }

@@ -59,7 +59,6 @@ struct Stage {
   /// One thread calls it. It leaves out the operands that the copiers gather.
   __device__ __forceinline__ void load(const TensorMap& a_map, const TensorMap& b_map, const Params& params,
                                        const Work& work, int step, OperandBarrier& filled) {
-    if (Config::probe == 2 && step > 0) return filled.arrive_expecting(0);
     filled.arrive_expecting((Config::gathers_a ? 0 : sizeof(a)) + (Config::gathers_b ? 0 : sizeof(b)));
     // A ragged operand's map has a matrix of kTerms rows that starts at each row, and TMA gives zeros before it.
     const int first = work.first_term + step * kTerms;

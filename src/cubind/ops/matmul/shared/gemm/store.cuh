@@ -19,7 +19,7 @@ struct Target {
 
   Target() = default;
   __device__ __forceinline__ Target(const Result& to, const Work& work, int first_row, int first_column)
-      : matrix(work.c_matrix), row(first_row + threadIdx.x / 32 % 4 * 16), column(first_column) {
+      : matrix(work.c_matrix), row(first_row + uniform(threadIdx.x / 32 % 4 * 16)), column(first_column) {
     rows = uniform(work.row_end == to.rows ? 16 : work.row_end - row);
   }
 };
@@ -38,17 +38,21 @@ class Staging {
   __device__ __forceinline__ void store(const Result& to, const Work& work, int row, int column,
                                         const float (&values)[kCount]) {
     constexpr int kPerWord = packed::kPerWord<kType>;
+    constexpr int kAll = kCount / (kWords * kPerWord);
     static_assert(kCount % (kWords * kPerWord) == 0);
     Target target(to, work, row, column);
+    // A fence takes hundreds of cycles, so pieces share one.
 #pragma unroll
-    for (int piece = 0; piece < kCount / (kWords * kPerWord); ++piece) {
-      uint32_t words[kWords];
+    for (int first = 0; first < kAll; first += kPieces) {
+      wait_for_bulk_reads();
 #pragma unroll
-      for (int i = 0; i < kWords; ++i) words[i] = packed::pack<kType>(values + (piece * kWords + i) * kPerWord);
-      if (piece == 0) wait_for_bulk_reads();
-      if (piece >= kPieces) wait_for_bulk_reads<kPieces - 1>();
-      fill<kType>(piece % kPieces, words);
-      send<kType, kAligned>(piece % kPieces, to, target);
+      for (int piece = first; piece < min(first + kPieces, kAll); ++piece) {
+        uint32_t words[kWords];
+#pragma unroll
+        for (int i = 0; i < kWords; ++i) words[i] = packed::pack<kType>(values + (piece * kWords + i) * kPerWord);
+        fill<kType>(piece - first, words);
+      }
+      send<kType, kAligned>(min(kPieces, kAll - first), to, target);
     }
   }
 
@@ -69,21 +73,26 @@ class Staging {
     }
   }
 
-  /// It moves `target` on to the next piece.
+  /// Stores the first `count` pieces, and moves `target` on past them.
   template <Type kType, bool kAligned>
-  __device__ __forceinline__ void send(int slot, const Result& to, Target& target) {
-    const void* from = own_pieces().at(slot, threadIdx.x / 32 % 4 * 16);
+  __device__ __forceinline__ void send(int count, const Result& to, Target& target) {
+    constexpr int kColumns = 2 * kWords * packed::kPerWord<kType>;
+    constexpr int kPieceBytes = kFragmentRows * kPieceRowBytes;
+    const auto* from = reinterpret_cast<const char*>(own_pieces().at(0, uniform(threadIdx.x / 32 % 4 * 16)));
     if (kAligned && target.rows >= 16) {
-      store_box(to.map, from, target.column, target.row, target.matrix);
+      store_boxes(to.map, count, from, kPieceBytes, target.column, kColumns, target.row, target.matrix);
+      target.column += count * kColumns;
     } else {
-      copy_out<4 / packed::kPerWord<kType>, kAligned>(to, target, static_cast<const char*>(from));
+#pragma unroll 1
+      for (int slot = 0; slot < count; ++slot, target.column += kColumns) {
+        copy_out<4 / packed::kPerWord<kType>, kAligned>(to, target, from + slot * kPieceBytes);
+      }
     }
     __syncwarp();
-    target.column += 2 * kWords * packed::kPerWord<kType>;
   }
 
  private:
-  __device__ __forceinline__ auto& own_pieces() { return pieces_[threadIdx.x / kWarpgroupThreads % 2]; }
+  __device__ __forceinline__ auto& own_pieces() { return pieces_[uniform(threadIdx.x / kWarpgroupThreads) % 2]; }
 
   /// Copies up to 16 rows of a piece. Eight lanes take the aligned vectors of a row, and then the elements around them.
   template <int kItemBytes, bool kAligned>
@@ -120,7 +129,7 @@ class Staging {
 };
 
 /// Holds a fragment of 16-bit results in registers, and stores a piece of it in each step of the next tile. That hides
-/// the epilogue as ping-pong does, but for tiles of any width.
+/// the epilogue as ping-pong would, and for wider tiles.
 template <Type kType, bool kAligned, int kCount>
 class DeferredStore {
  public:
@@ -142,7 +151,7 @@ class DeferredStore {
     for (int piece = 0; piece < kPieces; ++piece) {
       if (left_ == kPieces - piece) staging_.template fill<kType>(0, words_[piece]);
     }
-    staging_.template send<kType, kAligned>(0, to_, target_);
+    staging_.template send<kType, kAligned>(1, to_, target_);
     --left_;
   }
 
