@@ -22,18 +22,14 @@ class LayerPlanner {
         layer_(layer),
         steps_(call, gpu, plan, tuned, layer.pairs(), layer.groups),
         fuses_(tuned && call.knob("fuse", 1) == 1 &&
-               ((layer.d % (layer.is_fp8 ? 16 : 8) == 0) & (layer.h % (layer.is_fp8 ? kSide : 8) == 0)).surely()) {
-    steps_.route(layer);
-  }
+               ((layer.d % (layer.is_fp8 ? 16 : 8) == 0) & (layer.h % (layer.is_fp8 ? kSide : 8) == 0)).surely()) {}
 
   void forward() {
     TileJob job{.source = Source::kGate, .activation = layer_.activation, .width = layer_.h};
     job.result = steps_.stored("a", layer_.h, layer_.is_fp8, true, false);
-    if (call_.flag("return_hidden")) {
-      job.kept = steps_.operand("hidden");
-      steps_.clear_unrouted(*job.kept, 2 * layer_.h);
-    }
-    const bool gathers = fuses_ && loader_gathers(0);
+    if (call_.flag("return_hidden")) job.kept = steps_.operand("hidden");
+    steps_.route(layer_, job.kept);
+    const bool gathers = fuses_ && loader_gathers(layer_.is_fp8 ? 1280 : 2048);
     const Factor x = gathers ? token_rows("x") : gathered("x", true, false).along_rows();
     Product up = steps_.product(Kind::kRows, x, steps_.weights("w_in"), std::nullopt, 2 * layer_.h, layer_.d);
     if (fuses_) {
@@ -50,34 +46,33 @@ class LayerPlanner {
   void backward() {
     const bool wants_in = call_.choice("d_w_in") != 0;
     const bool wants_out = call_.choice("d_w_out") != 0;
-    // In fp8, the tile kernel has the shared memory to transpose, and an epilogue has not.
-    fuses_ = fuses_ && !layer_.is_fp8;
-    const bool gathers_lines = fuses_ && loader_gathers(1);
-    const bool gathers_terms = fuses_ && loader_gathers(2);
-    Stored g;
-    if (!gathers_lines || (wants_out && !gathers_terms)) g = gathered("d_y", true, wants_out);
-
+    // In fp8 only the tile kernel has the shared memory to transpose. A short loop could not hide the loads of H.
+    fuses_ = fuses_ && !layer_.is_fp8 && call_.knob("fuse", (layer_.d < 1024).surely() ? 0 : 1) == 1;
+    const bool gathers = fuses_ && loader_gathers(1536);
+    steps_.route(layer_, std::nullopt);
+    const Stored g = gathers ? Stored{steps_.operand("d_y")} : gathered("d_y", true, wants_out);
     const Stored d_hidden = steps_.stored("d_hidden", 2 * layer_.h, layer_.is_fp8, true, wants_in);
     const Stored weighted = steps_.stored("weighted", layer_.h, layer_.is_fp8, false, wants_out);
-    differentiate_gate(gathers_lines ? token_rows("d_y") : g.along_rows(), gathers_lines, d_hidden, weighted);
+    differentiate_gate(g.along_rows(), gathers, d_hidden, weighted);
     if (wants_out) {
-      const Product outer = steps_.product(Kind::kOuter, gathers_terms ? token_rows("d_y") : g.down_columns(),
-                                           weighted.down_columns(), steps_.operand("d_w_out"), layer_.d, layer_.h);
-      gathers_terms ? add_gathering_outer(steps_, outer, true) : steps_.multiply(outer);
+      const Product outer = steps_.product(Kind::kOuter, g.down_columns(), weighted.down_columns(), steps_.operand("d_w_out"), layer_.d, layer_.h);
+      gathers ? add_gathering_outer(steps_, outer) : steps_.multiply(outer);
     }
     if (wants_in) {
-      const bool gathers = fuses_ && loader_gathers(3);
-      const Factor x = gathers ? token_rows("x") : gathered("x", false, true).down_columns();
-      const Product outer =
-          steps_.product(Kind::kOuter, d_hidden.down_columns(), x, steps_.operand("d_w_in"), 2 * layer_.h, layer_.d);
-      gathers ? add_gathering_outer(steps_, outer, false) : steps_.multiply(outer);
+      // x is the wider side of these tiles, and the loader's gather of that costs more than a copy.
+      const Factor x = gathered("x", false, true).down_columns();
+      steps_.multiply(steps_.product(Kind::kOuter, d_hidden.down_columns(), x, steps_.operand("d_w_in"), 2 * layer_.h, layer_.d));
     }
     sum_of_products(backward_kind(), d_hidden, "w_in", 2 * layer_.h, "d_x");
     steps_.finish();
   }
 
  private:
-  [[nodiscard]] bool loader_gathers(int product) const { return (call_.knob("gather", 15) >> product & 1) != 0; }
+  /// That slows a product by about a tenth, and a sorted copy costs the same for any h. With few rows, launches count.
+  [[nodiscard]] bool loader_gathers(int widest_h) const {
+    const Condition copy_pays = (layer_.h > widest_h) & (layer_.pairs() > kSide * layer_.groups);
+    return call_.knob("gather", copy_pays.surely() ? 0 : 1) == 1;
+  }
   [[nodiscard]] Kind backward_kind() const { return layer_.is_fp8 ? Kind::kRows : Kind::kRowsTransposed; }
 
   Pointer sorted(const std::string& name, const Expr& width) {
@@ -101,7 +96,7 @@ class LayerPlanner {
   }
 
   void differentiate_gate(const Factor& g, bool gathers, const Stored& d_hidden, const Stored& weighted) {
-    Expr parts = ceil_div(layer_.h, kSide);
+    const Expr parts = ceil_div(layer_.h, kSide);
     TileJob job{.source = Source::kGateGradient,
                 .activation = layer_.activation,
                 .width = layer_.h,
@@ -112,7 +107,7 @@ class LayerPlanner {
                 .weighted = weighted};
     Product down = steps_.product(backward_kind(), g, steps_.weights("w_out"), std::nullopt, layer_.h, layer_.d);
     if (fuses_) {
-      parts = add_gate_product(steps_, down, job, gathers);
+      add_gate_product(steps_, down, job, gathers);
     } else {
       job.d = down.c = sorted("d", layer_.h);
       steps_.multiply(down);
@@ -155,13 +150,7 @@ std::vector<GpuBackend> moe_backward_backends() { return backends_of(plan_moe_ba
 
 std::vector<Knob> moe_knobs() {
   std::vector<Knob> knobs = product_knobs();
-  // TEMPORARY
-  for (const Knob& knob : product_knobs()) {
-    for (const char* prefix : {"gate_", "gradient_"}) knobs.push_back({prefix + knob.name, knob.choices});
-  }
-  knobs.push_back({"tile_loads", {2, 4, 8}});
-  knobs.push_back({"fuse", {0, 1}});
-  knobs.push_back({"gather", {0, 1, 3, 7, 15}});
+  knobs.insert(knobs.end(), {{"fuse", {0, 1}}, {"gather", {0, 1}}});
   return knobs;
 }
 

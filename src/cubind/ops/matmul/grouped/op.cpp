@@ -30,6 +30,11 @@ void check_grouped_matmul(const Call& call, Sizes& sizes, Guards& guards) {
   check_limits(sizes, sizes["m"], max(sizes["n"], sizes["k"]), guards);
 }
 
+std::vector<Independent> width_factors(const Call& call) {
+  const int unit = call.has_input("w_scales") ? kSide : 1;
+  return {{.axes = {"n", "n_tiles"}, .unit = unit}, {.axes = {"k", "k_tiles"}, .unit = unit}};
+}
+
 OperandRules outer_operands(const Call& call) {
   return {{rows_rule("m k"), {.name = "d_y", .axes = "m n", .dtype_of = "x"}, sizes_rule()},
           {{"d_w", "e n k", {parse_dtype(call.has("dtype") ? call.text("dtype") : "bfloat16")}}}};
@@ -57,7 +62,7 @@ std::vector<OperandRule> layer_inputs(const Call& call, bool transposed) {
 OperandRule hidden_rule() { return {.name = "hidden", .axes = "t top_k two_h", .dtype_of = "x"}; }
 
 OperandRules moe_operands(const Call& call) {
-  OperandRules operands{layer_inputs(call, false), {{.name = "y", .axes = "t d", .dtype_of = "x"}}};
+  OperandRules operands{layer_inputs(call, false), {{.name = "y", .axes = "t d", .dtype_of = "x", .sums_fp8 = call.has_input("w_in_scales")}}};
   if (call.flag("return_hidden")) operands.outputs.push_back(hidden_rule());
   return operands;
 }
@@ -71,6 +76,7 @@ OperandRules moe_backward_operands(const Call& call) {
   for (const auto& [name, axes] : {std::pair("d_w_in", "e two_h d"), std::pair("d_w_out", "e d h")}) {
     if (call.choice(name) != 0) operands.outputs.push_back({name, axes, {parse_dtype(call.text(name))}});
   }
+  for (OperandRule& output : operands.outputs) output.sums_fp8 = call.has_input("w_in_scales") && output.name != "d_weights";
   return operands;
 }
 
@@ -85,7 +91,8 @@ void check_layer(const Call& call, Sizes& sizes, Guards& guards) {
   check_limits(sizes, sizes["t"] * max(sizes["top_k"], 1), max(sizes["d"], sizes["two_h"]), guards);
 }
 
-std::vector<Independent> independent_tokens(const Call& /*call*/, const Sizes& /*sizes*/) { return {{.axes = {"t"}}}; }
+std::vector<Independent> token_factor(const Call& /*call*/) { return {{.axes = {"t"}}}; }
+std::vector<Independent> independent_tokens(const Call& call, const Sizes& /*sizes*/) { return token_factor(call); }
 
 AttributeRule activation_rule() {
   std::vector<std::string> names(mxfp8::kActivationNames.begin(), mxfp8::kActivationNames.end());
@@ -98,6 +105,7 @@ const bool kGroupedMatmulIsRegistered = register_op({
     .attributes = {AttributeRule::flag("transposed")},
     .operands = grouped_matmul_operands,
     .check = check_grouped_matmul,
+    .factors = width_factors,
     .run_cpu = matmul_on_cpu,
     .gpu_backends = matmul_backends(),
     .knobs = grouped_knobs(),
@@ -108,6 +116,7 @@ const bool kOuterIsRegistered = register_op({
     .attributes = {gradient_types("dtype", {}), AttributeRule::flag("fp8")},
     .operands = outer_operands,
     .check = check_outer,
+    .factors = width_factors,
     .run_cpu = outer_on_cpu,
     .gpu_backends = outer_backends(),
     .knobs = grouped_knobs(),
@@ -119,6 +128,7 @@ const bool kMoeIsRegistered = register_op({
     .operands = moe_operands,
     .check = check_layer,
     .independent = independent_tokens,
+    .factors = token_factor,
     .run_cpu = moe_on_cpu,
     .gpu_backends = moe_backends(),
     .knobs = moe_knobs(),
@@ -130,6 +140,7 @@ const bool kMoeBackwardIsRegistered = register_op({
     .operands = moe_backward_operands,
     .check = check_layer,
     .independent = independent_tokens,
+    .factors = token_factor,
     .run_cpu = moe_backward_on_cpu,
     .gpu_backends = moe_backward_backends(),
     .knobs = moe_knobs(),

@@ -1,10 +1,9 @@
-// Lays out the groups, and sorts pairs by expert. A thread block serves one group, and each of its warps one stretch of
-// the pairs, so the sort is stable and needs no atomics.
+// Lays out the groups, and sorts pairs by expert. The sort counts: a pair's row is its group's start, plus the group's
+// pairs in earlier chunks, plus its rank in its own chunk. So it is stable, and needs no atomics.
 #pragma once
 
-#include "cubind/device/latency.cuh"
 #include "cubind/device/math.cuh"
-#include "cubind/ops/matmul/grouped/rows/params.cuh"
+#include "cubind/ops/matmul/grouped/rows/vectors.cuh"
 
 namespace cubind::grouped {
 
@@ -13,92 +12,105 @@ __device__ __forceinline__ long long integer_at(Integers integers, int at) {
                             : static_cast<const int*>(integers.data)[at];
 }
 
-/// Writes where this thread block's group lies, and gives its first row. `size_of` gives a size from 0 to `m`.
-template <class Size>
-__device__ __forceinline__ int lay_out_group(const Layout& layout, int m, Size size_of) {
+/// A thread block serves one group, and adds up the sizes before it.
+__device__ __forceinline__ void lay_out_group(const LayoutParams& params) {
   __shared__ RowBlock own;
   const int group = blockIdx.x;
+  const long long m = params.m;
   long long rows_before = 0;
   int first_block = 0;
   for (int first = 0; first <= group; first += blockDim.x) {
     const int at = first + threadIdx.x;
-    const long long given = at <= group ? size_of(at) : 0;
+    const long long given = at <= group ? max(0LL, min(integer_at(params.sizes, at), m)) : 0;
     const auto rows = device::scan_block(given);
-    const long long start = min(rows_before + rows.before, static_cast<long long>(m));
+    const long long start = min(rows_before + rows.before, m);
     const int size = static_cast<int>(min(given, m - start));
     if (at == group) own = {static_cast<int>(start), size};
     rows_before += rows.total;
     first_block += device::scan_block(at < group ? device::ceil_div(size, kSide) : 0).total;
   }
   const auto [start, size] = own;
-  const bool is_last = group == layout.groups - 1;
   const int blocks = device::ceil_div(size, kSide);
-  for (int block = threadIdx.x; block < (is_last ? layout.block_count - first_block : blocks); block += blockDim.x) {
-    layout.blocks[first_block + block] =
+  const int written = group == gridDim.x - 1 ? params.block_count - first_block : blocks;
+  for (int block = threadIdx.x; block < written; block += blockDim.x) {
+    params.blocks[first_block + block] =
         block < blocks ? RowBlock{start + block * kSide, min(size - block * kSide, kSide)} : RowBlock{0, 0};
   }
-  if (threadIdx.x == 0) {
-    if (group == 0) layout.starts[0] = layout.block_starts[0] = 0;
-    layout.starts[group + 1] = start + size;
-    layout.block_starts[group + 1] = first_block + blocks;
-  }
-  return start;
+  if (threadIdx.x != 0) return;
+  if (group == 0) params.starts[0] = params.block_starts[0] = 0;
+  params.starts[group + 1] = start + size;
+  params.block_starts[group + 1] = first_block + blocks;
 }
 
-__device__ __forceinline__ void lay_out_given(const LayoutParams& params) {
-  const auto size_of = [&](int group) {
-    return static_cast<int>(max(0LL, min(integer_at(params.given, group), static_cast<long long>(params.m))));
-  };
-  const int start = lay_out_group(params.layout, params.m, size_of);
-  if (threadIdx.x == 0) params.layout.sizes[blockIdx.x] = min(size_of(blockIdx.x), params.m - start);
+/// -1 for a pair that has no expert, or does not exist.
+__device__ __forceinline__ int group_of(const RoutingParams& params, int pair) {
+  const long long expert = pair < params.pair_count ? integer_at(params.experts, pair) : -1;
+  if (expert < 0 || expert >= params.entry_groups) return -1;
+  return params.entry_pairs.quotient(pair) * params.entry_groups + static_cast<int>(expert);
 }
 
-/// Hands `visit` each pair of this warp's stretch, and its expert. All lanes go together, with -1 as the pair of those
-/// that are past the end.
-template <class Visit>
-__device__ __forceinline__ void visit_stretch(const RoutingParams& params, Visit visit) {
-  constexpr int kLoads = 8;
-  const int length = device::ceil_div(params.entry_pairs, blockDim.x) * 32;
-  const int entry_start = blockIdx.x / params.entry_groups * params.entry_pairs;
-  const int skipped = min(static_cast<int>(threadIdx.x / 32) * length, params.entry_pairs);
-  const int end = entry_start + min(skipped + length, params.entry_pairs);
-  for (int first = entry_start + skipped; first < end; first += 32 * kLoads) {
-    const auto pair_at = [&](int load) { return first + 32 * load + device::lane_index(); };
-    long long experts[kLoads];
-#pragma unroll
-    for (int i = 0; i < kLoads; ++i) experts[i] = integer_at(params.experts, min(pair_at(i), end - 1));
-#pragma unroll
-    for (int i = 0; i < kLoads; ++i) visit(pair_at(i) < end ? pair_at(i) : -1, experts[i]);
-  }
-}
-
-__device__ __forceinline__ void count_pairs(const RoutingParams& params) {
-  const int own = blockIdx.x % params.entry_groups;
-  int count = 0;
-  visit_stretch(params, [&](int pair, long long expert) {
-    count += pair >= 0 && expert == own ? 1 : 0;
-    if (own == 0 && pair >= 0 && (expert < 0 || expert >= params.entry_groups)) params.rows[pair] = -1;
-  });
-  const auto counts = device::scan_block(count);
-  if (device::lane_index() == 0) params.warp_counts[blockIdx.x * kRoutingWarps + threadIdx.x / 32] = counts.before;
-  if (threadIdx.x == 0) params.layout.sizes[blockIdx.x] = counts.total;
-}
-
-__device__ __forceinline__ void place_pairs(const RoutingParams& params) {
-  const int own = blockIdx.x % params.entry_groups;
-  int next = params.warp_counts[blockIdx.x * kRoutingWarps + threadIdx.x / 32];
-  next += lay_out_group(params.layout, 0x7FFFFFFF, [&](int group) { return params.layout.sizes[group]; });
-  visit_stretch(params, [&](int pair, long long expert) {
-    const bool is_own = pair >= 0 && expert == own;
-    const unsigned lanes = __ballot_sync(device::kWholeWarp, is_own);
-    if (is_own) {
-      const int row = next + __popc(lanes & ((1U << device::lane_index()) - 1));
-      params.pairs[row] = pair;
-      params.tokens[row] = params.top_k.quotient(pair);
-      params.rows[pair] = row;
+/// A thread block serves one chunk and one window of groups. It leaves each pair's rank in `rows`.
+__device__ __forceinline__ void rank_in_chunk(const RoutingParams& params) {
+  __shared__ unsigned short counts[kChunkPairs / 32][kWindowGroups];
+  const int pair = blockIdx.x * kChunkPairs + threadIdx.x;
+  const int first_group = blockIdx.y * kWindowGroups;
+  // Those of earlier windows, and the pairs of no group, wrap around.
+  const unsigned own = group_of(params, pair) - first_group;
+  auto& of_warp = counts[threadIdx.x / 32];
+  for (int at = device::lane_index(); at < kWindowGroups; at += 32) of_warp[at] = 0;
+  __syncwarp();
+  const unsigned peers = __match_any_sync(device::kWholeWarp, own);
+  const int rank = __popc(peers & ((1U << device::lane_index()) - 1));
+  if (own < kWindowGroups && rank == 0) of_warp[own] = __popc(peers);
+  __syncthreads();
+  if (const int group = first_group + threadIdx.x; threadIdx.x < kWindowGroups && group < params.groups) {
+    int total = 0;
+#pragma unroll 8
+    for (int warp = 0; warp < blockDim.x / 32; ++warp) {
+      const int count = counts[warp][threadIdx.x];
+      counts[warp][threadIdx.x] = total;
+      total += count;
     }
-    next += __popc(lanes);
-  });
+    params.counts[static_cast<long long>(group) * params.chunks + blockIdx.x] = total;
+  }
+  __syncthreads();
+  if (own < kWindowGroups) params.rows[pair] = of_warp[own] + rank;
+}
+
+/// A thread block serves one group, and replaces each chunk's count by the sum of those before it.
+__device__ __forceinline__ void scan_over_chunks(const RoutingParams& params) {
+  int* counts = params.counts + static_cast<long long>(blockIdx.x) * params.chunks;
+  int total = 0;
+  for (int first = 0; first < params.chunks; first += blockDim.x) {
+    const int chunk = first + threadIdx.x;
+    const auto sums = device::scan_block(chunk < params.chunks ? counts[chunk] : 0);
+    if (chunk < params.chunks) counts[chunk] = total + sums.before;
+    total += sums.total;
+  }
+  if (threadIdx.x == 0) params.sizes[blockIdx.x] = total;
+}
+
+__device__ __forceinline__ void place_in_groups(const RoutingParams& params) {
+  const int pair = blockIdx.x * blockDim.x + threadIdx.x;
+  const long long group = group_of(params, pair);
+  const bool is_unrouted = group < 0 && pair < params.pair_count;
+  if (is_unrouted) params.rows[pair] = -1;
+  if (group >= 0) {
+    const int earlier = pair < kChunkPairs ? 0 : params.counts[group * params.chunks + pair / kChunkPairs];
+    const int row = params.starts[group] + earlier + params.rows[pair];
+    params.pairs[row] = pair;
+    params.tokens[row] = params.top_k.quotient(pair);
+    params.rows[pair] = row;
+  }
+  if (params.hidden == nullptr) return;
+  const int width = params.hidden_width;
+  for (unsigned left = __ballot_sync(device::kWholeWarp, is_unrouted); left != 0; left &= left - 1) {
+    unsigned short* row = params.hidden + static_cast<long long>(pair - device::lane_index() + __ffs(left) - 1) * width;
+    const bool aligned = width % 8 == 0 && vector_io::misalignment(row, 16) == 0;
+    for (int column = 8 * device::lane_index(); column < width; column += 8 * 32) {
+      store_vector(row + column, Vector{}, width - column, aligned);
+    }
+  }
 }
 
 }  // namespace cubind::grouped
