@@ -103,6 +103,7 @@ nav:
       - internals/paged-kernels.md
       - internals/gather-kernels.md
       - internals/ring.md
+      - internals/products.md
       - internals/mxfp8-kernels.md
       - internals/experts.md
       - internals/recording.md

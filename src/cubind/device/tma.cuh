@@ -85,8 +85,8 @@ __device__ __forceinline__ void load_bytes(Destination to, const void* from, int
 
 /// Stores what the calling warp has written: boxes that lie `distance_bytes` apart there, and `distance` along c0. What
 /// lies outside the tensor is dropped.
-__device__ __forceinline__ void store_boxes(const TensorMap& map, int count, const void* from, int distance_bytes, int c0,
-                                            int distance, int c1, int c2, ProxyFence = {}) {
+__device__ __forceinline__ void store_boxes(const TensorMap& map, int count, const void* from, int distance_bytes,
+                                            int c0, int distance, int c1, int c2, ProxyFence = {}) {
   __syncwarp();
   if (lane_index() != 0) return;
 #pragma unroll

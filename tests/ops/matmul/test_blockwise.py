@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import cubind as cb
+from cubind._op.library import LibraryOp
 from tests.ops.matmul.blockwise import assert_blockwise, check_blockwise, random_fp8
 from tests.ops.matmul.checks import put
 
@@ -77,19 +78,40 @@ def test_errors_name_the_operand_and_the_way_out():
     for operands, message in [
         ((a, b.data), "b is a ndarray; pass one Fp8"),
         ((a, random_fp8(rng, (256, 300))), "k=256 but b_data has k=300.*untransposed"),
-        ((a, cb.fp8.Fp8(b.data, b.scales)), r"b.scales is float32\[3, 2\].*needs float32\[300, 2\]; check the block_2d"),
+        (
+            (a, cb.fp8.Fp8(b.data, b.scales)),
+            r"b.scales is float32\[3, 2\].*needs float32\[300, 2\]; check the block_2d",
+        ),
         ((a, b, "int32"), "dtype"),
     ]:
         with pytest.raises(cb.InvalidArgument, match=message):
             cb.fp8.matmul(*operands)
 
 
+@pytest.mark.parametrize("block_2d", [True, False])
+def test_the_usual_kernels_neither_spill_nor_wait_for_descriptors(monkeypatch, block_2d):
+    monkeypatch.setenv("CUBIND_ARCH", "sm_90a")
+    operands = {f"{name}_data": cb.Spec((8192, 8192), "float8_e4m3fn") for name in "ab"}
+    operands["a_scales"] = cb.Spec((8192, 64), "float32")
+    operands["b_scales"] = cb.Spec((64 if block_2d else 8192, 64), "float32")
+    invocation = LibraryOp("fp8.matmul").invocation(tuple(operands), {"b_block_2d": block_2d}, "tuned", None)
+    binaries = cb.Plan(invocation.choose(list(operands.values())).plan)._core.binaries()
+    (binary,) = (binary for name, binary in binaries if "product" in name)
+    assert binary.resources.stack_bytes == 0
+    assert 4 * binary.sass.count("gsb0 ;") == binary.sass.count("QGMMA") > 0
+    assert "R2UR" not in binary.sass[binary.sass.index("QGMMA") : binary.sass.rindex("QGMMA")]
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(6))
 def test_random_shapes_and_knobs(seed):
     """With more tiles than the card runs at once."""
     rng = np.random.default_rng(seed)
     m, n, k = (int(size) for size in rng.integers([1500, 2500, 1], [3000, 4000, 900]))
-    n, k = (n, k) if seed % 4 == 3 else (n // 8 * 8, k // 16 * 16 + 16)
-    config = {"tile_columns": (256, 192, 128)[seed % 3], "cluster": 1 if seed == 5 else 2, "band": 2 << seed % 4}
+    n, k = (n, k) if seed == 2 else (n // 8 * 8, k // 16 * 16 + 16)
+    config = {
+        "tile_columns": (256, 256, 192, 192, 128, 64)[seed],
+        "cluster": 1 if seed == 4 else 2,
+        "band": 2 << seed % 4,
+    }
     check_blockwise("tuned", m, n, k, tiles=(False, seed % 2 == 0), device="cuda", config=config)

@@ -21,7 +21,10 @@ def projection():
 
 
 def blockwise(block_2d):
-    a, b = cb.fp8.quantize(jnp.round(normal(4096, 256))), cb.fp8.quantize(jnp.round(normal(4096, 256, seed=1)), block_2d=block_2d)
+    a, b = (
+        cb.fp8.quantize(jnp.round(normal(4096, 256))),
+        cb.fp8.quantize(jnp.round(normal(4096, 256, seed=1)), block_2d=block_2d),
+    )
     return lambda **options: cb.fp8.matmul(a, b, **options), [], False
 
 

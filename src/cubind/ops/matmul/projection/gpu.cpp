@@ -39,11 +39,15 @@ void plan_tuned_projection(const Call& call, const DeviceInfo& gpu, Plan& plan) 
   sm90::Planner planner(problem, plan);
   const auto [widened, widening] = planner.widened();
   gemm::Config config = gemm::choose_config(call, widened, gpu,
-      {.columns = {kHeadFeatures}, .smem_bytes = gemm::kTileRows * kHeadFeatures * 2 + sm90::kBarrierBytes, .stages_results = false, .whole_tiles = true});
+                                            {.columns = {kHeadFeatures},
+                                             .smem_bytes = gemm::kTileRows * kHeadFeatures * 2 + sm90::kBarrierBytes,
+                                             .stages_results = false,
+                                             .whole_tiles = true});
   Launch launch = gemm::mainloop_launch(widened, config, plan);
   launch.block = {gemm::kBlockThreads + 128};
   launch.args.insert(launch.args.end(), {widening, head_fields(projection, plan)});
-  planner.add("projection/sm90.cuh", "project", config.constants.set("table_type", packed_type(projection.table_dtype)), launch);
+  planner.add("projection/sm90.cuh", "project", config.constants.set("table_type", packed_type(projection.table_dtype)),
+              launch);
   planner.finish(gpu.arch);
 }
 

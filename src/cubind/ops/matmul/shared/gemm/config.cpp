@@ -25,8 +25,7 @@ int best_columns(const Problem& problem, const std::vector<int>& choices, const 
     const int of_tile = columns + (!has_column_scales(problem) ? 48 : columns <= 128 ? 32 : 0);
     return (ceil_div(down * ceil_div(problem.b.lines, columns), gpu.sm_count) * of_tile).known_or(0);
   };
-  return std::ranges::min(
-      choices, [](const Expr& one, const Expr& other) { return (one < other).surely(); }, cost);
+  return std::ranges::min(choices, [](const Expr& one, const Expr& other) { return (one < other).surely(); }, cost);
 }
 
 Constants constants_of(const Problem& problem, const Config& config) {

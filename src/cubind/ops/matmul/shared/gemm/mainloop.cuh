@@ -161,9 +161,7 @@ class Mainloop {
     return slot;
   }
 
-  __device__ __forceinline__ void release(uint32_t slot) {
-    ring_.template release_for_warp<kCluster>(slot);
-  }
+  __device__ __forceinline__ void release(uint32_t slot) { ring_.template release_for_warp<kCluster>(slot); }
 
   __device__ __forceinline__ void skip(Position& at, int steps) {
 #pragma unroll 1

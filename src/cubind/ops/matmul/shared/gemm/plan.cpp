@@ -42,7 +42,8 @@ void pad_rows(Operand& operand, const Expr& k, Plan& plan, std::vector<TunedLaun
 void transpose_scales(Scales& scales, const Expr& lines, Plan& plan, std::vector<TunedLaunch>& launches) {
   if (scales.block_2d || !scales.block_stride.is(1) || scales.line_stride.is(1)) return;
   const Expr blocks = scales.line_stride;
-  const Pointer transposed = add_copy(plan, "transposed_scales", {{scales.batch.matrices, blocks, lines}, DType::kFloat32});
+  const Pointer transposed =
+      add_copy(plan, "transposed_scales", {{scales.batch.matrices, blocks, lines}, DType::kFloat32});
   add_launch(launches, "copies.cuh", "transpose_scales", Constants("Config"),
              {.grid = {scales.batch.matrices * ceil_div(lines, kTransposedSide) * ceil_div(blocks, kTransposedSide)},
               .block = {kTransposedSide * 8},
@@ -110,9 +111,8 @@ Problem made_readable(Problem problem, Plan& plan, std::vector<TunedLaunch>& lau
 Launch mainloop_launch(const Problem& problem, const Config& config, Plan& plan) {
   const Expr down = ceil_div(problem.a.lines, kTileRows);
   const Expr across = ceil_div(problem.b.lines, config.columns);
-  const Expr turns = problem.grouping == Grouping::kRows
-                         ? (down + problem.entries) * ceil_div(across, config.cluster)
-                         : problem.entries * ceil_div(down * across, config.cluster);
+  const Expr turns = problem.grouping == Grouping::kRows ? (down + problem.entries) * ceil_div(across, config.cluster)
+                                                         : problem.entries * ceil_div(down * across, config.cluster);
   plan.require(max(problem.a.lines, turns * config.cluster) < mxfp8::kMaxProductSize,
                "m and the number of tiles must stay below 2^31 - 1024; split the product");
   Fields<Params> to;
@@ -151,7 +151,8 @@ void plan_product(const Call& call, const Problem& problem, const Pointer& c, co
                   std::vector<TunedLaunch>& launches) {
   if ((matrices_of_result(problem) * problem.a.lines * problem.b.lines).is(0)) return;
   const Problem readable = made_readable(problem, plan, launches);
-  Config config = choose_config(call, readable, gpu, {.columns = {256, 192, 128, 64}, .can_defer = c.dtype != DType::kFloat32});
+  Config config =
+      choose_config(call, readable, gpu, {.columns = {256, 192, 128, 64}, .can_defer = c.dtype != DType::kFloat32});
   Launch launch = mainloop_launch(readable, config, plan);
   add_result(problem, c, config, launch);
   add_launch(launches, "product.cuh", "product", config.constants, launch);

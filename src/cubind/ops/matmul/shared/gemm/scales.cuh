@@ -43,7 +43,8 @@ class RowScales {
     for (int i = 0; i < kLoads; ++i) {
       const ScaleParams& scales = i < 2 ? params.a.scales : params.b.scales;
       now_[i] = __int_as_float(next_[i]);
-      next_[i] = load_if(lane_index() % kWindow < steps_left_, reinterpret_cast<const int*>(scales.data) + offsets_[i], 0);
+      next_[i] =
+          load_if(lane_index() % kWindow < steps_left_, reinterpret_cast<const int*>(scales.data) + offsets_[i], 0);
       offsets_[i] += kWindow * scales.block_stride;
     }
     steps_left_ -= kWindow;

@@ -107,11 +107,14 @@ class Staging {
     for (int first = 0; first < 16; first += 4) {
       const int row = first + lane_index() / 8;
       char* line = static_cast<char*>(to.data) + (corner + Index{row} * to.columns) * kItemBytes;
-      const auto staged = [&](int byte) { return from + row * kPieceRowBytes + (byte % kPieceRowBytes ^ row % 8 * 16); };
+      const auto staged = [&](int byte) {
+        return from + row * kPieceRowBytes + (byte % kPieceRowBytes ^ row % 8 * 16);
+      };
       const int size = row < rows ? size_bytes : 0;
       const int head = kAligned ? 0 : -vector_io::misalignment(line, 16) & 15;
       Vector vector = *reinterpret_cast<const Vector*>(staged(16 * own));
-      if (!kAligned) vector = vector_io::straddle(vector, *reinterpret_cast<const Vector*>(staged(16 * own + 16)), head);
+      if (!kAligned)
+        vector = vector_io::straddle(vector, *reinterpret_cast<const Vector*>(staged(16 * own + 16)), head);
       if (head + 16 * own + 16 <= size) *reinterpret_cast<Vector*>(line + head + 16 * own) = vector;
       if constexpr (!kAligned) {
         const auto copy_element = [&](int byte, int end) {
