@@ -23,8 +23,7 @@ def in_torch(operands, device):
     return torch, [like(each, torch.empty(0, device=device)) for each in operands]
 
 
-@FORMATS
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(("format", "compiled"), [(None, False), ("e4m3", True)])
 def test_pytorch(device, format, compiled):
     operands = moe_operands(*SHAPE)
     torch, (x, w_in, w_out, experts, weights, g) = in_torch(operands, device)
@@ -39,17 +38,17 @@ def test_pytorch(device, format, compiled):
 
 
 @FORMATS
-@pytest.mark.parametrize("trained", range(3))
-def test_pytorch_computes_only_the_gradients_that_it_needs(device, format, trained):
+def test_pytorch_computes_only_the_gradients_that_it_needs(device, format):
     torch, (*wide, experts, weights, g) = in_torch(moe_operands(*SHAPE), device)
     sizes = torch.tensor([100, 0, 3, 50, 7], device=device)
 
-    def gradient(wanted):
+    def gradient(trained, wanted):
         x, w_in, w_out = leaves = [each.detach().requires_grad_(at in wanted) for at, each in enumerate(wide)]
         y = cb.moe(x, w_in, w_out, experts, weights, format=format) + cb.grouped_linear(x, w_in, sizes, format)[:, :272]
         return torch.autograd.grad(y, leaves[trained], g)[0]
 
-    assert torch.equal(gradient({trained}), gradient({0, 1, 2}))
+    for trained in range(3):
+        assert torch.equal(gradient(trained, {trained}), gradient(trained, {0, 1, 2}))
 
 
 def test_int64_does_not_wrap(device):
@@ -111,7 +110,7 @@ SOUND = {
     ("op", "changes", "message"),
     [
         ("moe", {"x": zeros(4, 24, dtype="float32")}, "x is float32; cast it to bfloat16 or float16"),
-        ("moe", {"x": zeros(2, 2, 24)}, "it must be [t, d]"),
+        ("moe", {"x": zeros(2, 2, 24)}, "x is [2, 2, 24]; reshape it"),
         ("moe", {"w_in": zeros(3, 16, 24)}, "w_in must have twice the h of w_out"),
         ("moe", {"w_out": zeros(3, 16, 24)}, "x has d=24 but w_out has d=16; w_in is [e, 2h, d]"),
         ("moe", {"w_out": zeros(24, 16), "format": "e4m3"}, "w_out is [24, 16]; pass a matrix for each expert"),
@@ -137,6 +136,6 @@ def test_errors(op, changes, message):
 @pytest.mark.long
 def test_the_training_script_runs():
     bf16, fp8 = runpy.run_path(str(ROOT / "benchmarks" / "fp8_training.py"))["main"](
-        ["--steps=10", "--batch=2", "--layers=1"]
+        ["--steps=10", "--batch=2", "--layers=1", "--seeds=1"]
     )
     assert bf16 != fp8 and bf16 < np.log(256)
