@@ -57,7 +57,6 @@ void add_gate_product(Steps& steps, const Product& product, const TileJob& job, 
   problem.a.gathered = gathers;
   if (gathers && product.a_scales) problem.a_rows = steps.tokens();
   Call call = steps.call();
-  call.config.erase("pingpong");
   gemm::Config config = gemm::choose_config(call, problem, steps.gpu(), {.columns = {256, 128}, .smem_bytes = kEpilogueBytes, .stages_results = false});
   config.constants.set("type", mxfp8::packed_type(steps.dtype())).set("activation", job.activation);
   add_fused(steps, "gate_product", problem, config, steps.tile_fields(job));
