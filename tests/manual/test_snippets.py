@@ -139,7 +139,9 @@ def _(mask, by_hand, dq, q, **_):
 
 @at_the_end_of("paged-attention.md")
 def _(out, **_):
-    assert_allclose(wide(out), np.ones((2, 1, 8, 128)), atol=0.01)
+    # The decoded token also sees 999 keys of zeros.
+    assert_allclose(wide(out[0]), 1 / (1 + 999 * np.exp(-(128**0.5))), atol=0.005)
+    assert_allclose(wide(out[1:]), np.ones((300, 8, 128)), atol=0.01)
 
 
 @at_the_end_of("ring-attention.md")
