@@ -127,7 +127,7 @@ def costs(jaxpr, times=1):
         inputs = [variable.aval for variable in step.invars]
         if step.primitive.name == "ppermute":
             total["bytes"] += times * sum(x.size * x.dtype.itemsize for x in inputs)
-        elif step.primitive.name == "cubind":
+        elif step.primitive.name == "cubind" and step.params["op"].name.startswith("attention"):
             op = step.params["op"]
             shapes = {name: x.shape for name, x in zip(op.operand_names, inputs, strict=True)}
             total[op.name] += times * shapes["q"][1] * shapes["k"][1] / (2 if op.attributes["causal"] else 1)

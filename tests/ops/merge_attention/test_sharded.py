@@ -1,5 +1,7 @@
 """merge_attention on a mesh, against the same call on one device."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -20,8 +22,7 @@ CASES = {"merge_attention": cb.merge_attention, "merge_attention_backward": grad
 
 
 @pytest.mark.sharded
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("name", CASES)
-def test_each_shard_is_a_slice_of_the_whole(device, name, kind):
+def test_each_shard_is_a_slice_of_the_whole(device):
     parts = normal(3, 2, 6, 4, 16), normal(3, 2, 4, 6).astype(jnp.float32)
-    check_shards(kind, CASES[name], parts, [P(None, "data", None, "model"), P(None, "data", "model")])
+    for kind, function in itertools.product(KINDS, CASES.values()):
+        check_shards(kind, function, parts, [P(None, "data", None, "model"), P(None, "data", "model")])

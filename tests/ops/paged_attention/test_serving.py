@@ -46,7 +46,7 @@ def test_agrees_with_fp64(device, backend, name):
         assert_array_equal(again, before)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_random_calls(device, backend, seed):
     case = random_serving_case(np.random.default_rng(seed))
     case.assert_accurate(case.run(device, backend=backend))

@@ -106,7 +106,7 @@ CASES = {
 
 @pytest.mark.sharded
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("name", CASES)
-def test_each_shard_is_a_slice_of_the_whole(device, name, kind):
+def test_each_shard_is_a_slice_of_the_whole(device, kind):
     # On the card, the Plans of a shard and of the whole may differ in their tiles, and so in their rounding.
-    check_shards(kind, *CASES[name](), tolerance=2**-6 if device == "cuda" else 0)
+    for case in CASES.values():
+        check_shards(kind, *case(), tolerance=2**-6 if device == "cuda" else 0)

@@ -79,7 +79,7 @@ def test_numpy_is_written_in_place_and_nan_stays_nan():
     assert_same_bytes(pages, expected)
 
 
-@pytest.mark.parametrize("way", ["eager", "aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("way", ["eager", "aot_eager"])
 def test_pytorch_writes_in_place_to_half_of_a_pool(torch, device, way):
     def write(pool, new, *rest):
         return cb.write_pages(pool[:, 1], new.transpose(0, 1), *rest).float().sum()

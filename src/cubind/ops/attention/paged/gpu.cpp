@@ -52,9 +52,9 @@ struct Compiler {
         .set("pipelines", 1)
         .set("stages", tiling.stages)
         .set("query_stages", tiling.query_stages)
-        .set("queries_in_registers", false)
+        .set("queries_in_registers", tiling.queries_in_registers)
         .set("loader_registers", tiling.loader_registers)
-        .set("chains_tasks", tiling.query_stages > 1)
+        .set("chains_tasks", tiling.chains_tasks)
         .set("ping_pong", true)
         .set("skips_idle_rows", false)
         .set("smem_bytes", tiling.smem_bytes);

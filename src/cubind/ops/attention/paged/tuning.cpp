@@ -41,8 +41,12 @@ void fit_whole_tiles(const Problem& problem, const DeviceInfo& gpu, PromptTiling
   tiling.rows = dim == 64 ? 192 : 128;
   tiling.threads = 2 * tiling.rows + 128;
   tiling.box_keys = box_keys_of(problem, tiling.step_keys);
-  tiling.loader_registers = dim == 64 ? 32 : (padded(problem.v_dim) > 128 ? 40 : 56);
-  tiling.query_stages = dim <= 128 ? 2 : 1;
+  // As in attention. It leaves room for one more tile of keys, but the loader needs those registers to widen fp8.
+  tiling.queries_in_registers = dim == 128 && problem.call.knob("q_in_registers", problem.is_fp8() ? 0 : 1) != 0;
+  const bool is_tight = tiling.queries_in_registers || padded(problem.v_dim) > 128;
+  tiling.loader_registers = dim == 64 ? 32 : (is_tight ? 40 : 56);
+  tiling.chains_tasks = dim <= 128;
+  tiling.query_stages = tiling.chains_tasks && !tiling.queries_in_registers ? 2 : 1;
   const int64_t fixed_bytes = int64_t{2} * tiling.query_stages * tiling.rows * dim + 2 * kKib;
   const int64_t stage_bytes = int64_t{2} * tiling.step_keys * dim;
   tiling.stages = static_cast<int>(std::min<int64_t>((gpu.smem_bytes - fixed_bytes) / stage_bytes, 8));
@@ -61,7 +65,8 @@ std::vector<Knob> knobs() {
           {"overlap", {0, 1, 2}},
           {"wide_fetch", {0, 1}},
           {"prompts", {0, 1, 2}},
-          {"decoding_weight", {0, 8, 12, 16, 24}}};
+          {"decoding_weight", {0, 8, 12, 16, 24}},
+          {"q_in_registers", {0, 1}}};
 }
 
 Expr q_tile_count(const Problem& problem, int rows) {

@@ -34,7 +34,8 @@ struct PromptTiling {
   // The rest is for the kernel that is not.
   int box_keys = 0;
   int stages = 0;
-  int query_stages = 1;  ///< With 2, a task's first product runs beside the epilogue of the one before.
+  int query_stages = 1;
+  bool queries_in_registers = false, chains_tasks = false;
   int loader_registers = 56;
 };
 

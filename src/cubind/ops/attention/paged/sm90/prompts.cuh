@@ -17,7 +17,7 @@ struct PromptPass {
   using Element = paged::Element;
   using Smem = PromptSmem;
   using Step = PromptStep;
-  using Queries = HeldRows<Element, product_width(Params::dim), false, Smem::QueryTile>;
+  using Queries = HeldRows<Element, product_width(Params::dim), Config::queries_in_registers, Smem::QueryTile>;
   static constexpr int kTileKv = kStepKeys;
   static constexpr int kValueWidth = product_width(Params::v_dim);
   static constexpr bool kValuesLag = paged::kValuesLag;
