@@ -52,7 +52,7 @@ def test_random_shapes_and_knobs(seed):
     k = int(rng.integers(1, 300)) * int(rng.choice([1, 8, 16, 32]))
     choices = {"warpgroups": [1, 2, 3, 4], "splits": [1, 2, 3, 4, 6, 8], "stages": [2, 3], "rows": [8, 48, 64]}
     config = {name: int(rng.choice(values)) for name, values in choices.items() if rng.random() < 0.7} | {"skinny": 1}
-    options = {"dtype": rng.choice(WIDE_TYPES), "device": "cuda", "config": config}
+    options = {"dtype": str(rng.choice(WIDE_TYPES)), "device": "cuda", "config": config}
     if seed % 3 == 0:
         check_cast_to_mxfp8("tuned", m, n, k, layout=str(rng.choice(LAYOUTS)), **options)
     elif seed % 3 == 1:

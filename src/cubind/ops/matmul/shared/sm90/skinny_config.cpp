@@ -115,7 +115,7 @@ std::vector<Knob> with_skinny_knobs(std::vector<Knob> others) {
 bool wants_skinny(const Call& call, const Product& p, const DeviceInfo& gpu) {
   // MXFP8's large kernel first widens b in memory, which only many rows repay. The kernel that serves a colwise b
   // without that is slower.
-  int most_rows = !is_mx(p) ? 512 : p.b.colwise ? 128 : 1280;
+  int most_rows = !is_mx(p) ? 512 : p.b.colwise ? 128 : 1024;
   // Helpers copy b again for each tile of rows, and the large kernels copy it once.
   if (!p.b.colwise && !can_read_in_place(p.b, p)) most_rows = is_mx(p) ? 384 : 64;
   bool is_skinny = (p.m <= most_rows).surely() && !(p.n < p.m).surely();
