@@ -54,6 +54,7 @@ RECIPES = {
     ),
     "table": Recipe(lambda x: {"score_mod": lambda s, b, h, i, j: s + x[h, i - j]}, {"x": "hd"}),
     "buckets": Recipe(lambda x: {"score_mod": lambda s, b, h, i, j: s + x[_bucket(j - i), h]}, {"x": "kh"}),
+    "temperature": Recipe(lambda x: {"score_mod": lambda s, b, h, i, j: s * (1 + 0.2 * x[h])}, {"x": "h"}),
     "every_label": Recipe(_every_label, {"head": "h", "row": "bq", "column": "k", "diagonal": "d"}),
     "low_rank": Recipe(
         lambda x, y: {"score_mod": lambda s, b, h, i, j: s + 0.2 * sum(x[i, n] * y[j, n] for n in range(8))},
@@ -80,6 +81,7 @@ RECIPES = {
     "key_bias": Recipe(lambda x: {"bias": x}, {"x": "b11k"}),
     "token_mask": Recipe(lambda x: {"bias": x > -0.5}, fixed={"x": "b1qk"}),
     "dropout": Recipe(lambda: {"dropout": 0.3, "seed": jnp.int32(7)}),
+    "t5": Recipe(lambda x: {"bias": x, "dropout": 0.1, "seed": jnp.int32(0)}, {"x": "1hqk"}, dtype="bfloat16"),
     "everything": Recipe(
         lambda x, bias: {
             "score_mod": lambda s, b, h, i, j: jnp.where(j % 5 == 0, -jnp.inf, 3 * jnp.tanh(s / 3) + x[h, i - j]),

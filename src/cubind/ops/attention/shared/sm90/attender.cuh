@@ -145,14 +145,12 @@ class Attender {
                                                Weights& weights, Sums& sums) {
     Scores scores;
     const uint32_t k_slot = smem_.ring.take(at_);
-    constexpr bool kEarly = requires { requires Pass::kPreparesEarly; };
-    if constexpr (kEarly) prepare(task, smem_.steps[k_slot]);
     ping_pong_.wait();
     q.start_times(scores, smem_.stages[k_slot]);
     const uint32_t v_slot = start_sums(sums, weights);
     ping_pong_.pass();
     const Step step = smem_.steps[k_slot];
-    if constexpr (!kEarly) prepare(task, step);
+    prepare(task, step);
     await_products<1>(scores);
     smem_.ring.release(k_slot);
     pass_.score_and_hide(task, step, scores);

@@ -147,7 +147,6 @@ struct NoFunction {
   static constexpr bool has_aligned_keys = false;
   /// None does but the last.
   static constexpr bool has_fixed_padding = false;
-  static constexpr int experiment = 0;
 
   static constexpr int term_count = 0;
   static __device__ constexpr GradientTerm term(int) { return {}; }

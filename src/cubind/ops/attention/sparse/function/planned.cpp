@@ -60,8 +60,7 @@ std::string PlannedFunction::source(const KernelTraits& kernel) const {
   if (!runs_function(call)) return {};
   return print_function(functions_, kernel, {.has_softcap = problem_.softcap.has_value(),
                                      .has_whole_blocks = call.has_input("whole_blocks"),
-                                     .has_max_logit = has_max_logit(call),
-                                     .experiment = static_cast<int>(call.knob("experiment", 0))});
+                                     .has_max_logit = has_max_logit(call)});
 }
 
 Argument PlannedFunction::with_params(const Fields<Params>& params, const std::optional<TensorMap>& staged) const {

@@ -54,6 +54,7 @@ class FunctionPrinter {
     }
     if (functions_.kept != kNone) add_program("Kept", {{"holds", functions_.kept}});
     add_gradient(recomputes() ? of_score : Results());
+    write_programs();
     if (kernel_.staged != kNone) {
       text_ += concat("using Staged = ", plain_.stored_type(kernel_.staged), ";\n",
                       "static __device__ __forceinline__ int staged_matrix(const Reader& in) {\n",
@@ -64,7 +65,7 @@ class FunctionPrinter {
                   "using KernelParams = ParamsWithFunction;\n", "static constexpr bool exists = true, has_slope = ",
                   has_slope_, ", recomputes = ", recomputes(), ", has_whole_blocks = ", call_.has_whole_blocks,
                   ", has_max_logit = ", call_.has_max_logit, ", has_aligned_keys = ", kernel_.has_aligned_keys, ", has_fixed_padding = ", kernel_.has_fixed_padding, ";\n",
-                  "static constexpr int experiment = ", call_.experiment, ";\n", text_,
+                  text_,
                   "};\n}\nnamespace cubind::generated {\nstruct Function : attention::PrintedFunction {};\n}\n");
   }
 
@@ -77,7 +78,18 @@ class FunctionPrinter {
   }
 
   void add_program(std::string_view name, const Results& results, Id staged = kNone) {
-    if (!results.empty()) text_ += ProgramPrinter(functions_, staged, kernel_.has_slow_shuffles).program(name, results);
+    if (!results.empty()) programs_.emplace_back(name, ProgramPrinter(functions_, staged, kernel_.has_slow_shuffles).program(results));
+  }
+
+  /// The cheapest are unrolled, as far as the kernel allows.
+  void write_programs() {
+    std::ranges::stable_sort(programs_, {}, [](const auto& program) { return program.second.cost; });
+    int cost = 0;
+    for (const auto& [name, members] : programs_) {
+      cost += members.cost;
+      text_ += concat("struct ", name, " : NoProgram {\n  static constexpr bool exists = true, is_long = ",
+                      cost > kernel_.unrolled_cost, ";\n", members.text, "};\n");
+    }
   }
 
   void add_gradient(Results results) {
@@ -86,7 +98,7 @@ class FunctionPrinter {
       const bool is_summed = program_[term.load].label() != ir::Label::kElement && summed.size() < kMostSummedTerms;
       (is_summed ? summed : scattered).push_back(term);
     }
-    if (!scattered.empty()) text_ += plain_.scatter(scattered);
+    if (!scattered.empty()) programs_.emplace_back("Scatter", plain_.scatter(scattered));
     if (summed.empty()) return add_program("Gradient", results);
     std::string terms, addresses;
     for (size_t at = 0; at < summed.size(); ++at) {
@@ -110,6 +122,7 @@ class FunctionPrinter {
   const CallTraits& call_;
   ProgramPrinter plain_{functions_, kNone, kernel_.has_slow_shuffles};
   bool has_slope_;
+  std::vector<std::pair<std::string_view, ProgramPrinter::Members>> programs_;
   std::string text_;
 };
 

@@ -11,6 +11,8 @@ struct KernelTraits {
   bool has_fixed_padding = false;
   /// Its products leave shared memory no time, and shuffles go the same way.
   bool has_slow_shuffles = false;
+  /// The instructions for each score that may be unrolled. More would take long to compile.
+  int unrolled_cost = 96;
   ir::Id staged = ir::kNone;  ///< The load whose value comes through shared memory.
 };
 
@@ -18,7 +20,6 @@ struct CallTraits {
   bool has_softcap = false;
   bool has_whole_blocks = false;
   bool has_max_logit = false;
-  int experiment = 0;
 };
 
 std::string print_function(Functions functions, const KernelTraits& kernel, const CallTraits& call);

@@ -20,8 +20,6 @@ using ir::Type;
 constexpr std::array kValueStructs = {"OfHead", "OfQuery", "OfKey", "OfDiagonal"};
 constexpr std::array kValueNames = {"head", "query", "key", "diagonal"};
 
-/// Past so many instructions for each score, unrolling would take long to compile and overflow the instruction cache.
-constexpr int kLongestUnrolled = 96;
 constexpr int kAdditionCost = 16;
 /// Each shared value takes up to six registers.
 constexpr size_t kMostSharedValues = 4;
@@ -164,7 +162,7 @@ int ProgramPrinter::cost(const std::vector<Id>& nodes, Label label) const {
     } else if (node.kind == kIndex || node.kind == kLoad || ((node.on & ir::kOnScore) != 0 && has_approximation(node.kind))) {
       sum += 3;
     } else if (node.kind == kSin || node.kind == kCos || node.kind == kPow) {
-      sum += kLongestUnrolled;
+      sum += 100;
     } else {
       sum += has_approximation(node.kind) || node.kind == kErf || node.kind == kSqrt ? 20 : 1;
     }
@@ -217,17 +215,17 @@ std::string ProgramPrinter::values(Label label, const std::vector<Id>& nodes, co
                 is_linear ? concat("    __device__ __forceinline__ ", type, " ahead(const OfHead& head, float count) const { return {", join(ahead, ", "), "}; }\n") : "", "  };\n");
 }
 
-std::string ProgramPrinter::program(std::string_view name_of_struct, const std::vector<Result>& results) const {
+ProgramPrinter::Members ProgramPrinter::program(const std::vector<Result>& results) const {
   std::vector<Id> roots;
   std::string assignments;
   for (const auto& [field, id] : results) {
     roots.push_back(id);
     assignments += concat("      out.", field, " = ", name(id, Label::kElement), ";\n");
   }
-  return program(name_of_struct, roots, assignments, 0);
+  return program(roots, assignments, false);
 }
 
-std::string ProgramPrinter::scatter(std::span<const Functions::Term> terms) const {
+ProgramPrinter::Members ProgramPrinter::scatter(std::span<const Functions::Term> terms) const {
   std::vector<Id> roots;
   std::string additions;
   for (const auto& [load, slope] : terms) {
@@ -237,11 +235,13 @@ std::string ProgramPrinter::scatter(std::span<const Functions::Term> terms) cons
     additions += concat("      add_float_if(staged != 0, in.sum(", node.array, ", ",
                         offset(node, node.operands.size(), Label::kElement), "), staged * ", name(slope, Label::kElement), ");\n");
   }
-  return program("Scatter", roots, additions, kAdditionCost * static_cast<int>(terms.size()));
+  Members members = program(roots, additions, true);
+  members.cost += kAdditionCost * static_cast<int>(terms.size());
+  return members;
 }
 
-std::string ProgramPrinter::program(std::string_view name_of_struct, const std::vector<Id>& roots,
-                                    const std::string& ending, int ending_cost) const {
+ProgramPrinter::Members ProgramPrinter::program(const std::vector<Id>& roots,
+                                    const std::string& ending, bool ending_reads_staged) const {
   const std::vector<Id> nodes = needed_by(roots);
   std::set<Id> exported(roots.begin(), roots.end());
   std::set<Id> exact;  // Read where the last bit may decide an index or a comparison.
@@ -252,8 +252,8 @@ std::string ProgramPrinter::program(std::string_view name_of_struct, const std::
       if ((program_[id].on & ir::kOnScore) == 0) exact.insert(operand);
     }
   }
-  std::string text = concat("struct ", name_of_struct, " : NoProgram {\n");
-  int cost_of_score = ending_cost + cost(nodes, Label::kElement);
+  std::string text;
+  int cost_of_score = cost(nodes, Label::kElement);
   for (const Label label : {Label::kHead, Label::kRow, Label::kColumn, Label::kDiagonal}) {
     std::vector<Id> fields;
     std::ranges::copy_if(nodes, std::back_inserter(fields),
@@ -265,13 +265,13 @@ std::string ProgramPrinter::program(std::string_view name_of_struct, const std::
     text += values(label, nodes, fields, is_linear);
     if (label != Label::kHead) cost_of_score += cost(nodes, label) / (is_shared(label, nodes, fields.size()) ? 8 : 2);
   }
-  return concat(text, "  static constexpr bool exists = true, is_long = ", cost_of_score > kLongestUnrolled,
-                ", reads_staged = ", ending_cost > 0 || std::ranges::binary_search(nodes, staged_), ";\n",
+  text += concat("  static constexpr bool reads_staged = ", ending_reads_staged || std::ranges::binary_search(nodes, staged_), ";\n",
                 "  template <class Staged, class Out>\n"
                 "  static __device__ __forceinline__ void of_pair(const Reader& in, const OfHead& head,\n"
                 "      const OfQuery& query, const OfKey& key, const OfDiagonal& diagonal, float score, Staged staged,\n"
                 "      Out& out) {\n",
-                statements(nodes, Label::kElement), ending, "  }\n};\n");
+                statements(nodes, Label::kElement), ending, "  }\n");
+  return {text, cost_of_score};
 }
 
 std::string ProgramPrinter::return_address(Id load) const {

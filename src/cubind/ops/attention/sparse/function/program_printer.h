@@ -13,13 +13,18 @@ class ProgramPrinter {
     ir::Id id;
   };
 
+  /// Of a struct that derives from NoProgram.
+  struct Members {
+    std::string text;
+    int cost = 0;  ///< Roughly, in instructions for each score.
+  };
+
   /// `staged` is a load whose value is given, or kNone.
   explicit ProgramPrinter(const Functions& functions, ir::Id staged = ir::kNone, bool has_slow_shuffles = false)
       : functions_(functions), program_(functions.program), staged_(staged), has_slow_shuffles_(has_slow_shuffles) {}
 
-  /// These two give a struct that derives from NoProgram.
-  [[nodiscard]] std::string program(std::string_view name, const std::vector<Result>& results) const;
-  [[nodiscard]] std::string scatter(std::span<const Functions::Term> terms) const;
+  [[nodiscard]] Members program(const std::vector<Result>& results) const;
+  [[nodiscard]] Members scatter(std::span<const Functions::Term> terms) const;
   /// Statements that return the place of a load's gradient. The query, key or diagonal that it depends on is `at`.
   [[nodiscard]] std::string return_address(ir::Id load) const;
   /// Statements that return the number of the matrix, of the array's last two axes, that a load reads.
@@ -32,9 +37,8 @@ class ProgramPrinter {
   /// The label whose nodes are local variables. Those of the others are fields. Nothing means that all are local.
   using Scope = std::optional<ir::Label>;
 
-  /// Its `of_pair` ends with `ending`, which reads the roots and takes about `ending_cost` instructions.
-  [[nodiscard]] std::string program(std::string_view name, const std::vector<ir::Id>& roots, const std::string& ending,
-                                    int ending_cost) const;
+  /// Its `of_pair` ends with `ending`, which reads the roots.
+  [[nodiscard]] Members program(const std::vector<ir::Id>& roots, const std::string& ending, bool ending_reads_staged) const;
   [[nodiscard]] std::vector<ir::Id> needed_by(const std::vector<ir::Id>& roots) const;
   [[nodiscard]] std::string values(ir::Label label, const std::vector<ir::Id>& nodes,
                                    const std::vector<ir::Id>& fields, bool is_linear) const;

@@ -220,6 +220,8 @@ class Sm90Planner final : public Planner {
     pending_.back().definitions = function().source({.has_aligned_keys = is_fixed && (p.kv_len % block() == 0).surely(),
                                                      .has_fixed_padding = is_fixed,
                                                      .has_slow_shuffles = file == "dkv",
+ // With two parts to a step, that kernel has four copies of it.
+ .unrolled_cost = file == "dkv" && tile_q == 128 ? 44 : 96,
                                                      .staged = config.staged ? config.staged->load : ir::kNone});
   }
 

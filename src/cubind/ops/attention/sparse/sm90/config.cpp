@@ -20,7 +20,7 @@ class Chooser {
         tiling_(tiling),
         dim_(tile_width(problem)),
         block_(problem.block_size == 0 ? 128 : problem.block_size),
-        staged_((knob("experiment", 0) & 8) != 0 ? std::nullopt : staged_array(problem)) {}
+        staged_(staged_array(problem)) {}
 
   [[nodiscard]] Sm90Config choose() const {
     if (dim_ > 128) return {.dim = dim_, .forward = forward(), .keys = wide_keys(), .dq = wide_dq()};
@@ -267,7 +267,6 @@ std::vector<Knob> sm90_knobs() {
           {"backward_short", {0, 1}},
           {"dq_stages", {2, 3, 4, 5, 6, 7, 8}},
           {"dq_q_in_registers", {0, 1}},
-          {"experiment", {0, 1, 2, 3, 4, 8, 16, 32, 64}},
           {"l2_mib", {0, 4, 8, 16, 32, 64}}};
 }
 

@@ -35,7 +35,6 @@ struct ForwardPass {
   static constexpr int kQueryStages = attention::kQueryStages;
   static constexpr bool kRunsFunction = Function::exists;
   static constexpr bool kScoresMayClimb = kHasScoreFunction;
-  static constexpr bool kPreparesEarly = (Function::experiment & 1) != 0;
 
   const Params& params;
   const ForwardResults& results;
