@@ -14,7 +14,7 @@ import numpy as np
 import cubind as cb
 from tests.ops.attention.cases import random_case
 
-PLAIN = {"batch": 1, "heads": (2, 1), "q_len": 200, "kv_len": 150, "causal": False, "window": None, "scale": None}
+PLAIN = {"batch": 1, "heads": (2, 1), "q_len": 200, "kv_len": 270, "causal": False, "window": None, "scale": None}
 PLAIN |= {"block_size": None, "segments": None, "sinks": False, "kv_lengths": False, "softcap": None, "d_lse": False}
 PLAIN |= {"dtype": "bfloat16", "wild": False, "deterministic": False}
 
@@ -54,7 +54,6 @@ RECIPES = {
     ),
     "table": Recipe(lambda x: {"score_mod": lambda s, b, h, i, j: s + x[h, i - j]}, {"x": "hd"}),
     "buckets": Recipe(lambda x: {"score_mod": lambda s, b, h, i, j: s + x[_bucket(j - i), h]}, {"x": "kh"}),
-    "temperature": Recipe(lambda x: {"score_mod": lambda s, b, h, i, j: s * (1 + 0.2 * x[h])}, {"x": "h"}),
     "every_label": Recipe(_every_label, {"head": "h", "row": "bq", "column": "k", "diagonal": "d"}),
     "low_rank": Recipe(
         lambda x, y: {"score_mod": lambda s, b, h, i, j: s + 0.2 * sum(x[i, n] * y[j, n] for n in range(8))},

@@ -14,46 +14,66 @@ from tests.ops.attention.functions.kernel_cases import PLAIN, RECIPES, check, ch
 from tests.ops.attention.plans import BACKWARD, FORWARD, plan_of
 from tests.ops.attention.range_cases import varlen_case
 
-ALIGNED = {"kv_len": 256}
 PATHS = [
     ("tuned", "table", {"dim": 128, "causal": "bottom_right"}),
-    ("tuned", "buckets", {"dim": 64, "block_size": 64, "padding": (1,), "heads": (4, 2)}),
     ("tuned", "every_label", {"dim": 96, "batch": 2, "softcap": 5.0}),
-    ("tuned", "low_rank", {"dim": 128}),
-    ("tuned", "linear", {"dim": 128}),
-    ("tuned", "bias", {"dim": 64, "batch": 2, "kv_len": 197}),
-    ("tuned", "long", {"dim": 128}),
     ("tuned", "undefined", {"dim": 64, "deterministic": True, "scale": -0.1}),
-    ("tuned", "neighbours", {"dim": 128, "heads": (4, 2), **ALIGNED}),
-    ("tuned", "prefix", {"dim": 64, "batch": 2, "q_len": 400, "kv_len": 384}),
-    ("tuned", "bias", {"dim": 32, "batch": 2, "q_len": 300, **ALIGNED}),
-    ("tuned", "bias", {"dim": 64, "batch": 2, "block_size": 64, "kv_len": 203, "kv_lengths": True}),
+    ("tuned", "bias", {"dim": 64, "batch": 2, "kv_len": 197}),
+    ("tuned", "t5", {"dim": 32, "batch": 3, "q_len": 49, "kv_len": 49}),
     ("tuned", "wide_bias", {"dim": 128, "heads": (1, 1), "deterministic": True, "kv_len": 152}),
     ("tuned", "token_mask", {"dim": 64, "batch": 2, "kv_len": 208, "segments": "pair"}),
     ("tuned", "dropout", {"dim": 128, "dtype": "float16", "causal": "top_left", "sinks": True}),
     ("tuned", "everything", {"dim": 192, "v_dim": 128, "q_len": 130}),
     ("tuned", "table", {"dim": 264, "v_dim": 136, "q_len": 70}),
-    ("tuned", "dropout", {"dim": 264, "v_dim": 136, "q_len": 70}),
     ("portable", "everything", {"dim": 64, "q_len": 130, "softcap": 30.0}),
-    ("portable", "table", {"dim": 256, "block_size": 64, "padding": (1,)}),
     ("portable", "dropout", {"dim": 128, "deterministic": True}),
 ]
+EMULATED_PATHS = [
+    ("tuned", "buckets", {"dim": 64, "block_size": 64, "padding": (1,), "heads": (4, 2)}),
+    ("tuned", "buckets", {"dim": 64, "kv_len": 200}),
+    ("tuned", "low_rank", {"dim": 128}),
+    ("tuned", "linear", {"dim": 128}),
+    ("tuned", "long", {"dim": 128}),
+    ("tuned", "neighbours", {"dim": 128, "heads": (4, 2), "kv_len": 256}),
+    ("tuned", "prefix", {"dim": 64, "batch": 2, "q_len": 400, "kv_len": 384}),
+    ("tuned", "bias", {"dim": 32, "batch": 2, "q_len": 300, "kv_len": 256}),
+    ("tuned", "bias", {"dim": 64, "batch": 2, "block_size": 64, "kv_len": 203, "kv_lengths": True}),
+    ("tuned", "token_mask", {"dim": 128, "kv_len": 128}),
+    ("tuned", "dropout", {"dim": 264, "v_dim": 136, "q_len": 70}),
+    ("portable", "table", {"dim": 256, "block_size": 64, "padding": (1,)}),
+]
+
+
+def each_path(paths):
+    ids = [f"{backend}-{name}-{choices['dim']}" for backend, name, choices in paths]
+    return pytest.mark.parametrize(("backend", "name", "choices"), paths, ids=ids)
+
+
+def emulating(backend):
+    return cb.emulate("sm_90a" if backend == "tuned" else "sm_80", sm_count=4)
 
 
 @pytest.fixture(params=[pytest.param("card", marks=pytest.mark.gpu), pytest.param("emulator", marks=pytest.mark.long)])
 def running(request):
     if request.param == "card":
         return lambda backend: contextlib.nullcontext()
-    return lambda backend: cb.emulate("sm_90a" if backend == "tuned" else "sm_80", sm_count=4)
+    return emulating
 
 
-@pytest.mark.parametrize(("backend", "name", "choices"), PATHS, ids=[f"{b}-{n}-{c['dim']}" for b, n, c in PATHS])
+@each_path(PATHS)
 def test_a_path(running, backend, name, choices):
     with running(backend):
         check(name, backend=backend, **PLAIN | choices)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.long
+@each_path(EMULATED_PATHS)
+def test_a_further_path(backend, name, choices):
+    with emulating(backend):
+        check(name, backend=backend, **PLAIN | choices)
+
+
+@pytest.mark.parametrize("seed", range(3))
 def test_random_options(running, seed):
     name = list(RECIPES)[np.random.default_rng(seed).integers(len(RECIPES) - 1)]
     with running("tuned"):

@@ -88,7 +88,7 @@ class Terms {
     if constexpr (OfColumn::is_linear) of_columns_[0] = OfColumn::at(in, of_head_, tokens_.of_column(fragment_column()));
     if constexpr (OfDiagonal::is_linear) of_diagonals_[0] = OfDiagonal::at(in, of_head_, tokens_.of_diagonal(first_diagonal()));
 #pragma unroll
-    for (int i = 0; i < kColumns / 32 && OfColumn::is_shared; ++i) {
+    for (int i = 0; i < ceil_div(kColumns, 32) && OfColumn::is_shared; ++i) {
       of_columns_[i] = OfColumn::at(in, of_head_, tokens_.of_column(32 * i + lane_index()));
     }
 #pragma unroll
@@ -190,7 +190,7 @@ class Terms {
   WarpTokens<kRowsAreKeys, kColumns> tokens_;
   typename Program::OfHead of_head_;
   OfRow of_rows_[2];
-  OfColumn of_columns_[kColumns / 32];
+  OfColumn of_columns_[ceil_div(kColumns, 32)];
   OfDiagonal of_diagonals_[kDiagonalRounds];
 };
 

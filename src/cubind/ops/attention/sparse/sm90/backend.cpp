@@ -107,8 +107,9 @@ class Sm90Planner final : public Planner {
         .set(gradients->dv, plan().buffer("dv"));
     launch("sm90/short", "backward_short", min(ceil_div(batch() * p.kv_heads, config.pipelines()), Expr::sm_count()),
            config.threads(),
-           {tensor_maps(64, 64), tensor_map("out", p.heads, p.q_len, 64, false), params(), gradients});
+           {tensor_maps(64, 64), tensor_map("out", p.heads, p.q_len, 64, false), main_params(), gradients});
     configure_last(config, Constants("Config").set("key_tiles", config.key_tiles).set("key_slots", config.key_slots));
+    pending_.back().definitions = function().source({.has_aligned_keys = has_aligned_keys(64), .has_slow_shuffles = true});
     if (plan().find("d_sinks") != nullptr) {
       const Argument statistics = add_statistics();
       prepare_rows(statistics, nullptr);
@@ -214,15 +215,18 @@ class Sm90Planner final : public Planner {
     launch(concat(is_wide ? "sm90/wide/" : "sm90/", file), (is_wide ? "wide_" : "") + kernel,
            min(queue.most_tasks, Expr::sm_count()), config.threads(), std::move(all));
     configure_last(config, std::move(constants));
-    const Problem& p = problem();
-    // Asking about the length ties a Plan to the answer, so only a function does.
-    const bool is_fixed = has_functions(p.call) && has_fixed_padding(p);
-    pending_.back().definitions = function().source({.has_aligned_keys = is_fixed && (p.kv_len % block() == 0).surely(),
-                                                     .has_fixed_padding = is_fixed,
+    pending_.back().definitions = function().source({.has_aligned_keys = has_aligned_keys(block()),
+                                                     .has_fixed_padding = has_fixed_padding(problem()),
                                                      .has_slow_shuffles = file == "dkv",
  // With two parts to a step, that kernel has four copies of it.
  .unrolled_cost = file == "dkv" && tile_q == 128 ? 44 : 96,
                                                      .staged = config.staged ? config.staged->load : ir::kNone});
+  }
+
+  /// Asking about the length ties a Plan to the answer, so only a function does.
+  [[nodiscard]] bool has_aligned_keys(int tile_keys) const {
+    const Problem& p = problem();
+    return has_functions(p.call) && has_fixed_padding(p) && (p.kv_len % tile_keys == 0).surely();
   }
 
   /// With fixed padding, the tile of the last block ends with the last key, so a copy has its gap before that block.

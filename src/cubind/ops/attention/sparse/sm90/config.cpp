@@ -127,9 +127,12 @@ class Chooser {
   [[nodiscard]] ColumnConfig keys() const {
     ColumnConfig config;
     config.warpgroups = block_ / 64;
-    // A dense array takes the shared memory of the second slot for keys, and in float32 also that of the sums of dq.
+    // A staged array takes the shared memory of the sums of dq or of the second slot for keys, and in float32 of both.
     const int64_t array_bytes = staged_bytes(1, block_);
-    const DqPath atomic = array_bytes > 32 * kKib ? DqPath::kFromRegisters : DqPath::kThroughSmem;
+    const bool takes_both = array_bytes > 32 * kKib;
+    const bool takes_sums = takes_both || (staged_ && dim_ == 64 && block_ == 128);
+    const bool takes_slot = takes_both || (staged_ && !takes_sums);
+    const DqPath atomic = takes_sums ? DqPath::kFromRegisters : DqPath::kThroughSmem;
     const DqPath fastest = (block_ == 64 && dim_ == 128) || outgrows_l2() ? DqPath::kSeparatePass : atomic;
     config.dq_path = dq_path(fastest);
     require(config.dq_path != DqPath::kThroughSmem || block_ == 128 || dim_ == 64, "backward_dq",
@@ -138,7 +141,7 @@ class Chooser {
     config.split_columns = knob("backward_split_columns", 1) != 0;
     config.loader_registers = 40;
     const bool dq_lags = block_ == 128 && config.dq_path != DqPath::kSeparatePass;
-    config.key_slots = 1 + knob("backward_chain_columns", dq_lags && array_bytes == 0 ? 1 : 0);
+    config.key_slots = 1 + knob("backward_chain_columns", dq_lags && !takes_slot ? 1 : 0);
     require(config.key_slots == 1 || dq_lags, "backward_chain_columns",
             "that needs blocks of 128 and atomic sums of dq");
     int64_t fixed_bytes = 2 * tile_bytes(block_) + (config.key_slots - 1) * 32 * kKib;
@@ -168,12 +171,14 @@ class Chooser {
   [[nodiscard]] std::optional<ShortConfig> few_keys() const {
     const Problem& p = problem_;
     const auto has_at_most = [&](int keys) { return ((p.kv_len > 0) & (p.kv_len <= keys)).surely(); };
-    const bool fits = !p.has_mask() && !has_functions(call_) && has_at_most(dim_ == 64 ? 256 : 128);
+    const bool fits = !p.has_mask() && has_at_most(dim_ == 64 ? 256 : 128);
     // A KV head has one pipeline, so it must not have many steps while most of the card is idle.
     const Expr steps = p.heads / p.kv_heads * ceil_div(p.q_len, 64);
-    const bool pays = ((steps <= 8) | (product(p.batch) * p.kv_heads >= 64)).surely();
+    const bool fills_card = ((steps <= 8) | (product(p.batch) * p.kv_heads >= 64)).surely();
+    // It stages no array, and only a small one is fast to gather.
+    const bool pays = fills_card && (!staged_ || has_at_most(128));
     if (knob("backward_short", fits && pays ? 1 : 0) == 0) return std::nullopt;
-    require(fits, "backward_short", "that needs no block mask or function, and 1 to 128 keys, or to 256 up to dim 64");
+    require(fits, "backward_short", "that needs no block mask, and 1 to 128 keys, or to 256 up to dim 64");
     ShortConfig config;
     config.warpgroups = dim_ == 64 && has_at_most(64) ? 1 : 2;
     config.key_tiles = has_at_most(128) ? 1 : 2;

@@ -2,16 +2,18 @@
 // then complete after one step, so each array is read or written once, and there is no scratch and no atomic sum.
 #pragma once
 
+#include "cubind/ops/attention/sparse/function/weights.cuh"
 #include "cubind/ops/attention/sparse/sm90/dq_sums.cuh"
 #include "cubind/ops/attention/sparse/sm90/key_tile.cuh"
 #include "cubind/ops/attention/sparse/sm90/short_loader.cuh"
 
 namespace cubind::attention {
 
-/// A last tile of at most this many queries is multiplied as a narrow one.
+/// A last tile of at most this many queries is multiplied as a narrow one, unless there is a function.
 inline constexpr int kFewQueries = 16;
 inline constexpr bool kAlwaysHides = Rule::has_left || Rule::has_right || Params::has_segments;
-inline constexpr bool kHasSlope = Rule{}.has_slope();
+/// Otherwise the weights are their own slopes, and can be packed from those.
+inline constexpr bool kPacksEarly = Rule{}.has_slope() || Function::has_slope || Function::recomputes || kHasDropout;
 
 /// A template, so that `if constexpr` may drop the member that ShortSmem lacks with one warpgroup.
 template <class Smem>
@@ -23,7 +25,7 @@ class ShortMath {
   __device__ __forceinline__ void run() {
     RingPosition<kKeySlots> keys_at;
     if (warpgroup_ == 1) keys_at.advance();
-    for_each_kv_head(params_, uniform(math_pipeline()), [&](int batch, int kv_head) {
+    for_each_kv_head(params_, uniform(math_pipeline()), [&](int batch, int kv_head) CUBIND_INLINED {
       batch_ = batch;
       kv_head_ = kv_head;
       keys_ = Params::has_lengths ? uniform(keys_of(params_, batch)) : params_.kv_len;
@@ -34,10 +36,10 @@ class ShortMath {
       }
       key_slot_ = smem_.key_ring.take(keys_at);
       if constexpr (kWarpgroups == 2) keys_at.advance();
-      for_each_tile(params_, kv_head, [&](int head, int first) {
+      for_each_tile(params_, kv_head, [&](int head, int first) CUBIND_INLINED {
         // The rest of d_scores is then from the tile before, and gives rows of dq that are dropped.
-        if (first > 0 && params_.q_len - first <= kFewQueries) {
-          take_step<kFewQueries>(head, first);
+        if (!Function::exists && first > 0 && params_.q_len - first <= kFewQueries) {
+          take_step<Function::exists ? kTileQ : kFewQueries>(head, first);
         } else {
           take_step<kTileQ>(head, first);
         }
@@ -46,10 +48,12 @@ class ShortMath {
 #pragma unroll
       for (int own = 0; own < kKeyTiles; ++own) {
         store_key_rows<kFragmentRows>(params_, gradients_.dk, false, place_of_tile(own), fragment_row(), dk_[own]);
+        make_up_for_dropout(params_, dv_[own]);
         store_key_rows<kFragmentRows>(params_, gradients_.dv, true, place_of_tile(own), fragment_row(), dv_[own]);
       }
       __syncwarp();
     });
+    gradient_sums_.flush();
   }
 
  private:
@@ -64,7 +68,7 @@ class ShortMath {
     const uint32_t parity = at_.parity;
     const uint32_t slot = smem_.ring.take(at_);
     smem_.has_statistics[slot].wait(parity);
-    add_dk_and_dv<kQueries>(slot, first);
+    add_dk_and_dv<kQueries>(slot, head, first);
     // At dim 128, dq needs the registers that those products still read.
     constexpr bool kQueuesDq = kDim == 64;
     if (!kQueuesDq) await_products<0>(dk_[kKeyTiles - 1], dv_[kKeyTiles - 1]);
@@ -91,10 +95,14 @@ class ShortMath {
 
   /// Leaves its last products running, and the scores' gradients in shared memory.
   template <int kQueries>
-  __device__ __forceinline__ void add_dk_and_dv(uint32_t slot, int first) {
+  __device__ __forceinline__ void add_dk_and_dv(uint32_t slot, int head, int first) {
     const auto pair_in = [&](const float (&row)[kTileQ], int i) {
       return *reinterpret_cast<const float2*>(&row[i / 2 * 8 + fragment_column()]);
     };
+    const auto of_score = [&](const float (&row)[kTileQ], int i) {
+      return i % 2 == 0 ? pair_in(row, i / 2).x : pair_in(row, i / 2).y;
+    };
+    const auto lse_of = [&](int i) { return of_score(smem_.lse[slot], i); };
 #pragma unroll
     for (int own = 0; own < kKeyTiles; ++own) {
       float scores[kQueries / 2];
@@ -105,38 +113,35 @@ class ShortMath {
       if (own > 0) await_products<1>(dk_[0], dv_[0]);
       start_product<Element, kValueWidth, false>(d_weights, rows_of(smem_.v[key_slot_], own * kFragmentRows),
                                                  rows_of(smem_.d_out[slot]));
+      const KeyBlockPlace tile = place_of_tile(own);
+      const WarpPlace place = {batch_, head, first, tile.block * kFragmentRows - tile.pad + warp_row()};
+      const Weigher<true, kQueries> weigher(params_, place);
       await_products<1>(scores);
       params_.rule.score(scores);
-      if (const KeyBlockPlace place = place_of_tile(own); kAlwaysHides || place.pad > 0) {
-        hide_queries<kFragmentRows>(params_, place, 0, first, scores);
-      }
+      hide_by_function<true, kQueries>(params_, place, scores);
+      if (kAlwaysHides || tile.pad > 0) hide_queries<kFragmentRows>(params_, tile, 0, first, scores);
       // `scores` goes on as the slope of each weight by its score.
       uint32_t weights[kQueries / 4];
-#pragma unroll
-      for (int i = 0; i < kQueries / 4; ++i) {
-        const float2 lse = pair_in(smem_.lse[slot], i);
-        const float left = fast_exp2(fmaf(scores[2 * i], params_.rule.exp2_scale, -lse.x));
-        const float right = fast_exp2(fmaf(scores[2 * i + 1], params_.rule.exp2_scale, -lse.y));
-        if (kHasSlope) weights[i] = Element::pack(left, right);
-        scores[2 * i] = left * params_.rule.slope(scores[2 * i]);
-        scores[2 * i + 1] = right * params_.rule.slope(scores[2 * i + 1]);
-      }
+      float unpacked[kQueries / 2];
+      weigher.weigh(params_, scores, unpacked, lse_of);
+      if (kPacksEarly) pack_fragment<Element>(weights, unpacked);
       pin(scores);
       keep_before_wait(scores[kQueries / 2 - 1]);
       await_products<0>(d_weights);
       uint32_t d_scores[kQueries / 4];
+      const auto sums = find_d_scores<true, kQueries>(params_, place, scores, d_weights, lse_of,
+                                                      [&](int i) { return of_score(smem_.minus_delta[slot], i); });
 #pragma unroll
       for (int i = 0; i < kQueries / 4; ++i) {
-        const float2 start = pair_in(smem_.minus_delta[slot], i);
-        if (!kHasSlope) weights[i] = Element::pack(scores[2 * i], scores[2 * i + 1]);
-        d_scores[i] = Element::pack(scores[2 * i] * (d_weights[2 * i] + start.x),
-                                    scores[2 * i + 1] * (d_weights[2 * i + 1] + start.y));
+        if (!kPacksEarly) weights[i] = Element::pack(scores[2 * i], scores[2 * i + 1]);
+        d_scores[i] = Element::pack(d_weights[2 * i], d_weights[2 * i + 1]);
       }
       start_product<Element, kQueries, true>(dv_[own], weights, columns_of(smem_.d_out[slot]));
       // Until then another warp may be multiplying those of the step before.
       if (own == 0) wait_for_turn(barrier(), kWarpgroupThreads);
       store_fragment(smem_.d_scores[warpgroup_], own * kFragmentRows, 0, d_scores);
       start_product<Element, kQueries, true>(dk_[own], d_scores, columns_of(smem_.q[slot]));
+      gradient_sums_.add(params_, place, sums);
     }
   }
 
@@ -170,16 +175,17 @@ class ShortMath {
   uint32_t key_slot_;
   RingPosition<kStages> at_;
   RingPosition<1> dq_at_;
+  GradientSums gradient_sums_;
   float dk_[kKeyTiles][kKeyWidth / 2];
   float dv_[kKeyTiles][kValueWidth / 2];
 };
 
 __global__ void __launch_bounds__(kThreads, 1)
     backward_short(const __grid_constant__ TensorMaps maps, const __grid_constant__ TensorMap out_map,
-                   const __grid_constant__ Params params, const __grid_constant__ ShortGradients gradients) {
+                   const __grid_constant__ KernelParams params, const __grid_constant__ ShortGradients gradients) {
   run_roles<ShortSmem>(
       [&](ShortSmem& smem) { load_heads(params, maps, out_map, smem, uniform(threadIdx.x / 32)); },
-      [&](ShortSmem& smem, int warpgroup) { ShortMath<ShortSmem>(params, gradients, smem, warpgroup).run(); },
+      [&](ShortSmem& smem, int warpgroup) CUBIND_INLINED { ShortMath<ShortSmem>(params, gradients, smem, warpgroup).run(); },
       [&](ShortSmem& smem, int warp) {
         if (warp >= 2) find_statistics(params, smem, warp % kPipelines, (warp - 2) / kPipelines);
       });
