@@ -11,6 +11,7 @@ struct OutputFormat {
   std::optional<size_t> scales;
   bool is_exact = false;
   bool is_scales = false;
+  bool sums_fp8 = false;
 };
 
 bool is_fp8(DType dtype) { return item_bytes(dtype) == 1 && !is_integer(dtype); }
@@ -23,7 +24,7 @@ OutputFormat format_of(const std::optional<Call>& call, std::span<const Tensor> 
   }
   const std::vector<OperandRule> rules = operands_of(*call).outputs;
   const auto scales = std::ranges::find(rules, rules.at(at).scales, &OperandRule::name);
-  return {scales == rules.end() ? std::nullopt : std::optional<size_t>(scales - rules.begin()), rules[at].is_exact, std::ranges::count(rules, rules[at].name, &OperandRule::scales) > 0};
+  return {scales == rules.end() ? std::nullopt : std::optional<size_t>(scales - rules.begin()), rules[at].is_exact, std::ranges::count(rules, rules[at].name, &OperandRule::scales) > 0, rules[at].sums_fp8};
 }
 
 /// Below the normal numbers there are fewer bits, and in any type but fp16 a GPU may flush to zero.
@@ -86,7 +87,9 @@ std::vector<Tolerance> checking_tolerances(const std::optional<Call>& call, std:
       tolerances.push_back({.adjacent_codes = 1 + output.spec().size().evaluate({}) / 100,
                             .scales = format.scales});
     } else {
-      tolerances.push_back({.relative = relative.value_or(std::max(floor, rounding_error_of(output.dtype))),
+      // A step of E4M3 is up to an eighth of a term, and a term may be above the typical sum.
+      const double usual = format.sums_fp8 ? 0.25 : rounding_error_of(output.dtype);
+      tolerances.push_back({.relative = relative.value_or(std::max(floor, usual)),
                             .absolute = absolute,
                             .negligible = absolute || relative == 0.0 ? 0 : underflow_of(output.dtype)});
     }

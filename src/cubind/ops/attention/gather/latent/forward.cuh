@@ -34,11 +34,11 @@ __device__ __forceinline__ void feed_lists(const Params& params, int splits, Lat
   }
 }
 
-template <bool kAddsEarly>
-__global__ void __launch_bounds__(kLatentThreads, 1)
+template <int kThreads = kLatentThreads>
+__global__ void __launch_bounds__(kThreads, 1)
     latent_forward(const __grid_constant__ Params params, const __grid_constant__ Results results) {
   let_next_kernel_start();
-  run_latent<Smem, kAddsEarly>(
+  run_latent<Smem>(
       params.rule, [&](LatentFeed<Smem>& feed) { feed_lists(params, results.splits, feed); },
       [](const Task&, int, float (&)[32]) {},
       [&](const Task& task, int first_column, const Softmax& softmax, const float (&sums)[kLatentHalf / 2]) {

@@ -2,25 +2,39 @@
 #pragma once
 
 #include "cubind/device/mma.cuh"
+#include "cubind/device/reduce_scatter.cuh"
 #include "cubind/formats/blockwise.cuh"
 #include "cubind/formats/fp8.cuh"
 #include "cubind/ops/matmul/grouped/rows/vectors.cuh"
 
 namespace cubind::grouped {
 
-/// Over the vectors, and over each run of kLanes lanes.
-template <packed::Type kType, int kLanes, int kWords>
-__device__ __forceinline__ cubind::fp8::Scale scale_of_lanes(const unsigned (&words)[kWords]) {
+template <packed::Type kType, int kWords>
+__device__ __forceinline__ unsigned largest_of_words(const unsigned (&words)[kWords]) {
   unsigned largest = words[0];
 #pragma unroll
   for (int i = 1; i < kWords; ++i) largest = packed::larger_magnitude<kType>(largest, words[i]);
-#pragma unroll
-  for (int lanes = 1; lanes < kLanes; lanes *= 2) {
-    largest = packed::larger_magnitude<kType>(largest, __shfl_xor_sync(device::kWholeWarp, largest, lanes));
-  }
-  largest = packed::larger_magnitude<kType>(largest, __byte_perm(largest, 0, 0x1032));
-  return cubind::fp8::scale_of(fmaxf(fabsf(packed::element<kType>(&largest, 0)), 0.0F), {.shows_infinity = true});
+  return largest;
 }
+
+/// The scales of kCount blocks, each of which kLanes lanes share. A lane works out only one of them.
+template <packed::Type kType, int kLanes, int kCount>
+struct SharedScales {
+  using Lanes = device::ReduceScatter<1, kLanes, kCount>;
+  cubind::fp8::Scale own;
+
+  /// `maxima` has this lane's largest pair of each block.
+  __device__ __forceinline__ explicit SharedScales(unsigned (&maxima)[kCount]) {
+    Lanes::reduce(maxima, packed::larger_magnitude<kType>);
+    const unsigned largest = packed::larger_magnitude<kType>(maxima[0], __byte_perm(maxima[0], 0, 0x1032));
+    own = cubind::fp8::scale_of(fmaxf(fabsf(packed::element<kType>(&largest, 0)), 0.0F), {.shows_infinity = true});
+  }
+
+  __device__ __forceinline__ float inverse(int block) const {
+    const float inverses[] = {own.inverse};
+    return kCount == 1 ? own.inverse : Lanes::fetch(inverses, block);
+  }
+};
 
 /// Of 2 * kWords words.
 template <packed::Type kType, int kWords>
@@ -41,8 +55,10 @@ __device__ __forceinline__ Words<kWords> encoded(const unsigned* words, float fa
   return bytes;
 }
 
-/// Which tile a thread block has. 16 lanes share a row.
+/// Which tile a thread block has. 16 lanes share a row, and a thread's vectors lie kDown rows apart.
 struct TilePlace {
+  static constexpr int kDown = kTileThreads / 16;
+
   RowBlock block;
   int block_number;
   int block_count;
@@ -51,65 +67,93 @@ struct TilePlace {
   bool aligned;
 
   __device__ __forceinline__ static int left() { return threadIdx.x % 16 * 8; }
-  /// Of the thread's eight elements of a row of the tile, those inside the group and the matrix. It may exceed 8.
-  __device__ __forceinline__ int count(int row) const { return row < block.rows ? columns - left() : 0; }
+  __device__ __forceinline__ static int top() { return threadIdx.x / 16; }
+  __device__ __forceinline__ unsigned row(int vector) const { return block.first_row + top() + vector * kDown; }
+  __device__ __forceinline__ bool has(int vector) const { return vector * kDown < block.rows - top(); }
+  /// Of a vector's eight elements, those inside the group and the matrix. It may exceed 8.
+  __device__ __forceinline__ int count(int vector) const { return has(vector) ? columns - left() : 0; }
 };
 
 template <packed::Type kType>
 class TileStore {
  public:
   /// The tile starts `skipped` columns further right in a matrix of `width`. `stage` has kTileBytes, for transposing.
-  __device__ __forceinline__ TileStore(const TilePlace& tile, const Forms& forms, int width, int skipped, Vector* stage)
-      : tile_(tile), forms_(forms), width_(width), column_(tile.first_column + skipped), stage_(stage) {}
+  __device__ __forceinline__ TileStore(const TilePlace& tile, const Forms& forms, FormFlags wanted, int width, int skipped,
+                                       Vector* stage)
+      : tile_(tile), forms_(forms), wanted_(wanted), width_(width), column_(tile.first_column + skipped), stage_(stage) {}
 
-  /// Whole warps call it. For a transposed form, every row of the tile must be put, with zeros outside the group.
-  __device__ __forceinline__ void put(int row, const Vector& vector) const {
-    const long long line = tile_.block.first_row + row;
-    const long long at = line * width_ + column_ + tile_.left();
-    if (forms_.wide != nullptr) store_vector(forms_.wide + at, vector, tile_.count(row), tile_.aligned);
-    if (forms_.column_data != nullptr) stage_[place_in_stage(row, threadIdx.x % 16)] = vector;
-    if (forms_.row_data == nullptr) return;
-    const cubind::fp8::Scale scale = scale_of_lanes<kType, 16>(vector.word);
-    store_vector(forms_.row_data + at, encoded<kType, 2>(vector.word, scale.inverse), tile_.count(row), tile_.aligned);
-    if (tile_.left() == 0 && row < tile_.block.rows) {
-      forms_.row_scales[line * device::ceil_div(width_, kSide) + column_ / kSide] = scale.value;
+  /// Whole warps call it, with their vectors from `first` on. For a transposed form they must put all, with zeros outside
+  /// the group.
+  template <int kCount>
+  __device__ __forceinline__ void put(unsigned first, const Vector (&vectors)[kCount]) const {
+    const unsigned column = column_ + tile_.left();
+    unsigned maxima[kCount];
+#pragma unroll
+    for (unsigned i = 0; i < kCount; ++i) {
+      unsigned short* to = row_at(forms_.wide + column, tile_.row(first + i), width_);
+      if ((wanted_ & kWideForm) != 0) store_vector(to, vectors[i], tile_.count(first + i), tile_.aligned);
+      if ((wanted_ & kColumnForm) != 0) staged(first + i, tile_.top(), threadIdx.x % 16) = vectors[i];
+      maxima[i] = largest_of_words<kType>(vectors[i].word);
+    }
+    if ((wanted_ & kRowForm) == 0) return;
+    using Scales = SharedScales<kType, 16, kCount>;
+    const Scales scales(maxima);
+    if (const int own = first + Scales::Lanes::first(); Scales::Lanes::is_owner() && tile_.has(own)) {
+      *row_at(forms_.row_scales + column_ / kSide, tile_.row(own), device::ceil_div(width_, kSide)) = scales.own.value;
+    }
+#pragma unroll
+    for (unsigned i = 0; i < kCount; ++i) {
+      store_vector(row_at(forms_.row_data + column, tile_.row(first + i), width_),
+                   encoded<kType, 2>(vectors[i].word, scales.inverse(i)), tile_.count(first + i), tile_.aligned);
     }
   }
 
   /// Follows a barrier after the last `put`. Four lanes take a column, with 16 rows each of either half.
   __device__ __forceinline__ void store_transposed() const {
-    if (forms_.column_data == nullptr) return;
-    const int lane = device::lane_index();
-    const int first_row = lane % 8 / 2 * 16 + lane / 8 * 2 + lane % 2;
-#pragma unroll 1
-    for (int chunk = threadIdx.x / 32; chunk < kSide / 8; chunk += kTileThreads / 32) {
-      unsigned words[16];
+    constexpr int kWarps = kTileThreads / 32;
+    constexpr int kChunks = kSide / 8 / kWarps;
+    if ((wanted_ & kColumnForm) == 0) return;
+    const unsigned lane = threadIdx.x % 32;
+    unsigned words[kChunks][16];
+    unsigned maxima[kChunks];
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      const unsigned from = device::shared_address(&staged(lane % 8 / 2, lane / 8 * 2 + lane % 2, threadIdx.x / 32));
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const Vector* from = stage_ + place_in_stage(first_row + i / 2 * 64 + i % 2 * 8, chunk);
-        device::load_matrices_transposed(words + 4 * i, device::shared_address(from));
+        device::load_matrices_transposed(words[chunk] + 4 * i, from + (i / 2 * 64 + i % 2 * 8) * 2 * kSide + chunk * kWarps * 16);
       }
-      const cubind::fp8::Scale scale = scale_of_lanes<kType, 4>(words);
-      const int own = 8 * chunk + lane / 4;
+      maxima[chunk] = largest_of_words<kType>(words[chunk]);
+    }
+    using Scales = SharedScales<kType, 4, kChunks>;
+    const Scales scales(maxima);
+    const int left = threadIdx.x / 4;
+    if (const int own = left + Scales::Lanes::first() * kWarps * 8; Scales::Lanes::is_owner() && own < tile_.columns) {
+      *row_at(forms_.column_scales + column_ + own, tile_.block_number, width_) = scales.own.value;
+    }
+    auto* corner = reinterpret_cast<Vector*>(forms_.column_data) + (tile_.block_number * (kSide / 16) + lane % 4);
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      const float inverse = scales.inverse(chunk);
+      const int own = left + chunk * kWarps * 8;
       if (own >= tile_.columns) continue;
-      const long long column = column_ + own;
-      auto* to = reinterpret_cast<Vector*>(forms_.column_data + (column * tile_.block_count + tile_.block_number) * kSide);
-      to[lane % 4] = encoded<kType, 4>(words, scale.inverse);
-      to[lane % 4 + 4] = encoded<kType, 4>(words + 8, scale.inverse);
-      if (lane % 4 == 0) forms_.column_scales[static_cast<long long>(tile_.block_number) * width_ + column] = scale.value;
+      Vector* to = row_at(corner, column_ + own, tile_.block_count * (kSide / 16));
+      to[0] = encoded<kType, 4>(words[chunk], inverse);
+      to[4] = encoded<kType, 4>(words[chunk] + 8, inverse);
     }
   }
 
  private:
-  /// The swizzle spreads the eight rows of each matrix that `store_transposed` loads over the banks.
-  __device__ __forceinline__ static int place_in_stage(int row, int chunk) {
-    return row * (kSide / 8) + (chunk ^ (row / 16 % 4 * 2 + row % 2));
+  /// In the row 16 * `band` + `row`. The swizzle spreads the rows that `store_transposed` loads together over the banks.
+  __device__ __forceinline__ Vector& staged(unsigned band, unsigned row, unsigned chunk) const {
+    return stage_[(16 * band + row) * (kSide / 8) + (chunk ^ row % 2 ^ band % 4 * 2)];
   }
 
   const TilePlace& tile_;
   const Forms& forms_;
-  int width_;
-  int column_;
+  FormFlags wanted_;
+  unsigned width_;
+  unsigned column_;
   Vector* stage_;
 };
 

@@ -19,67 +19,74 @@ __device__ __forceinline__ void make_tile(const TileParams& params, TileOptions 
   constexpr bool kGradient = kSource == Source::kGateGradient;
   extern __shared__ Vector stages[];
 
-  const int number = params.tiles_across.quotient(blockIdx.x);
-  const int across = params.tiles_across.remainder(blockIdx.x);
+  const int number = params.band.quotient(blockIdx.x);
+  const int across = blockIdx.y * params.band.value + params.band.remainder(blockIdx.x);
+  if (across >= params.tiles_across.value) return;
   const int width = params.width;
   const RowBlock block = params.blocks != nullptr ? params.blocks[number]
                                                   : RowBlock{number * kSide, min(params.rows - number * kSide, kSide)};
   const TilePlace tile = {block, number, params.block_count, across * kSide, width - across * kSide,
                           options.aligned};
-  if (tile.block.rows == 0) return;
-  const bool transposes = params.result.column_data != nullptr || params.weighted.column_data != nullptr;
+  if (block.rows == 0) return;
+  const bool transposes = ((options.result | options.weighted) & kColumnForm) != 0;
   // p * A has the first stage, since it may be transposed where dH is not.
   const int stage = kGradient ? kTileBytes / sizeof(Vector) : 0;
-  const TileStore<kType> weighted(tile, params.weighted, width, 0, stages);
-  const TileStore<kType> result(tile, params.result, kGradient ? 2 * width : width, 0, stages + stage);
-  const TileStore<kType> second_half(tile, params.result, 2 * width, width, stages + 2 * stage);
+  const TileStore<kType> weighted(tile, params.weighted, options.weighted, width, 0, stages);
+  const TileStore<kType> result(tile, params.result, options.result, kGradient ? 2 * width : width, 0, stages + stage);
+  const TileStore<kType> second_half(tile, params.result, options.result, 2 * width, width, stages + 2 * stage);
 
   // Each of a row's lanes looks up one of their rows.
-  const auto row_of = [](int vector) { return static_cast<int>(vector * (kTileThreads / 16) + threadIdx.x / 16); };
-  const int own_row = tile.block.first_row + min(row_of(threadIdx.x % kVectors), tile.block.rows - 1);
+  const bool has_own = tile.has(threadIdx.x % kVectors);
+  const int own_row = has_own ? tile.row(threadIdx.x % kVectors) : block.first_row;
   const int own_source = params.x_rows != nullptr ? params.x_rows[own_row] : own_row;
-  const int own_pair = kSource != Source::kRows ? params.pairs[own_row] : 0;
-  const float own_weight = kGradient ? float_at(params.weights, own_pair) : 0;
+  const int own_pair = kGradient ? own_source : kSource == Source::kGate ? params.pairs[own_row] : 0;
+  // The rows past the group must come out as zeros.
+  const float own_weight = kGradient && has_own ? float_at(params.weights, own_pair) : 0;
 
   const int column = tile.first_column + tile.left();
-  const long long x_width = kSource == Source::kRows ? width : 2 * width;
-#pragma unroll 1
-  for (int first = 0; first < kVectors; first += kLoads) {
-    if (!transposes && first * (kTileThreads / 16) >= tile.block.rows) break;
+  const int x_width = kSource == Source::kRows ? width : 2 * width;
+#pragma unroll(kSource == Source::kRows && kLoads > 1 ? 2 : 1)
+  for (unsigned batch = 0; batch < kVectors / kLoads; ++batch) {
+    const unsigned first = batch * kLoads;
+    if (!transposes && first * TilePlace::kDown >= block.rows) break;
     Vector u[kLoads];
     Vector w[kLoads];
     Vector d[kLoads];
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
-      const int count = tile.count(row_of(first + i));
-      const unsigned short* from = params.x + of_vector(own_source, first + i) * x_width + column;
-      const long long line = tile.block.first_row + row_of(first + i);
+      const int count = tile.count(first + i);
+      const unsigned short* from = row_at(params.x + column, of_vector(own_source, first + i), x_width);
       u[i] = load_vector(from, count, options.aligned);
       if (kSource != Source::kRows) w[i] = load_vector(from + width, count, options.aligned);
-      if (kGradient) d[i] = load_vector(params.d + line * width + column, count, options.aligned);
+      if (kGradient) d[i] = load_vector(row_at(params.d + column, tile.row(first + i), width), count, options.aligned);
     }
+    [[maybe_unused]] float dp[kLoads];
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
-      const int row = row_of(first + i);
-      if constexpr (kSource == Source::kRows) {
-        result.put(row, u[i]);
-      } else if constexpr (kSource == Source::kGate) {
-        result.put(row, gate_vector<kType>(options.activation, u[i], w[i]));
-        if (params.kept == nullptr) continue;
-        unsigned short* to = params.kept + of_vector(own_pair, first + i) * x_width + column;
-        store_vector(to, u[i], tile.count(row), options.aligned);
-        store_vector(to + width, w[i], tile.count(row), options.aligned);
-      } else {
-        // The rows past the group must come out as zeros, whatever the last row's weight is.
-        const float given = of_vector(own_weight, first + i);
-        const float weight = row < tile.block.rows ? given : 0.0F;
-        const GradientVectors parts = gradient_vectors<kType>(options.activation, u[i], w[i], d[i], weight);
-        result.put(row, parts.du);
-        second_half.put(row, parts.dw);
-        weighted.put(row, parts.weighted);
-        const float dp = device::sum_of_lanes<16>(parts.dp);
-        const long long line = tile.block.first_row + row;
-        if (tile.left() == 0 && row < tile.block.rows) params.dp_parts[line * params.tiles_across.value + across] = dp;
+      if constexpr (kSource == Source::kGate) {
+        if (params.kept != nullptr) {
+          unsigned short* to = row_at(params.kept + column, of_vector(own_pair, first + i), x_width);
+          store_vector(to, u[i], tile.count(first + i), options.aligned);
+          store_vector(to + width, w[i], tile.count(first + i), options.aligned);
+        }
+        u[i] = gate_vector<kType>(options.activation, u[i], w[i]);
+      } else if constexpr (kGradient) {
+        const GradientVectors parts =
+            gradient_vectors<kType>(options.activation, u[i], w[i], d[i], of_vector(own_weight, first + i));
+        u[i] = parts.du;
+        w[i] = parts.dw;
+        d[i] = parts.weighted;
+        dp[i] = parts.dp;
+      }
+    }
+    result.put(first, u);
+    if constexpr (kGradient) {
+      second_half.put(first, w);
+      weighted.put(first, d);
+      using Lanes = device::ReduceScatter<1, 16, kLoads>;
+      Lanes::sum(dp);
+      if (const int own = first + Lanes::first(); Lanes::is_owner() && tile.has(own)) {
+        *row_at(params.dp_parts + across, tile.row(own), params.tiles_across.value) = dp[0];
       }
     }
   }
