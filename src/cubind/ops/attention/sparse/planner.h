@@ -26,7 +26,9 @@ class Planner {
   [[nodiscard]] const Problem& problem() const { return problem_; }
   [[nodiscard]] Plan& plan() const { return plan_; }
   [[nodiscard]] Argument params() const { return params_; }
-  [[nodiscard]] Argument main_params(const std::optional<TensorMap>& staged = {}) const { return function_.with_params(params_, staged); }
+  [[nodiscard]] Argument main_params(const std::optional<TensorMap>& staged = {}) const {
+    return function_.with_params(params_, staged);
+  }
   [[nodiscard]] const PlannedFunction& function() const { return function_; }
   [[nodiscard]] Expr batch() const { return product(problem_.batch); }
   [[nodiscard]] int block() const { return problem_.has_mask() ? problem_.block_size : dense_block_; }

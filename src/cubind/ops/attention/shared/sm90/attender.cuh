@@ -141,8 +141,8 @@ class Attender {
 
   /// Starts q.k for its own keys and p.v for those of the step before, and then takes the softmax. True if it is the
   /// task's last step.
-  __device__ __forceinline__ bool lagging_step(const Task& task, const Queries& q, Softmax& softmax,
-                                               Weights& weights, Sums& sums) {
+  __device__ __forceinline__ bool lagging_step(const Task& task, const Queries& q, Softmax& softmax, Weights& weights,
+                                               Sums& sums) {
     Scores scores;
     const uint32_t k_slot = smem_.ring.take(at_);
     ping_pong_.wait();

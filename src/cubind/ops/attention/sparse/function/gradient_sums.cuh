@@ -41,7 +41,8 @@ struct StepSums {
     if constexpr (kAlong == Along::kNothing) add_to(sums[0], value, i == 0);
     if constexpr (kAlong == Along::kKey) add_to(sums[half], value, group == 0 && odd == 0);
     if constexpr (kAlong == Along::kQuery) add_to(sums[2 * group + odd], value, half == 0);
-    if constexpr (kAlong == Along::kDiagonal) add_to(sums[2 * (group + 1 - half) + odd], value, half == 0 || group == 0);
+    if constexpr (kAlong == Along::kDiagonal)
+      add_to(sums[2 * (group + 1 - half) + odd], value, half == 0 || group == 0);
   }
 
   static __device__ __forceinline__ void add_to(float& sum, float value, bool is_first) {

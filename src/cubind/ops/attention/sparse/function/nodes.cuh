@@ -61,9 +61,7 @@ __device__ __forceinline__ Value of_lane(Value own, int lane) {
 }
 
 /// abs(x) <= limit, for a limit from 0 up and an x whose abs does not overflow.
-__device__ __forceinline__ bool is_within(int x, int limit) {
-  return static_cast<uint32_t>(x) + limit <= 2u * limit;
-}
+__device__ __forceinline__ bool is_within(int x, int limit) { return static_cast<uint32_t>(x) + limit <= 2u * limit; }
 
 __device__ __forceinline__ void add_float_if(bool wanted, float* to, float value) {
   asm volatile("{.reg .pred wanted; setp.ne.b32 wanted, %2, 0; @wanted red.global.add.f32 [%0], %1;}" ::"l"(to),

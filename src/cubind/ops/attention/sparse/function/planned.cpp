@@ -38,7 +38,8 @@ std::optional<std::string> why_no_kernel_runs_function(const Problem& problem) {
     // Each element of a bias that nothing shares gets one addition.
     const Expr scores = problem.batch.back() * problem.heads * problem.q_len * problem.kv_len;
     if (array.name == "bias" && (product(array.shape) == scores).surely()) continue;
-    return concat("adds up the gradient of ", array.name == "bias" ? "a bias that is broadcast" : "an array that score_mod reads",
+    return concat("adds up the gradient of ",
+                  array.name == "bias" ? "a bias that is broadcast" : "an array that score_mod reads",
                   " in no fixed order; pass deterministic=False, or stop that gradient");
   }
   return std::nullopt;
@@ -58,9 +59,10 @@ PlannedFunction::PlannedFunction(const Problem& problem, Plan& plan)
 std::string PlannedFunction::source(const KernelTraits& kernel) const {
   const Call& call = problem_.call;
   if (!runs_function(call)) return {};
-  return print_function(functions_, kernel, {.has_softcap = problem_.softcap.has_value(),
-                                     .has_whole_blocks = call.has_input("whole_blocks"),
-                                     .has_max_logit = has_max_logit(call)});
+  return print_function(functions_, kernel,
+                        {.has_softcap = problem_.softcap.has_value(),
+                         .has_whole_blocks = call.has_input("whole_blocks"),
+                         .has_max_logit = has_max_logit(call)});
 }
 
 Argument PlannedFunction::with_params(const Fields<Params>& params, const std::optional<TensorMap>& staged) const {

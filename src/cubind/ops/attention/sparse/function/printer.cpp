@@ -47,7 +47,8 @@ class FunctionPrinter {
     if (functions_.score != kNone) of_score.push_back({"logit", in_base_2(program_, functions_.score)});
     if (has_slope_) of_score.push_back({"slope", functions_.slope});
     // One program reads the staged tile, and the other goes to memory.
-    const bool score_is_staged = std::ranges::binary_search(program_.needed_by(std::span(&functions_.score, 1)), kernel_.staged);
+    const bool score_is_staged =
+        std::ranges::binary_search(program_.needed_by(std::span(&functions_.score, 1)), kernel_.staged);
     add_program("Score", of_score, score_is_staged ? kernel_.staged : kNone);
     if (functions_.visible != kNone) {
       add_program("Visible", {{"holds", functions_.visible}}, score_is_staged ? kNone : kernel_.staged);
@@ -62,10 +63,11 @@ class FunctionPrinter {
     }
     return concat("#include \"cubind/ops/attention/sparse/function/nodes.cuh\"\n",
                   "namespace cubind::attention {\nstruct PrintedFunction : NoFunction {\n",
-                  "using KernelParams = ParamsWithFunction;\n", "static constexpr bool exists = true, has_slope = ",
-                  has_slope_, ", recomputes = ", recomputes(), ", has_whole_blocks = ", call_.has_whole_blocks,
-                  ", has_max_logit = ", call_.has_max_logit, ", has_aligned_keys = ", kernel_.has_aligned_keys, ", has_fixed_padding = ", kernel_.has_fixed_padding, ";\n",
-                  text_,
+                  "using KernelParams = ParamsWithFunction;\n",
+                  "static constexpr bool exists = true, has_slope = ", has_slope_, ", recomputes = ", recomputes(),
+                  ", has_whole_blocks = ", call_.has_whole_blocks, ", has_max_logit = ", call_.has_max_logit,
+                  ", has_aligned_keys = ", kernel_.has_aligned_keys,
+                  ", has_fixed_padding = ", kernel_.has_fixed_padding, ";\n", text_,
                   "};\n}\nnamespace cubind::generated {\nstruct Function : attention::PrintedFunction {};\n}\n");
   }
 
@@ -78,7 +80,8 @@ class FunctionPrinter {
   }
 
   void add_program(std::string_view name, const Results& results, Id staged = kNone) {
-    if (!results.empty()) programs_.emplace_back(name, ProgramPrinter(functions_, staged, kernel_.has_slow_shuffles).program(results));
+    if (!results.empty())
+      programs_.emplace_back(name, ProgramPrinter(functions_, staged, kernel_.has_slow_shuffles).program(results));
   }
 
   /// The cheapest are unrolled, as far as the kernel allows.
@@ -87,8 +90,9 @@ class FunctionPrinter {
     int cost = 0;
     for (const auto& [name, members] : programs_) {
       cost += members.cost;
-      text_ += concat("struct ", name, " : NoProgram {\n  static constexpr bool exists = true, is_long = ",
-                      cost > kernel_.unrolled_cost, ";\n", members.text, "};\n");
+      text_ += concat("struct ", name,
+                      " : NoProgram {\n  static constexpr bool exists = true, is_long = ", cost > kernel_.unrolled_cost,
+                      ";\n", members.text, "};\n");
     }
   }
 
@@ -112,8 +116,8 @@ class FunctionPrinter {
     text_ += concat("static constexpr int term_count = ", summed.size(), ";\n",
                     "static __device__ constexpr GradientTerm term(int at) {\n  const GradientTerm all[] = {", terms,
                     "};\n  return all[at];\n}\n",
-                    "static __device__ __forceinline__ float* sum_of(int term, const Reader& in, int at) {\n", addresses,
-                    "  return nullptr;\n}\n");
+                    "static __device__ __forceinline__ float* sum_of(int term, const Reader& in, int at) {\n",
+                    addresses, "  return nullptr;\n}\n");
   }
 
   Functions functions_;

@@ -110,7 +110,8 @@ std::string ProgramPrinter::arithmetic(const ir::Node& node, Scope scope) const 
   const bool bounds_integer = (node.kind == Kind::kLt || node.kind == Kind::kLe) && last.type == Type::kInt;
   if (bounds_integer && first.kind == Kind::kAbs && last.kind == Kind::kConstant && last.bits > 0 &&
       magnitude(program_, first.operands[0]) <= INT32_MAX) {
-    return concat("is_within(", name(first.operands[0], scope), ", ", last.bits - (node.kind == Kind::kLt ? 1 : 0), ")");
+    return concat("is_within(", name(first.operands[0], scope), ", ", last.bits - (node.kind == Kind::kLt ? 1 : 0),
+                  ")");
   }
   if (node.kind == Kind::kMul && node.type == Type::kFloat) {
     if (first.kind == Kind::kScore && last.label() == Label::kHead) {
@@ -136,7 +137,8 @@ std::string ProgramPrinter::expression(Id id, Scope scope) const {
     case Kind::kIndex:
       return concat("ir::index_(", name(node.operands[0], scope), ", in.size(", node.array, ", ", node.axis, "))");
     case Kind::kLoad:
-      return concat("in.load<", stored_type(id), ">(", node.array, ", ", offset(node, node.operands.size(), scope), ")");
+      return concat("in.load<", stored_type(id), ">(", node.array, ", ", offset(node, node.operands.size(), scope),
+                    ")");
     default: return arithmetic(node, scope);
   }
 }
@@ -159,7 +161,8 @@ int ProgramPrinter::cost(const std::vector<Id>& nodes, Label label) const {
     if (node.kind == kFloorDiv || node.kind == kMod) {
       const ir::Node& divisor = program_[node.operands[1]];
       sum += power_of_two(divisor) ? 1 : (divisor.kind == kConstant ? 8 : 30);
-    } else if (node.kind == kIndex || node.kind == kLoad || ((node.on & ir::kOnScore) != 0 && has_approximation(node.kind))) {
+    } else if (node.kind == kIndex || node.kind == kLoad ||
+               ((node.on & ir::kOnScore) != 0 && has_approximation(node.kind))) {
       sum += 3;
     } else if (node.kind == kSin || node.kind == kCos || node.kind == kPow) {
       sum += 100;
@@ -192,12 +195,15 @@ std::optional<std::string> ProgramPrinter::growth(Id id, int depth) const {
     return node.kind == Kind::kSub && !first_moves ? concat("-(", *inner, ")") : inner;
   }
   // A product of integers may wrap.
-  const bool scales = node.type == Type::kFloat && (node.kind == Kind::kMul || (node.kind == Kind::kDiv && first_moves));
+  const bool scales =
+      node.type == Type::kFloat && (node.kind == Kind::kMul || (node.kind == Kind::kDiv && first_moves));
   if (!scales) return std::nullopt;
-  return concat("(", *inner, node.kind == Kind::kMul ? " * " : " / ", name(first_moves ? last : first, node.label()), ")");
+  return concat("(", *inner, node.kind == Kind::kMul ? " * " : " / ", name(first_moves ? last : first, node.label()),
+                ")");
 }
 
-std::string ProgramPrinter::values(Label label, const std::vector<Id>& nodes, const std::vector<Id>& fields, bool is_linear) const {
+std::string ProgramPrinter::values(Label label, const std::vector<Id>& nodes, const std::vector<Id>& fields,
+                                   bool is_linear) const {
   const std::string type = kValueStructs.at(static_cast<size_t>(label));
   std::string members;
   std::vector<std::string> own, of_lane, ahead;
@@ -207,12 +213,17 @@ std::string ProgramPrinter::values(Label label, const std::vector<Id>& nodes, co
     of_lane.push_back(concat("attention::of_lane(v", id, ", lane)"));
     ahead.push_back(is_linear ? concat("fmaf(", growth(id).value_or(""), ", count, v", id, ")") : own.back());
   }
-  return concat("  struct ", type, " {\n", members, "    static constexpr bool is_shared = ",
-                !is_linear && is_shared(label, nodes, fields.size()), ", is_linear = ", is_linear, ";\n    static __device__ __forceinline__ ", type,
-                " at(const Reader& in", label == Label::kHead ? "" : ", const OfHead& head, int at", ") {\n",
-                statements(nodes, label), "      return {", join(own, ", "), "};\n    }\n    __device__ __forceinline__ ",
-                type, " of_lane(int lane) const { return {", join(of_lane, ", "), "}; }\n",
-                is_linear ? concat("    __device__ __forceinline__ ", type, " ahead(const OfHead& head, float count) const { return {", join(ahead, ", "), "}; }\n") : "", "  };\n");
+  return concat("  struct ", type, " {\n", members,
+                "    static constexpr bool is_shared = ", !is_linear && is_shared(label, nodes, fields.size()),
+                ", is_linear = ", is_linear, ";\n    static __device__ __forceinline__ ", type, " at(const Reader& in",
+                label == Label::kHead ? "" : ", const OfHead& head, int at", ") {\n", statements(nodes, label),
+                "      return {", join(own, ", "), "};\n    }\n    __device__ __forceinline__ ", type,
+                " of_lane(int lane) const { return {", join(of_lane, ", "), "}; }\n",
+                is_linear
+                    ? concat("    __device__ __forceinline__ ", type,
+                             " ahead(const OfHead& head, float count) const { return {", join(ahead, ", "), "}; }\n")
+                    : "",
+                "  };\n");
 }
 
 ProgramPrinter::Members ProgramPrinter::program(const std::vector<Result>& results) const {
@@ -233,15 +244,16 @@ ProgramPrinter::Members ProgramPrinter::scatter(std::span<const Functions::Term>
     roots.push_back(slope);
     roots.insert(roots.end(), node.operands.begin(), node.operands.end());
     additions += concat("      add_float_if(staged != 0, in.sum(", node.array, ", ",
-                        offset(node, node.operands.size(), Label::kElement), "), staged * ", name(slope, Label::kElement), ");\n");
+                        offset(node, node.operands.size(), Label::kElement), "), staged * ",
+                        name(slope, Label::kElement), ");\n");
   }
   Members members = program(roots, additions, true);
   members.cost += kAdditionCost * static_cast<int>(terms.size());
   return members;
 }
 
-ProgramPrinter::Members ProgramPrinter::program(const std::vector<Id>& roots,
-                                    const std::string& ending, bool ending_reads_staged) const {
+ProgramPrinter::Members ProgramPrinter::program(const std::vector<Id>& roots, const std::string& ending,
+                                                bool ending_reads_staged) const {
   const std::vector<Id> nodes = needed_by(roots);
   std::set<Id> exported(roots.begin(), roots.end());
   std::set<Id> exact;  // Read where the last bit may decide an index or a comparison.
@@ -260,17 +272,19 @@ ProgramPrinter::Members ProgramPrinter::program(const std::vector<Id>& roots,
                          [&](Id id) { return program_[id].label() == label && exported.contains(id); });
     if (fields.empty()) continue;
     const bool is_linear = label != Label::kHead && std::ranges::all_of(fields, [&](Id id) {
-      return program_[id].type == Type::kFloat && !exact.contains(id) && growth(id);
-    });
+                             return program_[id].type == Type::kFloat && !exact.contains(id) && growth(id);
+                           });
     text += values(label, nodes, fields, is_linear);
     if (label != Label::kHead) cost_of_score += cost(nodes, label) / (is_shared(label, nodes, fields.size()) ? 8 : 2);
   }
-  text += concat("  static constexpr bool reads_staged = ", ending_reads_staged || std::ranges::binary_search(nodes, staged_), ";\n",
-                "  template <class Staged, class Out>\n"
-                "  static __device__ __forceinline__ void of_pair(const Reader& in, const OfHead& head,\n"
-                "      const OfQuery& query, const OfKey& key, const OfDiagonal& diagonal, float score, Staged staged,\n"
-                "      Out& out) {\n",
-                statements(nodes, Label::kElement), ending, "  }\n");
+  text += concat(
+      "  static constexpr bool reads_staged = ", ending_reads_staged || std::ranges::binary_search(nodes, staged_),
+      ";\n",
+      "  template <class Staged, class Out>\n"
+      "  static __device__ __forceinline__ void of_pair(const Reader& in, const OfHead& head,\n"
+      "      const OfQuery& query, const OfKey& key, const OfDiagonal& diagonal, float score, Staged staged,\n"
+      "      Out& out) {\n",
+      statements(nodes, Label::kElement), ending, "  }\n");
   return {text, cost_of_score};
 }
 

@@ -38,10 +38,11 @@ class ProgramPrinter {
   using Scope = std::optional<ir::Label>;
 
   /// Its `of_pair` ends with `ending`, which reads the roots.
-  [[nodiscard]] Members program(const std::vector<ir::Id>& roots, const std::string& ending, bool ending_reads_staged) const;
+  [[nodiscard]] Members program(const std::vector<ir::Id>& roots, const std::string& ending,
+                                bool ending_reads_staged) const;
   [[nodiscard]] std::vector<ir::Id> needed_by(const std::vector<ir::Id>& roots) const;
-  [[nodiscard]] std::string values(ir::Label label, const std::vector<ir::Id>& nodes,
-                                   const std::vector<ir::Id>& fields, bool is_linear) const;
+  [[nodiscard]] std::string values(ir::Label label, const std::vector<ir::Id>& nodes, const std::vector<ir::Id>& fields,
+                                   bool is_linear) const;
   /// The expression of how much a node grows with its position, in nodes of the head, if that is the same everywhere.
   [[nodiscard]] std::optional<std::string> growth(ir::Id id, int depth = 0) const;
   [[nodiscard]] std::string statements(const std::vector<ir::Id>& nodes, Scope scope) const;

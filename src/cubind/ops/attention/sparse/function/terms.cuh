@@ -57,7 +57,7 @@ class WarpTokens {
   __device__ __forceinline__ explicit WarpTokens(const WarpPlace& place)
       : query_(place.query & (kPastEveryToken * 2 - (kRowsAreKeys ? kColumns : 16))),
         key_(Function::has_aligned_keys ? place.key & (kPastEveryToken * 2 - (kRowsAreKeys ? 16 : kColumns))
-                                       : place.key) {}
+                                        : place.key) {}
 
   __device__ __forceinline__ int of_row(int row) const { return kRowsAreKeys ? key_at(row) : query_ | row; }
   __device__ __forceinline__ int of_column(int column) const { return kRowsAreKeys ? query_ | column : key_at(column); }
@@ -85,8 +85,10 @@ class Terms {
     for (int half = 0; half < 2; ++half) {
       of_rows_[half] = OfRow::at(in, of_head_, tokens_.of_row(lane_index() / 4 + 8 * half));
     }
-    if constexpr (OfColumn::is_linear) of_columns_[0] = OfColumn::at(in, of_head_, tokens_.of_column(fragment_column()));
-    if constexpr (OfDiagonal::is_linear) of_diagonals_[0] = OfDiagonal::at(in, of_head_, tokens_.of_diagonal(first_diagonal()));
+    if constexpr (OfColumn::is_linear)
+      of_columns_[0] = OfColumn::at(in, of_head_, tokens_.of_column(fragment_column()));
+    if constexpr (OfDiagonal::is_linear)
+      of_diagonals_[0] = OfDiagonal::at(in, of_head_, tokens_.of_diagonal(first_diagonal()));
 #pragma unroll
     for (int i = 0; i < ceil_div(kColumns, 32) && OfColumn::is_shared; ++i) {
       of_columns_[i] = OfColumn::at(in, of_head_, tokens_.of_column(32 * i + lane_index()));

@@ -67,7 +67,8 @@ __device__ __forceinline__ void find_slopes(const Params& params, const WarpPlac
 }
 
 template <int kTerm = 0, int kColumns>
-__device__ __forceinline__ void add_to_terms(StepSums<kColumns>& sums, int i, const PairOutcome& outcome, float d_logit) {
+__device__ __forceinline__ void add_to_terms(StepSums<kColumns>& sums, int i, const PairOutcome& outcome,
+                                             float d_logit) {
   if constexpr (kTerm < Function::term_count) {
     constexpr bool kHasSlope = Function::term(kTerm).has_slope;
     sums.template add<kTerm>(i, times_slope(d_logit, kHasSlope, outcome.slopes[kTerm]));

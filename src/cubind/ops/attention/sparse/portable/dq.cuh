@@ -8,8 +8,8 @@ namespace cubind::attention {
 
 /// Two pairs of warps.
 __global__ void __launch_bounds__(128, 2)
-    portable_backward_queries(const __grid_constant__ KernelParams params, const Grid grid, const RowStatistics statistics,
-                              Element* dq) {
+    portable_backward_queries(const __grid_constant__ KernelParams params, const Grid grid,
+                              const RowStatistics statistics, Element* dq) {
   auto& smem = dynamic_smem<StepSmem<RowTask<kStep>>>();
   const RowTask<kStep>& task = smem.task;
   if (threadIdx.x == 0) smem.task.start(params, grid);

@@ -26,8 +26,9 @@ __device__ __forceinline__ void copy_step(const ForwardSmem& smem, int warp, Pro
 }
 
 /// The exponentials of the step's second half run beside the products of its first.
-__device__ __forceinline__ void add_values(const Params& params, const WarpPlace& place, uint32_t v_tile, const WarpValues<kStep>& scores,
-                                           Softmax (&softmax)[kStacked], WarpValues<kDim>& sums) {
+__device__ __forceinline__ void add_values(const Params& params, const WarpPlace& place, uint32_t v_tile,
+                                           const WarpValues<kStep>& scores, Softmax (&softmax)[kStacked],
+                                           WarpValues<kDim>& sums) {
   constexpr int kHalf = kStep / 2;
   WarpPairs<kHalf> weights[2];
 #pragma unroll
@@ -52,7 +53,8 @@ __device__ __forceinline__ void add_values(const Params& params, const WarpPlace
 }
 
 __device__ __forceinline__ void attend(const Params& params, const ForwardSmem& smem, int warp,
-                                       Softmax (&softmax)[kStacked], LargestScores (&largest)[kStacked], WarpValues<kDim>& sums) {
+                                       Softmax (&softmax)[kStacked], LargestScores (&largest)[kStacked],
+                                       WarpValues<kDim>& sums) {
   const RowTask<kStep>& task = smem.task;
   const int first_row = warp * kWarpTokens;
   const uint32_t q_tile = shared_address(&smem + 1);
@@ -81,7 +83,8 @@ __device__ __forceinline__ void attend(const Params& params, const ForwardSmem& 
       largest[matrix].watch(scores[matrix]);
       if (softmax[matrix].follow(scores[matrix], params.rule.exp2_scale)) softmax[matrix].rescale(sums[matrix]);
     }
-    add_values(params, task.place(params, code, first_row), shared_address(smem.streamed[kOfValues]), scores, softmax, sums);
+    add_values(params, task.place(params, code, first_row), shared_address(smem.streamed[kOfValues]), scores, softmax,
+               sums);
     code = next;
   } while (code >= 0);
 }

@@ -5,10 +5,10 @@
 // main loops have no registers to spare for it.
 #pragma once
 
+#include "cubind/ops/attention/shared/walk.cuh"
 #include "cubind/ops/attention/sparse/function/scores.cuh"
 #include "cubind/ops/attention/sparse/lists.cuh"
 #include "cubind/ops/attention/sparse/portable/tiles.cuh"
-#include "cubind/ops/attention/shared/walk.cuh"
 
 namespace cubind::attention {
 
@@ -80,7 +80,8 @@ struct RowTask {
     if (!is_block(params, block)) return -1;
     const int first = block * params.block + step % steps_per_block * kStep;
     const Span real = real_part(params, batch, keys, block, first, kStep);
-    const Coverage covered = with_mask_function(params, coverage<kMostHeld, kStep>(params, batch, held, real, shift), batch, head, held.begin, block);
+    const Coverage covered = with_mask_function(params, coverage<kMostHeld, kStep>(params, batch, held, real, shift),
+                                                batch, head, held.begin, block);
     return covered == kHidden ? -1 : (real.end - 1) << 1 | covered;
   }
 
@@ -173,7 +174,8 @@ struct ColumnTask {
   __device__ __forceinline__ int count(int code) const { return q_len - first_query(code); }
 
   __device__ __forceinline__ WarpPlace place(const Params& params, uint32_t code, int first_row) const {
-    return {batch, head * params.group + static_cast<int>(code / 2 / q_tiles), first_query(code), held.begin + first_row};
+    return {batch, head * params.group + static_cast<int>(code / 2 / q_tiles), first_query(code),
+            held.begin + first_row};
   }
   __device__ __forceinline__ int padding(int /*code*/) const { return tile_keys - (held.end - held.begin); }
 
@@ -202,7 +204,8 @@ __device__ __forceinline__ void score_and_hide(const Params& params, const Task&
   for (int matrix = 0; matrix < kStacked; ++matrix) {
     params.rule.score(scores[matrix]);
     if constexpr (kModifies && kHasScoreFunction) {
-      StepFunction<2 * kCount>(params, task.place(params, code, first_row + 16 * matrix)).modify(params, scores[matrix]);
+      StepFunction<2 * kCount>(params, task.place(params, code, first_row + 16 * matrix))
+          .modify(params, scores[matrix]);
     }
   }
   if (!is_partial(code)) return;
@@ -210,7 +213,8 @@ __device__ __forceinline__ void score_and_hide(const Params& params, const Task&
   const int row = uniform(first_row) + lane_row();
 #pragma unroll
   for (int matrix = 0; matrix < kStacked; ++matrix) {
-    hide_by_function<Task::kHoldsKeys, 2 * kCount>(params, task.place(params, code, first_row + 16 * matrix), scores[matrix]);
+    hide_by_function<Task::kHoldsKeys, 2 * kCount>(params, task.place(params, code, first_row + 16 * matrix),
+                                                   scores[matrix]);
     if (rules_may_hide(params, task.padding(code))) task.hide(params, code, row + 16 * matrix, scores[matrix]);
   }
 }

@@ -109,7 +109,8 @@ class Sm90Planner final : public Planner {
            config.threads(),
            {tensor_maps(64, 64), tensor_map("out", p.heads, p.q_len, 64, false), main_params(), gradients});
     configure_last(config, Constants("Config").set("key_tiles", config.key_tiles).set("key_slots", config.key_slots));
-    pending_.back().definitions = function().source({.has_aligned_keys = has_aligned_keys(64), .has_slow_shuffles = true});
+    pending_.back().definitions =
+        function().source({.has_aligned_keys = has_aligned_keys(64), .has_slow_shuffles = true});
     if (plan().find("d_sinks") != nullptr) {
       const Argument statistics = add_statistics();
       prepare_rows(statistics, nullptr);
@@ -209,8 +210,8 @@ class Sm90Planner final : public Planner {
     const bool is_wide = config.chunk != 0;
     if (is_wide) constants.set("chunk", config.chunk);
     const std::optional<TensorMap> staged = config.staged ? std::optional(staged_map(*staged_buffer_)) : std::nullopt;
-    std::vector<Argument> all = {tensor_maps(tile_q, block(), tile_heads, is_wide ? block() / 64 : 1), main_params(staged),
-                                 queue.argument};
+    std::vector<Argument> all = {tensor_maps(tile_q, block(), tile_heads, is_wide ? block() / 64 : 1),
+                                 main_params(staged), queue.argument};
     all.insert(all.end(), args.begin(), args.end());
     launch(concat(is_wide ? "sm90/wide/" : "sm90/", file), (is_wide ? "wide_" : "") + kernel,
            min(queue.most_tasks, Expr::sm_count()), config.threads(), std::move(all));
@@ -218,8 +219,8 @@ class Sm90Planner final : public Planner {
     pending_.back().definitions = function().source({.has_aligned_keys = has_aligned_keys(block()),
                                                      .has_fixed_padding = has_fixed_padding(problem()),
                                                      .has_slow_shuffles = file == "dkv",
- // With two parts to a step, that kernel has four copies of it.
- .unrolled_cost = file == "dkv" && tile_q == 128 ? 44 : 96,
+                                                     // With two parts to a step, that kernel has four copies of it.
+                                                     .unrolled_cost = file == "dkv" && tile_q == 128 ? 44 : 96,
                                                      .staged = config.staged ? config.staged->load : ir::kNone});
   }
 
@@ -264,7 +265,8 @@ class Sm90Planner final : public Planner {
 
   void launch(std::string_view file, const std::string& kernel, const Expr& grid, int threads,
               std::vector<Argument> args) override {
-    const bool reads_options = !file.ends_with("rowwise") && !file.ends_with("align_rows") && file != "transpose" && file != "spans" && file != "sm90/start_queue";
+    const bool reads_options = !file.ends_with("rowwise") && !file.ends_with("align_rows") && file != "transpose" &&
+                               file != "spans" && file != "sm90/start_queue";
     pending_.push_back({.header = concat("cubind/ops/attention/sparse/", file, ".cuh"),
                         .kernel = "cubind::attention::" + kernel,
                         .constants = constants(config_.dim, reads_options),

@@ -206,7 +206,7 @@ class ColumnLoader {
       const uint32_t tile = (kHasMask ? __ldg(list.rows + entry) : entry) * kStepsPerBlock + step % kStepsPerBlock;
       const int first = tile % q_tiles * kTileQ;
       const Coverage by_rules = coverage<kTileQ, kBlock>(params_, batch, {first, min(first + kTileQ, params_.q_len)},
-                                                        held, shift, Stream::kKeys);
+                                                         held, shift, Stream::kKeys);
       const int head = kv_head * params_.group + repeat + tile / q_tiles;
       const Coverage covered = with_mask_function(params_, by_rules, batch, head, first, block);
       return covered == kHidden ? -1 : static_cast<int>((repeat * q_tiles + tile) << 1) | covered;

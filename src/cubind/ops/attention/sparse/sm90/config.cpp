@@ -218,7 +218,8 @@ class Chooser {
     config.split_columns = knob("backward_split_columns", 1) != 0;
     const int64_t key_columns = round_up(problem_.dim, 64).evaluate({});
     const int64_t value_columns = round_up(problem_.v_dim, 64).evaluate({});
-    const bool dq_fits = key_columns == 192 && value_columns <= 128 && block_ == 128 && !problem_.softcap && !has_functions(call_);
+    const bool dq_fits =
+        key_columns == 192 && value_columns <= 128 && block_ == 128 && !problem_.softcap && !has_functions(call_);
     if (dq_fits) config.dq_path = dq_path(outgrows_l2() ? DqPath::kSeparatePass : DqPath::kThroughSmem);
     if (config.dq_path == DqPath::kSeparatePass) {
       fit_chunks(config, backward_chunk(), 2, 128 * (key_columns + value_columns) + 16 * kKib);

@@ -36,7 +36,9 @@ class ColumnMath {
     if constexpr (kChainsColumns) {
       chain_columns();
     } else {
-      take_columns(smem_, [&](bool is_busy) CUBIND_INLINED { sum_column(is_busy); }, [&](const ColumnTask& task) { store(task); });
+      take_columns(
+          smem_, [&](bool is_busy) CUBIND_INLINED { sum_column(is_busy); },
+          [&](const ColumnTask& task) { store(task); });
     }
     if constexpr (kDqPath == DqPath::kThroughSmem) send_square(ProxyFence());
     gradient_sums_.flush();
@@ -157,7 +159,8 @@ class ColumnMath {
     float2 minus_delta[kScores / 4];
     if constexpr (!kHasDropout) start_at_minus_delta(params_, d_weights, minus_delta_in);
 #pragma unroll
-    for (int i = 0; i < kScores / 4 && kHasDropout && kFencesEarly; ++i) minus_delta[i] = load_afresh(minus_delta_in(i));
+    for (int i = 0; i < kScores / 4 && kHasDropout && kFencesEarly; ++i)
+      minus_delta[i] = load_afresh(minus_delta_in(i));
     const auto fence = hand_over<kPart>();
     float (&scores)[kScores] = step.scores;
     await_products<0>(scores);
@@ -214,7 +217,9 @@ class ColumnMath {
     for (int i = 0; i < kScores / 2; ++i) {
       if (i >= kWeighedEarly) weigh(i);
       if (!kWeighsLate && i >= kEarlyTerms / 4) weights[i] = Element::pack(scores[2 * i], scores[2 * i + 1]);
-      d_scores[i] = kWeighsByFunction ? Element::pack(d_weights[2 * i], d_weights[2 * i + 1]) : Element::pack(scores[2 * i] * d_weights[2 * i], scores[2 * i + 1] * d_weights[2 * i + 1]);
+      d_scores[i] = kWeighsByFunction
+                        ? Element::pack(d_weights[2 * i], d_weights[2 * i + 1])
+                        : Element::pack(scores[2 * i] * d_weights[2 * i], scores[2 * i + 1] * d_weights[2 * i + 1]);
     }
     if constexpr (kEarlyTerms < kPartQ) {
       start_product<Element, kPartQ, true, kEarlyTerms>(dv_, weights, columns_of(d_out, 0, kPart * kPartQ));
@@ -367,9 +372,8 @@ __global__ void __launch_bounds__(kThreads, 1)
                   const __grid_constant__ RowStatistics statistics, const __grid_constant__ Gradients gradients) {
   run_roles<ColumnSmem>(
       [&](ColumnSmem& smem) { ColumnLoader<QueryStream>(params, maps, statistics, smem).run(queue, columns); },
-      [&](ColumnSmem& smem, int warpgroup) CUBIND_INLINED {
-        ColumnMath<ColumnSmem>(params, statistics, gradients, smem, warpgroup).run();
-      });
+      [&](ColumnSmem& smem, int warpgroup)
+          CUBIND_INLINED { ColumnMath<ColumnSmem>(params, statistics, gradients, smem, warpgroup).run(); });
 }
 
 }  // namespace cubind::attention

@@ -42,7 +42,8 @@ __device__ __forceinline__ void sum_dq(const Params& params, const RowStatistics
 #pragma unroll
     for (int part = 0; part < kBlocksPerStep; ++part) {
       find_d_scores<false, kBlock>(params, warp_place(task, step.blocks[part].first_key()), scores + part * kBlock / 2,
-                                   d_weights + part * kBlock / 2, lse_of, [&](int i) { return minus_delta[i / 2 % 2]; });
+                                   d_weights + part * kBlock / 2, lse_of,
+                                   [&](int i) { return minus_delta[i / 2 % 2]; });
     }
     uint32_t d_scores[kTileKv / 4];
     pack_fragment<Element>(d_scores, d_weights);
@@ -73,7 +74,8 @@ __global__ void __launch_bounds__(kThreads, 1)
                      const __grid_constant__ Queue queue, const __grid_constant__ RowStatistics statistics,
                      Element* dq) {
   run_roles<DqSmem>([&](DqSmem& smem) { RowLoader<2>(params, maps, smem).run(queue); },
-                    [&](DqSmem& smem, int warpgroup) CUBIND_INLINED { sum_and_store_dq(params, statistics, smem, warpgroup, dq); });
+                    [&](DqSmem& smem, int warpgroup)
+                        CUBIND_INLINED { sum_and_store_dq(params, statistics, smem, warpgroup, dq); });
 }
 
 }  // namespace cubind::attention

@@ -56,7 +56,8 @@ struct ForwardPass {
       const KeyBlock block = step.blocks[part];
       const int tile = math_warp() / 4 * kBlocksPerStep + part;
       float* own = scores + part * kBlock / 2;
-      functions[part].modify(params, own, staged.values<Function::Score, false>(own_smem, tile, warp_row(), block.pad()));
+      functions[part].modify(params, own,
+                             staged.values<Function::Score, false>(own_smem, tile, warp_row(), block.pad()));
       if (!block.partial()) continue;
       hide_keys<kBlock>(params, task, block.first_key(), block.pad(), own,
                         staged.values<Function::Visible, false>(own_smem, tile, warp_row(), block.pad()));

@@ -97,7 +97,9 @@ class Tiler {
   }
 
   /// At dim 64 the softmax outweighs the products, and more than two warpgroups in a block hide more of it.
-  [[nodiscard]] bool suits_many_warpgroups() const { return dim_ == 64 && !p_.has_mask() && !has_many_rules(p_) && !has_heavy_function(); }
+  [[nodiscard]] bool suits_many_warpgroups() const {
+    return dim_ == 64 && !p_.has_mask() && !has_many_rules(p_) && !has_heavy_function();
+  }
 
   /// Only dropout and a small staged bias are known to leave registers and shared memory for more warpgroups.
   [[nodiscard]] bool has_heavy_function() const {
@@ -122,7 +124,8 @@ class Tiler {
   }
 
   [[nodiscard]] int usual_pipelines() const {
-    if (dim_ == 64 && p_.block_size == 64 && !has_many_rules(p_) && !has_functions(p_.call) && !fits_one_tile(1)) return 3;
+    if (dim_ == 64 && p_.block_size == 64 && !has_many_rules(p_) && !has_functions(p_.call) && !fits_one_tile(1))
+      return 3;
     if (!suits_many_warpgroups() || knob("forward_step_keys", 0) == 128) return t_.warpgroups == 1 ? 2 : 1;
     if (t_.warpgroups > 1) return t_.warpgroups == 2 ? 2 : 1;
     if (has_few_keys()) return 4;

@@ -171,7 +171,8 @@ class RowLoader {
       const int block = kHasMask ? __ldg(list.blocks + entry) : entry;
       if (!is_block(params_, block)) return -1;
       const Span real = real_keys(params_, batch, keys, block);
-      const Coverage covered = with_mask_function(params_, coverage<kTileQ, kBlock>(params_, batch, queries, real, shift), batch, head, queries.begin, block);
+      const Coverage covered = with_mask_function(
+          params_, coverage<kTileQ, kBlock>(params_, batch, queries, real, shift), batch, head, queries.begin, block);
       return covered == kHidden ? -1 : KeyBlock::encode(block, kBlock - (real.end - real.begin), covered);
     };
 
@@ -196,7 +197,8 @@ class RowLoader {
         send_keys<kValueWidth>(maps_.v, params_.v, batch, kv_head, kValuesLag ? previous : step);
       }
       send_staged(params_, smem_, staged_at_, batch, head, [&](int tile) {
-        return int2{first_query + tile / kBlocksPerStep * kFragmentRows, step.blocks[tile % kBlocksPerStep].first_key()};
+        return int2{first_query + tile / kBlocksPerStep * kFragmentRows,
+                    step.blocks[tile % kBlocksPerStep].first_key()};
       });
       previous = step;
     }

@@ -183,12 +183,12 @@ class ShortMath {
 __global__ void __launch_bounds__(kThreads, 1)
     backward_short(const __grid_constant__ TensorMaps maps, const __grid_constant__ TensorMap out_map,
                    const __grid_constant__ KernelParams params, const __grid_constant__ ShortGradients gradients) {
-  run_roles<ShortSmem>(
-      [&](ShortSmem& smem) { load_heads(params, maps, out_map, smem, uniform(threadIdx.x / 32)); },
-      [&](ShortSmem& smem, int warpgroup) CUBIND_INLINED { ShortMath<ShortSmem>(params, gradients, smem, warpgroup).run(); },
-      [&](ShortSmem& smem, int warp) {
-        if (warp >= 2) find_statistics(params, smem, warp % kPipelines, (warp - 2) / kPipelines);
-      });
+  run_roles<ShortSmem>([&](ShortSmem& smem) { load_heads(params, maps, out_map, smem, uniform(threadIdx.x / 32)); },
+                       [&](ShortSmem& smem, int warpgroup)
+                           CUBIND_INLINED { ShortMath<ShortSmem>(params, gradients, smem, warpgroup).run(); },
+                       [&](ShortSmem& smem, int warp) {
+                         if (warp >= 2) find_statistics(params, smem, warp % kPipelines, (warp - 2) / kPipelines);
+                       });
 }
 
 }  // namespace cubind::attention

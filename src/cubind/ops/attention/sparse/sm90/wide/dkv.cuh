@@ -118,11 +118,13 @@ class WideColumnMath {
 
   __device__ __forceinline__ void sum_column(float (&sums)[kSlice / 2]) {
     if constexpr (kKeepsDv == kSharesRings) {
-      sum_steps(second_, sums,
-                [&](PackedScores& packed, PendingChunk<decltype(second_)> after) CUBIND_INLINED { return find(packed, after); });
+      sum_steps(second_, sums, [&](PackedScores& packed, PendingChunk<decltype(second_)> after) CUBIND_INLINED {
+        return find(packed, after);
+      });
     } else {
-      sum_steps(first_, sums,
-                [&](PackedScores& packed, PendingChunk<decltype(first_)> after) CUBIND_INLINED { return find(packed, after); });
+      sum_steps(first_, sums, [&](PackedScores& packed, PendingChunk<decltype(first_)> after) CUBIND_INLINED {
+        return find(packed, after);
+      });
     }
   }
 

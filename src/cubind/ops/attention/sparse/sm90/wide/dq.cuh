@@ -123,7 +123,8 @@ class SharedQueries {
           smem_.slopes.receive(slopes_at_, [&](int i, float slope) { slopes[i] = slope; });
           find_d_scores<false, kStepTokens>(params, warp_place(task, step.first_key), slopes, values, lse, minus_delta);
         } else {
-          smem_.slopes.receive(slopes_at_, [&](int i, float slope) { values[i] = (values[i] + minus_delta(i)) * slope; });
+          smem_.slopes.receive(slopes_at_,
+                               [&](int i, float slope) { values[i] = (values[i] + minus_delta(i)) * slope; });
         }
         pack_fragment<Element>(d_scores, values);
         smem_.d_scores.send(d_scores_at_, d_scores);

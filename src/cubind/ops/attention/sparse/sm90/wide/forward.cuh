@@ -79,9 +79,8 @@ __global__ void __launch_bounds__(kThreads, 1)
       [&](WideForwardSmem& smem) {
         Loader(params, maps, smem).run(queue, Config::may_split ? split_results.splits : 1);
       },
-      [&](WideForwardSmem& smem, int warpgroup) CUBIND_INLINED {
-        attend_in_halves(params, smem, warpgroup, {out, lse, split_results});
-      });
+      [&](WideForwardSmem& smem, int warpgroup)
+          CUBIND_INLINED { attend_in_halves(params, smem, warpgroup, {out, lse, split_results}); });
 }
 
 }  // namespace cubind::attention
