@@ -7,7 +7,7 @@
 namespace cubind::attention {
 namespace {
 
-static_assert(kMostArrayAxes == ir::kMaxIndices);
+static_assert(kMostArrayAxes == ir::kMaxIndices && kMostArrays >= 2 * ir::kMaxCaptured + 8);
 
 bool has_max_logit(const Call& call) { return call.flag("return_max_logit") && !call.has_input("d_out"); }
 

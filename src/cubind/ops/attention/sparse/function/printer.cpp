@@ -80,8 +80,8 @@ class FunctionPrinter {
   }
 
   void add_program(std::string_view name, const Results& results, Id staged = kNone) {
-    if (!results.empty())
-      programs_.emplace_back(name, ProgramPrinter(functions_, staged, kernel_.has_slow_shuffles).program(results));
+    if (results.empty()) return;
+    programs_.emplace_back(name, ProgramPrinter(functions_, staged, kernel_.has_slow_shuffles).program(results));
   }
 
   /// The cheapest are unrolled, as far as the kernel allows.

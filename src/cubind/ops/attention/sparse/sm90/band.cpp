@@ -67,7 +67,7 @@ std::optional<BandConfig> band_config(const Problem& problem) {
   if (config) return config;
   throw InvalidArgument(problem.call.op,
                         ": config sets forward_band to 1, but that needs dims of at most 64, a window of about 200 "
-                        "keys or fewer, and neither a mask nor kv_offsets");
+                        "keys or fewer, and neither a mask nor kv_offsets, a function or max_logit");
 }
 
 }  // namespace cubind::attention

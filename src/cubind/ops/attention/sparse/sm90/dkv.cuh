@@ -159,8 +159,9 @@ class ColumnMath {
     float2 minus_delta[kScores / 4];
     if constexpr (!kHasDropout) start_at_minus_delta(params_, d_weights, minus_delta_in);
 #pragma unroll
-    for (int i = 0; i < kScores / 4 && kHasDropout && kFencesEarly; ++i)
+    for (int i = 0; i < kScores / 4 && kHasDropout && kFencesEarly; ++i) {
       minus_delta[i] = load_afresh(minus_delta_in(i));
+    }
     const auto fence = hand_over<kPart>();
     float (&scores)[kScores] = step.scores;
     await_products<0>(scores);
