@@ -20,8 +20,8 @@ TEST(Declaration, EveryOpRefusesAnUnknownAttribute) {
 
 TEST(Declaration, AnUnknownOperandIsRefused) {
   Call call = small_attention();
-  call.inputs.push_back({"bias", {{4}}});
-  EXPECT_TRUE(throws("has no operand bias; it has q, k, v", [&] { infer_outputs(call); }));
+  call.inputs.push_back({"alibi", {{4}}});
+  EXPECT_TRUE(throws("has no operand alibi; it has q, k, v", [&] { infer_outputs(call); }));
 }
 
 TEST(Declaration, ASplitCutsTheNamedAxesAndSharesTheRest) {

@@ -214,11 +214,10 @@ def _(plan, **names):
 
 
 @at_the_end_of("migrating.md", "From FlexAttention")
-def _(blocks, theirs, aux, ours, lse, **_):
+def _(same, theirs, aux, ours, lse, **_):
     assert_allclose(wide(ours), wide(theirs), atol=0.03)
     assert_allclose(wide(lse), wide(aux.lse), atol=0.02)
-    with pytest.raises(cb.InvalidArgument, match="pass segment_ids"):
-        cb.BlockMask.from_flex(blocks, allow_partial=True)
+    assert_allclose(wide(same), wide(theirs), atol=0.03)
 
 
 @at_the_end_of("migrating.md", "From FlexAttention")

@@ -68,6 +68,7 @@ def test_each_operation():
 
 def test_a_pickled_mask_keeps_its_function():
     mask, q = pickle.loads((GOLDEN / "mask_with_function_v1.pickle").read_bytes()), np.zeros((1, 130, 1, 8), np.float32)
+    assert b"cubind._" not in pickle.dumps(mask)
     lse = cb.attention(q, q, q, mask, return_lse=True)[1][0, 0]
     np.testing.assert_allclose(np.exp(lse), np.maximum(np.arange(130) + 1, 70), rtol=1e-5)
 

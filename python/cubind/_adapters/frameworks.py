@@ -78,7 +78,8 @@ def container(arrays: Sequence[str], static: Sequence[str] = ()) -> Callable[[Cl
     def register(cls: Class) -> Class:
         CONTAINERS[cls] = Container(cls, arrays, static)
         for name, method in (("__getstate__", get_state), ("__setstate__", set_state)):
-            setattr(cls, name, method)
+            if name not in vars(cls):
+                setattr(cls, name, method)
         for adapter in loaded.values():
             adapter.register(CONTAINERS[cls])
         return cls

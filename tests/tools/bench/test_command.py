@@ -37,6 +37,7 @@ def short_samples(monkeypatch):
         ("models/transformers-llama-2x512", ["cubind"]),
         ("eager/attention-at-a-new-length", ["cubind"]),
         ("vmap/large", ["cubind", "unbatched", "vmap without a signature"]),
+        ("masks/from-function-documents", ["cubind"]),
         ("launch/one-jitted-call", ["cubind", "XLA"]),
         ("launch/each-of-200-chained", ["cubind", "XLA"]),
         ("compile/quantize-cached-first", ["cubind"]),

@@ -175,7 +175,9 @@ def _repacked(rules: Rules, *marks: Any) -> Rules:
 def _function_mask(layout: Layout) -> BlockMask:
     """The offsets are arrays, so that a step of decoding compiles nothing."""
     function = cast(Callable[..., Any], layout.pattern.function)
-    q_offset, kv_offset = (torch.as_tensor(x, dtype=torch.int32, device=layout.device) for x in (layout.q_offset, layout.kv_offset))
+    q_offset, kv_offset = (
+        torch.as_tensor(x, dtype=torch.int32, device=layout.device) for x in (layout.q_offset, layout.kv_offset)
+    )
     return BlockMask.from_function(
         # Transformers makes one mask for all heads, as that of head 0.
         lambda b, h, i, j: function(b, h.new_zeros(()), i + q_offset, j + kv_offset),

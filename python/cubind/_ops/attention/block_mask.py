@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import importlib
+import types
 from collections.abc import Callable
 from typing import Any
 
 from cubind._adapters.frameworks import container, to_host
 from cubind._base.arrays import framework_of
-from cubind._base.containers import map_leaves
+from cubind._base.containers import get_state, map_leaves, set_state
 from cubind._base.errors import InvalidArgument
 from cubind._base.spec import Array
 from cubind._calls import watching
@@ -171,6 +172,13 @@ class BlockMask:
         """Draws one head's blocks with matplotlib, on `ax` or in a new figure, and returns the axes."""
         return self._on_host("BlockMask.plot", kv_len).plot(batch, head, ax)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        set_state(self, state)
+        if isinstance(text := vars(self).get("_function"), str):
+            arrays = [vars(self).pop(f"_array{at}") for at in range(text.count(";array "))]
+            vars(self)["_function"] = Function(tuple(arrays), text)
+            object.__setattr__(self, "__class__", FunctionMask)
+
     def __repr__(self) -> str:
         try:
             density = f", density={self._on_host('BlockMask', None).density():.3g}"
@@ -233,6 +241,12 @@ class FunctionMask(BlockMask):
             _function=function,
             _overflow="possible" if may_overflow else "none",
         )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle names only the public class, and has each of the function's arrays as a field."""
+        arrays = {f"_array{at}": array for at, array in enumerate(self._function.arrays)}
+        flat = types.SimpleNamespace(**vars(self) | arrays | {"_function": self._function.text})
+        return BlockMask, (None, None), get_state(flat)
 
     def check_fits(self, op: str, batch: Any, heads: Any, q_len: Any, kv_len: Any) -> None:
         """Lists for other arguments of the function are sound data, so the op itself would say nothing."""

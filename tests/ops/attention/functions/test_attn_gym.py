@@ -102,7 +102,13 @@ def test_masks(device, name):
     assert_agree(cb.attention(*qkv, mask, layout="bhsd", return_lse=True), dense(*qkv, visible=visible), qkv)
 
 
-@pytest.mark.parametrize("name", scores("cpu"))
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.long] * bool(re.search("mla|edge|activation", name)))
+        for name in scores("cpu")
+    ],
+)
 def test_scores(device, flex_attention, name):
     qkv, arguments = tensors(device, 2, (HEADS, HEADS), (LENGTH, LENGTH)), scores(device)[name]
     score_mod = generators()[name.split()[0]](*arguments)

@@ -1,5 +1,6 @@
 """Masks that carry a function."""
 
+import copy
 import io
 
 import jax
@@ -78,6 +79,9 @@ def test_from_flex_carries_the_function(device):
 def test_a_flex_mask_from_the_cpu_serves_jax():
     qkv, mask_mod = tensors("cpu"), prefix_lm(torch.tensor([20, 170]))
     mask = cb.BlockMask.from_flex(flex.create_block_mask(mask_mod, 2, None, 150, 200, "cpu"))
+    saved = io.BytesIO()
+    torch.save(mask, saved)
+    mask = copy.deepcopy(torch.load(io.BytesIO(saved.getvalue())))
     out = jax.jit(attend)(*(x.detach().numpy() for x in qkv), mask)[0]
     np.testing.assert_allclose(out, dense(*qkv, mask_mod=mask_mod)[0].detach(), atol=1e-5)
 

@@ -10,7 +10,9 @@ bool reads_score_matrix(const Problem& problem, const Functions& functions, cons
   const ir::Program& program = functions.program;
   const bool holds_integers = load.type == ir::Type::kInt || load.type == ir::Type::kLong;
   if (load.kind != ir::Kind::kLoad || holds_integers || load.operands.size() < 2) return false;
-  const auto indexed_by = [&](int from_end) { return program[program[load.operands.rbegin()[from_end]].operands[0]].kind; };
+  const auto indexed_by = [&](int from_end) {
+    return program[program[load.operands.rbegin()[from_end]].operands[0]].kind;
+  };
   const auto is_of_head = [&](ir::Id index) { return program[index].label() == ir::Label::kHead; };
   const auto sizes = functions.arrays[load.array].shape.rbegin();
   return indexed_by(0) == ir::Kind::kKey && indexed_by(1) == ir::Kind::kQuery &&
@@ -28,7 +30,8 @@ std::optional<StagedArray> staged_array(const Problem& problem) {
     const Spec& spec = problem.call.input(name);
     const auto bytes = static_cast<int>(item_bytes(spec.dtype));
     const auto is_aligned = [&](const Expr& keys) { return (keys * bytes % 16 == 0).surely(); };
-    const bool needs_copy = !is_aligned(spec.shape.back()) || (has_fixed_padding(problem) && !is_aligned(problem.kv_len));
+    const bool needs_copy =
+        !is_aligned(spec.shape.back()) || (has_fixed_padding(problem) && !is_aligned(problem.kv_len));
     // Copying an array that is read only once costs as much as it saves.
     const Expr scores = product(problem.batch) * problem.heads * problem.q_len * problem.kv_len;
     if (((scores > 0) & (needs_copy ? 2 * spec.size() <= scores : spec.size() > 0)).surely()) {
