@@ -116,6 +116,35 @@ TEST(TypedEntries, Fp8Multiplies) {
   EXPECT_EQ(sum, 45);
 }
 
+TEST(TypedEntries, ExpertsTakeTheirOptions) {
+  const std::array<int64_t, 1> count = {1};
+  const std::array<int64_t, 2> single = {1, 1};
+  const std::array<int64_t, 3> in_shape = {1, 2, 1};
+  const std::array<int64_t, 3> out_shape = {1, 1, 1};
+  std::array<uint16_t, 2> two_and_three = {0x4000, 0x4040};
+  int32_t expert = 0;
+  int32_t size = 1;
+  float half = 0.5;
+  uint16_t result = 0;
+  const Tensor x{two_and_three.data(), DType::kBfloat16, single};
+  const Tensor w_in{x.data, x.dtype, in_shape};
+  const Tensor w_out{x.data, x.dtype, out_shape};
+  const Tensor experts{&expert, DType::kInt32, single};
+  const Tensor sizes{&size, DType::kInt32, count};
+  const Tensor weights{&half, DType::kFloat32, single};
+  const Tensor y{&result, x.dtype, single};
+  const grouped::MoeOperands operands{x.spec(), {w_in.spec()}, {w_out.spec()}, experts.spec(), weights.spec()};
+  grouped::moe(operands, {.activation = mxfp8::Activation::kRelu}).run_on_cpu({x, w_in, w_out, experts, weights, y});
+  EXPECT_EQ(result, 0x41C0);  // 4 * 6 * 2 / 2
+  grouped::matmul(x.spec(), {w_out.spec()}, sizes.spec()).run_on_cpu({x, w_out, sizes, y});
+  EXPECT_EQ(result, 0x4080);
+  grouped::outer(x.spec(), x.spec(), sizes.spec(), {.dtype = DType::kFloat32, .fp8 = true})
+      .run_on_cpu({x, x, sizes, {&half, DType::kFloat32, out_shape}});
+  EXPECT_EQ(half, 4);
+  const Spec hidden = grouped::moe(operands, {.return_hidden = true}).outputs().at(1).spec;
+  EXPECT_EQ(grouped::moe_backward(operands, hidden, {.d_w_out = DType::kFloat32}).outputs().at(2).name, "d_w_out");
+}
+
 TEST(TypedEntries, TheMlaProjectionTakesBothKindsOfWeights) {
   const Spec x{{40, 64}, DType::kBfloat16};
   const Spec table{{40, 64}, DType::kFloat32};

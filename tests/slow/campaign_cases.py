@@ -15,6 +15,7 @@ from tests.ops.attention import cases as attention_cases
 from tests.ops.cast.checks import LAYOUTS, WIDE_TYPES, check_dequantize, check_quantize, random_quantized, random_values
 from tests.ops.cast.fused_checks import check_activation, check_grouped_dequantize, check_norm, normal
 from tests.ops.cast.fused_reference import ACTIVATIONS, EXACT
+from tests.ops.experts.checks import assert_moe, moe_operands
 from tests.ops.fp8 import checks as blockwise_casts
 from tests.ops.indexer import cases as indexer_cases
 from tests.ops.matmul.checks import Factor, assert_layer, assert_product, assert_projection, exact_inputs, project
@@ -244,10 +245,22 @@ def indexer(rng):
     return Case(described(**sizes), check)
 
 
+def experts(rng):
+    sizes = {"t": size(rng, 400), "d": size(rng, 300), "h": size(rng, 300), "count": size(rng, 9), "top_k": size(rng, 4)}
+    operands = moe_operands(**sizes, dtype=pick(rng, "bfloat16", "float16"), seed=int(rng.integers(2**30)))
+    options = {"activation": pick(rng, *ACTIVATIONS), "format": pick(rng, None, "e4m3")}
+
+    def check(backend):
+        assert_moe([cb.moe(*operands[:5], backend=backend, **options)], operands, **options)
+
+    return Case(described(**sizes, **options), check)
+
+
 # Seeds take these in turn. The first twelve are every kind once.
 KINDS = [quantize, dequantize, groups, activation, gradient, norm, matmul, linear, projection]
 KINDS += [attention, attention_of_any_dim, paged_attention, quantize, matmul, paged_attention, indexer]
 KINDS += [fp8_cast]
+KINDS += [experts]
 
 
 def kind_of(seed):

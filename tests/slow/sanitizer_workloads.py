@@ -103,7 +103,14 @@ def paged_attention():
         run(case.plan(**keywords), *case.arrays())
 
 
+def experts(backend):
+    x, w_in, w_out = (normal(shape, ml_dtypes.bfloat16) for shape in ((150, 144), (3, 256, 144), (3, 144, 128)))
+    routing = np.arange(300, dtype=np.int32).reshape(150, 2) % 5 - 1, normal((150, 2))
+    run(cb.moe.plan(x, w_in, w_out, *routing, backend=backend), x, w_in, w_out, *routing)
+
+
 WORKLOADS = {
+    "experts": lambda: [experts(backend) for backend in ("tuned", "portable")],
     "paged_attention": paged_attention,
     "attention_128": lambda: attention(128, 128),
     "attention_64": lambda: attention(64, 128),

@@ -11,7 +11,7 @@ from cubind._adapters.adapter import Cut
 from cubind._adapters.jax import mesh_types
 from cubind._adapters.jax.shapes import specs_of
 from cubind._adapters.jax.shards import Factor, Operand, Shards
-from cubind._base.spec import Array, Spec
+from cubind._base.spec import Array, Dim, Spec
 from cubind._calls import watching
 
 
@@ -20,11 +20,13 @@ def on_shards(op: str, layer: Callable[..., Array], operands: Sequence[Any], uni
 
 
 def on_cuts(
-    op: str, layer: Callable[..., Array], operands: Mapping[str, Any], result: Spec, cuts: Sequence[Cut]
+    op: str, layer: Callable[..., Array], operands: Mapping[str, Any], shape: Sequence[Dim], cuts: Sequence[Cut]
 ) -> Array:
     def choose(arrays: Sequence[Any], sizes: Any) -> Shards:
         factors = [Factor(_parts(size, unit), axes) for size, unit, axes in cuts]
-        return Shards(factors, _operands(operands, _avals(arrays)), [Operand("y", result, [()] * result.ndim)], sizes)
+        avals = _avals(arrays)
+        (y,) = specs_of([jax.ShapeDtypeStruct(shape, avals[0].dtype)])
+        return Shards(factors, _operands(operands, avals), [Operand("y", y, [()] * y.ndim)], sizes)
 
     return _run(op, layer, list(operands.values()), choose)
 

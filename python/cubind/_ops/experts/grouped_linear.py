@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from cubind._base.spec import Array, Spec
+from cubind._base.spec import Array
 from cubind._op.entry import entry
 from cubind._op.library import LibraryOp
 from cubind._ops.experts.weights import data_of, errors_of, recipe_for
@@ -65,4 +65,4 @@ def grouped_linear(
     operands = {"x": x, "w": w, "group_sizes": to_group_sizes(group_sizes)}
     layer = recipe.adapter.with_gradient(infer, forward, backward)
     with errors_of("grouped_linear"):
-        return recipe.adapter.on_cuts("grouped_linear", layer, operands, Spec((x.shape[0], n), x.dtype), cuts)
+        return recipe.adapter.on_cuts("grouped_linear", layer, operands, (x.shape[0], n), cuts)

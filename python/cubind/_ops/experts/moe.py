@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from cubind._base.errors import InvalidArgument
-from cubind._base.spec import Array, Spec
+from cubind._base.spec import Array
 from cubind._op.entry import entry
 from cubind._op.library import LibraryOp
 from cubind._ops.experts.weights import errors_of, recipe_for
@@ -76,4 +76,4 @@ def moe(
     tokens = (x.shape[0], 1, (0, None, None, 0, 0, 0))
     layer = recipe.adapter.with_gradient(infer, forward, backward)
     with errors_of("moe"):
-        return recipe.adapter.on_cuts("moe", layer, inputs, Spec(x.shape, x.dtype), [tokens])
+        return recipe.adapter.on_cuts("moe", layer, inputs, x.shape, [tokens])
