@@ -9,14 +9,14 @@ import numpy as np
 
 import cubind as cb
 from tests.ops.attention import cases as attention_cases
-from tests.ops.attention.functions.lists import check_documents
 from tests.ops.attention.functions import kernel_cases as function_cases
+from tests.ops.attention.functions.lists import check_documents
 from tests.ops.attention.range_cases import varlen_case
 from tests.ops.cast.checks import WIDE_TYPES, check_dequantize, check_quantize, random_quantized, random_values
 from tests.ops.cast.fused_checks import check_activation, check_norm, normal
+from tests.ops.experts.checks import check_grouped, check_moe
 from tests.ops.fp8 import checks as blockwise_casts
 from tests.ops.gather_attention import cases as gather_cases
-from tests.ops.experts.checks import check_grouped, check_moe
 from tests.ops.indexer import cases as indexer_cases
 from tests.ops.matmul import skinny_checks as skinny
 from tests.ops.matmul.blockwise import check_blockwise
@@ -251,8 +251,17 @@ CASES = [
         **DECODING,
         **BY_LISTS,
     ),
-    tuned("table", HOPPER, "start_queue forward prepare_rows backward_keys round_dq", with_function, recipe="table", dim=128),
-    tuned("bias", HOPPER, "align_rows start_queue forward", with_function, recipe="bias", backward=False, dim=32, batch=2),
+    tuned(
+        "table",
+        HOPPER,
+        "start_queue forward prepare_rows backward_keys round_dq",
+        with_function,
+        recipe="table",
+        dim=128,
+    ),
+    tuned(
+        "bias", HOPPER, "align_rows start_queue forward", with_function, recipe="bias", backward=False, dim=32, batch=2
+    ),
     Case("dropout", "portable", ("sm_80",), PORTABLE, functools.partial(with_function, recipe="dropout", dim=64)),
     tuned("idle_rows", HOPPER, "start_queue forward", attention, seed=8, dim=40, q_len=450, **PEAKED),
     tuned("paged_in_clusters", HOPPER, "attend_split", paged, config={"splits": 2}),
@@ -335,9 +344,17 @@ FUSED_LAYER = f"{ROUTING} gate_product product tiles sums"
 CASES += [
     tuned("moe", HOPPER, f"{FUSED_LAYER} gathering_outer", check_moe, config={"fuse": 1, "tile_columns": 256}, **LAYER),
     tuned("fp8_moe", HOPPER, f"{FUSED_LAYER} quantize", check_moe, format="e4m3", **LAYER),
-    portable("fp8_groups", "lay_out_groups rows_bfloat16 quantize_bfloat16 grouped_float8_e4m3fn", check_grouped, format="e4m3", **GROUPS),
+    portable(
+        "fp8_groups",
+        "lay_out_groups rows_bfloat16 quantize_bfloat16 grouped_float8_e4m3fn",
+        check_grouped,
+        format="e4m3",
+        **GROUPS,
+    ),
 ]
 for dtype, sizes in zip(HALVES, ({"t": 350, "d": 16, "top_k": 3}, {"t": 40, "d": 21, "top_k": 2}), strict=True):
     of_type = " ".join(f"{name}_{dtype}" for name in ("rows", "gate", "gate_gradient", "sum", "grouped"))
     scans = "scan_chunks" if sizes["t"] * sizes["top_k"] > 1024 else ""
-    CASES.append(portable(f"moe_{dtype}", f"{ROUTING} {scans} {of_type}", check_moe, dtype=dtype, h=8, count=3, **sizes))
+    CASES.append(
+        portable(f"moe_{dtype}", f"{ROUTING} {scans} {of_type}", check_moe, dtype=dtype, h=8, count=3, **sizes)
+    )

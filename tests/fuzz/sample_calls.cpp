@@ -96,11 +96,15 @@ void add_products(std::vector<Call>& calls) {
                               {"b_data", {{19, 137}, kFloat8E4m3}},
                               {"b_scales", {{1, 2}, kFloat32}}},
                    .attributes = {{"b_block_2d", true}}});
-  calls.push_back({.op = "grouped.matmul",
-                   .inputs = {{"x", {{9, 7}, kBfloat16}}, {"w", {{3, 5, 7}, kBfloat16}}, {"group_sizes", {{3}, kInt32}}}});
+  calls.push_back(
+      {.op = "grouped.matmul",
+       .inputs = {{"x", {{9, 7}, kBfloat16}}, {"w", {{3, 5, 7}, kBfloat16}}, {"group_sizes", {{3}, kInt32}}}});
   calls.push_back({.op = "moe",
-                   .inputs = {{"x", {{9, 7}, kBfloat16}}, {"w_in", {{3, 10, 7}, kBfloat16}}, {"w_out", {{3, 7, 5}, kBfloat16}},
-                              {"experts", {{9, 2}, kInt32}}, {"weights", {{9, 2}, kFloat32}}},
+                   .inputs = {{"x", {{9, 7}, kBfloat16}},
+                              {"w_in", {{3, 10, 7}, kBfloat16}},
+                              {"w_out", {{3, 7, 5}, kBfloat16}},
+                              {"experts", {{9, 2}, kInt32}},
+                              {"weights", {{9, 2}, kFloat32}}},
                    .attributes = {{"return_hidden", true}}});
   const Spec table{{3, 64}};
   calls.push_back(

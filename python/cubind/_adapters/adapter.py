@@ -88,7 +88,12 @@ class Adapter:
         return layer(*operands)
 
     def on_cuts(
-        self, op: str, layer: Callable[..., Array], operands: Mapping[str, Any], shape: Sequence[Dim], cuts: Sequence[Cut]
+        self,
+        op: str,
+        layer: Callable[..., Array],
+        operands: Mapping[str, Any],
+        shape: Sequence[Dim],
+        cuts: Sequence[Cut],
     ) -> Array:
         """The same for any layer that may be cut along `cuts`, and whose result has that shape."""
         return layer(*operands.values())

@@ -88,7 +88,9 @@ def test_vmap(backend, format):
 def test_an_exported_layer_takes_any_number_of_tokens(device):
     x, w_in, w_out, experts, weights, _ = operands = moe_operands(*SHAPE)
     (t,) = jax.export.symbolic_shape("t")
-    specs = [jax.ShapeDtypeStruct((t, *each.shape[1:]) if each.ndim == 2 else each.shape, each.dtype) for each in operands]
+    specs = [
+        jax.ShapeDtypeStruct((t, *each.shape[1:]) if each.ndim == 2 else each.shape, each.dtype) for each in operands
+    ]
     checks = [jax.export.DisabledSafetyCheck.custom_call(target) for target in cb.XLA_TARGETS]
     exported = jax.export.export(jax.jit(cb.moe), disabled_checks=checks)(*specs[:5])
     assert_moe([exported.call(x, w_in, w_out, experts, weights)], operands)

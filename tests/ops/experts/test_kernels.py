@@ -27,7 +27,9 @@ def test_random_knobs_and_shapes(format, seed):
     knobs = _core.op_knobs("moe")
     config = {name: int(rng.choice(knobs[name])) for name in ("tile_columns", "cluster")} | {"fuse": 1, "gather": 0}
     t, count, top_k = rng.integers(1, [1500, 20, 5])
-    check_moe("tuned", t, 16 * rng.integers(1, 40), 128 * rng.integers(1, 4), count, top_k, format, config=config, seed=seed)
+    check_moe(
+        "tuned", t, 16 * rng.integers(1, 40), 128 * rng.integers(1, 4), count, top_k, format, config=config, seed=seed
+    )
 
 
 @FORMATS

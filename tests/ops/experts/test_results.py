@@ -44,7 +44,11 @@ def test_random_grouped_products(backend, format, seed):
 @FORMATS
 def test_nan_stays_in_its_group(backend, format):
     rng, sizes = np.random.default_rng(0), np.array([70, 3, 127], np.int32)
-    x, g, w = uneven(rng, 200, 272, "bfloat16"), uneven(rng, 200, 144, "bfloat16"), matrices(rng, 3, 144, 272, "bfloat16")
+    x, g, w = (
+        uneven(rng, 200, 272, "bfloat16"),
+        uneven(rng, 200, 144, "bfloat16"),
+        matrices(rng, 3, 144, 272, "bfloat16"),
+    )
     y, dx, dw = reference.grouped_linear(x, w, sizes, g, format is not None)
     x[70:73] = g[70:73] = np.nan
     results = with_gradients(lambda x, w: cb.grouped_linear(x, w, sizes, format, backend=backend), g, x, w)

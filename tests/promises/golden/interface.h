@@ -209,9 +209,15 @@ inline void grouped_ops(const Spec& x, const BackendOptions& backend) {
   const MoeOperands operands{.x = x, .w_in = w, .w_out = w, .experts = x, .weights = x};
   const auto activation = mxfp8::Activation::kGelu;
   use<Operation, Operation>(matmul(x, w, x), matmul(x, w, x, MatmulOptions{.transposed = true, .backend = backend}));
-  use<Operation, Operation>(outer(x, x, x), outer(x, x, x, OuterOptions{.dtype = x.dtype, .fp8 = true, .backend = backend}));
-  use<Operation, Operation>(moe(operands), moe(operands, MoeOptions{.activation = activation, .return_hidden = true, .backend = backend}));
-  use<Operation, Operation>(moe_backward(operands, x), moe_backward(operands, x, MoeBackwardOptions{.activation = activation, .d_w_in = x.dtype, .d_w_out = x.dtype, .backend = backend}));
+  use<Operation, Operation>(outer(x, x, x),
+                            outer(x, x, x, OuterOptions{.dtype = x.dtype, .fp8 = true, .backend = backend}));
+  use<Operation, Operation>(
+      moe(operands), moe(operands, MoeOptions{.activation = activation, .return_hidden = true, .backend = backend}));
+  use<Operation, Operation>(
+      moe_backward(operands, x),
+      moe_backward(
+          operands, x,
+          MoeBackwardOptions{.activation = activation, .d_w_in = x.dtype, .d_w_out = x.dtype, .backend = backend}));
 }
 
 }  // namespace promised

@@ -49,7 +49,9 @@ def _marker() -> Any:
 def before(rule: Callable[..., Sequence[Any]], primitive: Primitive) -> Callable[..., Sequence[Any]]:
     """A lowering rule that leaves to `rule` the calls that it cannot take."""
 
-    def lower(ctx: mlir.LoweringRuleContext, *operands: Any, op: Invocation, needs_devices: Any = None) -> Sequence[Any]:
+    def lower(
+        ctx: mlir.LoweringRuleContext, *operands: Any, op: Invocation, needs_devices: Any = None
+    ) -> Sequence[Any]:
         devices = getattr(ctx.module_context.axis_context, "device_assignment", None) or ()
         is_exported = ctx.module_context.lowering_parameters.for_export
         if needs_devices is None or len(devices) < 2 or is_exported or is_watched():

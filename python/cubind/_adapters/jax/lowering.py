@@ -92,7 +92,9 @@ def lower_for_cpu(ctx: mlir.LoweringRuleContext, *operands: Any, op: Invocation)
     if partition := partitioning.partition_of(ctx, op):
         return partitioning.emit(ctx, CPU_TARGET, partition, operands, call=serialized)
     aliases = {0: 0} if op.in_place else {}
-    return jax.ffi.ffi_lowering(CPU_TARGET, operand_output_aliases=aliases)(ctx, *operands, call=serialized, partition=b"")
+    return jax.ffi.ffi_lowering(CPU_TARGET, operand_output_aliases=aliases)(
+        ctx, *operands, call=serialized, partition=b""
+    )
 
 
 def _lower_for_emulator(

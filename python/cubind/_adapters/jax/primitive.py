@@ -66,7 +66,9 @@ def _abstract_eval(*inputs: Any, op: Invocation, **_: Any) -> tuple[list[Any], A
     return mesh_types.place_outputs(op, inputs, avals), _side_effects() if op.has_side_effect else frozenset()
 
 
-def _batch(inputs: Sequence[Array], axes: Sequence[int | None], *, op: Invocation, **_: Any) -> tuple[list[Array], list[int]]:
+def _batch(
+    inputs: Sequence[Array], axes: Sequence[int | None], *, op: Invocation, **_: Any
+) -> tuple[list[Array], list[int]]:
     pairs = enumerate(zip(inputs, axes, strict=True))
     mapped = {at: jnp.moveaxis(x, axis, 0) for at, (x, axis) in pairs if axis is not None}
     mapped_op = op.mapped()

@@ -14,7 +14,9 @@ def cases(options: Options) -> Iterator[Case]:
     for name, layer in ({"tiny": Layer(64, 128, 128, 4, 2)} if options.tiny else LAYERS).items():
         for format in (None, "e4m3"):
             yield _layer(f"moe-{name}-training-{format or 'bf16'}", layer, format, True, options)
-            yield _layer(f"moe-{name}-decoding-{format or 'bf16'}", dataclasses.replace(layer, t=16), format, False, options)
+            yield _layer(
+                f"moe-{name}-decoding-{format or 'bf16'}", dataclasses.replace(layer, t=16), format, False, options
+            )
         for product in ("y", "dx", "dw"):
             flops = 4 * layer.t * layer.top_k * layer.d * layer.h
             peer = Contestant("grouped_mm", functools.partial(_replay, "peer_product", layer, product), flops)

@@ -39,7 +39,9 @@ class Recipe:
             return {name: data, f"{name}_scales": scales}
         if type_of(w) == self.dtype:
             return {name: w}
-        return {name: Spec(w.shape, self.dtype) if self.adapter is frameworks.PLANNER else frameworks.cast(w, self.dtype)}
+        return {
+            name: Spec(w.shape, self.dtype) if self.adapter is frameworks.PLANNER else frameworks.cast(w, self.dtype)
+        }
 
     def gradient_type(self, w: Array | Fp8) -> str | None:
         """None if no gradient of w can be asked for."""

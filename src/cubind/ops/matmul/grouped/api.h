@@ -6,8 +6,8 @@
 
 namespace cubind::grouped {
 
-/// A matrix for each group: in the type of x, or in E4M3 with a float32 scale for each 128 x 128 tile. It stands for the
-/// data, and then any scales. With scales, the other factor is cast to blockwise fp8 too.
+/// A matrix for each group: in the type of x, or in E4M3 with a float32 scale for each 128 x 128 tile. It stands for
+/// the data, and then any scales. With scales, the other factor is cast to blockwise fp8 too.
 struct Weights {
   Spec data;
   std::optional<Spec> scales{};
@@ -55,8 +55,8 @@ struct MoeBackwardOptions {
   BackendOptions backend{};
 };
 
-/// Takes moe's operands, H and the cotangent of y. Weights in fp8 come transposed, as [e, d, 2h] and [e, h, d]. Gives the
-/// gradients of x and of `weights`, and then those of w_in and w_out that are wanted.
+/// Takes moe's operands, H and the cotangent of y. Weights in fp8 come transposed, as [e, d, 2h] and [e, h, d]. Gives
+/// the gradients of x and of `weights`, and then those of w_in and w_out that are wanted.
 Operation moe_backward(const MoeOperands& operands, Spec hidden, const MoeBackwardOptions& options = {});
 
 }  // namespace cubind::grouped

@@ -55,13 +55,15 @@ class LayerPlanner {
     const Stored weighted = steps_.stored("weighted", layer_.h, layer_.is_fp8, false, wants_out);
     differentiate_gate(g.along_rows(), gathers, d_hidden, weighted);
     if (wants_out) {
-      const Product outer = steps_.product(Kind::kOuter, g.down_columns(), weighted.down_columns(), steps_.operand("d_w_out"), layer_.d, layer_.h);
+      const Product outer = steps_.product(Kind::kOuter, g.down_columns(), weighted.down_columns(),
+                                           steps_.operand("d_w_out"), layer_.d, layer_.h);
       gathers ? add_gathering_outer(steps_, outer) : steps_.multiply(outer);
     }
     if (wants_in) {
       // x is the wider side of these tiles, and the loader's gather of that costs more than a copy.
       const Factor x = gathered("x", false, true).down_columns();
-      steps_.multiply(steps_.product(Kind::kOuter, d_hidden.down_columns(), x, steps_.operand("d_w_in"), 2 * layer_.h, layer_.d));
+      steps_.multiply(
+          steps_.product(Kind::kOuter, d_hidden.down_columns(), x, steps_.operand("d_w_in"), 2 * layer_.h, layer_.d));
     }
     sum_of_products(backward_kind(), d_hidden, "w_in", 2 * layer_.h, "d_x");
     steps_.finish();
@@ -91,7 +93,8 @@ class LayerPlanner {
     if (!layer_.is_fp8) return {steps_.operand(name)};
     const Factor cast{steps_.scratch("cast", {{layer_.tokens, layer_.d}, DType::kFloat8E4m3}),
                       steps_.scratch("cast_scales", {{layer_.tokens, ceil_div(layer_.d, kSide)}, DType::kFloat32})};
-    steps_.make_tiles({.width = layer_.d, .x = steps_.operand(name), .result = {.rows = cast}, .ungrouped_rows = layer_.tokens});
+    steps_.make_tiles(
+        {.width = layer_.d, .x = steps_.operand(name), .result = {.rows = cast}, .ungrouped_rows = layer_.tokens});
     return cast;
   }
 

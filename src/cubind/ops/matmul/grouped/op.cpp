@@ -10,7 +10,8 @@ namespace {
 OperandRule rows_rule(std::string axes) { return {"x", std::move(axes), {DType::kBfloat16, DType::kFloat16}}; }
 
 OperandRule sizes_rule() {
-  return {.name = "group_sizes", .axes = "e", .dtypes = {DType::kInt32, DType::kInt64}, .hint = "pass one for each group"};
+  return {
+      .name = "group_sizes", .axes = "e", .dtypes = {DType::kInt32, DType::kInt64}, .hint = "pass one for each group"};
 }
 
 OperandRules grouped_matmul_operands(const Call& call) {
@@ -62,21 +63,23 @@ std::vector<OperandRule> layer_inputs(const Call& call, bool transposed) {
 OperandRule hidden_rule() { return {.name = "hidden", .axes = "t top_k two_h", .dtype_of = "x"}; }
 
 OperandRules moe_operands(const Call& call) {
-  OperandRules operands{layer_inputs(call, false), {{.name = "y", .axes = "t d", .dtype_of = "x", .sums_fp8 = call.has_input("w_in_scales")}}};
+  OperandRules operands{layer_inputs(call, false),
+                        {{.name = "y", .axes = "t d", .dtype_of = "x", .sums_fp8 = call.has_input("w_in_scales")}}};
   if (call.flag("return_hidden")) operands.outputs.push_back(hidden_rule());
   return operands;
 }
 
 OperandRules moe_backward_operands(const Call& call) {
-  OperandRules operands{
-      layer_inputs(call, call.has_input("w_in_scales")),
-      {{.name = "d_x", .axes = "t d", .dtype_of = "x"}, {.name = "d_weights", .axes = "t top_k", .dtype_of = "weights"}}};
+  OperandRules operands{layer_inputs(call, call.has_input("w_in_scales")),
+                        {{.name = "d_x", .axes = "t d", .dtype_of = "x"},
+                         {.name = "d_weights", .axes = "t top_k", .dtype_of = "weights"}}};
   operands.inputs.push_back(hidden_rule());
   operands.inputs.push_back({.name = "d_y", .axes = "t d", .dtype_of = "x"});
   for (const auto& [name, axes] : {std::pair("d_w_in", "e two_h d"), std::pair("d_w_out", "e d h")}) {
     if (call.choice(name) != 0) operands.outputs.push_back({name, axes, {parse_dtype(call.text(name))}});
   }
-  for (OperandRule& output : operands.outputs) output.sums_fp8 = call.has_input("w_in_scales") && output.name != "d_weights";
+  for (OperandRule& output : operands.outputs)
+    output.sums_fp8 = call.has_input("w_in_scales") && output.name != "d_weights";
   return operands;
 }
 
@@ -161,15 +164,16 @@ Call layer_call(std::string op, const MoeOperands& operands, Activation activati
 }  // namespace
 
 Operation matmul(Spec x, const Weights& w, Spec group_sizes, const MatmulOptions& options) {
-  Call call = make_call("grouped.matmul",
-                        {{"x", std::move(x)}, {"w", w.data}, {"w_scales", w.scales}, {"group_sizes", std::move(group_sizes)}});
+  Call call =
+      make_call("grouped.matmul",
+                {{"x", std::move(x)}, {"w", w.data}, {"w_scales", w.scales}, {"group_sizes", std::move(group_sizes)}});
   if (options.transposed) call.set("transposed", true);
   return {std::move(call), options.backend};
 }
 
 Operation outer(Spec d_y, Spec x, Spec group_sizes, const OuterOptions& options) {
-  Call call =
-      make_call("grouped.outer", {{"d_y", std::move(d_y)}, {"x", std::move(x)}, {"group_sizes", std::move(group_sizes)}});
+  Call call = make_call("grouped.outer",
+                        {{"d_y", std::move(d_y)}, {"x", std::move(x)}, {"group_sizes", std::move(group_sizes)}});
   call.set("dtype", std::string(name_of(options.dtype)));
   if (options.fp8) call.set("fp8", true);
   return {std::move(call), options.backend};

@@ -24,10 +24,10 @@ void check_weights(const Call& call, const std::string& name, Guards& guards) {
   if (scales == nullptr) return;
   Spec expected{call.input(name).shape, DType::kFloat32};
   for (Expr& size : std::span(expected.shape).last(2)) size = ceil_div(size, kSide);
-  require_shape(guards, *scales, expected.shape, call.mapped_rank,
-                concat(name, ".scales is ", unmapped(call, *scales), ", but ", name, ".data ",
-                       unmapped(call, call.input(name)), " needs ", unmapped(call, expected),
-                       "; quantize the weights with block_2d=True"));
+  require_shape(
+      guards, *scales, expected.shape, call.mapped_rank,
+      concat(name, ".scales is ", unmapped(call, *scales), ", but ", name, ".data ", unmapped(call, call.input(name)),
+             " needs ", unmapped(call, expected), "; quantize the weights with block_2d=True"));
 }
 
 void check_limits(const Sizes& sizes, const Expr& rows, const Expr& widest, Guards& guards) {
@@ -47,7 +47,8 @@ AttributeRule gradient_types(std::string name, std::vector<std::string> others) 
 Layer layer_of(const Call& call) {
   const Sizes sizes = sizes_of(call);
   const Expr entries = product(sizes.leading());
-  const auto* named = std::ranges::find(mxfp8::kActivationNames, call.has("activation") ? call.text("activation") : "silu");
+  const auto* named =
+      std::ranges::find(mxfp8::kActivationNames, call.has("activation") ? call.text("activation") : "silu");
   return {.entries = entries,
           .tokens = entries * sizes["t"],
           .groups = entries * sizes["e"],

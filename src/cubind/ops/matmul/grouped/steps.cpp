@@ -15,7 +15,9 @@ void set_optional(Fields<Type>& to, Element* const& field, const std::optional<P
 }
 
 Fields<Forms> forms_fields(const Stored& stored) {
-  const auto data_of = [](const std::optional<Factor>& form) { return form ? std::optional(form->data) : std::nullopt; };
+  const auto data_of = [](const std::optional<Factor>& form) {
+    return form ? std::optional(form->data) : std::nullopt;
+  };
   const auto scales_of = [](const std::optional<Factor>& form) { return form ? form->scales : std::nullopt; };
   Fields<Forms> to;
   set_optional(to, to->wide, stored.wide);
@@ -34,7 +36,8 @@ Fields<Integers> integers_fields(const Pointer& data) {
 /// Null gives a null pointer.
 Fields<Floats> floats_fields(const Buffer* buffer) {
   Fields<Floats> to;
-  return to.set(to->data, buffer).set(to->type, mxfp8::packed_type(buffer != nullptr ? buffer->dtype : DType::kFloat32));
+  return to.set(to->data, buffer)
+      .set(to->type, mxfp8::packed_type(buffer != nullptr ? buffer->dtype : DType::kFloat32));
 }
 
 int flags_of(const Stored& stored) {
@@ -146,7 +149,9 @@ Fields<TileParams> Steps::tile_fields(const TileJob& job) {
   to.set(to->result, forms_fields(job.result)).set(to->weighted, forms_fields(job.weighted));
   to.set(to->blocks, job.ungrouped_rows ? nullptr : plan_.find("blocks")).set(to->rows, job.ungrouped_rows.value_or(0));
   to.set(to->band, divisor_fields(band_of(job)));
-  return to.set(to->tiles_across, divisor_fields(ceil_div(job.width, kSide))).set(to->block_count, blocks_).set(to->width, job.width);
+  return to.set(to->tiles_across, divisor_fields(ceil_div(job.width, kSide)))
+      .set(to->block_count, blocks_)
+      .set(to->width, job.width);
 }
 
 void Steps::make_tiles(const TileJob& job) {
@@ -172,8 +177,8 @@ void Steps::make_tiles(const TileJob& job) {
   add({kRowKernels, "cubind::grouped::tiles<>", {config, options.constants()}, launch});
 }
 
-Product Steps::product(Product::Kind kind, const Factor& a, const Factor& b, const std::optional<Pointer>& c, const Expr& n,
-                       const Expr& k) const {
+Product Steps::product(Product::Kind kind, const Factor& a, const Factor& b, const std::optional<Pointer>& c,
+                       const Expr& n, const Expr& k) const {
   return {.kind = kind,
           .m = m_,
           .n = n,

@@ -62,8 +62,8 @@ class Steps {
 
   void make_tiles(const TileJob& job);
   Fields<TileParams> tile_fields(const TileJob& job);
-  [[nodiscard]] Product product(Product::Kind kind, const Factor& a, const Factor& b, const std::optional<Pointer>& c, const Expr& n,
-                                const Expr& k) const;
+  [[nodiscard]] Product product(Product::Kind kind, const Factor& a, const Factor& b, const std::optional<Pointer>& c,
+                                const Expr& n, const Expr& k) const;
   void multiply(const Product& product);
   /// Adds up each token's rows of `terms`, times the pairs' weights if `weighted`.
   void sum_pairs(const Layer& layer, const Pointer& terms, bool weighted, const Pointer& sums);

@@ -111,7 +111,8 @@ HostMatrix HostMatrix::quantized(bool wanted) const {
       for (const float value : block) largest = std::max(largest, std::abs(value));
       const cubind::fp8::Scale scale = cubind::fp8::scale_of(largest, {.shows_infinity = true});
       for (float& value : block) {
-        value = mxfp8::decode(mxfp8::encode(value * scale.inverse, mxfp8::Format::kE4m3), mxfp8::Format::kE4m3) * scale.value;
+        value = mxfp8::decode(mxfp8::encode(value * scale.inverse, mxfp8::Format::kE4m3), mxfp8::Format::kE4m3) *
+                scale.value;
       }
     }
   }

@@ -105,7 +105,8 @@ class HostLayer {
     return c;
   }
 
-  void store_outer(const char* name, int64_t group, const HostMatrix& a, const HostMatrix& b, int64_t n, int64_t k) const {
+  void store_outer(const char* name, int64_t group, const HostMatrix& a, const HostMatrix& b, int64_t n,
+                   int64_t k) const {
     if (call_.choice(name) == 0) return;
     a.transposed()
         .quantized(layer_.is_fp8)

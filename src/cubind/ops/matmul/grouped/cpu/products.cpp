@@ -17,7 +17,8 @@ std::vector<std::vector<int64_t>> rows_of_groups(const Call& call, const HostTen
   std::vector<std::vector<int64_t>> groups;
   for (int64_t entry = 0; entry < value_of(product(sizes.leading())); ++entry) {
     for (int64_t group = 0, start = 0; group < count; ++group) {
-      const int64_t size = std::clamp<int64_t>(host_integer(call, tensors, "group_sizes", entry * count + group), 0, m - start);
+      const int64_t size =
+          std::clamp<int64_t>(host_integer(call, tensors, "group_sizes", entry * count + group), 0, m - start);
       groups.push_back(run_of_rows(entry * m + start, size));
       start += size;
     }

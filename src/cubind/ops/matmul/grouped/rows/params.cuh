@@ -105,7 +105,8 @@ struct TileParams {
   Forms weighted;
   const RowBlock* blocks;  ///< Null for one group of `rows`.
   device::Divisor tiles_across;
-  device::Divisor band;  ///< Thread blocks go down bands of this many tiles, so that a row that is gathered stays in L2.
+  device::Divisor
+      band;  ///< Thread blocks go down bands of this many tiles, so that a row that is gathered stays in L2.
   int rows;
   int block_count;
   int width;

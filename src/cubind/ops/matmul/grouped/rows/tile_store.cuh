@@ -50,7 +50,8 @@ __device__ __forceinline__ Words<kWords> encoded(const unsigned* words, float fa
         bytes.word[word] |= unsigned(mxfp8::encode(scaled[i], mxfp8::Format::kE4m3)) << 8 * i;
       }
     }
-    if constexpr (mxfp8::fp8::kHasInstructions) bytes.word[word] = mxfp8::fp8::from_floats<mxfp8::Format::kE4m3>(scaled);
+    if constexpr (mxfp8::fp8::kHasInstructions)
+      bytes.word[word] = mxfp8::fp8::from_floats<mxfp8::Format::kE4m3>(scaled);
   }
   return bytes;
 }
@@ -78,12 +79,17 @@ template <packed::Type kType>
 class TileStore {
  public:
   /// The tile starts `skipped` columns further right in a matrix of `width`. `stage` has kTileBytes, for transposing.
-  __device__ __forceinline__ TileStore(const TilePlace& tile, const Forms& forms, FormFlags wanted, int width, int skipped,
-                                       Vector* stage)
-      : tile_(tile), forms_(forms), wanted_(wanted), width_(width), column_(tile.first_column + skipped), stage_(stage) {}
+  __device__ __forceinline__ TileStore(const TilePlace& tile, const Forms& forms, FormFlags wanted, int width,
+                                       int skipped, Vector* stage)
+      : tile_(tile),
+        forms_(forms),
+        wanted_(wanted),
+        width_(width),
+        column_(tile.first_column + skipped),
+        stage_(stage) {}
 
-  /// Whole warps call it, with their vectors from `first` on. For a transposed form they must put all, with zeros outside
-  /// the group.
+  /// Whole warps call it, with their vectors from `first` on. For a transposed form they must put all, with zeros
+  /// outside the group.
   template <int kCount>
   __device__ __forceinline__ void put(unsigned first, const Vector (&vectors)[kCount]) const {
     const unsigned column = column_ + tile_.left();
@@ -121,7 +127,8 @@ class TileStore {
       const unsigned from = device::shared_address(&staged(lane % 8 / 2, lane / 8 * 2 + lane % 2, threadIdx.x / 32));
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        device::load_matrices_transposed(words[chunk] + 4 * i, from + (i / 2 * 64 + i % 2 * 8) * 2 * kSide + chunk * kWarps * 16);
+        device::load_matrices_transposed(words[chunk] + 4 * i,
+                                         from + (i / 2 * 64 + i % 2 * 8) * 2 * kSide + chunk * kWarps * 16);
       }
       maxima[chunk] = largest_of_words<kType>(words[chunk]);
     }
@@ -144,7 +151,8 @@ class TileStore {
   }
 
  private:
-  /// In the row 16 * `band` + `row`. The swizzle spreads the rows that `store_transposed` loads together over the banks.
+  /// In the row 16 * `band` + `row`. The swizzle spreads the rows that `store_transposed` loads together over the
+  /// banks.
   __device__ __forceinline__ Vector& staged(unsigned band, unsigned row, unsigned chunk) const {
     return stage_[(16 * band + row) * (kSide / 8) + (chunk ^ row % 2 ^ band % 4 * 2)];
   }

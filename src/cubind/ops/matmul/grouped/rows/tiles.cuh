@@ -25,8 +25,7 @@ __device__ __forceinline__ void make_tile(const TileParams& params, TileOptions 
   const int width = params.width;
   const RowBlock block = params.blocks != nullptr ? params.blocks[number]
                                                   : RowBlock{number * kSide, min(params.rows - number * kSide, kSide)};
-  const TilePlace tile = {block, number, params.block_count, across * kSide, width - across * kSide,
-                          options.aligned};
+  const TilePlace tile = {block, number, params.block_count, across * kSide, width - across * kSide, options.aligned};
   if (block.rows == 0) return;
   const bool transposes = ((options.result | options.weighted) & kColumnForm) != 0;
   // p * A has the first stage, since it may be transposed where dH is not.

@@ -11,8 +11,7 @@ namespace cubind::grouped {
 template <class Config = generated::Config>
 __global__ void __launch_bounds__(kTileThreads, Config::resident) tiles(const __grid_constant__ TileParams params) {
   device::join_chain_of_kernels();
-  make_tile<packed::Type{Config::type}, Source{Config::source}, 4>(params,
-                                                                               generated::Options::as<TileOptions>());
+  make_tile<packed::Type{Config::type}, Source{Config::source}, 4>(params, generated::Options::as<TileOptions>());
 }
 
 template <class Config = generated::Config>

@@ -18,7 +18,8 @@ __device__ __forceinline__ void store_cast_gate(Panels& panels, const TileParams
   const int column = work.column + threadIdx.x % 8 * 8;
   int pairs[kVectors];
 #pragma unroll
-  for (int i = 0; i < kVectors; ++i) pairs[i] = device::load_if(params.kept != nullptr && has(i), params.pairs + first + 4 * i, 0);
+  for (int i = 0; i < kVectors; ++i)
+    pairs[i] = device::load_if(params.kept != nullptr && has(i), params.pairs + first + 4 * i, 0);
 
   unsigned a[kVectors][8];
 #pragma unroll

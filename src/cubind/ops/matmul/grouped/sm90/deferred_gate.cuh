@@ -10,9 +10,11 @@ namespace cubind::grouped {
 template <class Config>
 class DeferredGate {
  public:
-  __device__ __forceinline__ DeferredGate(Panels& panels, const TileParams& params) : panels_(panels), params_(params) {}
+  __device__ __forceinline__ DeferredGate(Panels& panels, const TileParams& params)
+      : panels_(panels), params_(params) {}
 
-  __device__ __forceinline__ void hold(const gemm::Work& work, int first_row, const float (&sums)[Config::columns / 2]) {
+  __device__ __forceinline__ void hold(const gemm::Work& work, int first_row,
+                                       const float (&sums)[Config::columns / 2]) {
     finish();
     row_ = first_row + Panels::first_row();
     rows_ = work.row_end - row_;
@@ -79,7 +81,9 @@ class DeferredGate {
     return row_at(matrix + (column_ + place.column), row, halves * params_.width);
   }
 
-  __device__ __forceinline__ int pair_of(Place place) const { return __shfl_sync(device::kWholeWarp, pair_, place.row); }
+  __device__ __forceinline__ int pair_of(Place place) const {
+    return __shfl_sync(device::kWholeWarp, pair_, place.row);
+  }
 
   __device__ __forceinline__ static void store(unsigned short* to, const Vector& vector) {
     *reinterpret_cast<Vector*>(to) = vector;
@@ -132,7 +136,8 @@ class DeferredGate {
     float sum = 0;
     __syncwarp();
 #pragma unroll
-    for (int chunk = 0; chunk < 8; ++chunk) sum += __uint_as_float(panels_.vector(threadIdx.x % 2, row, chunk).word[threadIdx.x % 4]);
+    for (int chunk = 0; chunk < 8; ++chunk)
+      sum += __uint_as_float(panels_.vector(threadIdx.x % 2, row, chunk).word[threadIdx.x % 4]);
     sum = device::sum_of_lanes<2>(sum);
     if (threadIdx.x % 2 != 0 || row >= rows_ || part >= params_.tiles_across.value) return;
     *row_at(params_.dp_parts + part, row_ + row, params_.tiles_across.value) = sum;

@@ -45,7 +45,9 @@ __global__ void __launch_bounds__(gemm::kBlockThreads, 1)
       });
     } else {
       DeferredGate<Config> gate(panels, tile);
-      loop.sum(params, [&](const gemm::Work& work, int row, const Sums& sums) { gate.hold(work, row, sums); }, [&] { gate.step(); });
+      loop.sum(
+          params, [&](const gemm::Work& work, int row, const Sums& sums) { gate.hold(work, row, sums); },
+          [&] { gate.step(); });
       gate.finish();
     }
   };

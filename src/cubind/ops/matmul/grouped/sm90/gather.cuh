@@ -11,9 +11,12 @@ namespace cubind::grouped {
 
 __device__ __forceinline__ int copier_index() { return threadIdx.x % gemm::kCopierThreads; }
 
-__device__ __forceinline__ const unsigned char* gathered_row(const GatherParams& params, unsigned source, unsigned byte) {
+__device__ __forceinline__ const unsigned char* gathered_row(const GatherParams& params, unsigned source,
+                                                             unsigned byte) {
   const unsigned char* row;
-  asm volatile("mad.wide.u32 %0, %1, %2, %3;" : "=l"(row) : "r"(source), "r"(params.row_bytes), "l"(params.data + byte));
+  asm volatile("mad.wide.u32 %0, %1, %2, %3;"
+               : "=l"(row)
+               : "r"(source), "r"(params.row_bytes), "l"(params.data + byte));
   return row;
 }
 
@@ -39,10 +42,11 @@ class LineGather {
       const unsigned to = slab.chunk_address(0, top(), first + chunk());
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
-        asm volatile("{.reg .pred skip; setp.le.s32 skip, %2, %3; cp.async.cg.shared.global.L2::256B [%0], [%1], 16, skip;}" ::"r"(
-                         to + kDown * i * gemm::kStepBytes),
-                     "l"(from_[i] + 16 * first), "r"(rows), "r"(kDown * i)
-                     : "memory");
+        asm volatile(
+            "{.reg .pred skip; setp.le.s32 skip, %2, %3; cp.async.cg.shared.global.L2::256B [%0], [%1], 16, skip;}" ::
+                "r"(to + kDown * i * gemm::kStepBytes),
+            "l"(from_[i] + 16 * first), "r"(rows), "r"(kDown * i)
+            : "memory");
       }
     }
     byte_ += gemm::kStepBytes;
@@ -61,7 +65,8 @@ class LineGather {
   __device__ __forceinline__ void aim() {
     int sources[kRows];
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) sources[i] = __shfl_sync(device::kWholeWarp, sources_[i / kLanes], i % kLanes, kLanes);
+    for (int i = 0; i < kRows; ++i)
+      sources[i] = __shfl_sync(device::kWholeWarp, sources_[i / kLanes], i % kLanes, kLanes);
 #pragma unroll
     for (int i = 0; i < kRows; ++i) from_[i] = gathered_row(params_, sources[i], byte_);
   }

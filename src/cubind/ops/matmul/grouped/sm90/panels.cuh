@@ -1,5 +1,5 @@
-// How an epilogue turns a warp's 16 rows of sums into vectors of rows. H is in the order of the pairs, which no tensor map
-// can reach.
+// How an epilogue turns a warp's 16 rows of sums into vectors of rows. H is in the order of the pairs, which no tensor
+// map can reach.
 #pragma once
 
 #include "cubind/ops/matmul/grouped/rows/vectors.cuh"
@@ -19,7 +19,8 @@ class Panels {
   __device__ __forceinline__ static void pack_round(Words& words, const float (&sums)[kCount], int round) {
 #pragma unroll
     for (int i = 0; i < 32; ++i) {
-      words[i] = packed::pack<kType>(sums + (kGated ? i / 16 * kCount / 2 + round * 32 + i % 16 * 2 : round * 64 + 2 * i));
+      words[i] =
+          packed::pack<kType>(sums + (kGated ? i / 16 * kCount / 2 + round * 32 + i % 16 * 2 : round * 64 + 2 * i));
     }
   }
 
@@ -42,7 +43,8 @@ class Panels {
   Tile tiles_[2];
 };
 
-__device__ __forceinline__ void keep_hidden(const TileParams& params, int pair, int column, const Vector& u, const Vector& w) {
+__device__ __forceinline__ void keep_hidden(const TileParams& params, int pair, int column, const Vector& u,
+                                            const Vector& w) {
   if (params.kept == nullptr) return;
   unsigned short* to = row_at(params.kept + column, pair, 2 * params.width);
   vector_io::store<vector_io::StoreHint::kEvictFirst>(to, u);

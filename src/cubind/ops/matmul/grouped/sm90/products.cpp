@@ -30,8 +30,10 @@ gemm::Problem loop_problem(const Product& product) {
   problem.b.batch = gemm::one_for_each(product.groups);
   problem.b.colwise = product.kind == Product::Kind::kRowsTransposed;
   problem.k = product.k;
-  if (product.a_scales) problem.a.scales = gemm::Scales::dense(*product.a_scales, problem.a.batch, product.m, product.k, false);
-  if (product.b_scales) problem.b.scales = gemm::Scales::dense(*product.b_scales, problem.b.batch, product.n, product.k, true);
+  if (product.a_scales)
+    problem.a.scales = gemm::Scales::dense(*product.a_scales, problem.a.batch, product.m, product.k, false);
+  if (product.b_scales)
+    problem.b.scales = gemm::Scales::dense(*product.b_scales, problem.b.batch, product.n, product.k, true);
   return problem;
 }
 
@@ -45,8 +47,10 @@ void add_fused(Steps& steps, const char* kernel, const gemm::Problem& problem, c
   steps.plan().require_aligned(steps.plan().buffer(gathered.data.buffer), 16);
   Launch launch = gemm::mainloop_launch(problem, config, steps.plan());
   launch.args.insert(launch.args.end(), {gather, std::move(last)});
-  steps.add({"cubind/ops/matmul/grouped/sm90/fused.cuh", concat("cubind::grouped::", kernel, "<cubind::generated::Config>"),
-             {config.constants}, launch});
+  steps.add({"cubind/ops/matmul/grouped/sm90/fused.cuh",
+             concat("cubind::grouped::", kernel, "<cubind::generated::Config>"),
+             {config.constants},
+             launch});
 }
 
 }  // namespace
@@ -57,7 +61,8 @@ void add_gate_product(Steps& steps, const Product& product, const TileJob& job, 
   problem.a.gathered = gathers;
   if (gathers && product.a_scales) problem.a_rows = steps.tokens();
   Call call = steps.call();
-  gemm::Config config = gemm::choose_config(call, problem, steps.gpu(), {.columns = {256, 128}, .smem_bytes = kEpilogueBytes, .stages_results = false});
+  gemm::Config config = gemm::choose_config(
+      call, problem, steps.gpu(), {.columns = {256, 128}, .smem_bytes = kEpilogueBytes, .stages_results = false});
   config.constants.set("type", mxfp8::packed_type(steps.dtype())).set("activation", job.activation);
   add_fused(steps, "gate_product", problem, config, steps.tile_fields(job));
 }
@@ -65,9 +70,11 @@ void add_gate_product(Steps& steps, const Product& product, const TileJob& job, 
 void add_gathering_outer(Steps& steps, const Product& product) {
   gemm::Problem problem = loop_problem(product);
   problem.a.gathered = true;
-  gemm::Config config = gemm::choose_config(steps.call(), problem, steps.gpu(), {.can_defer = product.c.dtype != DType::kFloat32});
+  gemm::Config config =
+      gemm::choose_config(steps.call(), problem, steps.gpu(), {.can_defer = product.c.dtype != DType::kFloat32});
   config.constants.set("type", mxfp8::packed_type(product.c.dtype)).set("aligned", true);
-  add_fused(steps, "gathering_outer", problem, config, gemm::result_fields(product.c, product.groups, product.n, product.k));
+  add_fused(steps, "gathering_outer", problem, config,
+            gemm::result_fields(product.c, product.groups, product.n, product.k));
 }
 
 void add_tuned_product(const Product& product, const Call& call, const DeviceInfo& gpu, Plan& plan,

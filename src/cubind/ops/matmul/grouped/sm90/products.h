@@ -5,8 +5,8 @@
 
 namespace cubind::grouped {
 
-/// Multiplies, and applies the gate or its gradient as `job` says. It reads neither product.c nor job.d. With `gathers`,
-/// a has a row for each token. In fp8 it serves only the gate, for an h that is a multiple of 128.
+/// Multiplies, and applies the gate or its gradient as `job` says. It reads neither product.c nor job.d. With
+/// `gathers`, a has a row for each token. In fp8 it serves only the gate, for an h that is a multiple of 128.
 void add_gate_product(Steps& steps, const Product& product, const TileJob& job, bool gathers);
 
 /// An outer product in 16 bits, in which a has a row for each token.
