@@ -1,8 +1,8 @@
 """Trains a small transformer with experts twice from the same start, in bf16 and in blockwise fp8, and compares losses.
 
-Its layers are those of Qwen3: rotary attention with normalized queries and keys, and gated experts. It predicts the bytes
-of a file that you name, or else of the sources of Python's standard library. A small change to the start moves a run's
-loss by up to 1%, so it averages several seeds. It fails if the mean losses on held-out text are more than 1% apart.
+Its layers are those of Qwen3: rotary attention with normalized queries and keys, and gated experts. It predicts the
+bytes of a file that you name, or else of the sources of Python's standard library. A small change to the start can move
+a run's loss by 1%, so it averages several seeds. It fails if the mean losses on held-out text are more than 1% apart.
 """
 
 import argparse

@@ -27,7 +27,7 @@ def matrices(rng, count, rows, columns, dtype):
 
 
 def assert_close(name, actual, expected, overall=4e-3, worst=2.0**-6):
-    """`worst` is a share of the largest value of the element's row, or matrix if there are several. Zero must be zero."""
+    """`worst` is a share of the largest value in the element's row, or in its matrix if there are several."""
     actual = np.asarray(actual).astype(np.float64)
     assert actual.shape == expected.shape, name
     largest = np.abs(expected).max(tuple(range(1, expected.ndim)), keepdims=True, initial=0)

@@ -136,8 +136,9 @@ class DeferredGate {
     float sum = 0;
     __syncwarp();
 #pragma unroll
-    for (int chunk = 0; chunk < 8; ++chunk)
+    for (int chunk = 0; chunk < 8; ++chunk) {
       sum += __uint_as_float(panels_.vector(threadIdx.x % 2, row, chunk).word[threadIdx.x % 4]);
+    }
     sum = device::sum_of_lanes<2>(sum);
     if (threadIdx.x % 2 != 0 || row >= rows_ || part >= params_.tiles_across.value) return;
     *row_at(params_.dp_parts + part, row_ + row, params_.tiles_across.value) = sum;

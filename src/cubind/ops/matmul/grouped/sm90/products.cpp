@@ -19,8 +19,10 @@ gemm::Problem loop_problem(const Product& product) {
     problem.b.lines = product.k;
     problem.a.colwise = problem.b.colwise = !product.a_scales;
     problem.k = product.a_scales ? product.blocks * gemm::kBlockTerms : product.m;
-    if (product.a_scales) problem.a.scales = {.data = *product.a_scales, .line_stride = 1, .block_stride = product.n};
-    if (product.b_scales) problem.b.scales = {.data = *product.b_scales, .line_stride = 1, .block_stride = product.k};
+    if (product.a_scales && product.b_scales) {
+      problem.a.scales = {.data = *product.a_scales, .line_stride = 1, .block_stride = product.n};
+      problem.b.scales = {.data = *product.b_scales, .line_stride = 1, .block_stride = product.k};
+    }
     return problem;
   }
   problem.grouping = gemm::Grouping::kRows;
@@ -30,10 +32,10 @@ gemm::Problem loop_problem(const Product& product) {
   problem.b.batch = gemm::one_for_each(product.groups);
   problem.b.colwise = product.kind == Product::Kind::kRowsTransposed;
   problem.k = product.k;
-  if (product.a_scales)
+  if (product.a_scales && product.b_scales) {
     problem.a.scales = gemm::Scales::dense(*product.a_scales, problem.a.batch, product.m, product.k, false);
-  if (product.b_scales)
     problem.b.scales = gemm::Scales::dense(*product.b_scales, problem.b.batch, product.n, product.k, true);
+  }
   return problem;
 }
 
@@ -60,9 +62,9 @@ void add_gate_product(Steps& steps, const Product& product, const TileJob& job, 
   problem.gated = job.source == Source::kGate;
   problem.a.gathered = gathers;
   if (gathers && product.a_scales) problem.a_rows = steps.tokens();
-  Call call = steps.call();
-  gemm::Config config = gemm::choose_config(
-      call, problem, steps.gpu(), {.columns = {256, 128}, .smem_bytes = kEpilogueBytes, .stages_results = false});
+  gemm::Config config =
+      gemm::choose_config(steps.call(), problem, steps.gpu(),
+                          {.columns = {256, 128}, .smem_bytes = kEpilogueBytes, .stages_results = false});
   config.constants.set("type", mxfp8::packed_type(steps.dtype())).set("activation", job.activation);
   add_fused(steps, "gate_product", problem, config, steps.tile_fields(job));
 }
