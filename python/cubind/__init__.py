@@ -25,9 +25,9 @@ from cubind._ops.attention.gather import gather_attention
 from cubind._ops.attention.indexer import index_scores, index_top_k
 from cubind._ops.attention.merging import merge_attention
 from cubind._ops.attention.paged import paged_attention
-from cubind._ops.attention.writing import write_pages
 from cubind._ops.attention.ring import ring_attention
 from cubind._ops.attention.sparse import attention
+from cubind._ops.attention.writing import write_pages
 from cubind._ops.experts.grouped_linear import grouped_linear
 from cubind._ops.experts.moe import moe
 from cubind._recording.op import from_torch
@@ -76,16 +76,16 @@ __all__ = [
     "index_scores",
     "index_top_k",
     "maximum",
+    "merge_attention",
     "minimum",
     "moe",
     "mxfp8",
     "op",
-    "merge_attention",
     "paged_attention",
-    "write_pages",
     "ring_attention",
     "transformers",
     "triton",
+    "write_pages",
 ]
 
 # Pickles, tracebacks and the manual name a class or a function by its module, and the private modules may move.

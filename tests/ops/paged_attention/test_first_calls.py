@@ -21,7 +21,9 @@ def mix(lengths, q_len, **choices):
     case = random_case(lengths, q_len=q_len, **choices)
 
     def attend(q, k_pages, page_table, kv_lengths, q_offsets, v_pages=None, **keywords):
-        return cb.paged_attention(q, k_pages, v_pages, page_table, kv_lengths, q_offsets=q_offsets, **case.options, **keywords)
+        return cb.paged_attention(
+            q, k_pages, v_pages, page_table, kv_lengths, q_offsets=q_offsets, **case.options, **keywords
+        )
 
     arrays = case.q, case.k_pages, case.page_table, case.kv_lengths, case.q_offsets, case.v_pages
     return attend, [jnp.asarray(x) for x in arrays if x is not None], False

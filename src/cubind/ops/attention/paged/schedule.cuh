@@ -32,7 +32,8 @@ __device__ __forceinline__ Scan<int> running_max(int value) {
 struct Sequence {
   uint32_t entry, q_begin, q_len;
   uint32_t short_tiles, prompt_tiles;  ///< In one head group. One of them is 0.
-  int most_keys, mean_keys;            ///< Of its tiles.
+  int length;
+  int most_keys, mean_keys;  ///< Of its tiles.
 };
 
 /// All threads call `visit` together, each with another sequence. An offset is kept within the length, and raised to
@@ -61,11 +62,14 @@ __device__ __forceinline__ void for_each_sequence(const Params& params, const De
       const uint32_t rows = sequence.q_len * params.group_heads.value;
       const bool is_prompt = sequence.q_len >= dealing.prompt_queries && rows >= dealing.prompt_rows;
       const int tile_rows = is_prompt ? dealing.prompt_tile_rows : dealing.tile_rows;
-      (is_prompt ? sequence.prompt_tiles : sequence.short_tiles) = ceil_div(rows, tile_rows);
+      sequence.prompt_tiles = is_prompt ? ceil_div(rows, tile_rows) : 0;
+      sequence.short_tiles = is_prompt ? 0 : ceil_div(rows, tile_rows);
       const int tokens = min(params.group_heads.quotient(tile_rows - 1) + 1, sequence.q_len);
       const int widest = params.rule.has_left ? params.rule.left + tokens : length;
+      sequence.length = length;
       sequence.most_keys = min(length, widest);
-      sequence.mean_keys = (sequence.most_keys + clamp(length - int(sequence.q_len) + tokens, 0, sequence.most_keys)) / 2;
+      sequence.mean_keys =
+          (sequence.most_keys + clamp(length - int(sequence.q_len) + tokens, 0, sequence.most_keys)) / 2;
       visit(sequence);
     }
   }
@@ -159,7 +163,8 @@ __device__ __forceinline__ void deal(const Params& params, const Dealing& dealin
       }
       if (tiles > 0) {
         schedule.prompts[rank] = {sequence.entry, sequence.q_begin, sequence.q_len,
-                                  first_item,     splits,           uint32_t(slots + slot.before)};
+                                  first_item,     splits,           uint32_t(slots + slot.before),
+                                  sequence.length};
       }
       counts.prompts += place.total;
       slots += slot.total;
@@ -198,7 +203,7 @@ __device__ __forceinline__ void clear_other_rows(const Params& params, const Dea
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kScheduleThreads)
+extern "C" __global__ void __launch_bounds__(kScheduleThreads, 1)
     schedule(const __grid_constant__ Params params, const __grid_constant__ Dealing dealing, Cut* prompt_cuts) {
   join_chain_of_kernels();
   if (blockIdx.x == 0) {
