@@ -27,7 +27,10 @@ def integers(*shape):
         ({"q": floats(2, 1, 4, 16)}, "q has dim=16 but k_pages has dim=8"),
         ({"k_pages": floats(80, 2, 8)}, r"k_pages is .*must be \[pages, page_size, kv_heads, dim\]"),
         ({"v_pages": floats(4, 16, 2, 8)}, "k_pages has pages=5 but v_pages has pages=4"),
-        ({"v_pages": floats(5, 16, 2, 8, dtype=np.float16)}, "v_pages is float16.*cast it to float32, the type of k_pages"),
+        (
+            {"v_pages": floats(5, 16, 2, 8, dtype=np.float16)},
+            "v_pages is float16.*cast it to float32, the type of k_pages",
+        ),
         (dict.fromkeys(["k_pages", "v_pages"], floats(5, 16, 2, 8, dtype=np.float16)), "pass pages of q's type, or of"),
         ({"k_scales": floats(2)}, "k_scales is for pages of float8_e4m3fn, but k_pages is float32"),
         ({"v_pages": None}, "v_pages is None; pass it, or pass v_dim"),

@@ -99,7 +99,9 @@ def _arguments(step: Step) -> tuple[Any, ...]:
     table[np.arange(counts.max()) < counts[:, None]] = np.random.default_rng(0).permutation(counts.sum())
     q = _tensor(0, int(queries.sum()), step.heads, step.key_shape[1])
     shape = int(counts.sum()), step.page_size, *step.key_shape
-    k, v = (None if seed == 2 and step.is_mla else _tensor(seed, *shape).to(getattr(torch, step.dtype)) for seed in (1, 2))
+    k, v = (
+        None if seed == 2 and step.is_mla else _tensor(seed, *shape).to(getattr(torch, step.dtype)) for seed in (1, 2)
+    )
     integers = table, lengths, np.cumsum([0, *queries])
     return q, k, v, *(torch.tensor(x, dtype=torch.int32, device=q.device) for x in integers)
 

@@ -45,7 +45,8 @@ nb::object tuple_of(std::span<const int64_t> values) {
 }  // namespace
 
 Launcher::Launcher(nb::object framework, nb::handle work, int device, const Iterable<Spec>& inputs,
-                   const Iterable<Spec>& outputs, std::vector<int64_t> scratch_bytes, Allocator allocator, bool in_place)
+                   const Iterable<Spec>& outputs, std::vector<int64_t> scratch_bytes, Allocator allocator,
+                   bool in_place)
     : Launcher(
           std::move(framework),
           with_code(work,
@@ -108,7 +109,8 @@ std::optional<Call> Launcher::call_to_write(nb::handle tensor, const DLTensor& v
   }
   if (can_read(inputs_.front(), tensor, view)) return std::nullopt;
   if (work_.executable || work_.emulated || dlpack::data_of(view) == nullptr || strides.back() != 1) {
-    throw InvalidArgument(op, ": it writes to its first argument in place, so that must have a dense last axis, and on a ",
+    throw InvalidArgument(op,
+                          ": it writes to its first argument in place, so that must have a dense last axis, and on a ",
                           "GPU rows that start and end on multiples of 16 bytes; pass a contiguous tensor");
   }
   Call call = call_;
@@ -134,7 +136,8 @@ nb::object Launcher::run(std::span<PyObject* const> given, std::span<const DLTen
   if (in_place_) {
     const nb::handle target = given[order[0]];
     const auto is_empty = [](const Arrangement& input) { return std::ranges::count(input.shape, 0) != 0; };
-    if (std::ranges::any_of(work_.inputs, is_empty)) return as_tuple ? nb::object(nb::make_tuple(target)) : nb::borrow(target);
+    if (std::ranges::any_of(work_.inputs, is_empty))
+      return as_tuple ? nb::object(nb::make_tuple(target)) : nb::borrow(target);
     on_view = call_to_write(target, views[order[0]]);
     framework_->note_written(target);
   }

@@ -3,6 +3,7 @@
 
 #include "cubind/device/packed.cuh"
 #include "cubind/device/tma.cuh"
+#include "cubind/device/vector_io.cuh"
 #include "cubind/ops/matmul/shared/gemm/scheduler.cuh"
 
 namespace cubind::gemm {
@@ -18,7 +19,7 @@ struct Target {
 
   Target() = default;
   __device__ __forceinline__ Target(const Result& to, const Work& work, int first_row, int first_column)
-      : matrix(work.c_matrix), row(first_row + threadIdx.x / 32 % 4 * 16), column(first_column) {
+      : matrix(work.c_matrix), row(first_row + uniform(threadIdx.x / 32 % 4 * 16)), column(first_column) {
     rows = uniform(work.row_end == to.rows ? 16 : work.row_end - row);
   }
 };
@@ -37,17 +38,21 @@ class Staging {
   __device__ __forceinline__ void store(const Result& to, const Work& work, int row, int column,
                                         const float (&values)[kCount]) {
     constexpr int kPerWord = packed::kPerWord<kType>;
+    constexpr int kAll = kCount / (kWords * kPerWord);
     static_assert(kCount % (kWords * kPerWord) == 0);
     Target target(to, work, row, column);
+    // A fence takes hundreds of cycles, so pieces share one.
 #pragma unroll
-    for (int piece = 0; piece < kCount / (kWords * kPerWord); ++piece) {
-      uint32_t words[kWords];
+    for (int first = 0; first < kAll; first += kPieces) {
+      wait_for_bulk_reads();
 #pragma unroll
-      for (int i = 0; i < kWords; ++i) words[i] = packed::pack<kType>(values + (piece * kWords + i) * kPerWord);
-      if (piece == 0) wait_for_bulk_reads();
-      if (piece >= kPieces) wait_for_bulk_reads<kPieces - 1>();
-      fill<kType>(piece % kPieces, words);
-      send<kType, kAligned>(piece % kPieces, to, target);
+      for (int piece = first; piece < min(first + kPieces, kAll); ++piece) {
+        uint32_t words[kWords];
+#pragma unroll
+        for (int i = 0; i < kWords; ++i) words[i] = packed::pack<kType>(values + (piece * kWords + i) * kPerWord);
+        fill<kType>(piece - first, words);
+      }
+      send<kType, kAligned>(min(kPieces, kAll - first), to, target);
     }
   }
 
@@ -68,47 +73,57 @@ class Staging {
     }
   }
 
-  /// It moves `target` on to the next piece.
+  /// Stores the first `count` pieces, and moves `target` on past them.
   template <Type kType, bool kAligned>
-  __device__ __forceinline__ void send(int slot, const Result& to, Target& target) {
-    const void* from = own_pieces().at(slot, threadIdx.x / 32 % 4 * 16);
-    if constexpr (kAligned) {
-      if (target.rows >= 16) {
-        store_box(to.map, from, target.column, target.row, target.matrix);
-      } else {
-        copy_out<uint4, kType>(to, target, from);
-      }
-    } else if constexpr (kType == Type::kFp32) {
-      copy_out<float, kType>(to, target, from);
+  __device__ __forceinline__ void send(int count, const Result& to, Target& target) {
+    constexpr int kColumns = 2 * kWords * packed::kPerWord<kType>;
+    constexpr int kPieceBytes = kFragmentRows * kPieceRowBytes;
+    const auto* from = reinterpret_cast<const char*>(own_pieces().at(0, uniform(threadIdx.x / 32 % 4 * 16)));
+    if (kAligned && target.rows >= 16) {
+      store_boxes(to.map, count, from, kPieceBytes, target.column, kColumns, target.row, target.matrix);
+      target.column += count * kColumns;
     } else {
-      copy_out<Bf16, kType>(to, target, from);
+#pragma unroll 1
+      for (int slot = 0; slot < count; ++slot, target.column += kColumns) {
+        copy_out<4 / packed::kPerWord<kType>, kAligned>(to, target, from + slot * kPieceBytes);
+      }
     }
     __syncwarp();
-    target.column += 2 * kWords * packed::kPerWord<kType>;
   }
 
  private:
-  __device__ __forceinline__ auto& own_pieces() { return pieces_[threadIdx.x / kWarpgroupThreads % 2]; }
+  __device__ __forceinline__ auto& own_pieces() { return pieces_[uniform(threadIdx.x / kWarpgroupThreads) % 2]; }
 
-  /// Copies up to 16 rows of a piece, a Unit at a time.
-  template <class Unit, Type kType>
-  __device__ __forceinline__ static void copy_out(const Result& to, const Target& target, const void* from) {
-    constexpr int kItemBytes = 4 / packed::kPerWord<kType>;
-    constexpr int kAcross = kPieceRowBytes / sizeof(Unit);
-    constexpr int kLanes = kAcross < 32 ? kAcross : 32;
-    const Index stride = Index{to.columns} * kItemBytes;
-    char* corner = static_cast<char*>(to.data) + (Index{target.matrix} * to.rows + target.row) * stride;
+  /// Copies up to 16 rows of a piece. Eight lanes take the aligned vectors of a row, and then the elements around them.
+  template <int kItemBytes, bool kAligned>
+  __device__ __forceinline__ static void copy_out(const Result& to, const Target& target, const char* from) {
+    using Vector = vector_io::Words<4>;
     const int rows = min(min(target.rows, 16), to.rows - target.row);
+    const int size_bytes = clamp(to.columns - target.column, 0, kPieceRowBytes / kItemBytes) * kItemBytes;
+    const Index corner = (Index{target.matrix} * to.rows + target.row) * to.columns + target.column;
+    const int own = lane_index() % 8;
     __syncwarp();
-#pragma unroll(sizeof(Unit) == 16 ? 1 : 4)
-    for (int row = lane_index() / kLanes; row < rows; row += 32 / kLanes) {
-#pragma unroll
-      for (int first = 0; first < kAcross; first += kLanes) {
-        const int byte = (first + lane_index() % kLanes) * sizeof(Unit);
-        if (target.column + byte / kItemBytes >= to.columns) continue;
-        const char* unit = static_cast<const char*>(from) + row * kPieceRowBytes + (byte ^ row % 8 * 16);
-        *reinterpret_cast<Unit*>(corner + row * stride + Index{target.column} * kItemBytes + byte) =
-            *reinterpret_cast<const Unit*>(unit);
+#pragma unroll(kAligned ? 1 : 4)
+    for (int first = 0; first < 16; first += 4) {
+      const int row = first + lane_index() / 8;
+      char* line = static_cast<char*>(to.data) + (corner + Index{row} * to.columns) * kItemBytes;
+      const auto staged = [&](int byte) {
+        return from + row * kPieceRowBytes + (byte % kPieceRowBytes ^ row % 8 * 16);
+      };
+      const int size = row < rows ? size_bytes : 0;
+      const int head = kAligned ? 0 : -vector_io::misalignment(line, 16) & 15;
+      Vector vector = *reinterpret_cast<const Vector*>(staged(16 * own));
+      if (!kAligned)
+        vector = vector_io::straddle(vector, *reinterpret_cast<const Vector*>(staged(16 * own + 16)), head);
+      if (head + 16 * own + 16 <= size) *reinterpret_cast<Vector*>(line + head + 16 * own) = vector;
+      if constexpr (!kAligned) {
+        const auto copy_element = [&](int byte, int end) {
+          if (byte >= end) return;
+          if (kItemBytes == 4) *reinterpret_cast<float*>(line + byte) = *reinterpret_cast<const float*>(staged(byte));
+          if (kItemBytes == 2) *reinterpret_cast<Bf16*>(line + byte) = *reinterpret_cast<const Bf16*>(staged(byte));
+        };
+        copy_element(own * kItemBytes, min(head, size));
+        copy_element(head + max(size - head, 0) / 16 * 16 + own * kItemBytes, size);
       }
     }
   }
@@ -117,7 +132,7 @@ class Staging {
 };
 
 /// Holds a fragment of 16-bit results in registers, and stores a piece of it in each step of the next tile. That hides
-/// the epilogue as ping-pong does, but for tiles of any width.
+/// the epilogue as ping-pong would, and for wider tiles.
 template <Type kType, bool kAligned, int kCount>
 class DeferredStore {
  public:
@@ -139,7 +154,7 @@ class DeferredStore {
     for (int piece = 0; piece < kPieces; ++piece) {
       if (left_ == kPieces - piece) staging_.template fill<kType>(0, words_[piece]);
     }
-    staging_.template send<kType, kAligned>(0, to_, target_);
+    staging_.template send<kType, kAligned>(1, to_, target_);
     --left_;
   }
 
