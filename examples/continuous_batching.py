@@ -66,7 +66,9 @@ class Server:
 
     def step(self):
         """Gives the requests that it has finished."""
-        batch = tokens, positions, slots, offsets, lengths, table = [torch.zeros_like(x, device="cpu") for x in self.inputs]
+        batch = tokens, positions, slots, offsets, lengths, table = [
+            torch.zeros_like(x, device="cpu") for x in self.inputs
+        ]
         while self.waiting and len(self.running) < len(lengths):
             count = -(-self.waiting[0].limit // self.page_size)
             if count > len(self.free_pages):

@@ -40,7 +40,9 @@ class Case:
         return [x for x in (*self.arguments()[:-1], sinks, *mask, *later) if x is not None]
 
     def plan(self, **keywords):
-        return cb.paged_attention.plan(*self.arguments(), **self.keywords(), return_lse=True, **self.options, **keywords)
+        return cb.paged_attention.plan(
+            *self.arguments(), **self.keywords(), return_lse=True, **self.options, **keywords
+        )
 
     def run(self, device="cpu", **keywords):
         """out and lse. On the card it uses no framework, so each array is an allocation of its own."""
@@ -162,7 +164,7 @@ def random_case(
     """Sequences in shuffled pages, with NaN wherever it may be.
 
     `lists` is the mask's (batch, heads, max_count), and `padding` the batch shape of its kv_block_sizes. A `wild` case
-    has bad pages, indices, counts and block sizes, and duplicates. A list for `q_len` gives offsets, with rows to spare.
+    has bad pages, indices, counts and block sizes, and duplicates. A list for `q_len` gives offsets.
     """
     rng = np.random.default_rng(seed)
     batch = len(lengths)
