@@ -67,8 +67,8 @@ struct Op {
   std::vector<Knob> knobs;
   /// Optional. Replaces the inputs' specs and the attributes as what tells problems apart in a tuning table.
   std::function<std::vector<std::string>(const Call&)> tuning_key;
-  /// Its first output is its first input, changed, and eager frameworks pass one tensor for both. `run_cpu` must copy if
-  /// they differ, and follow `Call::strides` if they do not. If another input is empty, nothing changes.
+  /// Its first output is its first input, changed, and eager frameworks pass one tensor for both. `run_cpu` must copy
+  /// if they differ, and follow `Call::strides` if they do not. If another input is empty, nothing changes.
   bool in_place = false;
 };
 
