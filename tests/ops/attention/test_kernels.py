@@ -11,6 +11,7 @@ from cubind import _core
 from tests import ROOT
 from tests.ops.attention.cases import check, normal_case, random_case, run
 from tests.ops.attention.plans import plans
+from tests.support.sass import assert_products_are_sound
 
 SHAPES = [(128, 128), (128, 64), (64, 128), (64, 64), (None, 128), (None, 64)]
 DIMS = [(96, 96), (72, 72), (112, 8), (40, 40), (24, 128)]
@@ -61,15 +62,7 @@ def test_default_kernels_do_not_spill_serialize_or_lose_q(for_hopper, choices):
         else:
             assert binary.resources.stack_bytes == 0, name
         if "ward" in name:
-            # ptxas reports both faults as mere information. Serialized products each end a group of their own.
-            products = re.findall(r"HGMMA.*", sass := binary.sass)
-            assert 0 < sum("gsb0" in product for product in products) <= len(products) / 4, name
-            assert sass.count("USETMAXREG") == 2, name
-            # ptxas can also overwrite a q that is held in registers with the weights, which multiply a transposed tile.
-            operands = re.findall(r"HGMMA\S+ R\d+, (R\d+), gdesc\[UR\d+\](\.tnspB)?", sass)
-            of_weights = {register for register, transposed in operands if transposed}
-            assert of_weights, name
-            assert not any(register in of_weights for register, transposed in operands if not transposed), name
+            assert_products_are_sound(binary.sass, name)
 
 
 @pytest.mark.parametrize(

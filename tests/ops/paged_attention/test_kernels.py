@@ -9,6 +9,7 @@ import pytest
 import cubind as cb
 from cubind import _core
 from tests import ROOT
+from tests.support.sass import assert_products_are_sound
 
 
 @pytest.fixture(autouse=True)
@@ -47,6 +48,8 @@ def test_even_work_takes_one_launch_and_no_kernel_spills(problem, names):
     assert list(found) == names
     # The widest portable kernel keeps one word of stream-K's state on the stack.
     assert max(binary.resources.stack_bytes for binary in found.values()) <= (8 if problem.get("dim") else 0)
+    if "attend_prompts" in found:
+        assert_products_are_sound(found["attend_prompts"].sass, "attend_prompts")
 
 
 @pytest.mark.parametrize(
