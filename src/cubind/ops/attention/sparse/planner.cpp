@@ -1,5 +1,7 @@
 #include "cubind/ops/attention/sparse/planner.h"
 
+#include <cmath>
+
 namespace cubind::attention {
 
 Planner::Planner(const Call& call, Plan& plan, int dense_block)
@@ -172,10 +174,11 @@ Argument Planner::transpose_mask() {
   return columns;
 }
 
-bool clear_gradients_of_nothing(const Call& call, Plan& plan) {
+bool fill_if_no_queries(const Call& call, Plan& plan) {
   if (!call.input("q").size().is(0)) return false;
   for (const Buffer& buffer : plan.buffers()) {
-    if (buffer.role == Buffer::Role::kOutput) plan.fill(buffer, Expr(0));
+    if (buffer.role != Buffer::Role::kOutput) continue;
+    plan.fill(buffer, buffer.name == "max_logit" ? -INFINITY : 0.0);
   }
   return true;
 }

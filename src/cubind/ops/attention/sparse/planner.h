@@ -77,7 +77,7 @@ class Planner {
   Fields<Params> params_;
 };
 
-/// True if the backward call has no queries. The Plan then has steps that set every gradient to zero.
-bool clear_gradients_of_nothing(const Call& call, Plan& plan);
+/// True if the call has no queries. The Plan then has steps that set every gradient to zero, or max_logit to -inf.
+bool fill_if_no_queries(const Call& call, Plan& plan);
 
 }  // namespace cubind::attention

@@ -151,11 +151,11 @@ std::optional<std::string> why_not(const Call& call, const DeviceInfo& gpu) {
 }
 
 void plan_forward(const Call& call, const DeviceInfo& gpu, Plan& plan) {
-  PortablePlanner(call, gpu, plan).add_forward();
+  if (!fill_if_no_queries(call, plan)) PortablePlanner(call, gpu, plan).add_forward();
 }
 
 void plan_backward(const Call& call, const DeviceInfo& gpu, Plan& plan) {
-  if (!clear_gradients_of_nothing(call, plan)) PortablePlanner(call, gpu, plan).add_backward();
+  if (!fill_if_no_queries(call, plan)) PortablePlanner(call, gpu, plan).add_backward();
 }
 
 }  // namespace

@@ -352,12 +352,13 @@ std::optional<std::string> why_not_sm90(const Call& call, const DeviceInfo& gpu)
 }
 
 void plan_sm90_forward(const Call& call, const DeviceInfo& gpu, Plan& plan) {
+  if (fill_if_no_queries(call, plan)) return;
   const ForwardTiling tiling = tile_forward(make_problem(call), gpu);
   Sm90Planner(call, gpu.arch, plan, tiling, tiling.block).add_forward();
 }
 
 void plan_sm90_backward(const Call& call, const DeviceInfo& gpu, Plan& plan) {
-  if (clear_gradients_of_nothing(call, plan)) return;
+  if (fill_if_no_queries(call, plan)) return;
   Sm90Planner(call, gpu.arch, plan, tile_forward(make_problem(call), gpu), 128).add_backward();
 }
 
