@@ -29,7 +29,7 @@ class LayerPlanner {
     job.result = steps_.stored("a", layer_.h, layer_.is_fp8, true, false);
     if (call_.flag("return_hidden")) job.kept = steps_.operand("hidden");
     steps_.route(layer_, job.kept);
-    const bool gathers = fuses_ && loader_gathers(layer_.is_fp8 ? 1280 : 2048);
+    const bool gathers = fuses_ && loader_gathers();
     const Factor x = gathers ? token_rows("x") : gathered("x", true, false).along_rows();
     Product up = steps_.product(Kind::kRows, x, steps_.weights("w_in"), std::nullopt, 2 * layer_.h, layer_.d);
     if (fuses_) {
@@ -48,7 +48,7 @@ class LayerPlanner {
     const bool wants_out = call_.choice("d_w_out") != 0;
     // In fp8 only the tile kernel has the shared memory to transpose. A short loop could not hide the loads of H.
     fuses_ = fuses_ && !layer_.is_fp8 && call_.knob("fuse", (layer_.d < 1024).surely() ? 0 : 1) == 1;
-    const bool gathers = fuses_ && loader_gathers(1536);
+    const bool gathers = fuses_ && loader_gathers();
     steps_.route(layer_, std::nullopt);
     const Stored g = gathers ? Stored{steps_.operand("d_y")} : gathered("d_y", true, wants_out);
     const Stored d_hidden = steps_.stored("d_hidden", 2 * layer_.h, layer_.is_fp8, true, wants_in);
@@ -71,7 +71,8 @@ class LayerPlanner {
 
  private:
   /// That slows a product by about a tenth, and a sorted copy costs the same for any h. With few rows, launches count.
-  [[nodiscard]] bool loader_gathers(int widest_h) const {
+  [[nodiscard]] bool loader_gathers() const {
+    const int widest_h = layer_.is_fp8 ? 1280 : 1536;
     const Condition copy_pays = (layer_.h > widest_h) & (layer_.pairs() > kSide * layer_.groups);
     return call_.knob("gather", copy_pays.surely() ? 0 : 1) == 1;
   }

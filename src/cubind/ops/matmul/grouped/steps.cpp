@@ -224,7 +224,7 @@ void Steps::sum_dp(const Pointer& dp_parts, const Expr& parts) {
   Fields<WeightGradientParams> to;
   to.set(to->dp_parts, dp_parts).set(to->rows, rows()).set(to->dp, floats_fields(plan_.find("d_weights")));
   to.set(to->pairs, m_).set(to->parts, parts);
-  add_portable("sum_dp", {.grid = {ceil_div(m_, kSumThreads)}, .block = {kSumThreads}, .args = {to}});
+  add_portable("sum_dp", {.grid = {ceil_div(m_, kSumThreads / kPairLanes)}, .block = {kSumThreads}, .args = {to}});
 }
 
 void Steps::finish() { compile_and_launch(std::move(launches_), gpu_.arch, plan_); }

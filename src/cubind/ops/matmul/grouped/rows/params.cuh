@@ -19,6 +19,8 @@ inline constexpr int kTileBytes = kSide * kSide * 2;
 inline constexpr int kChunkPairs = 1024;
 inline constexpr int kWindowGroups = 256;
 inline constexpr int kSumThreads = 256;
+/// Those that add up a pair's parts of dp.
+inline constexpr int kPairLanes = 8;
 /// The shared memory through which a product's epilogue turns fragments into rows.
 inline constexpr int kEpilogueBytes = 2 * kSide * 128;
 

@@ -1,6 +1,7 @@
 // From rows back to tokens and pairs. Each result is gathered by one thread, in a fixed order.
 #pragma once
 
+#include "cubind/device/math.cuh"
 #include "cubind/ops/matmul/grouped/rows/vectors.cuh"
 
 namespace cubind::grouped {
@@ -41,12 +42,14 @@ __device__ __forceinline__ void sum_pairs(const SumParams& params, bool aligned)
 }
 
 __device__ __forceinline__ void sum_weight_gradient(const WeightGradientParams& params) {
-  const int pair = blockIdx.x * blockDim.x + threadIdx.x;
-  if (pair >= params.pairs) return;
-  const long long row = params.rows[pair];
+  const int pair = blockIdx.x * (kSumThreads / kPairLanes) + threadIdx.x / kPairLanes;
+  const long long row = pair < params.pairs ? params.rows[pair] : -1;
   float sum = 0;
-  for (int part = 0; row >= 0 && part < params.parts; ++part) sum += params.dp_parts[row * params.parts + part];
-  store_float(params.dp, pair, sum);
+  for (int part = threadIdx.x % kPairLanes; row >= 0 && part < params.parts; part += kPairLanes) {
+    sum += params.dp_parts[row * params.parts + part];
+  }
+  sum = device::sum_of_lanes<kPairLanes>(sum);
+  if (pair < params.pairs && threadIdx.x % kPairLanes == 0) store_float(params.dp, pair, sum);
 }
 
 }  // namespace cubind::grouped
