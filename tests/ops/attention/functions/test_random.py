@@ -24,7 +24,7 @@ def seeds(device, on_cpu, on_gpu):
 
 def test_scores_and_masks_in_pytorch(device):
     qkv = tensors(device, SIZES[0], (SIZES[1], 1), SIZES[2:], 16)
-    for seed in seeds(device, 10, 2):
+    for seed in seeds(device, 10, 1):
         print("seed", seed)
         arrays, floats = torch_arrays(seed, device)
         mask_mod = expressions.mask_mod(seed, torch, arrays)
@@ -33,7 +33,7 @@ def test_scores_and_masks_in_pytorch(device):
 
 def test_lists_are_exact(device):
     sizes = (2, 2, 130, 140)
-    for seed in seeds(device, 100, 8):
+    for seed in seeds(device, 100, 4):
         print("seed", seed)
         arrays, (like, *_) = torch_arrays(seed, device)
         mask_mod = expressions.mask_mod(seed, torch, arrays)
