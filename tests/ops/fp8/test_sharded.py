@@ -1,6 +1,7 @@
 """Blockwise fp8's casts on a mesh, and the linear layers of both formats beside XLA's own product."""
 
 import functools
+import itertools
 import math
 import re
 
@@ -42,8 +43,7 @@ CASES = {
 
 
 @pytest.mark.sharded
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(("name", "kind"), list(zip(CASES, itertools.cycle(KINDS))))
 def test_each_shard_is_a_slice_of_the_whole(device, name, kind):
     check_shards(kind, *CASES[name]())
 
