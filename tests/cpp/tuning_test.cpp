@@ -67,6 +67,26 @@ class Fp8CodesTest : public testing::Test {
   std::vector<uint8_t> scales = std::vector<uint8_t>(100, 127);
 };
 
+TEST(Float32Scales, OneMayRoundTheOtherWayWithItsBlock) {
+  const std::array<int64_t, 1> elements = {1280};
+  const std::array<int64_t, 1> blocks = {10};
+  std::vector<uint8_t> right_data(1280, 0x38);
+  std::vector<float> right_scales(10, 1);
+  std::vector<uint8_t> data = right_data;
+  std::vector<float> scales = right_scales;
+  const auto mismatch = [&] {
+    return mismatches_of(
+        {{data.data(), DType::kFloat8E4m3, elements}, {scales.data(), DType::kFloat32, blocks}},
+        {{right_data.data(), DType::kFloat8E4m3, elements}, {right_scales.data(), DType::kFloat32, blocks}},
+        Call{.op = "fp8.quantize_norm"});
+  };
+  scales[0] = 2;
+  std::fill_n(data.begin(), 128, 0x30);
+  EXPECT_EQ(mismatch(), "");
+  scales[0] = 3;
+  EXPECT_TRUE(mismatch().find("[0] is 3, not 1") != std::string::npos);
+}
+
 TEST_F(Fp8CodesTest, AFewElementsMayBeOneCodeAway) {
   std::fill_n(data.begin(), 8, 0x39);
   EXPECT_EQ(mismatch(), "");

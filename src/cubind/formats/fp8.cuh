@@ -41,3 +41,19 @@ __device__ __forceinline__ unsigned to_fp16_pair(unsigned short pair, Format for
 }
 
 }  // namespace cubind::mxfp8::fp8
+
+namespace cubind::mxfp8 {
+
+/// Four scaled values, the first in the low byte, on any card.
+__device__ __forceinline__ unsigned encode_word(const float (&scaled)[4], Format format) {
+  if constexpr (fp8::kHasInstructions) {
+    return format != Format::kE4m3 ? fp8::from_floats<Format::kE5m2>(scaled) : fp8::from_floats<Format::kE4m3>(scaled);
+  } else {
+    unsigned word = 0;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) word |= unsigned(encode(scaled[i], format)) << 8 * i;
+    return word;
+  }
+}
+
+}  // namespace cubind::mxfp8

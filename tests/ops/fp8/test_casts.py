@@ -70,6 +70,10 @@ def test_a_block_may_straddle_the_halves_of_a_gated_gradient(backend, device, ha
     checks.check_wide_gradient(backend, (33, half), True, device=device)
 
 
+def test_the_most_shared_memory_that_a_cast_takes(backend, device):
+    checks.check_activation(backend, (130, 131), "relu", False, True, "float32", device, direction="both")
+
+
 @pytest.mark.parametrize(
     ("shape", "kind", "direction"), [((2, 130, 1032), "rms", "both"), ((40, 4096), "layer", "rowwise")]
 )

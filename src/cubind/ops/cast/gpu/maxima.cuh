@@ -7,18 +7,6 @@
 
 namespace cubind::mxfp8 {
 
-/// Four scaled values, the first in the low byte.
-__device__ __forceinline__ unsigned encode_word(const float (&scaled)[4], Format format) {
-  if constexpr (fp8::kHasInstructions) {
-    return format != Format::kE4m3 ? fp8::from_floats<Format::kE5m2>(scaled) : fp8::from_floats<Format::kE4m3>(scaled);
-  } else {
-    unsigned word = 0;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) word |= unsigned(encode(scaled[i], format)) << 8 * i;
-    return word;
-  }
-}
-
 /// Of values of kType, which a prologue may have made wider than the tile's own. Words hold magnitudes with any sign.
 template <class Tile, packed::Type kType>
 struct Maxima {

@@ -129,7 +129,7 @@ Tiling tuned_tiling(Cast cast, const Call& call, const Problem& problem, int hal
   const bool holds_both_halves = problem.form.gated && problem.form.backward && halves == 1;
   // It computes twice as much for each result, and so has still fewer instructions for finding the tile.
   if (holds_both_halves && !needs_whole_columns(cast, problem)) {
-    usual = {.lanes_across = 16, .thread_rows = 4, .warps_across = 2, .warps_down = 2, .staged = false};
+    usual = {.lanes_across = 16, .thread_rows = 8, .warps_across = 2, .warps_down = 2, .staged = false};
   }
   const bool aligned = (problem.n % (vector_length(problem) * (holds_both_halves ? 2 : 1)) == 0).surely();
   Tiling tiling{.lanes_across = knob("lanes_across", usual.lanes_across),
@@ -168,7 +168,7 @@ Tiling tuned_tiling(Cast cast, const Call& call, const Problem& problem, int hal
 
 /// It helps the casts that compute for long between their loads, or that have few loads in flight.
 int default_prefetch_mb(Cast cast, const Problem& problem) {
-  if (problem.is_norm()) return 4;
+  if (problem.is_norm() || (problem.blockwise && problem.options.colwise && !problem.options.block_2d)) return 4;
   if (problem.form.gated && !problem.form.backward) return 0;
   const bool is_slow = problem.has_prologue() || has_many_groups(problem) || (problem.n % 32 != 0).surely();
   return needs_whole_columns(cast, problem) && is_slow ? 4 : 0;
@@ -195,6 +195,8 @@ int registers_needed(const CastTiling& chosen, Cast cast, const Problem& problem
   }
   const int operands = operand_count(problem.form);
   const int rows = chosen.tiling.thread_rows;
+  // With only two square tiles on an SM, their barriers would leave memory idle.
+  if (chosen.tiling.square && problem.form.gated && !problem.form.backward && rows == 8) return 80;
   // Given more, the compiler puts off the second half of a gated gradient, and spills what that is made from.
   const int spare = chosen.halves == 2 && !problem.form.dbias && rows == 8 ? 32 : 16 * operands + 16;
   return std::max(48, 4 * rows * operands + spare);

@@ -61,9 +61,8 @@ class WideRun {
         constexpr int kPerVector = 16 / kItemBytes;
         const int at = 4 * word + i;
         values[i] = packed::element<kType>(vectors_[at / kPerVector].word, at % kPerVector) * inverse_scale;
-        if constexpr (!fp8::kHasInstructions) bytes.word[word] |= encode(values[i], Format::kE4m3) << 8 * i;
       }
-      if constexpr (fp8::kHasInstructions) bytes.word[word] = fp8::from_floats<Format::kE4m3>(values);
+      bytes.word[word] = encode_word(values, Format::kE4m3);
     }
     return bytes;
   }

@@ -23,15 +23,21 @@ class BlockwiseQuantizer {
   /// Barriers lie between the last read of each member and its next write, unless rows are staged.
   static constexpr bool kReusesSmem = !Tile::kStaged;
 
-  /// The members that a tile does not use take no room.
+  using WarpMaxima = Vector[Tile::kLanesAcross];
+  struct SquareSmem {
+    Transposer<Tile> transposer;
+    /// Beside a stage there is no room for them, and they go in the transposer, which is filled later.
+    WarpMaxima own_maxima[Tile::kStaged ? 1 : Tile::kThreads / 32];
+    alignas(16) float inverses[kSide];
+
+    __device__ __forceinline__ WarpMaxima* maxima() {
+      return Tile::kStaged ? reinterpret_cast<WarpMaxima*>(transposer.bytes) : own_maxima;
+    }
+  };
   template <bool kSquare, class = void>
   struct Columns {};
   template <class Unused>
-  struct Columns<true, Unused> {
-    Transposer<Tile> transposer;
-    Vector maxima[Tile::kThreads / 32][Tile::kLanesAcross];  ///< Of each warp's rows.
-    alignas(16) float inverses[kSide];
-  };
+  struct Columns<true, Unused> : SquareSmem {};
   struct Smem {
     typename Tile::template Stage<kVector / 4> row_data;
     Columns<Tile::kSquare> columns;
@@ -174,7 +180,7 @@ class BlockwiseQuantizer {
     for (int i = 0; i < Largest::kInputWords; ++i) {
       maxima.word[i] = options_.block_2d ? of_warp : Largest::merge_lanes(maxima.word[i], Tile::kLanesAcross, 32);
     }
-    if (threadIdx.x % 32 < Tile::kLanesAcross) smem_.columns.maxima[threadIdx.x / 32][threadIdx.x % 32] = maxima;
+    if (threadIdx.x % 32 < Tile::kLanesAcross) smem_.columns.maxima()[threadIdx.x / 32][threadIdx.x % 32] = maxima;
   }
 
   /// One thread finds the scale of a column, stores it, and shares its inverse.
@@ -183,7 +189,7 @@ class BlockwiseQuantizer {
     __syncthreads();
     if (const int column = threadIdx.x; column < kSide) {
       constexpr int kPerWord = packed::kPerWord<kType>;
-      const auto word_of = [&](int warp) { return reinterpret_cast<unsigned*>(smem.maxima[warp])[column / kPerWord]; };
+      const auto word_of = [&](int warp) { return reinterpret_cast<unsigned*>(smem.maxima()[warp])[column / kPerWord]; };
       unsigned word = word_of(0);
 #pragma unroll
       for (int warp = 1; warp < Tile::kThreads / 32; ++warp) word = Largest::merge(word, word_of(warp));

@@ -30,13 +30,8 @@ __device__ __forceinline__ Words<kWords> encoded(const unsigned* words, float fa
   for (int word = 0; word < kWords; ++word) {
     float scaled[4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      scaled[i] = packed::element<kType>(words, 4 * word + i) * factor;
-      if constexpr (!mxfp8::fp8::kHasInstructions) {
-        bytes.word[word] |= unsigned(mxfp8::encode(scaled[i], mxfp8::Format::kE4m3)) << 8 * i;
-      }
-    }
-    if constexpr (mxfp8::fp8::kHasInstructions) bytes.word[word] = mxfp8::fp8::from_floats<mxfp8::Format::kE4m3>(scaled);
+    for (int i = 0; i < 4; ++i) scaled[i] = packed::element<kType>(words, 4 * word + i) * factor;
+    bytes.word[word] = mxfp8::encode_word(scaled, mxfp8::Format::kE4m3);
   }
   return bytes;
 }
