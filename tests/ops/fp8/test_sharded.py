@@ -116,6 +116,15 @@ def test_a_checkpoint_is_cut_in_whole_blocks(kind, spec):
     assert_like_one_device(results, jax.jit(step)(x, w))
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_swizzled_weights_are_cut_by_rows(kind):
+    mesh = make_mesh(kind, data=2, model=4)
+    x, w = normal((1024, 64), "float32"), cb.mxfp8.quantize(normal((512, 64)), scale_layout="swizzled")
+    y, communication = run(cb.mxfp8.linear, place(mesh, x, "data"), jax.tree.map(lambda a: place(mesh, a, "model"), w))
+    assert not communication
+    assert_like_one_device(y, cb.mxfp8.linear(x, w))
+
+
 def test_on_explicit_axes_blocks_start_anew_in_each_shard_also_without_jit():
     mesh = make_mesh("explicit", model=4)
     x, w = normal((6, 200), "float32"), normal((40, 200), "float32", 1)
@@ -158,8 +167,11 @@ def test_an_exported_step_keeps_its_tokens_apart(kind, spec):
 @pytest.mark.parametrize("module", [cb.fp8, cb.mxfp8], ids=["fp8", "mxfp8"])
 def test_a_sum_over_any_shard_of_tokens_exports_for_a_gpu(module, monkeypatch):
     monkeypatch.setenv("CUBIND_ARCH", "sm_90a")
-    mesh = make_mesh("auto", data=4)
-    placed = place(mesh, normal((1024, 256)), "data"), place(mesh, normal((256, 256)))
+    mesh = make_mesh("auto", data=4).abstract_mesh
+    placed = [
+        jax.ShapeDtypeStruct((rows, 256), jnp.bfloat16, sharding=jax.NamedSharding(mesh, spec))
+        for rows, spec in ((1024, P("data")), (256, P()))
+    ]
     exported = export(jax.grad(lambda x, w: module.linear(x, w).sum(), 1), *placed, platforms=["cuda"])
     assert 'num_batch_dims = "1"' in exported.mlir_module()
 

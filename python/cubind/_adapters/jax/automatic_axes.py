@@ -3,6 +3,7 @@
 That cannot be exported, nor used under a partial shard_map. Those calls take the form of partitioning.py.
 """
 
+import dataclasses
 import functools
 import hashlib
 from collections.abc import Callable, Sequence
@@ -20,72 +21,68 @@ from cubind._adapters.jax import mesh_types
 from cubind._adapters.jax.shapes import specs_of
 from cubind._adapters.jax.shards import Factor, Names, Operand, Shards
 from cubind._adapters.jax.watching import is_watched
-from cubind._base.spec import Array
+from cubind._base.spec import Array, Spec
 from cubind._calls.invocation import Invocation
-
-
-def parameters_for(op: Invocation, inputs: Sequence[Array]) -> dict[str, Any]:
-    """What the primitive takes besides the op, if XLA may shard the call as it likes."""
-    if not op.operand_names or not any(isinstance(x, jax.core.Tracer) for x in inputs):
-        return {}
-    avals = [jax.typeof(x) for x in inputs]
-    if max(jax.device_count(), *(aval.sharding.mesh.size for aval in avals)) == 1:
-        return {}
-    if any(aval.sharding.mesh.manual_axes or mesh_types.is_sharded(aval) for aval in avals):
-        return {}
-    is_plain = all(isinstance(dim, int) and dim > 0 for aval in avals for dim in aval.shape)
-    return {"needs_devices": _marker()} if is_plain and op.factors(specs_of(avals)) is not None else {}
-
-
-@functools.cache
-def _marker() -> Any:
-    """JAX tells a lowering rule the devices only if the program holds such a call, which may be in any parameter."""
-    identity = custom_partitioning(lambda x: x)
-    identity.def_partition(None, sharding_rule="i -> i")
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        return jax.make_jaxpr(identity)(jax.ShapeDtypeStruct((1,), np.float32))
 
 
 def before(rule: Callable[..., Sequence[Any]], primitive: Primitive) -> Callable[..., Sequence[Any]]:
     """A lowering rule that leaves to `rule` the calls that it cannot take."""
 
-    def lower(ctx: mlir.LoweringRuleContext, *operands: Any, op: Invocation, needs_devices: Any = None) -> Sequence[Any]:
-        devices = getattr(ctx.module_context.axis_context, "device_assignment", None) or ()
-        is_exported = ctx.module_context.lowering_parameters.for_export
-        if needs_devices is None or len(devices) < 2 or is_exported or is_watched():
+    def lower(ctx: mlir.LoweringRuleContext, *operands: Any, op: Invocation) -> Sequence[Any]:
+        splits = _factors(ctx, op)
+        if splits is None:
             return rule(ctx, *operands, op=op)
-        function = _partitioned(functools.partial(primitive.bind, op=op), op, ctx.avals_in, ctx.avals_out, devices)
-        return list(mlir.lower_fun(function, multiple_results=True)(ctx, *operands))
+        # JAX names the devices only to its own primitive. Any will do, since XLA's shardings only count them.
+        context: Any = ctx.module_context.axis_context
+        devices = tuple(jax.devices(ctx.module_context.backend)[: context.num_devices])
+        module = ctx.module_context.replace(axis_context=dataclasses.replace(context, device_assignment=devices))
+        factors = [Factor(split.parts or 1, split.axes) for split in splits]
+        specs = specs_of([*ctx.avals_in, *ctx.avals_out])
+        function = _partitioned(functools.partial(primitive.bind, op=op), op, factors, specs, devices)
+        return list(mlir.lower_fun(function, multiple_results=True)(ctx.replace(module_context=module), *operands))
 
     return lower
 
 
+def _factors(ctx: mlir.LoweringRuleContext, op: Invocation) -> list[_core.Split] | None:
+    """None unless XLA may shard the call as it likes, and compiles it in this process."""
+    count = getattr(ctx.module_context.axis_context, "num_devices", 1)
+    if count == 1 or ctx.module_context.lowering_parameters.for_export or is_watched():
+        return None
+    if count > jax.device_count(ctx.module_context.backend) or not getattr(jax.config, "jax_use_shardy_partitioner", True):
+        return None
+    specs = specs_of(ctx.avals_in)
+    if any(map(mesh_types.is_sharded, ctx.avals_in)) or any(0 in spec.shape for spec in specs):
+        return None
+    return op.factors(specs)
+
+
 def _partitioned(
-    run: Callable[..., Any], op: Invocation, inputs: Sequence[Any], outputs: Sequence[Any], devices: Sequence[Any]
+    run: Callable[..., Any], op: Invocation, factors: Sequence[Factor], specs: Sequence[Spec], devices: Sequence[Any]
 ) -> Callable[..., Any]:
-    specs = specs_of([*inputs, *outputs])
-    factors = [Factor(split.parts or 1, split.axes) for split in op.factors(specs[: len(inputs)]) or []]
+    """`specs` are those of the inputs, and then the outputs."""
+    count = len(op.operand_names)
 
     def partition(mesh: Any, arguments: Any, results: Any) -> Any:
         mesh = _finest_mesh(devices, mesh)
-        names = [*op.operand_names, *["a result"] * len(outputs)]
+        names = [*op.operand_names, *["a result"] * (len(specs) - count)]
         given = zip(names, specs, [*arguments[:-1], *results], strict=True)
         operands = [Operand(name, spec, _decode(each.sharding, spec.ndim, mesh)) for name, spec, each in given]
-        shards = Shards(factors, operands[: len(inputs)], operands[len(inputs) :], mesh.shape)
+        shards = Shards(factors, operands[: count], operands[count :], mesh.shape)
         shards.report(op.name, op.settings)
 
         def local(*arrays: Array) -> tuple[Array, ...]:
-            sums = map(shards.summed_over, range(len(inputs), len(specs)))
+            sums = map(shards.summed_over, range(count, len(specs)))
             return tuple(jax.lax.psum(y, axes) if axes else y for y, axes in zip(run(*arrays[:-1]), sums, strict=True))
 
         placed = [
             NamedSharding(mesh, PartitionSpec(*(axes or None for axes in shards.sharding_of(at))))
             for at in range(len(specs))
         ]
-        return mesh, local, tuple(placed[len(inputs) :]), (*placed[: len(inputs)], NamedSharding(mesh, PartitionSpec()))
+        return mesh, local, tuple(placed[count :]), (*placed[: count], NamedSharding(mesh, PartitionSpec()))
 
     function = custom_partitioning(lambda *arrays: tuple(run(*arrays[:-1])))
-    rule, sizes = _sharding_rule(factors, [spec.shape for spec in specs], len(inputs))
+    rule, sizes = _sharding_rule(factors, [spec.shape for spec in specs], count)
     function.def_partition(partition, decode_shardings=False, sharding_rule=rule, **sizes)
     # The program does not hold the Plan, so JAX's persistent cache gets this to tell it from others.
     identity = hashlib.sha256(f"{_core.version} {op.lasting_name(False)}".encode()).digest()

@@ -111,7 +111,7 @@ def _lower_for_emulator(
     return jax.ffi.ffi_lowering(EMULATOR_TARGET)(ctx, *operands, **attributes, partition=b"")
 
 
-def lower_elsewhere(ctx: mlir.LoweringRuleContext, *operands: Any, op: Invocation, **_: Any) -> Sequence[Any]:
+def lower_elsewhere(ctx: mlir.LoweringRuleContext, *operands: Any, op: Invocation) -> Sequence[Any]:
     if op.reference is None:
         platforms = ", ".join(ctx.platforms or ctx.module_context.platforms)
         raise Unsupported(f"{op.name} has no backend for the platform {platforms}; run it on an NVIDIA GPU")

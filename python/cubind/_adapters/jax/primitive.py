@@ -25,20 +25,16 @@ def call(invocation: Invocation, inputs: Sequence[Array]) -> list[Array]:
         raise InvalidArgument(
             f"check: {invocation.name} is inside a shard_map, which hides its values; check one shard's function"
         )
-    return _bind(invocation, *mesh_types.vary_alike(list(inputs)))
-
-
-def _bind(op: Invocation, *inputs: Array) -> list[Array]:
-    return list(primitive.bind(*inputs, op=op, **automatic_axes.parameters_for(op, inputs)))
+    return list(primitive.bind(*mesh_types.vary_alike(list(inputs)), op=invocation))
 
 
 @functools.lru_cache(maxsize=1024)
 def _jitted(op: Invocation) -> Callable[..., list[Array]]:
-    return jax.jit(functools.partial(_bind, op))
+    return jax.jit(functools.partial(primitive.bind, op=op))
 
 
 @primitive.def_impl
-def _run_eagerly(*inputs: Array, op: Invocation, **_: Any) -> list[Array]:
+def _run_eagerly(*inputs: Array, op: Invocation) -> list[Array]:
     return watching.offer(_run_jitted, op, inputs) if watching.is_uncompiled() else _run_jitted(op, inputs)
 
 
@@ -57,7 +53,7 @@ def _side_effects() -> Any:
 
 
 @primitive.def_effectful_abstract_eval
-def _abstract_eval(*inputs: Any, op: Invocation, **_: Any) -> tuple[list[Any], Any]:
+def _abstract_eval(*inputs: Any, op: Invocation) -> tuple[list[Any], Any]:
     outputs = op.output_specs(specs_of(inputs))
     for spec in outputs:
         if jax.dtypes.canonicalize_dtype(spec.dtype) != spec.dtype:
@@ -66,7 +62,7 @@ def _abstract_eval(*inputs: Any, op: Invocation, **_: Any) -> tuple[list[Any], A
     return mesh_types.place_outputs(op, inputs, avals), _side_effects() if op.has_side_effect else frozenset()
 
 
-def _batch(inputs: Sequence[Array], axes: Sequence[int | None], *, op: Invocation, **_: Any) -> tuple[list[Array], list[int]]:
+def _batch(inputs: Sequence[Array], axes: Sequence[int | None], *, op: Invocation) -> tuple[list[Array], list[int]]:
     pairs = enumerate(zip(inputs, axes, strict=True))
     mapped = {at: jnp.moveaxis(x, axis, 0) for at, (x, axis) in pairs if axis is not None}
     mapped_op = op.mapped()
@@ -87,7 +83,7 @@ def _loop(body: Callable[[dict[int, Array]], list[Array]], mapped: dict[int, Arr
     return [mesh_types.shard_leading(output, entry) for output in outputs]
 
 
-def _refuse_gradient(primals: Sequence[Array], tangents: Sequence[Array], *, op: Invocation, **_: Any) -> Any:
+def _refuse_gradient(primals: Sequence[Array], tangents: Sequence[Array], *, op: Invocation) -> Any:
     raise Unsupported(op.why_no_gradient())
 
 

@@ -109,10 +109,17 @@ std::vector<Independent> independent_lines(const Product& problem) {
 }
 
 std::vector<Independent> matmul_factors(const Call& call, int block) {
-  if (call.choice("a_scale_layout") + call.choice("b_scale_layout") != 0) return {};
-  return {{.axes = {"m", "a_scale_lines"}, .unit = call.flag("a_block_2d") ? block : 1},
-          {.axes = {"n", "b_scale_lines"}, .unit = call.flag("b_block_2d") ? block : 1},
-          {.axes = {"k", "a_scale_blocks", "b_scale_blocks"}, .unit = block}};
+  std::vector<Independent> factors;
+  for (const auto& [name, axis] : {std::pair<std::string, std::string>{"a", "m"}, {"b", "n"}}) {
+    const bool is_padded = call.choice(name + "_scale_layout") != 0;
+    if (call.text(name + "_scale_layout") == "swizzled" && call.text(name + "_direction") == "colwise") continue;
+    factors.push_back({.axes = {axis, name + "_scale_lines"},
+                       .unit = is_padded || call.flag(name + "_block_2d") ? kPaddedSide : 1});
+  }
+  if (call.choice("a_scale_layout") + call.choice("b_scale_layout") == 0) {
+    factors.push_back({.axes = {"k", "a_scale_blocks", "b_scale_blocks"}, .unit = block});
+  }
+  return factors;
 }
 
 void fold_batch_into_rows(Product& problem) {

@@ -70,7 +70,7 @@ Factor blockwise_factor(const Call& call, const Sizes& sizes, const std::string&
 void fold_batch_into_rows(Product& problem);
 /// The axis of a matmul that shards without communication, if it has one.
 std::vector<Independent> independent_lines(const Product& problem);
-/// Op::factors of a matmul: m, n and k, in whole blocks. Padded scales have none.
+/// Op::factors of a matmul: m, n and k, in whole blocks. Padded scales keep k whole.
 std::vector<Independent> matmul_factors(const Call& call, int block);
 /// Checks the shapes of its scales, and its sizes.
 void check_product(const Call& call, const Product& problem, Guards& guards);
