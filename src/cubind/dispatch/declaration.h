@@ -52,6 +52,7 @@ struct OperandRule {
   std::string gradient_of;  ///< An input of the forward op. The gradient is summed over the axes that this input lacks.
   std::string scales;       ///< For fp8 data, the output that holds the scales of its blocks.
   bool is_exact = false;    ///< Every config gives the same bytes.
+  bool sums_fp8 = false;    ///< Its terms are results of the op in fp8, which may round to either side.
 
   /// Without `...` and `?`.
   [[nodiscard]] std::vector<std::string> axis_names() const;

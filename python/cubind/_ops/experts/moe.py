@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from cubind._base.spec import Array
+from cubind._base.errors import InvalidArgument
+from cubind._base.spec import Array, Spec
 from cubind._op.entry import entry
 from cubind._op.library import LibraryOp
 from cubind._ops.experts.weights import errors_of, recipe_for
@@ -24,7 +25,7 @@ def moe(
     w_out: Array | Fp8,
     experts: Array,
     weights: Array,
-    activation: str = "silu",
+    activation: str | None = "silu",
     format: str | None = None,
     *,
     backend: str | None = None,
@@ -46,8 +47,12 @@ def moe(
         backend: "tuned", "portable" or "cpu". A backend that is named never falls back.
         config: knobs of the tuned backend.
     """
+    activation = "none" if activation is None else activation  # As for the casts.
     arrays = {"x": x, "experts": experts, "weights": weights}
     recipe = recipe_for("moe", arrays, {"w_in": w_in, "w_out": w_out}, format, backend)
+    for name in ("experts", "weights"):
+        if arrays[name].ndim != 2:
+            raise InvalidArgument(f"moe: {name} is {list(arrays[name].shape)}; it must be [t, top_k]")
     wanted = {"d_w_in": recipe.gradient_type(w_in), "d_w_out": recipe.gradient_type(w_out)}
 
     def operands(x: Array, w_in: Any, w_out: Any, experts: Array, weights: Array, backward: bool = False) -> Any:
@@ -67,5 +72,8 @@ def moe(
         dx, d_weights, *others = _BACKWARD(taken, {"activation": activation, **wanted}, backend, config)
         return dx, *[others.pop(0) if dtype else None for dtype in wanted.values()], None, d_weights
 
+    inputs = {"x": x, "w_in": w_in, "w_out": w_out, "experts": to_group_sizes(experts), "weights": weights}
+    tokens = (x.shape[0], 1, (0, None, None, 0, 0, 0))
+    layer = recipe.adapter.with_gradient(infer, forward, backward)
     with errors_of("moe"):
-        return recipe.adapter.with_gradient(infer, forward, backward)(x, w_in, w_out, to_group_sizes(experts), weights)
+        return recipe.adapter.on_cuts("moe", layer, inputs, Spec(x.shape, x.dtype), [tokens])

@@ -46,6 +46,10 @@ class Recipe:
         return type_of(w) if not isinstance(w, Fp8) and self.adapter.may_differentiate([w]) else None
 
 
+def data_of(w: Array | Fp8) -> Array:
+    return w.data if isinstance(w, Fp8) else w
+
+
 def type_of(array: Array) -> str:
     return dtype_name(to_dtype(array.dtype))
 
@@ -54,7 +58,7 @@ def recipe_for(
     op: str, arrays: Mapping[str, Array], weights: Mapping[str, Array | Fp8], format: Any, backend: str | None
 ) -> Recipe:
     """Checks what a cast of the weights would report under another name. `arrays` has x."""
-    operands = {**arrays, **{name: w.data if isinstance(w, Fp8) else w for name, w in weights.items()}}
+    operands = {**arrays, **{name: data_of(w) for name, w in weights.items()}}
     adapter = frameworks.adapter_for(op, operands)
     for name, array in operands.items():
         if not is_shaped(array):
@@ -63,6 +67,8 @@ def recipe_for(
         raise InvalidArgument(f'{op}: format is {format!r}; pass "e4m3", or None for the type of x')
     if type_of(arrays["x"]) not in _WIDE_TYPES[:2]:
         raise InvalidArgument(f"{op}: x is {type_of(arrays['x'])}; cast it to bfloat16 or float16")
+    if arrays["x"].ndim != 2:
+        raise InvalidArgument(f"{op}: x is {list(arrays['x'].shape)}; reshape it to one row for each token")
     for name, w in weights.items():
         if operands[name].ndim != 3:
             raise InvalidArgument(f"{op}: {name} is {list(operands[name].shape)}; pass a matrix for each expert")

@@ -11,7 +11,7 @@ namespace cubind::grouped {
 template <class Config = generated::Config>
 __global__ void __launch_bounds__(kTileThreads, Config::resident) tiles(const __grid_constant__ TileParams params) {
   device::join_chain_of_kernels();
-  make_tile<packed::Type{Config::type}, Source{Config::source}, Config::loads>(params,
+  make_tile<packed::Type{Config::type}, Source{Config::source}, 4>(params,
                                                                                generated::Options::as<TileOptions>());
 }
 
