@@ -43,8 +43,9 @@ TEST(BlockwiseCasts, PassOnTheirOptions) {
   EXPECT_EQ(outputs_of_cast(fp8::quantize_norm(x, {{512}, DType::kFloat32}, std::nullopt, {.return_stats = true})),
             "float8_e4m3fn[130, 512] float32[130, 4] float32[130]");
   EXPECT_EQ(outputs_of_cast(fp8::transpose(data, tiles)), "float8_e4m3fn[512, 130] float32[4, 2]");
-  EXPECT_EQ(outputs_of_cast(fp8::to_mxfp8(data, tiles, {.block_2d = true, .scale_layout = mxfp8::ScaleLayout::kPadded})),
-            "float8_e8m0fnu[256, 16]");
+  EXPECT_EQ(
+      outputs_of_cast(fp8::to_mxfp8(data, tiles, {.block_2d = true, .scale_layout = mxfp8::ScaleLayout::kPadded})),
+      "float8_e8m0fnu[256, 16]");
   EXPECT_EQ(outputs_of_cast(fp8::from_mxfp8(data, {{130, 16}, DType::kFloat8E8m0})),
             "float8_e4m3fn[130, 512] float32[130, 4]");
 }

@@ -21,7 +21,7 @@ _MOST_DECODED_TOKENS = 512
 
 @dataclasses.dataclass
 class Layer(abc.ABC):
-    """A format says how it casts and multiplies. A matrix has two forms, named for the axis that their blocks lie in."""
+    """A format says how it casts and multiplies. A matrix has two forms: with blocks in its rows or columns."""
 
     name: ClassVar[str]
     frozen_type: ClassVar[type]

@@ -116,8 +116,8 @@ __device__ __noinline__ Words<kCount> load_bytes(const unsigned char* from, int 
 /// then the bytes at both ends of each row. `place_of(row, byte)` finds them, and may swizzle whole vectors. The vector
 /// after a row must be readable.
 template <int kThreads, int kTileRows, int kTileRowBytes, StoreHint kHint, class PlaceOf>
-__device__ __forceinline__ void store_rows(PlaceOf place_of, unsigned char* to, long long stride_bytes,
-                                           int rows, int row_bytes) {
+__device__ __forceinline__ void store_rows(PlaceOf place_of, unsigned char* to, long long stride_bytes, int rows,
+                                           int row_bytes) {
   constexpr unsigned kVectors = kTileRowBytes / 16;
 #pragma unroll 4
   for (unsigned first = 0; first < kTileRows * kVectors; first += kThreads) {

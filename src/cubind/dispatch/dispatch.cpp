@@ -233,7 +233,8 @@ void run_on_cpu(Call call, std::span<const Tensor> tensors) {
       throw InvalidArgument(call.op, ": ", buffer.name, " is ", given, ", but must be ", buffer);
     }
     host.add(buffer.name, tensors[buffer.index].data);
-    if (buffer.role == Buffer::Role::kOutput && !buffer.alias) prefer_huge_pages(tensors[buffer.index].data, given.bytes().evaluate({}));
+    if (buffer.role == Buffer::Role::kOutput && !buffer.alias)
+      prefer_huge_pages(tensors[buffer.index].data, given.bytes().evaluate({}));
   }
   if (!all_outputs_empty(plan)) find_op(call.op).run_cpu(call, host);
 }

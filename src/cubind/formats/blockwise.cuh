@@ -39,7 +39,9 @@ CUBIND_HOST_DEVICE int code_of_scale(float value) {
 }
 
 /// The larger of two MXFP8 codes, for a block that holds both. NaN goes into the elements instead.
-CUBIND_HOST_DEVICE int joint_code(int largest, int code) { return code == 255 ? largest : mxfp8::larger(largest, code); }
+CUBIND_HOST_DEVICE int joint_code(int largest, int code) {
+  return code == 255 ? largest : mxfp8::larger(largest, code);
+}
 
 /// What the elements of an MXFP8 block are multiplied by when it joins one whose code is `joint`.
 CUBIND_HOST_DEVICE float shift_factor(int code, int joint) {

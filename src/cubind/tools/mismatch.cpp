@@ -253,7 +253,8 @@ std::vector<std::optional<std::string>> find_mismatches(std::span<const Compared
       const Tolerance& allowed = outputs[at].tolerance;
       if (allowed.scales.has_value() != has_scales) continue;
       const std::optional<size_t> scales = allowed.scales;
-      const int64_t rescaled = scales ? changed_codes.at(*scales) * block_size(outputs[at].got, outputs[*scales].got) : 0;
+      const int64_t rescaled =
+          scales ? changed_codes.at(*scales) * block_size(outputs[at].got, outputs[*scales].got) : 0;
       const auto [wrong, differing] = compare_output(outputs[at], rescaled);
       if (wrong.count > 0) mismatches[at] = describe(outputs[at].got, wrong);
       changed_codes[at] = wrong.count > 0 ? 0 : differing;

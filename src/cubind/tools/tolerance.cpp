@@ -24,7 +24,8 @@ OutputFormat format_of(const std::optional<Call>& call, std::span<const Tensor> 
   }
   const std::vector<OperandRule> rules = operands_of(*call).outputs;
   const auto scales = std::ranges::find(rules, rules.at(at).scales, &OperandRule::name);
-  return {scales == rules.end() ? std::nullopt : std::optional<size_t>(scales - rules.begin()), rules[at].is_exact, std::ranges::count(rules, rules[at].name, &OperandRule::scales) > 0, rules[at].sums_fp8};
+  return {scales == rules.end() ? std::nullopt : std::optional<size_t>(scales - rules.begin()), rules[at].is_exact,
+          std::ranges::count(rules, rules[at].name, &OperandRule::scales) > 0, rules[at].sums_fp8};
 }
 
 /// Below the normal numbers there are fewer bits, and in any type but fp16 a GPU may flush to zero.
@@ -65,10 +66,11 @@ std::vector<Tolerance> tuning_tolerances(const std::optional<Call>& call, std::s
       const int64_t size = output.spec().size().evaluate({});
       // The shares are those of the fused casts' contract. Beside a block's largest value, the smallest codes of E5M2
       // are finer than the rounding of a sum in fp32. A value that saturates under one scale does not under the next.
-      tolerances.push_back({.negligible = dtype == DType::kFloat8E5m2 ? 0.125 : 0,
-                            .adjacent_codes = dtype == DType::kFloat8E8m0 || format.is_scales ? 1 + size / 5000 : 2 + size / 500,
-                            .scales = format.scales,
-                            .rescaled_steps = 2});
+      tolerances.push_back(
+          {.negligible = dtype == DType::kFloat8E5m2 ? 0.125 : 0,
+           .adjacent_codes = dtype == DType::kFloat8E8m0 || format.is_scales ? 1 + size / 5000 : 2 + size / 500,
+           .scales = format.scales,
+           .rescaled_steps = 2});
     } else {
       const bool is_coarse = has_narrow_input && (dtype == DType::kFloat32 || dtype == DType::kComplex64);
       tolerances.push_back({.relative = rounding_error_of(is_coarse ? DType::kFloat8E4m3 : dtype)});
@@ -84,8 +86,7 @@ std::vector<Tolerance> checking_tolerances(const std::optional<Call>& call, std:
   for (const Tensor& output : outputs) {
     const OutputFormat format = format_of(call, outputs, tolerances.size());
     if ((is_fp8(output.dtype) || format.is_scales) && !relative && !absolute) {
-      tolerances.push_back({.adjacent_codes = 1 + output.spec().size().evaluate({}) / 100,
-                            .scales = format.scales});
+      tolerances.push_back({.adjacent_codes = 1 + output.spec().size().evaluate({}) / 100, .scales = format.scales});
     } else {
       // A step of E4M3 is up to an eighth of a term, and a term may be above the typical sum.
       const double usual = format.sums_fp8 ? 0.25 : rounding_error_of(output.dtype);

@@ -84,7 +84,12 @@ def test_the_form_for_eight_devices_runs_on_one(device, monkeypatch, options):
 def test_lowers_for_hopper_on_a_mesh(monkeypatch):
     monkeypatch.setenv("CUBIND_ARCH", "sm_90a")
     x = place(make_mesh("auto", a=2, b=4), make_input(2, 512, 64), "a", "b")
-    assert lower_for_gpu(functools.partial(round_trip, direction="both", scale_layout="padded"), x).count('num_batch_dims = "2"') == 3
+    assert (
+        lower_for_gpu(functools.partial(round_trip, direction="both", scale_layout="padded"), x).count(
+            'num_batch_dims = "2"'
+        )
+        == 3
+    )
 
 
 def by_batch_and_rows(function, *inputs):

@@ -98,4 +98,6 @@ def assert_layer(x, w, g, y=None, dx=None, dw=None):
     for result, a, b, tiles, like in ((y, x, w, True, g), (dx, g, w.T, True, x), (dw, g.T, x.T, False, w)):
         if result is not None:
             assert result.dtype == like.dtype
-            assert_blockwise(np.asarray(result).reshape(like.shape), reference.quantize(a), reference.quantize(b, tiles))
+            assert_blockwise(
+                np.asarray(result).reshape(like.shape), reference.quantize(a), reference.quantize(b, tiles)
+            )

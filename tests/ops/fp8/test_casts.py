@@ -82,7 +82,9 @@ def test_norms(backend, device, shape, kind, direction):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("config", [{"turns_scales": 1, "thread_rows": 4}, {"staged": 1, "prefetch_mb": 2, "store_hint": 1}])
+@pytest.mark.parametrize(
+    "config", [{"turns_scales": 1, "thread_rows": 4}, {"staged": 1, "prefetch_mb": 2, "store_hint": 1}]
+)
 def test_knobs_change_no_byte(device, config):
     checks.check_quantize("tuned", (2, 720, 1040), device=device, config=config, direction="both")
 

@@ -49,7 +49,9 @@ def _factors(ctx: mlir.LoweringRuleContext, op: Invocation) -> list[_core.Split]
     count = getattr(ctx.module_context.axis_context, "num_devices", 1)
     if count == 1 or ctx.module_context.lowering_parameters.for_export or is_watched():
         return None
-    if count > jax.device_count(ctx.module_context.backend) or not getattr(jax.config, "jax_use_shardy_partitioner", True):
+    if count > jax.device_count(ctx.module_context.backend) or not getattr(
+        jax.config, "jax_use_shardy_partitioner", True
+    ):
         return None
     specs = specs_of(ctx.avals_in)
     if any(map(mesh_types.is_sharded, ctx.avals_in)) or any(0 in spec.shape for spec in specs):
@@ -68,7 +70,7 @@ def _partitioned(
         names = [*op.operand_names, *["a result"] * (len(specs) - count)]
         given = zip(names, specs, [*arguments[:-1], *results], strict=True)
         operands = [Operand(name, spec, _decode(each.sharding, spec.ndim, mesh)) for name, spec, each in given]
-        shards = Shards(factors, operands[: count], operands[count :], mesh.shape)
+        shards = Shards(factors, operands[:count], operands[count:], mesh.shape)
         shards.report(op.name, op.settings)
 
         def local(*arrays: Array) -> tuple[Array, ...]:
@@ -79,7 +81,7 @@ def _partitioned(
             NamedSharding(mesh, PartitionSpec(*(axes or None for axes in shards.sharding_of(at))))
             for at in range(len(specs))
         ]
-        return mesh, local, tuple(placed[count :]), (*placed[: count], NamedSharding(mesh, PartitionSpec()))
+        return mesh, local, tuple(placed[count:]), (*placed[:count], NamedSharding(mesh, PartitionSpec()))
 
     function = custom_partitioning(lambda *arrays: tuple(run(*arrays[:-1])))
     rule, sizes = _sharding_rule(factors, [spec.shape for spec in specs], count)

@@ -78,7 +78,9 @@ def _cast(
     block_2d = attributes.get("block_2d", False)
     op = casts.QUANTIZE_NORM if parameters else casts.QUANTIZE
     operands = dict(zip(("x", "gamma", "beta"), (x, *parameters), strict=False))
-    outputs = op(operands, {"direction": direction, "shows_infinity": True, "pads": not block_2d, **attributes}, backend)
+    outputs = op(
+        operands, {"direction": direction, "shows_infinity": True, "pads": not block_2d, **attributes}, backend
+    )
     forms = casts.quantized_outputs(outputs, direction, block_2d)
     if rows and columns:
         return forms[0], forms[1], tuple(outputs[4:])

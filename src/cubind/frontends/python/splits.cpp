@@ -45,12 +45,14 @@ void bind_partition(nb::module_& module) {
 }  // namespace
 
 void bind_splits(nb::module_& module) {
-  nb::class_<Split>(module, "Split").def_prop_ro("parts", [](const Split& self) { return self.parts.known(); }).def_prop_ro("axes", [](const Split& self) {
-    std::vector<std::optional<int>> axes;
-    axes.reserve(self.axes.size());
-    for (const int axis : self.axes) axes.push_back(axis == kShared ? std::nullopt : std::optional(axis));
-    return axes;
-  });
+  nb::class_<Split>(module, "Split")
+      .def_prop_ro("parts", [](const Split& self) { return self.parts.known(); })
+      .def_prop_ro("axes", [](const Split& self) {
+        std::vector<std::optional<int>> axes;
+        axes.reserve(self.axes.size());
+        for (const int axis : self.axes) axes.push_back(axis == kShared ? std::nullopt : std::optional(axis));
+        return axes;
+      });
   bind_signature(module);
   bind_partition(module);
 }

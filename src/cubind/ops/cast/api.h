@@ -2,8 +2,8 @@
 #pragma once
 
 #include "cubind/dispatch/operation.h"
-#include "cubind/formats/format.cuh"
 #include "cubind/formats/activation.cuh"
+#include "cubind/formats/format.cuh"
 
 namespace cubind::mxfp8 {
 

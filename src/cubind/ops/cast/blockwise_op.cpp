@@ -72,7 +72,8 @@ void check_blockwise(Cast cast, const Call& call, Sizes& sizes, Guards& guards) 
   for (const Side& side : {kRows, kColumns}) {
     const auto [lines, blocks] = problem.scales(side);
     const bool counts_rows = !side.colwise && !problem.options.block_2d;
-    if (!problem.is_vector) sizes.set(concat(side.scales, "_m"), counts_rows ? sizes["m"] : side.colwise ? blocks : lines);
+    if (!problem.is_vector)
+      sizes.set(concat(side.scales, "_m"), counts_rows ? sizes["m"] : side.colwise ? blocks : lines);
     sizes.set(concat(side.scales, "_n"), side.colwise ? lines : blocks);
   }
 }
@@ -93,16 +94,16 @@ bool register_blockwise(Cast cast, const std::string& name) {
                       .operands = std::bind_front(blockwise_operands, cast),
                       .check = std::bind_front(check_blockwise, cast),
                       .independent = std::bind_front(blockwise_splits, cast),
-.factors = std::bind_front(cast_factors, cast),
-.run_cpu = std::bind_front(run_cpu, cast),
-.gpu_backends = gpu_backends(cast),
-.knobs = cast_knobs(cast, true)});
+                      .factors = std::bind_front(cast_factors, cast),
+                      .run_cpu = std::bind_front(run_cpu, cast),
+                      .gpu_backends = gpu_backends(cast),
+                      .knobs = cast_knobs(cast, true)});
 }
 
 const bool kBlockwiseRegistered = register_blockwise(Cast::kQuantize, "fp8.quantize") &&
                                   register_blockwise(Cast::kGradient, "fp8.quantize_gradient") &&
                                   register_blockwise(Cast::kGradient, std::string(kWideGradient)) &&
-register_blockwise(Cast::kNorm, "fp8.quantize_norm") &&
+                                  register_blockwise(Cast::kNorm, "fp8.quantize_norm") &&
                                   register_blockwise(Cast::kDequantize, "fp8.dequantize");
 
 }  // namespace

@@ -42,9 +42,8 @@ OperandRules conversion_operands(Conversion kind, const Call& call) {
   const std::string rows = kind == Conversion::kTranspose || call.flag("block_2d") ? "... m " : "... m? ";
   const DType fp8 = DType::kFloat8E4m3;
   const auto scales_type = [&](Conversion of_mx) { return kind == of_mx ? DType::kFloat8E8m0 : DType::kFloat32; };
-  OperandRules operands{
-      .inputs = {{"data", rows + "n", {fp8}},
-                 {"scales", "... scales_m? scales_n", {scales_type(Conversion::kFromMxfp8)}}}};
+  OperandRules operands{.inputs = {{"data", rows + "n", {fp8}},
+                                   {"scales", "... scales_m? scales_n", {scales_type(Conversion::kFromMxfp8)}}}};
   const bool turns = kind == Conversion::kTranspose;
   if (kind != Conversion::kToMxfp8) {
     operands.outputs.push_back(
@@ -177,9 +176,10 @@ void plan_conversion(Conversion kind, bool is_tuned, const Call& call, const Dev
   to.set(to->matrices, grid.matrices(tiled)).set(to->block_2d, tiled.options.block_2d);
   to.set(to->swizzled, arrays.from.options.swizzled || arrays.to.options.swizzled);
   const std::string name = conversion_name(kind);
-  const Binary binary = is_tuned ? tuned_binary("cubind/ops/cast/gpu/blockwise/conversions.cuh",
-                                                concat("cubind::mxfp8::", name, aligned ? "<true>" : "<false>"), gpu.arch)
-                                 : portable_binary("cast/gpu/blockwise", name + "_any", gpu.arch);
+  const Binary binary = is_tuned
+                            ? tuned_binary("cubind/ops/cast/gpu/blockwise/conversions.cuh",
+                                           concat("cubind::mxfp8::", name, aligned ? "<true>" : "<false>"), gpu.arch)
+                            : portable_binary("cast/gpu/blockwise", name + "_any", gpu.arch);
   plan.launch(grid.launch(tiled, binary, {to}));
 }
 

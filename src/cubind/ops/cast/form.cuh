@@ -1,9 +1,9 @@
 // The options of a cast, and what a fused one computes before it quantizes, for the host and the device alike.
 #pragma once
 
+#include "cubind/formats/activate.cuh"
 #include "cubind/formats/blockwise.cuh"
 #include "cubind/formats/scale_layout.cuh"
-#include "cubind/formats/activate.cuh"
 
 namespace cubind::mxfp8 {
 
@@ -21,7 +21,7 @@ struct Options {
 struct Blockwise {
   cubind::fp8::Rounding rounding = cubind::fp8::Rounding::kRceil;
   bool shows_infinity = false;
-  bool pads = false;  ///< Zeros round the transposed rows up to 16 bytes, which a product needs for TMA.
+  bool pads = false;         ///< Zeros round the transposed rows up to 16 bytes, which a product needs for TMA.
   bool block_major = false;  ///< The kernel stores scales as [blocks, lines]. Only the planner sets it.
 };
 

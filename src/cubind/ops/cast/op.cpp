@@ -80,8 +80,8 @@ bool register_cast(Cast cast, std::string name) {
                       .operands = std::bind_front(cast_operands, cast),
                       .check = std::bind_front(check_cast, cast),
                       .independent = std::bind_front(independent_rows, cast),
-.factors = std::bind_front(cast_factors, cast),
-.run_cpu = std::bind_front(cast == Cast::kDequantize ? dequantize_on_cpu : quantize_on_cpu, cast),
+                      .factors = std::bind_front(cast_factors, cast),
+                      .run_cpu = std::bind_front(cast == Cast::kDequantize ? dequantize_on_cpu : quantize_on_cpu, cast),
                       .gpu_backends = gpu_backends(cast),
                       .knobs = cast_knobs(cast)});
 }

@@ -18,7 +18,7 @@ struct Problem {
   DType wide = DType::kFloat32;  ///< The type of the operands, or the one that is dequantized to.
   Options options;
   std::optional<Blockwise> blockwise;  ///< Nothing for MXFP8.
-  bool padded = false;  ///< Swizzled scales are too.
+  bool padded = false;                 ///< Swizzled scales are too.
   Form form;
   Expr groups;      ///< In each matrix, if `options.grouped`.
   Expr gammas = 1;  ///< The rows of gamma, which only vmap makes more than one.

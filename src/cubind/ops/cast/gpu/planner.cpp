@@ -181,10 +181,10 @@ Binary tuned_cast(Cast cast, const CastTiling& chosen, const Problem& problem, c
   const bool is_fused = problem.has_prologue();
   std::string_view fused_kernel = problem.is_norm() ? "quantize_norm" : "quantize_activation";
   if (problem.stays_wide()) fused_kernel = "activation_gradient";
-  return tuned_binary(
-      concat("cubind/ops/cast/gpu/", is_fused ? "fused" : "tuned", ".cuh"),
-      concat("cubind::mxfp8::", is_fused ? fused_kernel : kernel_name(cast), "<>"), gpu.arch,
-      {config, tiles, kernel_options(problem.options).constants(), kernel_blockwise(problem).constants(), kernel_form(problem.form).constants()});
+  return tuned_binary(concat("cubind/ops/cast/gpu/", is_fused ? "fused" : "tuned", ".cuh"),
+                      concat("cubind::mxfp8::", is_fused ? fused_kernel : kernel_name(cast), "<>"), gpu.arch,
+                      {config, tiles, kernel_options(problem.options).constants(),
+                       kernel_blockwise(problem).constants(), kernel_form(problem.form).constants()});
 }
 
 void launch_tuned(Cast cast, const CastTiling& chosen, const Problem& problem, const DeviceInfo& gpu, Plan& plan) {

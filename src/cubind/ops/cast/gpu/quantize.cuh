@@ -121,7 +121,8 @@ class Quantizer {
   static constexpr int kBatch = kBlockLanes < kThreadRows ? kBlockLanes : kThreadRows;
 
   __device__ __forceinline__ static float largest_of_block(const Vector& column_maxima) {
-    return Largest::largest_in(Largest::merge_lanes(Largest::merge_lanes(Largest::merge_words(column_maxima), 1, kBlockLanes), Tile::kLanesAcross, 32));
+    return Largest::largest_in(Largest::merge_lanes(
+        Largest::merge_lanes(Largest::merge_words(column_maxima), 1, kBlockLanes), Tile::kLanesAcross, 32));
   }
 
   /// Keeps the scale of each vector's rowwise block, and gives its inverse.
@@ -143,7 +144,8 @@ class Quantizer {
   /// The same for each of the thread's columns.
   __device__ __forceinline__ void scale_columns(Vector maxima, Scale of_tile, float (&factors)[kVector]) const {
     using Columns = device::ReduceScatter<Tile::kLanesAcross, 32, kVector>;
-    if (!options_.block_2d) device::ReduceScatter<Tile::kLanesAcross, 32, kInputWords>::reduce(maxima.word, Largest::merge);
+    if (!options_.block_2d)
+      device::ReduceScatter<Tile::kLanesAcross, 32, kInputWords>::reduce(maxima.word, Largest::merge);
     float own[Columns::kEach];
 #pragma unroll
     for (int i = 0; i < Columns::kEach; ++i) {

@@ -82,7 +82,8 @@ __device__ __forceinline__ float sum_row(const StatsParams& params, Index row, f
     Words<4> batch[kBatch] = {};
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if (first + 32 * i < vectors) batch[i] = vector_io::load<4>(start + head * (16 / kVector) + 16 * (first + 32 * i));
+      if (first + 32 * i < vectors)
+        batch[i] = vector_io::load<4>(start + head * (16 / kVector) + 16 * (first + 32 * i));
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
@@ -91,7 +92,8 @@ __device__ __forceinline__ float sum_row(const StatsParams& params, Index row, f
       for (int at = 0; at < kVector; ++at) add(packed::element<kType>(batch[i].word, at));
     }
   }
-  if (const Index at = lane < head ? lane : lane + vectors * kVector; at < params.n) add(load_element<kType>(start, at));
+  if (const Index at = lane < head ? lane : lane + vectors * kVector; at < params.n)
+    add(load_element<kType>(start, at));
   return sum;
 }
 
@@ -100,9 +102,10 @@ extern "C" __global__ void __launch_bounds__(kReductionThreads) row_stats(const 
   const Index row = Index{blockIdx.x} * (kReductionThreads / 32) + threadIdx.x / 32;
   if (row >= params.rows) return;
   const auto mean_of = [&](float center, bool squared) {
-    const auto sum = params.x.type == packed::Type::kBf16   ? sum_row<packed::Type::kBf16>(params, row, center, squared)
-                     : params.x.type == packed::Type::kFp16 ? sum_row<packed::Type::kFp16>(params, row, center, squared)
-                                                            : sum_row<packed::Type::kFp32>(params, row, center, squared);
+    const auto sum = params.x.type == packed::Type::kBf16 ? sum_row<packed::Type::kBf16>(params, row, center, squared)
+                     : params.x.type == packed::Type::kFp16
+                         ? sum_row<packed::Type::kFp16>(params, row, center, squared)
+                         : sum_row<packed::Type::kFp32>(params, row, center, squared);
     return device::sum_of_lanes<32>(sum) / static_cast<float>(params.n);
   };
   const float mean = params.mean == nullptr ? 0.0F : mean_of(0, false);

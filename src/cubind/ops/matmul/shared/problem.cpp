@@ -113,8 +113,8 @@ std::vector<Independent> matmul_factors(const Call& call, int block) {
   for (const auto& [name, axis] : {std::pair<std::string, std::string>{"a", "m"}, {"b", "n"}}) {
     const bool is_padded = call.choice(name + "_scale_layout") != 0;
     if (call.text(name + "_scale_layout") == "swizzled" && call.text(name + "_direction") == "colwise") continue;
-    factors.push_back({.axes = {axis, name + "_scale_lines"},
-                       .unit = is_padded || call.flag(name + "_block_2d") ? kPaddedSide : 1});
+    factors.push_back(
+        {.axes = {axis, name + "_scale_lines"}, .unit = is_padded || call.flag(name + "_block_2d") ? kPaddedSide : 1});
   }
   if (call.choice("a_scale_layout") + call.choice("b_scale_layout") == 0) {
     factors.push_back({.axes = {"k", "a_scale_blocks", "b_scale_blocks"}, .unit = block});

@@ -64,7 +64,8 @@ void add_quantized(Call& call, const std::string& name, const std::string& data,
 /// Throws InvalidArgument for a broadcast that no BatchMap describes.
 BatchedInput batched_input(const Call& call, const Sizes& sizes, const std::string& name);
 Product product_of(const Call& call, const Sizes& sizes, const std::string& a_name, const std::string& b_name);
-/// The operand `name` of blockwise fp8, which has the inputs `name`_data and `name`_scales and the flag `name`_block_2d.
+/// The operand `name` of blockwise fp8, which has the inputs `name`_data and `name`_scales and the flag
+/// `name`_block_2d.
 Factor blockwise_factor(const Call& call, const Sizes& sizes, const std::string& name);
 /// One tall product fills tiles better than a batch of short ones, and reads b once.
 void fold_batch_into_rows(Product& problem);

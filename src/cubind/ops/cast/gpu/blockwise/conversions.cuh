@@ -26,7 +26,9 @@ __device__ __forceinline__ void transpose_tile(const ConversionParams& params) {
   }
 #pragma unroll
   for (int at = 0; at < Tile::kVector; ++at) {
-    const auto pair = [&](int i) { return __byte_perm(rows[i].word[at / 4], rows[i + 1].word[at / 4], 0x40 + at % 4 * 0x11); };
+    const auto pair = [&](int i) {
+      return __byte_perm(rows[i].word[at / 4], rows[i + 1].word[at / 4], 0x40 + at % 4 * 0x11);
+    };
     transposer.put(tile, 0, at, __byte_perm(pair(0), pair(2), 0x5410));
     transposer.put(tile, 4, at, __byte_perm(pair(4), pair(6), 0x5410));
   }
@@ -69,7 +71,8 @@ __device__ __forceinline__ void from_mxfp8_tile(const ConversionParams& params) 
   for (int i = 0; i < Tile::kThreadRows; ++i) {
     int joint = cubind::fp8::joint_code(0, codes[i]);
 #pragma unroll
-    for (int bit = 1; bit < cubind::fp8::kBlock / Tile::kVector; bit *= 2) joint = max(joint, __shfl_xor_sync(~0U, joint, bit));
+    for (int bit = 1; bit < cubind::fp8::kBlock / Tile::kVector; bit *= 2)
+      joint = max(joint, __shfl_xor_sync(~0U, joint, bit));
     if (tile.left % cubind::fp8::kBlock == 0 && tile.holds(i)) {
       float_scale(params.to, tile.matrix, tile.first_row + tile.row(i), block >> 2) = scale_value(joint);
     }
@@ -77,7 +80,8 @@ __device__ __forceinline__ void from_mxfp8_tile(const ConversionParams& params) 
 #pragma unroll
     for (int at = 0; at < Tile::kVector; ++at) values.word[at] = bits_of(fp8_element(rows[i].word, at, Format::kE4m3));
     const float factor = cubind::fp8::shift_factor(codes[i], joint);
-    tile.store(params.to.data, stage, i, encoded<packed::Type::kFp32>(values, Format::kE4m3, [&](int) { return factor; }));
+    tile.store(params.to.data, stage, i,
+               encoded<packed::Type::kFp32>(values, Format::kE4m3, [&](int) { return factor; }));
   }
   if constexpr (Tile::kStaged) __syncthreads();
   tile.flush(params.to.data, stage);

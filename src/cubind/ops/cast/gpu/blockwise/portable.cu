@@ -21,9 +21,9 @@ CUBIND_BLOCKWISE_KERNELS(bfloat16, kBf16)
 CUBIND_BLOCKWISE_KERNELS(float16, kFp16)
 CUBIND_BLOCKWISE_KERNELS(float32, kFp32)
 
-#define CUBIND_CONVERSION_KERNEL(name, square)                                                \
+#define CUBIND_CONVERSION_KERNEL(name, square)                                             \
   extern "C" __global__ void name##_any(const __grid_constant__ ConversionParams params) { \
-    name##_tile<ConversionTile<false, square>>(params);                                       \
+    name##_tile<ConversionTile<false, square>>(params);                                    \
   }
 
 CUBIND_CONVERSION_KERNEL(transpose, true)

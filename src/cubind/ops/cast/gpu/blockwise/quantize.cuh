@@ -132,7 +132,8 @@ class BlockwiseQuantizer {
   __device__ __forceinline__ void cast_columns(Source& x) const {
     Words<4> factors[kVector / 4];
 #pragma unroll
-    for (int i = 0; i < kVector / 4; ++i) factors[i] = reinterpret_cast<Words<4>*>(smem_.columns.inverses + tile_.left)[i];
+    for (int i = 0; i < kVector / 4; ++i)
+      factors[i] = reinterpret_cast<Words<4>*>(smem_.columns.inverses + tile_.left)[i];
 #pragma unroll
     for (int first = 0; first < kThreadRows; first += 4) {
       const Vector batch[] = {anew(x, first), anew(x, first + 1), anew(x, first + 2), anew(x, first + 3)};
@@ -189,7 +190,9 @@ class BlockwiseQuantizer {
     __syncthreads();
     if (const int column = threadIdx.x; column < kSide) {
       constexpr int kPerWord = packed::kPerWord<kType>;
-      const auto word_of = [&](int warp) { return reinterpret_cast<unsigned*>(smem.maxima()[warp])[column / kPerWord]; };
+      const auto word_of = [&](int warp) {
+        return reinterpret_cast<unsigned*>(smem.maxima()[warp])[column / kPerWord];
+      };
       unsigned word = word_of(0);
 #pragma unroll
       for (int warp = 1; warp < Tile::kThreads / 32; ++warp) word = Largest::merge(word, word_of(warp));
