@@ -96,7 +96,7 @@ def mla_q_projection(
         [ceil(t / 32), heads, 192]: colwise blocks run along t.
     """
     operands: dict[str, Array] = {}
-    attributes = {}
+    attributes: dict[str, Any] = {}
     for name, factor in (("x", x), ("w", w)):
         if isinstance(factor, Mxfp8):
             operands |= {name: factor.data, f"{name}_scales": factor.scales}
