@@ -1,7 +1,6 @@
 """Blockwise fp8's casts on a mesh, and the linear layers of both formats beside XLA's own product."""
 
 import functools
-import itertools
 import math
 import re
 
@@ -43,9 +42,12 @@ CASES = {
 
 
 @pytest.mark.sharded
-@pytest.mark.parametrize(("name", "kind"), list(zip(CASES, itertools.cycle(KINDS))))
-def test_each_shard_is_a_slice_of_the_whole(device, name, kind):
-    check_shards(kind, *CASES[name]())
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_shard_is_a_slice_of_the_whole(device, kind):
+    """One test for all, since on a GPU each takes a process. In `linear`, both the tokens and w's rows are cut."""
+    for case in CASES.values():
+        check_shards(kind, *case())
+    check_shards(kind, cb.fp8.linear, integers((1024, 256), (1024, 256)), [P("data"), P("model")])
 
 
 def moved(compiled):
@@ -194,9 +196,3 @@ def test_vmap_over_a_sharded_axis(kind):
     # An older JAX gathers an explicit axis that vmap takes around a shard_map.
     assert communication - ({"all-gather"} if kind == "explicit" else set()) == {"all-reduce"}
     assert_like_one_device(y, layer(x, w))
-
-
-@pytest.mark.sharded
-@pytest.mark.parametrize("kind", KINDS)
-def test_each_device_multiplies_its_own_tokens_and_rows_of_w(device, kind):
-    check_shards(kind, cb.fp8.linear, integers((1024, 256), (1024, 256)), [P("data"), P("model")])

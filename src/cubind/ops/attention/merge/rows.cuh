@@ -98,11 +98,17 @@ class Row {
     const int stack = stack_of(part);
     return (entry_ * params_.parts[stack] + (part - stack * params_.parts[0])) * params_.rows;
   }
-  [[nodiscard]] CUBIND_HOST_DEVICE long long out_at(int part) const { return (first_row(part) + out_row_) * params_.dim; }
+  [[nodiscard]] CUBIND_HOST_DEVICE long long out_at(int part) const {
+    return (first_row(part) + out_row_) * params_.dim;
+  }
   [[nodiscard]] CUBIND_HOST_DEVICE long long lse_at(int part) const { return first_row(part) + lse_row_; }
-  [[nodiscard]] CUBIND_HOST_DEVICE long long whole_out() const { return (entry_ * params_.rows + out_row_) * params_.dim; }
+  [[nodiscard]] CUBIND_HOST_DEVICE long long whole_out() const {
+    return (entry_ * params_.rows + out_row_) * params_.dim;
+  }
   [[nodiscard]] CUBIND_HOST_DEVICE long long whole_lse() const { return entry_ * params_.rows + lse_row_; }
-  [[nodiscard]] CUBIND_HOST_DEVICE float lse_of(int part) const { return params_.stacks[stack_of(part)].lses[lse_at(part)]; }
+  [[nodiscard]] CUBIND_HOST_DEVICE float lse_of(int part) const {
+    return params_.stacks[stack_of(part)].lses[lse_at(part)];
+  }
 
   /// Infinities are not subtracted, which would make NaN.
   [[nodiscard]] CUBIND_HOST_DEVICE float exponential(int part) const {
@@ -110,7 +116,9 @@ class Row {
     if (lse == minus_infinity()) return 0;
     return lse == top_ ? 1 : expf(lse - top_);
   }
-  [[nodiscard]] CUBIND_HOST_DEVICE float weight_of(int part) const { return total_ == 0 ? 0 : exponential(part) / total_; }
+  [[nodiscard]] CUBIND_HOST_DEVICE float weight_of(int part) const {
+    return total_ == 0 ? 0 : exponential(part) / total_;
+  }
 
   const Params& params_;
   long long entry_;

@@ -81,7 +81,8 @@ void attend_group(const Problem& problem, const HostProblem& host, const RowTile
   };
   const HostRule rule(host, entry, {.queries = {0, own.queries.size()}, .keys = {0, host.kv_len}});
   const Tokens k = pool_of(problem, host, "k_pages", "k_scales", host.dim, entry, first_head / host.group);
-  const Tokens v = pool_of(problem, host, problem.v_pages(), problem.v_scales(), host.v_dim, entry, first_head / host.group);
+  const Tokens v =
+      pool_of(problem, host, problem.v_pages(), problem.v_scales(), host.v_dim, entry, first_head / host.group);
   const auto* page_table = host.find<int32_t>("page_table", entry);
   const LaneTokens q(host, rows, rows_in("q"));
   RowTokens streamed(host);
@@ -110,7 +111,8 @@ void attend_group(const Problem& problem, const HostProblem& host, const RowTile
 
   softmax.store(rows_in("out"));
   for (int lane = 0; lane < rows.size(); ++lane) {
-    if (float* lse = host.per_query("lse", entry, head_of(lane))) lse[own.queries.begin + token_of(lane)] = softmax.lse(lane);
+    if (float* lse = host.per_query("lse", entry, head_of(lane)))
+      lse[own.queries.begin + token_of(lane)] = softmax.lse(lane);
   }
 }
 
@@ -120,9 +122,8 @@ void run_on_cpu(const Call& call, const HostTensors& tensors) {
   const Problem problem = make_problem(call);
   const HostProblem host(problem, tensors);
   const std::vector tiles = row_tiles(problem, host);
-  parallel_for(value_of(problem.groups()) * std::ssize(tiles), [&](int64_t at) {
-    attend_group(problem, host, tiles[at % std::ssize(tiles)], at / std::ssize(tiles));
-  });
+  parallel_for(value_of(problem.groups()) * std::ssize(tiles),
+               [&](int64_t at) { attend_group(problem, host, tiles[at % std::ssize(tiles)], at / std::ssize(tiles)); });
 }
 
 }  // namespace cubind::attention::paged

@@ -92,7 +92,8 @@ class Warp {
       if constexpr (kIsFp8) {
         float4* items = sums[row_of(i)] + lane_index() % 4;
 #pragma unroll
-        for (int j = 0; j < kValueDim / 16; ++j) items[4 * j] = {own[8 * j], own[8 * j + 4], own[8 * j + 1], own[8 * j + 5]};
+        for (int j = 0; j < kValueDim / 16; ++j)
+          items[4 * j] = {own[8 * j], own[8 * j + 4], own[8 * j + 1], own[8 * j + 5]};
       } else {
         float2* pairs = reinterpret_cast<float2*>(sums[row_of(i)]) + lane_index() % 4;
 #pragma unroll
@@ -109,8 +110,8 @@ class Warp {
   static __device__ __forceinline__ int own_chunk() { return lane_index() % 4 * 2; }
   static __device__ __forceinline__ int chunks_at(int step) { return step / 2 * 8 + step % 2; }
 
-  /// Turns a row of bf16 into fp16, times the power of 2 that puts its largest element near the top of fp16's range. That
-  /// is exact for all within 2^-31 of it. Gives the inverse of the power.
+  /// Turns a row of bf16 into fp16, times the power of 2 that puts its largest element near the top of fp16's range.
+  /// That is exact for all within 2^-31 of it. Gives the inverse of the power.
   static __device__ __forceinline__ float to_fp16(uint4 (&row)[kDim / 32]) {
     float largest = 0;
     for_each_pair(row, [&](uint32_t& pair) {
@@ -206,8 +207,8 @@ class Warp {
     }
   }
 
-  __device__ __forceinline__ void add_values(int column, const uint32_t (&weights)[kMatrices][4], uint32_t of_first_keys,
-                                             uint32_t of_last_keys) {
+  __device__ __forceinline__ void add_values(int column, const uint32_t (&weights)[kMatrices][4],
+                                             uint32_t of_first_keys, uint32_t of_last_keys) {
 #pragma unroll
     for (int m = 0; m < kMatrices; ++m) mma<Element>(sums_[m] + column / 2, weights[m], of_first_keys, of_last_keys);
   }
