@@ -47,13 +47,15 @@ class FunctionPrinter {
     if (functions_.score != kNone) of_score.push_back({"logit", in_base_2(program_, functions_.score)});
     if (has_slope_) of_score.push_back({"slope", functions_.slope});
     // One program reads the staged tile, and the other goes to memory.
-    const bool score_is_staged = std::ranges::binary_search(program_.needed_by(std::span(&functions_.score, 1)), kernel_.staged);
+    const bool score_is_staged =
+        std::ranges::binary_search(program_.needed_by(std::span(&functions_.score, 1)), kernel_.staged);
     add_program("Score", of_score, score_is_staged ? kernel_.staged : kNone);
     if (functions_.visible != kNone) {
       add_program("Visible", {{"holds", functions_.visible}}, score_is_staged ? kNone : kernel_.staged);
     }
     if (functions_.kept != kNone) add_program("Kept", {{"holds", functions_.kept}});
     add_gradient(recomputes() ? of_score : Results());
+    write_programs();
     if (kernel_.staged != kNone) {
       text_ += concat("using Staged = ", plain_.stored_type(kernel_.staged), ";\n",
                       "static __device__ __forceinline__ int staged_matrix(const Reader& in) {\n",
@@ -61,10 +63,11 @@ class FunctionPrinter {
     }
     return concat("#include \"cubind/ops/attention/sparse/function/nodes.cuh\"\n",
                   "namespace cubind::attention {\nstruct PrintedFunction : NoFunction {\n",
-                  "using KernelParams = ParamsWithFunction;\n", "static constexpr bool exists = true, has_slope = ",
-                  has_slope_, ", recomputes = ", recomputes(), ", has_whole_blocks = ", call_.has_whole_blocks,
-                  ", has_max_logit = ", call_.has_max_logit, ", has_aligned_keys = ", kernel_.has_aligned_keys, ", has_fixed_padding = ", kernel_.has_fixed_padding, ";\n",
-                  "static constexpr int experiment = ", call_.experiment, ";\n", text_,
+                  "using KernelParams = ParamsWithFunction;\n",
+                  "static constexpr bool exists = true, has_slope = ", has_slope_, ", recomputes = ", recomputes(),
+                  ", has_whole_blocks = ", call_.has_whole_blocks, ", has_max_logit = ", call_.has_max_logit,
+                  ", has_aligned_keys = ", kernel_.has_aligned_keys,
+                  ", has_fixed_padding = ", kernel_.has_fixed_padding, ";\n", text_,
                   "};\n}\nnamespace cubind::generated {\nstruct Function : attention::PrintedFunction {};\n}\n");
   }
 
@@ -77,7 +80,20 @@ class FunctionPrinter {
   }
 
   void add_program(std::string_view name, const Results& results, Id staged = kNone) {
-    if (!results.empty()) text_ += ProgramPrinter(functions_, staged, kernel_.has_slow_shuffles).program(name, results);
+    if (results.empty()) return;
+    programs_.emplace_back(name, ProgramPrinter(functions_, staged, kernel_.has_slow_shuffles).program(results));
+  }
+
+  /// The cheapest are unrolled, as far as the kernel allows.
+  void write_programs() {
+    std::ranges::stable_sort(programs_, {}, [](const auto& program) { return program.second.cost; });
+    int cost = 0;
+    for (const auto& [name, members] : programs_) {
+      cost += members.cost;
+      text_ += concat("struct ", name,
+                      " : NoProgram {\n  static constexpr bool exists = true, is_long = ", cost > kernel_.unrolled_cost,
+                      ";\n", members.text, "};\n");
+    }
   }
 
   void add_gradient(Results results) {
@@ -86,7 +102,7 @@ class FunctionPrinter {
       const bool is_summed = program_[term.load].label() != ir::Label::kElement && summed.size() < kMostSummedTerms;
       (is_summed ? summed : scattered).push_back(term);
     }
-    if (!scattered.empty()) text_ += plain_.scatter(scattered);
+    if (!scattered.empty()) programs_.emplace_back("Scatter", plain_.scatter(scattered));
     if (summed.empty()) return add_program("Gradient", results);
     std::string terms, addresses;
     for (size_t at = 0; at < summed.size(); ++at) {
@@ -100,8 +116,8 @@ class FunctionPrinter {
     text_ += concat("static constexpr int term_count = ", summed.size(), ";\n",
                     "static __device__ constexpr GradientTerm term(int at) {\n  const GradientTerm all[] = {", terms,
                     "};\n  return all[at];\n}\n",
-                    "static __device__ __forceinline__ float* sum_of(int term, const Reader& in, int at) {\n", addresses,
-                    "  return nullptr;\n}\n");
+                    "static __device__ __forceinline__ float* sum_of(int term, const Reader& in, int at) {\n",
+                    addresses, "  return nullptr;\n}\n");
   }
 
   Functions functions_;
@@ -110,6 +126,7 @@ class FunctionPrinter {
   const CallTraits& call_;
   ProgramPrinter plain_{functions_, kNone, kernel_.has_slow_shuffles};
   bool has_slope_;
+  std::vector<std::pair<std::string_view, ProgramPrinter::Members>> programs_;
   std::string text_;
 };
 
