@@ -246,13 +246,8 @@ def indexer(rng):
 
 
 def experts(rng):
-    sizes = {
-        "t": size(rng, 400),
-        "d": 8 + size(rng, 300),
-        "h": size(rng, 300),
-        "count": size(rng, 9),
-        "top_k": size(rng, 4),
-    }
+    sizes = {"t": size(rng, 400), "d": 8 + size(rng, 300), "h": size(rng, 300)}
+    sizes |= {"count": int(rng.integers(1, 10)), "top_k": int(rng.integers(1, 5))}
     operands = moe_operands(**sizes, dtype=pick(rng, "bfloat16", "float16"), seed=int(rng.integers(2**30)))
     options = {"activation": pick(rng, *ACTIVATIONS), "format": pick(rng, None, "e4m3")}
 
