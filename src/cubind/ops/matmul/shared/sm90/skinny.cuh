@@ -98,7 +98,7 @@ class SkinnyPipeline {
     wait_for_previous_kernel();
     Position at{static_cast<uint32_t>(helper)};
 #pragma unroll 1
-    for (int turn = helper; turn < tile.steps; turn += Config::helpers, at.advance(Config::helpers)) {
+    for (int turn = helper; turn < tile.steps; turn += Config::helpers, skip(at, Config::helpers)) {
       const int step = tile.step_in_turn<kTeams>(turn);
       Stage& stage = stages[at.slot];
       ring.wait_until_free(at);
@@ -114,8 +114,7 @@ class SkinnyPipeline {
   __device__ __forceinline__ uint32_t take(Position& at) {
     const uint32_t slot = at.slot;
     ring.filled(slot).wait(at.parity);
-    at.slot += kTeams;
-    if (at.slot >= Config::stages) at = {at.slot - Config::stages, at.parity ^ 1};
+    skip(at, kTeams);
     return slot;
   }
 
@@ -188,6 +187,12 @@ class SkinnyPipeline {
 
  private:
   static constexpr int kRunsAcross = kLines / 4;
+
+  /// At most once around the ring.
+  __device__ __forceinline__ static void skip(Position& at, int slots) {
+    at.slot += slots;
+    if (at.slot >= Config::stages) at = {at.slot - Config::stages, at.parity ^ 1};
+  }
 
   __device__ __forceinline__ static float4 sum_of(float4 one, float4 other) {
     return {one.x + other.x, one.y + other.y, one.z + other.z, one.w + other.w};
