@@ -39,7 +39,9 @@ def assert_blockwise(c, a, b, exact=False):
 def check_blockwise(backend, m, n, k, dtype="bfloat16", tiles=(False, True), batches=((), ()), device="cpu", **options):
     """Exact operands unless `exact=False`. `tiles` and `batches` are a's and b's."""
     rng, exact = np.random.default_rng(m + n + k), options.pop("exact", True)
-    a, b = (random_fp8(rng, (*batch, x, k), tiled, exact) for x, tiled, batch in zip((m, n), tiles, batches))
+    a, b = (
+        random_fp8(rng, (*batch, x, k), tiled, exact) for x, tiled, batch in zip((m, n), tiles, batches, strict=True)
+    )
     c = cb.fp8.matmul(*put((a, b), device), dtype, backend=backend, **options)
     assert c.dtype == np.dtype(dtype)
     assert_blockwise(c, a, b, exact)

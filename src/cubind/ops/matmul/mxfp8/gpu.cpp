@@ -9,7 +9,7 @@ namespace {
 void plan_large(const Call& call, const Product& problem, const DeviceInfo& gpu, Plan& plan) {
   sm90::Planner planner(problem, plan);
   const auto [widened, widening] = planner.widened();
-  gemm::Config config = gemm::choose_config(call, widened, gpu);
+  gemm::Config config = gemm::choose_config(call, widened, gpu, {.band = 16});
   Launch launch = gemm::mainloop_launch(widened, config, plan);
   launch.args.emplace_back(widening.packed());
   gemm::add_result(widened, pointer_to(plan.buffer("c")), config, launch);

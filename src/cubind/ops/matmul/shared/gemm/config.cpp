@@ -62,7 +62,7 @@ Config choose_config(const Call& call, const Problem& problem, const DeviceInfo&
   config.columns = best_columns(problem, widths, gpu);
   config.defers = needs.can_defer && !problem.a.scales;
   config.cluster = knob("cluster", 2);
-  config.band = knob("band", 8);
+  config.band = knob("band", needs.band);
 
   const auto bytes = [&](int stages, int pieces) {
     const int scale_bytes = has_column_scales(problem) ? (stages * config.columns * 4 + 1023) / 1024 * 1024 : 0;

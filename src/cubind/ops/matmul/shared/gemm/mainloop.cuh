@@ -120,8 +120,11 @@ class Mainloop {
   }
 
   __device__ __forceinline__ void load(const TensorMap& a, const TensorMap& b, const Params& params) {
-    if (!Config::gathers_a && elect_one()) prefetch_map(a);
-    if (!Config::gathers_b && elect_one()) prefetch_map(b);
+    // An operand with no elements has no map.
+    if (params.k > 0 && params.entries > 0 && elect_one()) {
+      if (!Config::gathers_a) prefetch_map(a);
+      if (!Config::gathers_b) prefetch_map(b);
+    }
     Position at;
     for_each_work([&](const Work work) {
       const int steps = steps_of(work);

@@ -53,6 +53,14 @@ void transpose_scales(Scales& scales, const Expr& lines, Plan& plan, std::vector
   scales.block_stride = lines;
 }
 
+/// Adds the launches that copy what the loop cannot read well in place.
+Problem made_readable(Problem problem, Plan& plan, std::vector<TunedLaunch>& launches) {
+  if (problem.b.scales) transpose_scales(*problem.b.scales, problem.b.lines, plan, launches);
+  pad_rows(problem.a, problem.k, plan, launches);
+  pad_rows(problem.b, problem.k, plan, launches);
+  return problem;
+}
+
 /// A map cannot be empty, but no tile reads an operand that is.
 Argument operand_map(const Problem& problem, const Operand& operand, int tile_lines) {
   const Expr rows = operand.colwise ? problem.k : operand.lines;
@@ -99,13 +107,6 @@ Scales Scales::dense(Pointer data, mxfp8::BatchedInput batch, const Expr& lines,
           .line_stride = blocks,
           .block_stride = 1,
           .block_2d = block_2d};
-}
-
-Problem made_readable(Problem problem, Plan& plan, std::vector<TunedLaunch>& launches) {
-  if (problem.b.scales) transpose_scales(*problem.b.scales, problem.b.lines, plan, launches);
-  pad_rows(problem.a, problem.k, plan, launches);
-  pad_rows(problem.b, problem.k, plan, launches);
-  return problem;
 }
 
 Launch mainloop_launch(const Problem& problem, const Config& config, Plan& plan) {

@@ -60,6 +60,7 @@ struct Needs {
   bool stages_results = true;                  ///< It has a Staging of Config::pieces.
   bool whole_tiles = false;                    ///< It runs for a tile's second 64 rows even if none of them exists.
   bool can_defer = false;                      ///< It only stores 16 bits, as DeferredStore does.
+  int band = 8;
 };
 
 struct Config {
@@ -78,9 +79,8 @@ std::vector<Knob> pipeline_knobs();
 std::vector<Knob> knobs();
 Config choose_config(const Call& call, const Problem& problem, const DeviceInfo& gpu, const Needs& needs = {});
 
-/// Adds the launches that copy what the loop cannot read well in place, such as rows that are no multiple of 16 bytes.
-Problem made_readable(Problem problem, Plan& plan, std::vector<TunedLaunch>& launches);
-/// Its arguments are the maps of a and b, and the Params. It may be made programmatic.
+/// Its arguments are the maps of a and b, and the Params. It may be made programmatic. Rows that TMA loads must be
+/// multiples of 16 bytes apart.
 Launch mainloop_launch(const Problem& problem, const Config& config, Plan& plan);
 
 inline bool has_aligned_rows(DType dtype, const Expr& columns) {
@@ -90,7 +90,7 @@ Fields<Result> result_fields(const Pointer& data, const Expr& matrices, const Ex
 
 /// Gives the kernel of a product that is only stored its last argument, and the constants for it.
 void add_result(const Problem& problem, const Pointer& c, Config& config, Launch& launch);
-/// Adds all the launches of a product that is only stored. Sizes may be 0.
+/// Adds all the launches of a product that is only stored. It takes any sizes, and 0 too.
 void plan_product(const Call& call, const Problem& problem, const Pointer& c, const DeviceInfo& gpu, Plan& plan,
                   std::vector<TunedLaunch>& launches);
 

@@ -41,7 +41,7 @@ class Staging {
     constexpr int kAll = kCount / (kWords * kPerWord);
     static_assert(kCount % (kWords * kPerWord) == 0);
     Target target(to, work, row, column);
-    // A fence takes hundreds of cycles, so pieces share one.
+    // A fence waits for the writes before it, so pieces share one.
 #pragma unroll
     for (int first = 0; first < kAll; first += kPieces) {
       wait_for_bulk_reads();
