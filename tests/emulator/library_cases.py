@@ -9,14 +9,14 @@ import numpy as np
 
 import cubind as cb
 from tests.ops.attention import cases as attention_cases
-from tests.ops.attention.functions.lists import check_documents
 from tests.ops.attention.functions import kernel_cases as function_cases
+from tests.ops.attention.functions.lists import check_documents
 from tests.ops.attention.range_cases import varlen_case
 from tests.ops.cast.checks import WIDE_TYPES, check_dequantize, check_quantize, random_quantized, random_values
 from tests.ops.cast.fused_checks import check_activation, check_norm, normal
+from tests.ops.experts.checks import check_grouped, check_moe
 from tests.ops.fp8 import checks as blockwise_casts
 from tests.ops.gather_attention import cases as gather_cases
-from tests.ops.experts.checks import check_grouped, check_moe
 from tests.ops.indexer import cases as indexer_cases
 from tests.ops.matmul import skinny_checks as skinny
 from tests.ops.matmul.blockwise import check_blockwise
@@ -148,6 +148,7 @@ def portable(name, kernels, check, **keywords):
 
 EVERY_RULE = {"segments": "pair", "sinks": True, "wild": True, "kv_lengths": True, "padding": (1,), "batch": 2}
 MIX = {"lengths": [1300, 70, 140, 9], "q_len": [30, 1, 50, 3], "heads": (3, 1)}
+FP8_PROMPTS = {"lengths": [300, 90], "q_len": 100, "fp8": True, "dim": 64, "page_size": 3, "window": (150, 0)}
 LATENT = {"lengths": [900, 70], **paged_cases.MLA}
 LISTS = "sort_entries scan_counts"
 RULES = "find_runs find_spans sum_d_sinks"
@@ -251,14 +252,24 @@ CASES = [
         **DECODING,
         **BY_LISTS,
     ),
-    tuned("table", HOPPER, "start_queue forward prepare_rows backward_keys round_dq", with_function, recipe="table", dim=128),
-    tuned("bias", HOPPER, "align_rows start_queue forward", with_function, recipe="bias", backward=False, dim=32, batch=2),
+    tuned(
+        "table",
+        HOPPER,
+        "start_queue forward prepare_rows backward_keys round_dq",
+        with_function,
+        recipe="table",
+        dim=128,
+    ),
+    tuned(
+        "bias", HOPPER, "align_rows start_queue forward", with_function, recipe="bias", backward=False, dim=32, batch=2
+    ),
     Case("dropout", "portable", ("sm_80",), PORTABLE, functools.partial(with_function, recipe="dropout", dim=64)),
     tuned("idle_rows", HOPPER, "start_queue forward", attention, seed=8, dim=40, q_len=450, **PEAKED),
     tuned("paged_in_clusters", HOPPER, "attend_split", paged, config={"splits": 2}),
     tuned("paged_alone", ARCHS, "attend_split", paged, config={"splits": 1}),
     tuned("paged_stream_k", ARCHS, "attend_stream_k merge_cuts", paged, config={"splits": 0}),
     tuned("paged_mix", HOPPER, "schedule attend_stream_k attend_prompts merge_cuts", serving, sm_count=7, **MIX),
+    tuned("paged_fp8_prompts", HOPPER, "schedule attend_prompts merge_cuts", serving, **FP8_PROMPTS),
     tuned("paged_latent", HOPPER, "schedule attend_latent merge_cuts", serving, sm_count=5, heads=(70, 1), **LATENT),
     portable("paged_mix", "schedule portable_stream_k merge_cuts", serving, fp8=True, page_size=3, dim=64, **MIX),
     portable("paged_latent", "portable_stream_k merge_cuts", serving, heads=(16, 1), **LATENT),
@@ -335,9 +346,17 @@ FUSED_LAYER = f"{ROUTING} gate_product product tiles sums"
 CASES += [
     tuned("moe", HOPPER, f"{FUSED_LAYER} gathering_outer", check_moe, config={"fuse": 1, "tile_columns": 256}, **LAYER),
     tuned("fp8_moe", HOPPER, f"{FUSED_LAYER} quantize", check_moe, format="e4m3", **LAYER),
-    portable("fp8_groups", "lay_out_groups rows_bfloat16 quantize_bfloat16 grouped_float8_e4m3fn", check_grouped, format="e4m3", **GROUPS),
+    portable(
+        "fp8_groups",
+        "lay_out_groups rows_bfloat16 quantize_bfloat16 grouped_float8_e4m3fn",
+        check_grouped,
+        format="e4m3",
+        **GROUPS,
+    ),
 ]
 for dtype, sizes in zip(HALVES, ({"t": 350, "d": 16, "top_k": 3}, {"t": 40, "d": 21, "top_k": 2}), strict=True):
     of_type = " ".join(f"{name}_{dtype}" for name in ("rows", "gate", "gate_gradient", "sum", "grouped"))
     scans = "scan_chunks" if sizes["t"] * sizes["top_k"] > 1024 else ""
-    CASES.append(portable(f"moe_{dtype}", f"{ROUTING} {scans} {of_type}", check_moe, dtype=dtype, h=8, count=3, **sizes))
+    CASES.append(
+        portable(f"moe_{dtype}", f"{ROUTING} {scans} {of_type}", check_moe, dtype=dtype, h=8, count=3, **sizes)
+    )

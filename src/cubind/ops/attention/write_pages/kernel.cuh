@@ -6,7 +6,8 @@
 
 namespace cubind::attention::write {
 
-extern "C" __global__ void __launch_bounds__(kThreads) write_pages(const __grid_constant__ Params params, unsigned runs) {
+extern "C" __global__ void __launch_bounds__(kThreads)
+    write_pages(const __grid_constant__ Params params, unsigned runs) {
   device::join_chain_of_kernels();
   const unsigned run = blockIdx.x * kThreads + threadIdx.x;
   if (run >= runs) return;

@@ -1,8 +1,9 @@
 // Declares write_pages, with its backends and its typed entry.
+#include "cubind/dispatch/op.h"
+
 #include <cstring>
 
 #include "cubind/base/error.h"
-#include "cubind/dispatch/op.h"
 #include "cubind/dispatch/op_shapes.h"
 #include "cubind/jit/library_kernels.h"
 #include "cubind/ops/attention/write_pages/api.h"
@@ -116,9 +117,10 @@ const bool kRegistered = register_op({
 }  // namespace write
 
 Operation write_pages(const WritePagesInputs& inputs, const BackendOptions& backend) {
-  return {make_call("write_pages",
-                    {{"pages", inputs.pages}, {"new", inputs.rows}, {"slots", inputs.slots}, {"scales", inputs.scales}}),
-          backend};
+  return {
+      make_call("write_pages",
+                {{"pages", inputs.pages}, {"new", inputs.rows}, {"slots", inputs.slots}, {"scales", inputs.scales}}),
+      backend};
 }
 
 }  // namespace cubind::attention

@@ -141,18 +141,16 @@ class Attender {
 
   /// Starts q.k for its own keys and p.v for those of the step before, and then takes the softmax. True if it is the
   /// task's last step.
-  __device__ __forceinline__ bool lagging_step(const Task& task, const Queries& q, Softmax& softmax,
-                                               Weights& weights, Sums& sums) {
+  __device__ __forceinline__ bool lagging_step(const Task& task, const Queries& q, Softmax& softmax, Weights& weights,
+                                               Sums& sums) {
     Scores scores;
     const uint32_t k_slot = smem_.ring.take(at_);
-    constexpr bool kEarly = requires { requires Pass::kPreparesEarly; };
-    if constexpr (kEarly) prepare(task, smem_.steps[k_slot]);
     ping_pong_.wait();
     q.start_times(scores, smem_.stages[k_slot]);
     const uint32_t v_slot = start_sums(sums, weights);
     ping_pong_.pass();
     const Step step = smem_.steps[k_slot];
-    if constexpr (!kEarly) prepare(task, step);
+    prepare(task, step);
     await_products<1>(scores);
     smem_.ring.release(k_slot);
     pass_.score_and_hide(task, step, scores);

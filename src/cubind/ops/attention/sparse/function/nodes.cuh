@@ -61,9 +61,7 @@ __device__ __forceinline__ Value of_lane(Value own, int lane) {
 }
 
 /// abs(x) <= limit, for a limit from 0 up and an x whose abs does not overflow.
-__device__ __forceinline__ bool is_within(int x, int limit) {
-  return static_cast<uint32_t>(x) + limit <= 2u * limit;
-}
+__device__ __forceinline__ bool is_within(int x, int limit) { return static_cast<uint32_t>(x) + limit <= 2u * limit; }
 
 __device__ __forceinline__ void add_float_if(bool wanted, float* to, float value) {
   asm volatile("{.reg .pred wanted; setp.ne.b32 wanted, %2, 0; @wanted red.global.add.f32 [%0], %1;}" ::"l"(to),
@@ -148,7 +146,6 @@ struct NoFunction {
   static constexpr bool has_aligned_keys = false;
   /// None does but the last.
   static constexpr bool has_fixed_padding = false;
-  static constexpr int experiment = 0;
 
   static constexpr int term_count = 0;
   static __device__ constexpr GradientTerm term(int) { return {}; }
