@@ -120,8 +120,8 @@ class Ring {
   }
   /// Every reading thread arrives. That is as fast as one lane for each warp, and racecheck can follow it.
   __device__ __forceinline__ void release(uint32_t slot, Fence = {}) { arrive(drained_[slot]); }
-  /// A whole warp calls it, and counts as one reader in each of the cluster's kBlocks blocks, which must not exit before
-  /// that. It does not fence. A branch here would cost the loop around it its uniform registers.
+  /// A whole warp calls it, and counts as one reader in each of the cluster's kBlocks blocks, which must not exit
+  /// before that. It does not fence. A branch here would cost the loop around it its uniform registers.
   template <int kBlocks>
   __device__ __forceinline__ void release_for_warp(uint32_t slot) {
     const uint32_t lane = threadIdx.x % 32;
