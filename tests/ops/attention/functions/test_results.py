@@ -127,7 +127,7 @@ def test_a_closure_is_never_stale_and_new_arrays_compile_nothing(device):
         return s + held["table"][h] * (j % 5) * held["factor"]
 
     def plan():
-        return cb.attention.plan(*qkv, score_mod=score_mod, layout="bhsd").serialize()
+        return cb.attention.plan(*qkv, score_mod=score_mod, layout="bhsd").__getstate__()
 
     for change in ({}, {}, {"table": learned(device, 4, seed=5).detach()}, {"table": learned(device, 4, seed=6)}):
         held |= change
