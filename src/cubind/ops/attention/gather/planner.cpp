@@ -24,7 +24,7 @@ PlannedRule rule_of(Problem problem) {
 
 void plan_pass(Pass pass, const Call& call, const DeviceInfo& gpu, Plan& plan) {
   Planner planner(call, gpu, plan);
-  const bool inverts = can_invert(planner) && pays_to_invert(planner);
+  const bool inverts = can_invert(planner) && pays_to_invert(planner, pass);
   int64_t family = is_latent(planner) ? kLatent : (inverts ? kInverted : kPlain);
   family = call.knob("kernels", family);
   // One config serves a call and its weights, which have no values and no inverted kernel.

@@ -53,7 +53,7 @@ void add_latent(Planner& planner, Pass pass);
 
 /// Hopper, for small groups whose lists name whole tiles of keys. It has no kernel for the weights.
 bool can_invert(const Planner& planner);
-bool pays_to_invert(const Planner& planner);
+bool pays_to_invert(const Planner& planner, Pass pass);
 void add_inverted(Planner& planner, Pass pass);
 
 }  // namespace cubind::attention::gather

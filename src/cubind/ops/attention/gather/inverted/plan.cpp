@@ -31,10 +31,11 @@ bool can_invert(const Planner& planner) {
              .surely();
 }
 
-bool pays_to_invert(const Planner& planner) {
+bool pays_to_invert(const Planner& planner, Pass pass) {
   const Problem& p = planner.problem;
+  const int largest_group = pass == Pass::kBackward ? 64 : 32;
   // Each tile of keys should be listed often enough to fill a few steps, and the steps should fill the card.
-  return ((p.group() <= 32) & (p.q_len * list_tiles_of(p) >= 16 * ceil_div(p.kv_len, 64))).surely() &&
+  return ((p.group() <= largest_group) & (p.q_len * list_tiles_of(p) >= 16 * ceil_div(p.kv_len, 64))).surely() &&
          !(planner.groups * list_tiles_of(p) < 8192).surely();
 }
 
