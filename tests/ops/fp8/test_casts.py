@@ -70,6 +70,10 @@ def test_a_block_may_straddle_the_halves_of_a_gated_gradient(backend, device, ha
     checks.check_wide_gradient(backend, (33, half), True, device=device)
 
 
+def test_the_most_shared_memory_that_a_cast_takes(backend, device):
+    checks.check_activation(backend, (130, 131), "relu", False, True, "float32", device, direction="both")
+
+
 @pytest.mark.parametrize(
     ("shape", "kind", "direction"), [((2, 130, 1032), "rms", "both"), ((40, 4096), "layer", "rowwise")]
 )
@@ -78,7 +82,9 @@ def test_norms(backend, device, shape, kind, direction):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("config", [{"turns_scales": 1, "thread_rows": 4}, {"staged": 1, "prefetch_mb": 2, "store_hint": 1}])
+@pytest.mark.parametrize(
+    "config", [{"turns_scales": 1, "thread_rows": 4}, {"staged": 1, "prefetch_mb": 2, "store_hint": 1}]
+)
 def test_knobs_change_no_byte(device, config):
     checks.check_quantize("tuned", (2, 720, 1040), device=device, config=config, direction="both")
 

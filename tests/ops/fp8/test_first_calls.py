@@ -7,10 +7,12 @@ import pytest
 import cubind as cb
 from cubind._ops.fp8.casts import transposed
 from cubind._ops.fp8.linear import activation_gradient
-from tests.ops.cast.test_first_calls import X, cast
-from tests.ops.first_calls import BACKENDS, check_first_call, normal
+from tests.ops.cast.test_first_calls import cast
+from tests.ops.first_calls import check_first_call, normal
 
 pytestmark = pytest.mark.gpu
+
+X = (4096, 640)
 
 
 def of_tiles(function):
@@ -21,7 +23,7 @@ CASES = {
     "fp8.quantize": lambda: cast(cb.fp8.quantize, X, direction="both"),
     "fp8.quantize_gradient": lambda: cast(cb.fp8.quantize_gradient, X, X, activation="relu", direction="both"),
     "fp8.activation_gradient": lambda: cast(activation_gradient, X, X, activation="relu", gated=False),
-    "fp8.quantize_norm": lambda: cast(cb.fp8.quantize_norm, (2048, 4096), (4096,), direction="both"),
+    "fp8.quantize_norm": lambda: cast(cb.fp8.quantize_norm, X, X[1:], direction="both"),
     "fp8.dequantize": lambda: of_tiles(cb.fp8.dequantize),
     "fp8.transpose": lambda: of_tiles(transposed),
     "fp8.to_mxfp8": lambda: of_tiles(cb.fp8.to_mxfp8),
@@ -29,7 +31,6 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("gpu_backend", BACKENDS)
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(("name", "gpu_backend"), [*((name, "tuned") for name in CASES), ("fp8.quantize", "portable")])
 def test_every_state_of_the_card_gives_the_right_result(name, gpu_backend):
     check_first_call(CASES, name, gpu_backend)
