@@ -14,7 +14,7 @@ import numpy as np
 import cubind as cb
 from tests.ops.attention.cases import random_case
 
-PLAIN = {"batch": 1, "heads": (2, 1), "q_len": 200, "kv_len": 150, "causal": False, "window": None, "scale": None}
+PLAIN = {"batch": 1, "heads": (2, 1), "q_len": 200, "kv_len": 270, "causal": False, "window": None, "scale": None}
 PLAIN |= {"block_size": None, "segments": None, "sinks": False, "kv_lengths": False, "softcap": None, "d_lse": False}
 PLAIN |= {"dtype": "bfloat16", "wild": False, "deterministic": False}
 
@@ -80,6 +80,7 @@ RECIPES = {
     "key_bias": Recipe(lambda x: {"bias": x}, {"x": "b11k"}),
     "token_mask": Recipe(lambda x: {"bias": x > -0.5}, fixed={"x": "b1qk"}),
     "dropout": Recipe(lambda: {"dropout": 0.3, "seed": jnp.int32(7)}),
+    "t5": Recipe(lambda x: {"bias": x, "dropout": 0.1, "seed": jnp.int32(0)}, {"x": "1hqk"}, dtype="bfloat16"),
     "everything": Recipe(
         lambda x, bias: {
             "score_mod": lambda s, b, h, i, j: jnp.where(j % 5 == 0, -jnp.inf, 3 * jnp.tanh(s / 3) + x[h, i - j]),

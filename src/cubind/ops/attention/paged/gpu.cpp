@@ -45,7 +45,6 @@ struct Compiler {
         .set("element_bytes", problem.element_bytes())
         .set("follows_stream_k", !tiling.takes_all);
     if (tiling.is_latent) {
-      config.set("lookahead", problem.call.knob("lookahead", 1));
       return compile("sm90/latent", "cubind::attention::paged::attend_latent", {config});
     }
     config.set("box_keys", tiling.box_keys)
@@ -53,9 +52,9 @@ struct Compiler {
         .set("pipelines", 1)
         .set("stages", tiling.stages)
         .set("query_stages", tiling.query_stages)
-        .set("queries_in_registers", tiling.queries_in_registers)
+        .set("queries_in_registers", false)
         .set("loader_registers", tiling.loader_registers)
-        .set("chains_tasks", tiling.chains_tasks)
+        .set("chains_tasks", tiling.query_stages > 1)
         .set("ping_pong", true)
         .set("skips_idle_rows", false)
         .set("smem_bytes", tiling.smem_bytes);
@@ -77,11 +76,12 @@ Argument pool_maps(const Problem& p, int box_keys, const Plan& plan) {
   for (const bool of_values : {false, true}) {
     const char* name = of_values ? p.v_pages() : "k_pages";
     const auto [page, token, head] = pool_strides(p, name);
-    maps.set(maps->of[of_values ? 1 : 0], TensorMap{.base = pointer_to(plan.buffer(name)),
-                                                    .shape = {p.pages, p.kv_heads, p.page_size, of_values ? p.v_dim : p.dim},
-                                                    .strides_bytes = {2 * page, 2 * head, 2 * token},
-                                                    .box = {1, 1, box_keys, 64},
-                                                    .swizzle_bytes = 128});
+    maps.set(maps->of[of_values ? 1 : 0],
+             TensorMap{.base = pointer_to(plan.buffer(name)),
+                       .shape = {p.pages, p.kv_heads, p.page_size, of_values ? p.v_dim : p.dim},
+                       .strides_bytes = {2 * page, 2 * head, 2 * token},
+                       .box = {1, 1, box_keys, 64},
+                       .swizzle_bytes = 128});
   }
   return maps;
 }
@@ -113,8 +113,9 @@ void launch_split_kv(const Compiler& compiler, const Expr& splits, const Argumen
     if (size >= gpu.largest_cluster() || (splits <= size).surely()) continue;
     add_split(tuned_tiling(problem, gpu, kAnySplits), size, Condition(1));
   }
-  parallel_for(std::ssize(launches),
-               [&](int64_t at) { launches[at].second.kernel = compiler.of_warps("attend_split", launches[at].first).kernel(); });
+  parallel_for(std::ssize(launches), [&](int64_t at) {
+    launches[at].second.kernel = compiler.of_warps("attend_split", launches[at].first).kernel();
+  });
   for (const auto& [tiling, launch] : std::span(launches).first(own_count)) plan.launch(launch);
   for (const auto& [tiling, launch] : std::span(launches).subspan(own_count)) {
     Plan alternative = without_steps;
@@ -156,8 +157,8 @@ void plan_portable(const Call& call, const DeviceInfo& gpu, Plan& plan) {
   const Tiling tiling = portable_tiling(dim, problem.element_bytes());
   const char* type = problem.is_fp8() ? "E4m3" : (problem.dtype == DType::kBfloat16 ? "Bf16" : "Fp16");
   Chain chain = chain_of(params_of(problem, tiling.rows, problem.has_offsets(), plan), gpu);
-  chain.stream_k = {tiling,
-                    portable_binary(concat("attention/paged_", type, "_", dim), "portable_stream_k", gpu.arch).kernel()};
+  chain.stream_k = {
+      tiling, portable_binary(concat("attention/paged_", type, "_", dim), "portable_stream_k", gpu.arch).kernel()};
   launch_chain(problem, gpu, chain, plan);
 }
 

@@ -13,12 +13,11 @@ OperandRules operands(const Call& call) {
   const std::vector floats = {DType::kBfloat16, DType::kFloat16, DType::kFloat32, DType::kFloat8E4m3};
   OperandRules operands{
       .inputs = with_shared_inputs(
-          call,
-          {queries(batch + "q_len heads dim"),
-           {.name = "k_pages", .axes = "pages page_size kv_heads dim", .dtypes = floats},
-           {.name = "v_pages", .axes = "pages page_size kv_heads v_dim", .dtype_of = "k_pages", .optional = true},
-           {.name = "page_table", .axes = "batch max_pages", .dtypes = {DType::kInt32}},
-           {.name = "kv_lengths", .axes = "batch", .dtypes = {DType::kInt32}}}),
+          call, {queries(batch + "q_len heads dim"),
+                 {.name = "k_pages", .axes = "pages page_size kv_heads dim", .dtypes = floats},
+                 {.name = "v_pages", .axes = "pages page_size kv_heads v_dim", .dtype_of = "k_pages", .optional = true},
+                 {.name = "page_table", .axes = "batch max_pages", .dtypes = {DType::kInt32}},
+                 {.name = "kv_lengths", .axes = "batch", .dtypes = {DType::kInt32}}}),
       .outputs = {{.name = "out", .axes = batch + "q_len heads v_dim", .dtype_of = "q"}}};
   operands.inputs.insert(operands.inputs.end(),
                          {{.name = "q_offsets", .axes = "offsets", .dtypes = {DType::kInt32}, .optional = true},
@@ -49,7 +48,8 @@ void check_pools(const Call& call, Sizes& sizes, Guards& guards) {
     return;
   }
   if (!call.has("v_dim")) {
-    throw InvalidArgument(call.op, ": v_pages is None; pass it, or pass v_dim for values that are k_pages[..., :v_dim]");
+    throw InvalidArgument(call.op,
+                          ": v_pages is None; pass it, or pass v_dim for values that are k_pages[..., :v_dim]");
   }
   if (call.has_input("v_scales")) {
     throw InvalidArgument(call.op, ": v_pages is None, so k_scales serves the values too; leave v_scales out");
@@ -73,7 +73,8 @@ void check(const Call& call, Sizes& sizes, Guards& guards) {
   guards.require(sizes["q_len"] * sizes["heads"] < kMaxLength, "q_len x heads must be below 2^29",
                  {{"q_len", sizes["q_len"]}, {"heads", sizes["heads"]}});
   check_shared(call, sizes, guards,
-               concat("q is read as [", is_varlen(call) ? "tokens" : "batch, q_len", ", heads, dim], and k_pages as [pages, page_size, kv_heads, dim]"));
+               concat("q is read as [", is_varlen(call) ? "tokens" : "batch, q_len",
+                      ", heads, dim], and k_pages as [pages, page_size, kv_heads, dim]"));
   if (!sizes.has("q_blocks")) return;
   guards.require(sizes["q_blocks"] == 1, "the mask must have one query block, as in [batch, kv_heads, 1, max_count]",
                  {{"its query blocks", sizes["q_blocks"]}});
@@ -87,7 +88,8 @@ std::vector<Independent> independent(const Call& call, const Sizes& sizes) {
 
 const bool kRegistered = register_op({
     .name = "paged_attention",
-    .attributes = with_shared_attributes({AttributeRule::flag("return_lse"), AttributeRule::integer("v_dim", 1, kMaxLength, "1 or more")}),
+    .attributes = with_shared_attributes(
+        {AttributeRule::flag("return_lse"), AttributeRule::integer("v_dim", 1, kMaxLength, "1 or more")}),
     .operands = operands,
     .check = check,
     .broadcasts = true,
@@ -120,7 +122,9 @@ Operation paged_forward(const PagedInputs& inputs, const PagedOptions& options) 
                                             {"indices", inputs.indices},
                                             {"counts", inputs.counts},
                                             {"kv_block_sizes", inputs.kv_block_sizes},
- {"q_offsets", inputs.q_offsets}, {"k_scales", inputs.k_scales}, {"v_scales", inputs.v_scales}});
+                                            {"q_offsets", inputs.q_offsets},
+                                            {"k_scales", inputs.k_scales},
+                                            {"v_scales", inputs.v_scales}});
   if (inputs.indices) call.set("block_size", int64_t{options.block_size});
   call.set("window_left", options.window_left);
   call.set("scale", options.scale);

@@ -29,7 +29,7 @@ class LayerPlanner {
     job.result = steps_.stored("a", layer_.h, layer_.is_fp8, true, false);
     if (call_.flag("return_hidden")) job.kept = steps_.operand("hidden");
     steps_.route(layer_, job.kept);
-    const bool gathers = fuses_ && loader_gathers(layer_.is_fp8 ? 1280 : 2048);
+    const bool gathers = fuses_ && loader_gathers();
     const Factor x = gathers ? token_rows("x") : gathered("x", true, false).along_rows();
     Product up = steps_.product(Kind::kRows, x, steps_.weights("w_in"), std::nullopt, 2 * layer_.h, layer_.d);
     if (fuses_) {
@@ -48,20 +48,22 @@ class LayerPlanner {
     const bool wants_out = call_.choice("d_w_out") != 0;
     // In fp8 only the tile kernel has the shared memory to transpose. A short loop could not hide the loads of H.
     fuses_ = fuses_ && !layer_.is_fp8 && call_.knob("fuse", (layer_.d < 1024).surely() ? 0 : 1) == 1;
-    const bool gathers = fuses_ && loader_gathers(1536);
+    const bool gathers = fuses_ && loader_gathers();
     steps_.route(layer_, std::nullopt);
     const Stored g = gathers ? Stored{steps_.operand("d_y")} : gathered("d_y", true, wants_out);
     const Stored d_hidden = steps_.stored("d_hidden", 2 * layer_.h, layer_.is_fp8, true, wants_in);
     const Stored weighted = steps_.stored("weighted", layer_.h, layer_.is_fp8, false, wants_out);
     differentiate_gate(g.along_rows(), gathers, d_hidden, weighted);
     if (wants_out) {
-      const Product outer = steps_.product(Kind::kOuter, g.down_columns(), weighted.down_columns(), steps_.operand("d_w_out"), layer_.d, layer_.h);
+      const Product outer = steps_.product(Kind::kOuter, g.down_columns(), weighted.down_columns(),
+                                           steps_.operand("d_w_out"), layer_.d, layer_.h);
       gathers ? add_gathering_outer(steps_, outer) : steps_.multiply(outer);
     }
     if (wants_in) {
       // x is the wider side of these tiles, and the loader's gather of that costs more than a copy.
       const Factor x = gathered("x", false, true).down_columns();
-      steps_.multiply(steps_.product(Kind::kOuter, d_hidden.down_columns(), x, steps_.operand("d_w_in"), 2 * layer_.h, layer_.d));
+      steps_.multiply(
+          steps_.product(Kind::kOuter, d_hidden.down_columns(), x, steps_.operand("d_w_in"), 2 * layer_.h, layer_.d));
     }
     sum_of_products(backward_kind(), d_hidden, "w_in", 2 * layer_.h, "d_x");
     steps_.finish();
@@ -69,7 +71,8 @@ class LayerPlanner {
 
  private:
   /// That slows a product by about a tenth, and a sorted copy costs the same for any h. With few rows, launches count.
-  [[nodiscard]] bool loader_gathers(int widest_h) const {
+  [[nodiscard]] bool loader_gathers() const {
+    const int widest_h = layer_.is_fp8 ? 1280 : 1536;
     const Condition copy_pays = (layer_.h > widest_h) & (layer_.pairs() > kSide * layer_.groups);
     return call_.knob("gather", copy_pays.surely() ? 0 : 1) == 1;
   }
@@ -91,7 +94,8 @@ class LayerPlanner {
     if (!layer_.is_fp8) return {steps_.operand(name)};
     const Factor cast{steps_.scratch("cast", {{layer_.tokens, layer_.d}, DType::kFloat8E4m3}),
                       steps_.scratch("cast_scales", {{layer_.tokens, ceil_div(layer_.d, kSide)}, DType::kFloat32})};
-    steps_.make_tiles({.width = layer_.d, .x = steps_.operand(name), .result = {.rows = cast}, .ungrouped_rows = layer_.tokens});
+    steps_.make_tiles(
+        {.width = layer_.d, .x = steps_.operand(name), .result = {.rows = cast}, .ungrouped_rows = layer_.tokens});
     return cast;
   }
 
