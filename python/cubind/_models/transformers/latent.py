@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -15,7 +15,7 @@ _LAYERS = ("DeepseekV32Attention", "GlmMoeDsaAttention")
 
 
 @functools.cache
-def keep_latent(kind: type[Any]) -> None:
+def keep_latent(kind: Any) -> None:
     """A layer of this class then passes its latents as one head of keys, and no values.
 
     Expanded, each head would gather keys of its own. That remains the way if the projection is more than its weight.
@@ -53,10 +53,8 @@ def attend_to_lists(
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else query.dtype
     q, k = query.transpose(1, 2).to(dtype), key.transpose(1, 2).to(dtype)
     attend = functools.partial(gather_attention, indices=indices[:, :, None], scale=scale, backend=settings["backend"])
-    out: torch.Tensor
     if value is not None:
-        out = attend(q, k, value.transpose(1, 2).to(dtype))
-        return out
+        return cast(torch.Tensor, attend(q, k, value.transpose(1, 2).to(dtype)))
     plain = layer.qk_nope_head_dim
     up = layer.kv_b_proj.weight.unflatten(0, (q.shape[2], -1))
     q = torch.cat([torch.einsum("bthd,hdl->bthl", q[..., :plain], up[:, :plain]), q[..., plain:]], -1)

@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from transformers import AttentionInterface, PreTrainedModel
@@ -62,7 +62,7 @@ def _take(model: torch.nn.Module) -> None:
     ):
         _refuse(type(model).__name__)
     for kind in kinds:
-        keep_latent(kind)
+        keep_latent(cast(Any, kind))
     watch_positions(model)
 
 

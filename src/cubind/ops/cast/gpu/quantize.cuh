@@ -86,9 +86,10 @@ class Quantizer {
         visit(batch[i]);
         const auto of_column = [&](int at) { return column_factors[at]; };
         const auto of_row = [&](int) { return row_factors[i]; };
-        const auto bytes = [&](auto factor) { return encoded<kType>(batch[i], options_.format, factor); };
-        if (colwise) tile_.store(columns.data, smem_.column_data, first + i, bytes(of_column));
-        if (options_.rowwise) tile_.store(rows.data, smem_.row_data, first + i, bytes(of_row));
+        if (colwise)
+          tile_.store(columns.data, smem_.column_data, first + i, encoded<kType>(batch[i], options_.format, of_column));
+        if (options_.rowwise)
+          tile_.store(rows.data, smem_.row_data, first + i, encoded<kType>(batch[i], options_.format, of_row));
       }
     }
   }

@@ -1,4 +1,6 @@
 // Declares grouped.matmul, grouped.outer, moe and moe.backward, and their typed entries.
+#include <algorithm>
+
 #include "cubind/base/error.h"
 #include "cubind/dispatch/op_shapes.h"
 #include "cubind/ops/matmul/grouped/api.h"

@@ -1,5 +1,7 @@
 #include "cubind/ops/matmul/grouped/problem.h"
 
+#include <algorithm>
+
 #include "cubind/base/text.h"
 #include "cubind/dispatch/op_shapes.h"
 

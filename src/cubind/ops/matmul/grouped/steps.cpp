@@ -75,9 +75,9 @@ Steps::Steps(const Call& call, const DeviceInfo& gpu, Plan& plan, bool tuned, Ex
       blocks_(most_blocks(m_, groups_)),
       dtype_(call.input("x").dtype) {}
 
-Pointer Steps::scratch(const std::string& name, Spec spec) {
+Pointer Steps::scratch(const std::string& name, const Spec& spec) {
   const Buffer* found = plan_.find(name);
-  return pointer_to(found != nullptr ? *found : plan_.add_scratch(name, std::move(spec)));
+  return pointer_to(found != nullptr ? *found : plan_.add_scratch(name, spec));
 }
 
 Pointer Steps::operand(std::string_view name, int64_t entry) const {

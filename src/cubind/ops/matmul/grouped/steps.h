@@ -44,7 +44,7 @@ class Steps {
   Steps(const Call& call, const DeviceInfo& gpu, Plan& plan, bool tuned, Expr m, Expr groups);
 
   /// The same name gives the same memory, so the spec must be the same too.
-  Pointer scratch(const std::string& name, Spec spec);
+  Pointer scratch(const std::string& name, const Spec& spec);
   /// Of the input or output `name`, from its matrices for the entry of vmap `entry`.
   [[nodiscard]] Pointer operand(std::string_view name, int64_t entry = 0) const;
   [[nodiscard]] Factor weights(const std::string& name, int64_t entry = 0) const;

@@ -186,7 +186,7 @@ std::optional<std::string> ProgramPrinter::growth(Id id, int depth) const {
   const Id last = node.operands.back();
   const bool first_moves = program_[first].label() != Label::kHead;
   if (first_moves && first != last && program_[last].label() != Label::kHead) return std::nullopt;
-  const std::optional<std::string> inner = growth(first_moves ? first : last, depth + 1);
+  std::optional<std::string> inner = growth(first_moves ? first : last, depth + 1);
   if (!inner) return std::nullopt;
   if (node.kind == Kind::kToFloat) return inner;
   if (node.kind == Kind::kNeg) return concat("-(", *inner, ")");

@@ -62,7 +62,7 @@ Constants BandConfig::constants() const {
 }
 
 std::optional<BandConfig> band_config(const Problem& problem) {
-  const std::optional<BandConfig> config = fitting_config(problem);
+  std::optional<BandConfig> config = fitting_config(problem);
   if (problem.call.knob("forward_band", config ? 1 : 0) == 0) return std::nullopt;
   if (config) return config;
   throw InvalidArgument(problem.call.op,

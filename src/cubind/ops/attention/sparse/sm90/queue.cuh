@@ -2,8 +2,8 @@
 #pragma once
 
 #include "cubind/device/barrier.cuh"
-#include "cubind/ops/attention/sparse/sm90/params.cuh"
 #include "cubind/ops/attention/shared/walk.cuh"
+#include "cubind/ops/attention/sparse/sm90/params.cuh"
 
 namespace cubind::attention {
 
