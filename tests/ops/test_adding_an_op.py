@@ -26,7 +26,7 @@ PLUG_IN = r"""
 #include "cubind/ops/softcap/op.cpp"
 
 cubind::Binary cubind::tuned_binary(std::string_view header, const std::string& kernel, Arch arch,
-                                    const std::vector<Constants>&) {
+                                    const std::vector<Constants>&, std::string_view) {
   const std::filesystem::path root = std::getenv("CUBIND_TEST_EXAMPLE_SOURCES");
   return Module::from_file(root / header, {.include_dirs = {root}}).compile(kernel, arch);
 }

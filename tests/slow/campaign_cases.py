@@ -234,7 +234,12 @@ def paged_attention(rng):
 
 
 def indexer(rng):
-    sizes = {"q_len": size(rng, 80), "kv_len": size(rng, 900), "top_k": size(rng, 200), "heads": size(rng, 64)}
+    sizes = {
+        "q_len": size(rng, 80),
+        "kv_len": size(rng, 900),
+        "top_k": size(rng, 200),
+        "heads": pick(rng, 64, 64, 32, int(rng.integers(1, 65))),
+    }
     sizes |= {"dim": pick(rng, 128, 8 * int(rng.integers(1, 17))), "dtype": pick(rng, "bfloat16", "float16")}
     case = indexer_cases.random_case(int(rng.integers(2**30)), **sizes)
 

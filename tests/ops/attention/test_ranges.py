@@ -80,6 +80,8 @@ def test_one_exported_program_serves_any_number_of_tokens_and_sequences(device):
     checks = [jax.export.DisabledSafetyCheck.custom_call(f"cubind_{kind}_v1") for kind in ("cpu", "plan")]
     exported = jax.export.export(jax.jit(results), disabled_checks=checks)(*shapes)
     for case in small_case(), small_case(1, [0, 333], tokens=333):
+        # These are too short to be cut, and scratch that was left so must not pass for a count of pieces.
+        jax.block_until_ready([jax.device_put(np.full(1 << size, 1000, np.int32)) for size in [*range(4, 20)] * 3])
         assert_accurate(case, exported.call(*operands(case)))
 
 

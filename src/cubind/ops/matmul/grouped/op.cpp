@@ -80,8 +80,7 @@ OperandRules moe_backward_operands(const Call& call) {
   for (const auto& [name, axes] : {std::pair("d_w_in", "e two_h d"), std::pair("d_w_out", "e d h")}) {
     if (call.choice(name) != 0) operands.outputs.push_back({name, axes, {parse_dtype(call.text(name))}});
   }
-  for (OperandRule& output : operands.outputs)
-    output.sums_fp8 = call.has_input("w_in_scales") && output.name != "d_weights";
+  for (OperandRule& output : operands.outputs) output.sums_fp8 = call.has_input("w_in_scales");
   return operands;
 }
 

@@ -146,22 +146,34 @@ class PageLoader {
       const Piece& piece = smem_.pieces[slot];
       const int loads = 2 * uniform(piece.steps);
       if (loads < 0) return;
+      const Source source = source_of(piece);
       // In their order of use, which with a lag is k0, k1, v0, k2, v1 and so on.
 #pragma unroll 1
       for (int load = 0; load < loads; ++load, at_.advance(), turn_ = (turn_ == 0 ? kLoaders : turn_) - 1) {
         if (turn_ != 0) continue;
         if (load == max(loads - kLoadsOfLead, 0)) pass_turn(kLoadersBarrier, 64);
         const int order = kValuesLag && load > 0 && load < loads - 1 ? (load - 1 ^ 1) + 1 : load;
-        send_keys(piece, order / 2, order % 2 != 0);
+        send_keys(piece, source, order / 2, order % 2 != 0);
       }
       smem_.piece_ring.release(slot);
     }
   }
 
  private:
-  __device__ __forceinline__ void send_keys(const Piece& piece, int step, bool of_values) {
+  /// What all the loads of a task need. Found anew for each, it would make the loaders the slowest part.
+  struct Source {
+    const int* page_table;
+    Span real;
+    int kv_head;
+  };
+
+  __device__ __forceinline__ Source source_of(const Piece& piece) const {
     const QueryTile q_tile = piece.q_tile(params_);
-    const Span real = piece.real_keys(params_);
+    return {q_tile.of(params_.page_table), piece.real_keys(params_), uniform(q_tile.kv_head())};
+  }
+
+  __device__ __forceinline__ void send_keys(const Piece& piece, const Source& source, int step, bool of_values) {
+    const Span real = source.real;
     const int first_key = piece.first_key + step * kStepKeys;
     PromptStep message = {first_key, step == piece.steps - 1, piece.is_on_edge(step), 0};
     const int dim = of_values ? Params::v_dim : Params::dim;
@@ -172,7 +184,7 @@ class PageLoader {
       const bool has_box = lane_index() < kStepKeys / kBoxKeys;
       const int key = first_key + lane_index() * kBoxKeys;
       const bool is_real = has_box && key >= real.begin && key + kBoxKeys <= real.end;
-      const uint32_t page = load_if(is_real, q_tile.of(params_.page_table) + params_.page_size.quotient(key), -1);
+      const uint32_t page = load_if(is_real, source.page_table + params_.page_size.quotient(key), -1);
       if (__all_sync(kWholeWarp, !has_box || page < params_.pages)) {
         smem_.ring.wait_until_free(at_);
         if (lane_index() < 4) smem_.steps.of[at_.slot][lane_index()] = message;
@@ -180,7 +192,6 @@ class PageLoader {
         const int panels = ceil_div(dim, kPanelColumns);
         if (elect_one()) done.arrive_expecting(panels * PromptSmem::KeyTile::kPanelBytes);
         // With uniform values and one lane, a load is a few instructions.
-        const int kv_head = uniform(q_tile.kv_head());
         const int own_place = params_.page_size.remainder(key);
 #pragma unroll
         for (int box = 0; box < kStepKeys / kBoxKeys; ++box) {
@@ -191,7 +202,7 @@ class PageLoader {
           for (int panel = 0; panel < PromptSmem::KeyTile::kPanels; ++panel) {
             const OperandAddress to = {shared_address(tile.at(panel, box * kBoxKeys))};
             if (panel < panels)
-              load_box({to, done}, maps_.of[of_values], panel * kPanelColumns, place, kv_head, its_page);
+              load_box({to, done}, maps_.of[of_values], panel * kPanelColumns, place, source.kv_head, its_page);
           }
         }
         __syncwarp();
@@ -199,6 +210,7 @@ class PageLoader {
       }
     }
 
+    const QueryTile q_tile = piece.q_tile(params_);
     const Pool& pool = of_values ? params_.v : params_.k;
     const char* keys[4];
 #pragma unroll

@@ -77,7 +77,7 @@ __device__ int schedule(const Queue& queue, const Pieces& pieces, Cost cost_of) 
   if (threadIdx.x == 0) {
     *queue.taken = 0;
     *queue.length = length;
-    if (pieces.slots > 0) *pieces.join_count = join_count;
+    if (pieces.join_count != nullptr) *pieces.join_count = join_count;
   }
   return length;
 }
