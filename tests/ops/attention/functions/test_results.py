@@ -204,3 +204,11 @@ def test_empty_calls(device, sizes):
     assert not out.any()
     assert max_logit.isneginf().all()
     assert not torch.autograd.grad(out.sum(), table)[0].any()
+
+
+def test_the_lowest_float_hides_a_key_on_every_backend(device):
+    x = jnp.ones((1, 8, 1, 64), jnp.bfloat16)
+    bias = jnp.where(jnp.tri(8, k=-1, dtype=bool), 0, jnp.finfo(jnp.float32).min)
+    out = np.asarray(cb.attention(x, x, x, bias=bias), np.float32)
+    assert (out[:, 0] == 0).all()
+    assert (out[:, 1:] == 1).all()

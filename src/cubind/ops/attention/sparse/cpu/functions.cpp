@@ -1,6 +1,7 @@
 #include "cubind/ops/attention/sparse/cpu/functions.h"
 
 #include <cmath>
+#include <numbers>
 
 #include "cubind/base/parallel.h"
 #include "cubind/dispatch/op_shapes.h"
@@ -87,6 +88,8 @@ void TileFunctions::modify(Tile logits, Range rows) {
       const float score = lanes[lane];
       if (functions_.score != ir::kNone && score != -INFINITY) lanes[lane] = values_.real(functions_.score, lane);
       if (functions_.visible != ir::kNone && values_.bits(functions_.visible)[lane] == 0) lanes[lane] = -INFINITY;
+      // As on a GPU, which takes logits to base 2.
+      if (lanes[lane] * std::numbers::log2e_v<float> == -INFINITY) lanes[lane] = -INFINITY;
       scores_[row].lanes[lane] = lanes[lane] == -INFINITY ? -INFINITY : score;
       if (functions_.kept == ir::kNone) continue;
       factors_[row].lanes[lane] = values_.bits(functions_.kept)[lane] == 0 ? 0 : functions_.kept_scale;
