@@ -1,42 +1,12 @@
-// The ops that take quantized arrays and give others: fp8.transpose, fp8.to_mxfp8 and fp8.from_mxfp8.
+// Declares fp8.transpose, fp8.to_mxfp8 and fp8.from_mxfp8, and their typed entries.
+#include "cubind/ops/cast/conversions.h"
+
 #include "cubind/base/error.h"
 #include "cubind/dispatch/op_shapes.h"
 #include "cubind/ops/cast/api.h"
-#include "cubind/ops/cast/cpu/tiles.h"
-#include "cubind/ops/cast/gpu/grid.h"
 
 namespace cubind::mxfp8 {
 namespace {
-
-enum class Conversion : uint8_t { kTranspose, kToMxfp8, kFromMxfp8 };
-
-std::string conversion_name(Conversion kind) { return spell(kind, {"transpose", "to_mxfp8", "from_mxfp8"}); }
-
-/// The input and the output, each as the problem of dequantizing it. Both divide the rows into matrices alike.
-struct Converted {
-  Problem from;
-  Problem to;
-  ScaleShape from_scales;
-  ScaleShape to_scales;
-
-  Converted(Conversion kind, const Call& call) {
-    Call blockwise = call;
-    blockwise.op = "fp8.dequantize";
-    if (kind == Conversion::kTranspose) blockwise.attributes["block_2d"] = true;
-    Call mx = blockwise;
-    mx.op = "mxfp8.dequantize";
-    blockwise.attributes.erase("scale_layout");
-    const Problem of_mx = problem_of(Cast::kDequantize, mx);
-    Problem of_blockwise = problem_of(Cast::kDequantize, blockwise);
-    of_blockwise.batch = of_mx.batch;
-    of_blockwise.m = of_mx.m;
-    from = kind == Conversion::kFromMxfp8 ? of_mx : of_blockwise;
-    to = kind == Conversion::kToMxfp8 ? of_mx : of_blockwise;
-    if (kind == Conversion::kTranspose) std::swap(to.m, to.n);
-    from_scales = from.scales(kRows);
-    to_scales = to.scales(kRows);
-  }
-};
 
 OperandRules conversion_operands(Conversion kind, const Call& call) {
   const std::string rows = kind == Conversion::kTranspose || call.flag("block_2d") ? "... m " : "... m? ";
@@ -76,111 +46,6 @@ std::vector<Independent> conversion_factors(Conversion kind, const Call& call) {
                                        .unit = is_padded || arrays.from.options.block_2d ? cubind::fp8::kBlock : 1}};
   if (!is_padded) factors.push_back({.axes = {"n", "scales_n", "new_scales_n"}, .unit = cubind::fp8::kBlock});
   return factors;
-}
-
-/// One side's scales on the host.
-template <class Element>
-struct HostScales {
-  Element* data;
-  ScaleGrid grid;
-  bool swizzled;
-
-  HostScales(void* scales, const Problem& problem)
-      : data(static_cast<Element*>(scales)),
-        grid{value_of(problem.scales(kRows).lines), value_of(problem.scales(kRows).blocks)},
-        swizzled(problem.options.swizzled) {}
-
-  Element& operator()(Index matrix, Index line, Index block) const {
-    return data[matrix * grid.lines * grid.blocks + scale_offset(grid, line, block, false, swizzled)];
-  }
-};
-
-void transpose_on_cpu(const Converted& arrays, const HostTensors& tensors) {
-  const HostScales<float> from(tensors.get("scales"), arrays.from);
-  const HostScales<float> to(tensors.get("new_scales"), arrays.to);
-  const auto* data = tensors.get<uint8_t>("data");
-  auto* new_data = tensors.get<uint8_t>("new_data");
-  const Index m = value_of(arrays.from.m);
-  cpu::for_each_tile(arrays.from, {}, [&](const cpu::Tile& tile) {
-    for (int column = 0; column < tile.columns; ++column) {
-      const Index across = (tile.column + column) / cubind::fp8::kBlock;
-      to(tile.matrix, across, tile.strip) = from(tile.matrix, tile.strip, across);
-      uint8_t* line = new_data + (tile.matrix * tile.stride + tile.column + column) * m + tile.row;
-      for (int row = 0; row < tile.rows; ++row) line[row] = data[tile.start + row * tile.stride + column];
-    }
-  });
-}
-
-void to_mxfp8_on_cpu(const Converted& arrays, const HostTensors& tensors) {
-  const HostScales<float> from(tensors.get("scales"), arrays.from);
-  const HostScales<uint8_t> to(tensors.get("new_scales"), arrays.to);
-  std::fill_n(to.data, value_of(arrays.to.scales_spec(kRows).size()), 0);
-  cpu::for_each_tile(arrays.from, {}, [&](const cpu::Tile& tile) {
-    for (Index row = tile.row; row < tile.row + tile.rows; ++row) {
-      const Index line = arrays.from.options.block_2d ? tile.strip : row;
-      for (Index column = tile.column; column < tile.column + tile.columns; column += kBlock) {
-        const int code = cubind::fp8::code_of_scale(from(tile.matrix, line, column / cubind::fp8::kBlock));
-        to(tile.matrix, row, column / kBlock) = static_cast<uint8_t>(code);
-      }
-    }
-  });
-}
-
-void from_mxfp8_on_cpu(const Converted& arrays, const HostTensors& tensors) {
-  constexpr int kRun = cubind::fp8::kBlock / kBlock;
-  const HostScales<uint8_t> from(tensors.get("scales"), arrays.from);
-  const HostScales<float> to(tensors.get("new_scales"), arrays.to);
-  cpu::for_each_tile(arrays.to, {}, [&](const cpu::Tile& tile) {
-    cpu::Row<float> values;
-    std::array<float, cpu::kTileBlocks> factors;
-    for (int row = 0; row < tile.rows; ++row) {
-      const auto code = [&](int block) { return from(tile.matrix, tile.row + row, tile.column / kBlock + block); };
-      for (int first = 0; first < tile.blocks(); first += kRun) {
-        const int end = std::min(first + kRun, tile.blocks());
-        int joint = 0;
-        for (int block = first; block < end; ++block) joint = cubind::fp8::joint_code(joint, code(block));
-        for (int block = first; block < end; ++block) factors[block] = cubind::fp8::shift_factor(code(block), joint);
-        to(tile.matrix, tile.row + row, (tile.column / kBlock + first) / kRun) = scale_value(joint);
-      }
-      cpu::read_row<uint8_t>(tensors.get("data"), tile, row, values,
-                             [](uint8_t byte) { return decode(byte, Format::kE4m3); });
-      cpu::write_row<uint8_t>(tensors.get("new_data"), tile, row, [&](int block, int i) {
-        return encode(values[block][i] * factors[block], Format::kE4m3);
-      });
-    }
-  });
-}
-
-void convert_on_cpu(Conversion kind, const Call& call, const HostTensors& tensors) {
-  const std::array functions = {transpose_on_cpu, to_mxfp8_on_cpu, from_mxfp8_on_cpu};
-  functions.at(static_cast<size_t>(kind))(Converted(kind, call), tensors);
-}
-
-void plan_conversion(Conversion kind, bool is_tuned, const Call& call, const DeviceInfo& gpu, Plan& plan) {
-  const Converted arrays(kind, call);
-  Problem tiled = arrays.from;
-  tiled.wide = DType::kBfloat16;  // Its tiles have vectors of 8.
-  tiled.padded = arrays.to.padded;
-  const bool aligned = is_tuned && kind != Conversion::kToMxfp8 && (tiled.n % 8 == 0).surely() &&
-                       (kind != Conversion::kTranspose || (tiled.m % 16 == 0).surely());
-  if (aligned) {
-    plan.require_aligned(plan.buffer("data"), 8);
-    plan.require_aligned(plan.buffer("new_data"), 16);
-  }
-  const Grid grid(Cast::kQuantize, tiled, conversion_tiling(aligned, kind != Conversion::kFromMxfp8));
-  Fields<ConversionParams> to;
-  to.set(to->from.data, plan.buffer("data")).set(to->from.scales, plan.buffer("scales"));
-  to.set(to->from.grid.lines, arrays.from_scales.lines).set(to->from.grid.blocks, arrays.from_scales.blocks);
-  to.set(to->to.data, plan.find("new_data")).set(to->to.scales, plan.buffer("new_scales"));
-  to.set(to->to.grid.lines, arrays.to_scales.lines).set(to->to.grid.blocks, arrays.to_scales.blocks);
-  to.set(to->matrices, grid.matrices(tiled)).set(to->block_2d, tiled.options.block_2d);
-  to.set(to->swizzled, arrays.from.options.swizzled || arrays.to.options.swizzled);
-  const std::string name = conversion_name(kind);
-  const Binary binary = is_tuned
-                            ? tuned_binary("cubind/ops/cast/gpu/blockwise/conversions.cuh",
-                                           concat("cubind::mxfp8::", name, aligned ? "<true>" : "<false>"), gpu.arch)
-                            : portable_binary("cast/gpu/blockwise", name + "_any", gpu.arch);
-  plan.launch(grid.launch(tiled, binary, {to}));
 }
 
 bool register_conversion(Conversion kind) {

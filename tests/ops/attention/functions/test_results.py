@@ -207,8 +207,8 @@ def test_empty_calls(device, sizes):
 
 
 def test_the_lowest_float_hides_a_key_on_every_backend(device):
-    x = jnp.ones((1, 8, 1, 64), jnp.bfloat16)
-    bias = jnp.where(jnp.tri(8, k=-1, dtype=bool), 0, jnp.finfo(jnp.float32).min)
-    out = np.asarray(cb.attention(x, x, x, bias=bias), np.float32)
+    x = torch.ones((1, 8, 1, 64), dtype=torch.bfloat16, device=device)
+    bias = torch.full((8, 8), torch.finfo(torch.float32).min, device=device).triu()
+    out = cb.attention(x, x, x, bias=bias)
     assert (out[:, 0] == 0).all()
     assert (out[:, 1:] == 1).all()
