@@ -83,7 +83,7 @@ def test_a_sharded_call_runs_on_each_shard():
     x = jax.device_put(np.resize(X, (128, 64)), rows)
     round_trip = jax.jit(lambda x: cb.mxfp8.dequantize(cb.mxfp8.quantize(x)))
     with cb.emulate("sm_90a"):
-        assert "cubind_emulated" in round_trip.lower(x).as_text()
+        assert "cubind_emulated" in round_trip.lower(x).compile().as_text()
         result = round_trip(x)
     assert result.sharding.is_equivalent_to(rows, 2)
     assert_array_equal(result, round_trip(x))

@@ -101,6 +101,7 @@ def test_the_persistent_cache_serves_a_second_process(device, tmp_path):
         print(events["cache_hits"], events["cache_misses"])
     """
     cache = {"JAX_COMPILATION_CACHE_DIR": tmp_path, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 0}
+    cache["JAX_REMOVE_CUSTOM_PARTITIONING_PTR_FROM_CACHE_KEY"] = 1  # As the manual says for casts on automatic axes.
     first, second = (tuple(map(int, run_python(program, **cache).split())) for _ in range(2))
     assert first[0] == 0 < first[1]
     assert second == first[::-1]

@@ -30,7 +30,7 @@ class GuardedAdapter(Adapter):
         assert all(array.tobytes() == given.tobytes() for array, given in zip(arrays, inputs, strict=False))
         return arrays[len(inputs) :]
 
-    def with_gradient(self, function, forward, backward):
+    def with_gradient(self, function, forward, backward, *_):
         def both(*operands):
             outputs, residuals = forward(*operands)
             return *outputs, *backward(residuals, self.cotangents)

@@ -52,7 +52,8 @@ def test_one_export_serves_any_size(backend):
     ],
     ids=str,
 )
-def test_a_shard_never_cuts_a_block(m, axes, options, gathers):
+def test_a_shard_never_cuts_a_block(m, axes, options, gathers, monkeypatch):
+    monkeypatch.setenv("CUBIND_ON_FALLBACK", "ignore" if gathers else "error")
     x = random_values(np.random.default_rng(0), (4, m, 200), "bfloat16")
     sharded = jax.device_put(x, NamedSharding(Mesh(jax.devices()[:4], "x"), PartitionSpec(*axes)))
     compiled = jax.jit(lambda x: cb.mxfp8.quantize(x, **options)).lower(sharded).compile()

@@ -33,7 +33,7 @@ def short_samples(monkeypatch):
         ("everyday/wide-dim192-128-causal-backward", ["cubind"]),
         ("everyday/window128", ["cubind", "copy"]),
         ("functions/alibi-training", ["cubind", "cubind, plain"]),
-        ("models/jax-gemma", ["cubind", "cubind, with mxfp8.linear"]),
+        ("models/jax-gemma", ["cubind", "cubind, with mxfp8.linear", "cubind, with fp8.linear"]),
         ("models/transformers-llama-2x512", ["cubind"]),
         ("eager/attention-at-a-new-length", ["cubind"]),
         ("vmap/large", ["cubind", "unbatched", "vmap without a signature"]),

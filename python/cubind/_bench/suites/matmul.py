@@ -53,7 +53,7 @@ def cases(options: Options) -> Iterator[Case]:
     yield _layer("linear", cb.mxfp8.linear, large[0], options)
     for shape in large[:1] if options.tiny else [large[0], (16384, 14336, 4096)]:
         yield _layer("fp8-linear", cb.fp8.linear, shape, options)
-    for weights in ("bf16", "mxfp8", "mxfp8-both"):
+    for weights in ("bf16", "mxfp8", "both-mxfp8"):
         yield _projection(weights, projection, options)
 
 
@@ -166,7 +166,7 @@ def _projection(weights: str, shape: Shape, options: Options) -> Case:
         angles = random_array(100, (shape[0], 64))
         sets = [
             (
-                cb.mxfp8.quantize(x) if weights == "mxfp8-both" else x,
+                cb.mxfp8.quantize(x) if weights == "both-mxfp8" else x,
                 w if weights == "bf16" else cb.mxfp8.quantize(w),
                 jnp.cos(angles),
                 jnp.sin(angles),

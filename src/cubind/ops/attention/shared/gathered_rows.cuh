@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cubind/device/barrier.cuh"
+#include "cubind/device/copy_barrier.cuh"
 #include "cubind/device/mma.cuh"
 #include "cubind/ops/attention/shared/softmax.cuh"
 
@@ -70,33 +71,5 @@ __device__ __forceinline__ void hide_absent_keys(float (&scores)[kCount], uint64
     if ((own >> (at / 4 * 8 + at % 2) & 1) == 0) scores[at] = -infinity();
   }
 }
-
-/// An mbarrier for a buffer that whole warps fill by cp.async (sm_90).
-struct CopyBarrier : detail::Mbarrier {
-  __device__ __forceinline__ void init(int threads) { detail::init(*this, threads + threads / 32); }
-  /// The buffer is full once the copies that these threads have started are in. What lane 0 has stored goes with it.
-  __device__ __forceinline__ void fill() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
-    if (lane_index() == 0) detail::arrive(*this);
-    __syncwarp();
-  }
-};
-
-/// The barriers of one buffer that a warpgroup fills so. Its uses have parity 0, 1, 0 and so on.
-class CopyRing {
- public:
-  __device__ __forceinline__ void init(int reading_threads) {
-    filled_.init(kWarpgroupThreads);
-    detail::init(drained_, reading_threads);
-  }
-  __device__ __forceinline__ void wait_until_free(uint32_t parity) { drained_.wait(parity ^ 1); }
-  __device__ __forceinline__ void fill() { filled_.fill(); }
-  __device__ __forceinline__ void take(uint32_t parity) { filled_.wait(parity); }
-  __device__ __forceinline__ void release() { drained_.arrive(); }
-
- private:
-  CopyBarrier filled_;
-  detail::ThreadBarrier drained_;
-};
 
 }  // namespace cubind::attention

@@ -41,14 +41,14 @@ struct LatentSmem {
   KeyBits present[2];
   /// Of each slot of keys: the scoring warpgroup's half with the extra features, and the other half.
   CopyRing q_ring, early[2], late[2];
-  detail::ThreadBarrier handed[2];
+  ThreadSignal handed[2];
 
   __device__ __forceinline__ void init_barriers() {
     q_ring.init(2 * kWarpgroupThreads);
     for (int slot = 0; slot < 2; ++slot) {
       early[slot].init(kWarpgroupThreads);
       late[slot].init(kWarpgroupThreads);
-      detail::init(handed[slot], kWarpgroupThreads);
+      handed[slot].init(kWarpgroupThreads);
     }
   }
 };

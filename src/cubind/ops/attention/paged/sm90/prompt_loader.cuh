@@ -4,6 +4,7 @@
 // fp8.
 #pragma once
 
+#include "cubind/device/copy_barrier.cuh"
 #include "cubind/device/mma.cuh"
 #include "cubind/ops/attention/paged/e4m3.cuh"
 #include "cubind/ops/attention/paged/sm90/pieces.cuh"
@@ -92,14 +93,6 @@ __device__ __forceinline__ void widen_in_place(PromptSmem::KeyTile& tile) {
     chunk_of(tile, row, chunk) = widen<Element>(bytes.x, bytes.y);
     chunk_of(tile, row, chunk + 1) = widen<Element>(bytes.z, bytes.w);
   }
-}
-
-/// What the warp has written goes to wgmma.
-__device__ __forceinline__ void hand_over(detail::Mbarrier& filled) {
-  ProxyFence();
-  __syncwarp();
-  if (lane_index() == 0) detail::arrive(filled);
-  __syncwarp();
 }
 
 __device__ __forceinline__ void send_pieces(const Params& params, const Partials& partials, PromptSmem& smem) {
