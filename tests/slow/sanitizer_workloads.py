@@ -110,7 +110,8 @@ def experts(backend):
 
 
 WORKLOADS = {
-    "experts": lambda: [experts(backend) for backend in ("tuned", "portable")],
+    "experts_tuned": lambda: experts("tuned"),
+    "experts_portable": lambda: experts("portable"),
     "paged_attention": paged_attention,
     "attention_128": lambda: attention(128, 128),
     "attention_64": lambda: attention(64, 128),

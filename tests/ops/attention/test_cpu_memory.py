@@ -33,7 +33,8 @@ class GuardedAdapter(Adapter):
     def with_gradient(self, function, forward, backward, *_):
         def both(*operands):
             outputs, residuals = forward(*operands)
-            return *outputs, *backward(residuals, self.cotangents)
+            self.gradients = backward(residuals, self.cotangents)
+            return outputs
 
         return both
 
@@ -41,7 +42,8 @@ class GuardedAdapter(Adapter):
 @pytest.mark.parametrize("seed", range(64, 72))
 def test_guards_stay_intact(monkeypatch, seed):
     case = random_case(seed, wild=True, d_lse=True, dim=24)
-    monkeypatch.setattr(frameworks, "adapter_for", lambda *_: GuardedAdapter((case.d_out, case.d_lse)))
+    adapter = GuardedAdapter((case.d_out, case.d_lse))
+    monkeypatch.setattr(frameworks, "adapter_for", lambda *_: adapter)
     results = cb.attention(case.q, case.k, case.v, case.mask, return_lse=True, **case.options)
-    named = zip(("out", "lse", "dq", "dk", "dv", "d_sinks"), results, strict=False)
+    named = zip(("out", "lse", "dq", "dk", "dv", "d_sinks"), (*results, *adapter.gradients), strict=False)
     assert_accurate(case, {name: result for name, result in named if result is not None})
