@@ -63,7 +63,8 @@ nav:
           - guides/paged-attention.md
           - guides/gather-attention.md
           - guides/ring-attention.md
-          - guides/models.md
+          - guides/flax.md
+          - guides/transformers.md
       - guides/fp8.md
       - MXFP8:
           - guides/mxfp8.md

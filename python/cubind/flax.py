@@ -1,4 +1,4 @@
-"""`cubind.attention` in Flax's attention layers. See docs/guides/models.md."""
+"""`cubind.attention` in Flax's attention layers. See docs/guides/flax.md."""
 
 from cubind._models.flax import attention_fn
 

@@ -1,4 +1,4 @@
-"""`cubind.attention` in the models of Hugging Face Transformers. See docs/guides/models.md."""
+"""`cubind.attention` in the models of Hugging Face Transformers. See docs/guides/transformers.md."""
 
 from cubind._models.transformers.registration import register
 

@@ -34,7 +34,7 @@ def write_model():
         )
 
 
-FILES = {"writing-ops.md": write_binaries, "other-kernels.md": write_binaries, "models.md": write_model}
+FILES = {"writing-ops.md": write_binaries, "other-kernels.md": write_binaries, "transformers.md": write_model}
 CHECKS = {}
 
 
@@ -149,7 +149,7 @@ def _(out, **_):
     assert_allclose(wide(out), np.ones((1, 2048, 2, 128)), atol=0.01)
 
 
-@at_the_end_of("models.md", "Transformers")
+@at_the_end_of("transformers.md", "Attention")
 def _(model, **_):
     import torch
 
