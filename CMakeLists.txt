@@ -1,5 +1,8 @@
 cmake_minimum_required(VERSION 3.25)
-project(cubind VERSION 0.1.0 LANGUAGES CXX)
+file(STRINGS pyproject.toml version_line REGEX "^version = ")
+string(REGEX MATCH "[0-9]+[.][0-9]+[.][0-9]+" version "${version_line}")
+project(cubind VERSION ${version} LANGUAGES CXX)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS pyproject.toml)
 
 option(CUBIND_PYTHON "Build the Python extension" OFF)
 option(CUBIND_TESTS "Build the C++ tests and the stand-in driver" OFF)
@@ -21,7 +24,8 @@ if(CMAKE_UNITY_BUILD)
 endif()
 
 if(CUBIND_PYTHON)
-  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
+               OPTIONAL_COMPONENTS Development.SABIModule)
 endif()
 # The build's dependencies may be wheels.
 set(python_path "")
@@ -84,7 +88,8 @@ if(CUBIND_PYTHON)
   find_path(CUBIND_XLA_INCLUDE_DIR xla/ffi/api/ffi.h HINTS ${python_path} PATH_SUFFIXES jaxlib/include REQUIRED
             DOC "The XLA FFI headers of the oldest supported jaxlib")
   cubind_sources(frontend_sources frontends)
-  nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN cubind ${frontend_sources})
+  # From Python 3.12 on, one build serves every later version.
+  nanobind_add_module(_core STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN cubind ${frontend_sources})
   # nanobind builds for size, but these are on the path of every eager call.
   set(eager_sources call_key dlpack eager framework launcher launcher_family)
   list(TRANSFORM eager_sources REPLACE "(.+)" "src/cubind/frontends/python/\\1.cpp")
@@ -95,9 +100,17 @@ if(CUBIND_PYTHON)
   target_compile_options(_core PRIVATE ${CUBIND_WARNINGS})
   target_compile_definitions(_core PRIVATE CUBIND_VERSION="${PROJECT_VERSION}")
   target_link_libraries(_core PRIVATE cubind)
-  set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
+  set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/lib" LIBRARY_OUTPUT_DIRECTORY extension)
   add_custom_command(TARGET _core POST_BUILD BYPRODUCTS _core.pyi
-                     COMMAND Python::Interpreter -m nanobind.stubgen --quiet --include-private -i . -m _core -o _core.pyi)
+                     COMMAND Python::Interpreter -m nanobind.stubgen --quiet --include-private -i extension -m _core
+                             -o _core.pyi)
+  # An extension of another build would not fit this libcubind, and Python prefers one that is named for its version.
+  install(CODE [[
+    file(GLOB others "$ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}/cubind/_core.*.so")
+    list(FILTER others EXCLUDE REGEX "/$<TARGET_FILE_NAME:_core>$")
+    foreach(other IN LISTS others)
+      file(REMOVE "${other}")
+    endforeach()]])
   install(TARGETS _core LIBRARY DESTINATION cubind)
   install(FILES "${PROJECT_BINARY_DIR}/_core.pyi" DESTINATION cubind)
 endif()

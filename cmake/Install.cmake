@@ -30,5 +30,6 @@ endwhile()
 
 install(TARGETS cubind EXPORT cubind LIBRARY DESTINATION "${cubind_lib_dir}" INCLUDES DESTINATION "${cubind_include_dir}")
 install(EXPORT cubind NAMESPACE cubind:: FILE cubindConfig.cmake DESTINATION "${cubind_lib_dir}/cmake/cubind")
-write_basic_package_version_file(cubindConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+# A program's source goes on compiling with every later version.
+write_basic_package_version_file(cubindConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES "${PROJECT_BINARY_DIR}/cubindConfigVersion.cmake" DESTINATION "${cubind_lib_dir}/cmake/cubind")

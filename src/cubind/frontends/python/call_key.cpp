@@ -22,8 +22,7 @@ void CallKey::add_raw(const Value& value) {
 }
 
 bool CallKey::read(const nb::tuple& arguments, const nb::dict& keywords) {
-  const auto add_argument = [&](PyObject* item) { return add(item, 0); };
-  if (!std::ranges::all_of(items_of(arguments), add_argument) || !add_fields(keywords.ptr(), 0)) return false;
+  if (!add_items(arguments.ptr(), PyTuple_GetItem, 0) || !add_fields(keywords.ptr(), 0)) return false;
   if (tensors_->empty()) return false;
   views_->resize(tensors_->size());
   interest_ = framework_.read(*tensors_, *views_);
@@ -49,16 +48,25 @@ bool CallKey::add(PyObject* value, int depth) {
   if (add_number_or_text(value)) return true;
   if (PyDict_CheckExact(value)) return add_fields(value, depth);
   PyObject* type = nb::handle(value).type().ptr();
-  if (PyTuple_Check(value) || PyList_CheckExact(value)) {
+  const bool is_list = PyList_CheckExact(value);
+  if (is_list || PyTuple_Check(value)) {
     add_raw('s');
     add_raw(static_cast<int32_t>(Py_SIZE(value)));
-    return add_address(type) &&
-           std::ranges::all_of(items_of(value), [&](PyObject* item) { return add(item, depth + 1); });
+    return add_address(type) && add_items(value, is_list ? PyList_GetItem : PyTuple_GetItem, depth + 1);
   }
   if (!framework_.containers.contains(nb::handle(type))) return add_address(value);
   add_raw('c');
-  const nb::object fields = nb::getattr(value, "__dict__", nb::none());
-  return PyDict_CheckExact(fields.ptr()) && add_address(type) && add_fields(fields.ptr(), depth);
+  static PyObject* const dict_name = PyUnicode_InternFromString("__dict__");
+  const nb::object fields = nb::steal(PyObject_GetAttr(value, dict_name));
+  if (!fields.is_valid()) PyErr_Clear();
+  return fields.is_valid() && PyDict_CheckExact(fields.ptr()) && add_address(type) && add_fields(fields.ptr(), depth);
+}
+
+bool CallKey::add_items(PyObject* sequence, PyObject* (*item_at)(PyObject*, Py_ssize_t), int depth) {
+  for (Py_ssize_t at = 0; at < Py_SIZE(sequence); ++at) {
+    if (!add(item_at(sequence, at), depth)) return false;
+  }
+  return true;
 }
 
 bool CallKey::add_fields(PyObject* dict, int depth) {
@@ -73,15 +81,21 @@ bool CallKey::add_fields(PyObject* dict, int depth) {
 }
 
 bool CallKey::add_number_or_text(PyObject* value) {
-  if (PyUnicode_CheckExact(value) && PyUnicode_IS_ASCII(value)) {
+  if (PyUnicode_CheckExact(value)) {
+    Py_ssize_t size = 0;
+    const char* text = PyUnicode_AsUTF8AndSize(value, &size);
+    if (text == nullptr) {  // It has a lone surrogate.
+      PyErr_Clear();
+      return false;
+    }
     add_raw('u');
-    add_bytes(PyUnicode_DATA(value), PyUnicode_GET_LENGTH(value));
+    add_bytes(text, size);
     add_raw('\xFF');
     return true;
   }
   if (PyFloat_CheckExact(value)) {
     add_raw('f');
-    add_raw(PyFloat_AS_DOUBLE(value));
+    add_raw(PyFloat_AsDouble(value));
     return true;
   }
   if (!PyLong_CheckExact(value)) return false;

@@ -26,6 +26,7 @@ class CallKey {
 
  private:
   bool add(PyObject* value, int depth);
+  bool add_items(PyObject* sequence, PyObject* (*item_at)(PyObject*, Py_ssize_t), int depth);
   bool add_fields(PyObject* dict, int depth);
   bool add_number_or_text(PyObject* value);
   void add_tensor(PyObject* tensor);

@@ -50,8 +50,8 @@ class Repeats {
                                                             : nb::cast<const Launcher&>(launcher).framework();
     CallKey key(framework, &entry->pinned);
     if (!key.read(arguments, keywords) || (key.needs_gradient() ? differentiate.is_none() : !launches)) return;
-    for (PyObject* input : items_of(inputs)) {
-      entry->order.push_back(std::ranges::find(key.tensors(), input) - key.tensors().begin());
+    for (const nb::handle input : inputs) {
+      entry->order.push_back(std::ranges::find(key.tensors(), input.ptr()) - key.tensors().begin());
       if (entry->order.back() == key.tensors().size()) return;
     }
     // Dropping an entry may run any Python code, so that waits until the table has changed.
@@ -105,7 +105,7 @@ class Repeats {
     nb::object outputs =
         nb::steal(PyObject_Vectorcall(entry.differentiate.ptr(), inputs->data(), inputs->size(), nullptr));
     if (!outputs.is_valid()) throw nb::python_error();
-    return as_tuple ? outputs : nb::borrow(items_of(outputs).front());
+    return as_tuple ? outputs : nb::object(outputs[0]);
   }
 
   [[nodiscard]] bool is_current() const { return epoch_ == tuning_epoch() && raw_settings_are(settings_); }
@@ -117,17 +117,26 @@ class Repeats {
   Entries entries_;
 };
 
-/// The views of a tuple of tensors, which are a launcher's inputs in their order.
+/// Under the stable ABI, nanobind's loop over a tuple makes a Python iterator.
+void borrow_items(const Objects& tuple, std::pmr::vector<PyObject*>& items) {
+  for (Py_ssize_t at = 0; at < Py_SIZE(tuple.ptr()); ++at) items.push_back(PyTuple_GetItem(tuple.ptr(), at));
+}
+
+/// A tuple of tensors, which are a launcher's inputs in their order, and their views.
 struct InOrder {
+  StackVector<PyObject*> tensors;
   StackVector<DLTensor> views;
   StackVector<size_t> order;
 
   InOrder(const Framework& framework, const Objects& inputs) {
-    for (const nb::handle input : inputs) {
+    borrow_items(inputs, *tensors);
+    for (PyObject* tensor : *tensors) {
       order->push_back(views->size());
-      views->push_back(framework.view_of(input));
+      views->push_back(framework.view_of(tensor));
     }
   }
+
+  Objects run(const Launcher& launcher) { return nb::borrow<Objects>(launcher.run(*tensors, *views, *order, true)); }
 };
 
 Framework make_framework(nb::handle exchange_api, std::vector<nb::object> plain_types,
@@ -156,17 +165,17 @@ void bind_eager(nb::module_& module) {
   nb::class_<Framework>(module, "Framework")
       .def_static("make", make_framework)
       .def("is_unwatched", [](const Framework& self, const Objects& tensors) {
-        std::vector<DLTensor> views(tensors.size());
-        return self.read(items_of(tensors), views) == Interest::kNone;
+        StackVector<PyObject*> items;
+        borrow_items(tensors, *items);
+        std::vector<DLTensor> views(items->size());
+        return self.read(*items, views) == Interest::kNone;
       });
   nb::class_<Allocator>(module, "Allocator").def(nb::init<Function, Function, Function>());
   nb::class_<Launcher>(module, "Launcher")
       .def(nb::init<nb::typed<nb::object, Framework>, Unconverted<std::variant<Plan, Call, EmulatedPlan>>, int,
                     Iterable<Spec>, Iterable<Spec>, std::vector<int64_t>, Allocator, bool>())
-      .def("run", [](const Launcher& self, const Objects& inputs) {
-        InOrder given(self.framework(), inputs);
-        return nb::borrow<Objects>(self.run(items_of(inputs), *given.views, *given.order, true));
-      });
+      .def("run",
+           [](const Launcher& self, const Objects& inputs) { return InOrder(self.framework(), inputs).run(self); });
   nb::class_<LauncherFamily>(module, "LauncherFamily")
       .def(nb::init<nb::typed<nb::object, Framework>, Call, PlanSettings, int, std::optional<Emulation>, bool,
                     Allocator>(),
@@ -176,7 +185,7 @@ void bind_eager(nb::module_& module) {
         InOrder given(self.framework(), inputs);
         const auto launcher = self.find(*given.views, *given.order);
         if (!launcher) return std::nullopt;
-        return nb::borrow<Objects>(launcher->run(items_of(inputs), *given.views, *given.order, true));
+        return given.run(*launcher);
       });
   static const std::array<PyType_Slot, 3> slots = {{{Py_tp_traverse, reinterpret_cast<void*>(Repeats::traverse)},
                                                     {Py_tp_clear, reinterpret_cast<void*>(Repeats::clear)},

@@ -14,11 +14,6 @@ inline bool holds(PyObject* result) {
   return PyObject_IsTrue(nb::steal(result).ptr()) != 0;
 }
 
-/// Of a tuple or a list.
-inline std::span<PyObject* const> items_of(nb::handle sequence) {
-  return {PySequence_Fast_ITEMS(sequence.ptr()), static_cast<size_t>(Py_SIZE(sequence.ptr()))};
-}
-
 enum class Interest : uint8_t { kNone, kGradient, kAll };
 
 struct Framework {

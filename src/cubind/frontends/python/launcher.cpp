@@ -97,7 +97,7 @@ bool Launcher::can_read(const Input& input, nb::handle tensor, const DLTensor& v
   // A tensor of zeros may have no memory.
   const auto address = reinterpret_cast<uintptr_t>(dlpack::data_of(view));
   if (address == 0 || (address & input.alignment_mask) != 0 || !dlpack::is_dense(view)) return false;
-  return !input.may_be_lazy || !holds(PyObject_CallOneArg(framework_->is_lazy.ptr(), tensor.ptr()));
+  return !input.may_be_lazy || !holds(framework_->is_lazy(tensor).release().ptr());
 }
 
 std::optional<Call> Launcher::call_to_write(nb::handle tensor, const DLTensor& view) const {
