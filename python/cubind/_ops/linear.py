@@ -7,6 +7,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Mapping
+from types import ModuleType
 from typing import Any, ClassVar
 
 from cubind._adapters import frameworks
@@ -25,6 +26,7 @@ class Layer(abc.ABC):
 
     name: ClassVar[str]
     frozen_type: ClassVar[type]
+    products: ClassVar[ModuleType]
     only_casts_input: ClassVar[bool] = True
 
     backend: str | None
@@ -35,20 +37,21 @@ class Layer(abc.ABC):
         """The two forms. One that is not asked for is None."""
 
     @abc.abstractmethod
-    def product(self, a: Any, b: Any, dtype: Any, over_shards: bool = False) -> Array:
-        """`over_shards` says that what it sums over may be sharded."""
-
-    @abc.abstractmethod
-    def cast_and_multiply(self, x: Array, w: Any) -> Array:
-        """The product of x's rows and w, as one op."""
-
-    @abc.abstractmethod
     def frozen_gradient(self, g: Array, w: Any) -> Array:
         """g times w, in g's type."""
 
     @abc.abstractmethod
     def units(self, w: Any) -> tuple[int, int | None]:
         """What a shard of w holds a multiple of, along n and k. None keeps k whole."""
+
+    def product(self, a: Any, b: Any, dtype: Any, over_shards: bool = False) -> Array:
+        """`over_shards` says that what it sums over may be sharded."""
+        multiply = self.products.matmul_over_shards if over_shards else self.products.matmul
+        return multiply(a, b, dtype, backend=self.backend, config=self.config)
+
+    def cast_and_multiply(self, x: Array, w: Any) -> Array:
+        """The product of x's rows and w, as one op."""
+        return self.products.cast_and_matmul(x, w, to_dtype(x.dtype), backend=self.backend, config=self.config)
 
     def infer(self, x: Array, w: Any, *parameters: Array) -> Array:
         if self._is_decoding(x):

@@ -41,7 +41,7 @@ def to_group_sizes(array: Array) -> Array:
     return array if is_read else to_int32(array)
 
 
-def to_sinks(array: Array) -> Array:
+def to_float32(array: Array) -> Array:
     """The framework differentiates the cast, so the gradient has the type of `array`."""
     if _dtype_of(array).name in ("float32", "object") or not is_differentiable(array):
         return array

@@ -12,7 +12,7 @@ from cubind._base.errors import InvalidArgument
 from cubind._base.spec import Array
 from cubind._op.entry import entry
 from cubind._op.library import LibraryOp, given
-from cubind._ops.operand_types import to_int32, to_sinks
+from cubind._ops.operand_types import to_float32, to_int32
 
 _OP = LibraryOp("gather_attention", "it has first derivatives in reverse mode only")
 _WEIGHTS = LibraryOp("gather_attention.weights")
@@ -69,7 +69,7 @@ def gather_attention(
             )
     lists = {"indices": to_int32(indices), "counts": to_int32(counts)}
     attributes = {"block_size": block_size, "v_dim": v_dim, "causal": causal, "scale": scale, "deterministic": False}
-    operands = {"q": q, "k": k, "v": v, **lists, "sinks": to_sinks(sinks)}
+    operands = {"q": q, "k": k, "v": v, **lists, "sinks": to_float32(sinks)}
     out, *lse = _OP.with_gradient(operands, attributes, backend, config, 2 if return_lse or return_weights else 1)
     results = [out, *lse] if return_lse else [out]
     if return_weights:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from cubind._base.spec import Array
 from cubind._op.entry import entry
 from cubind._op.library import LibraryOp
-from cubind._ops.operand_types import to_int32, to_sinks
+from cubind._ops.operand_types import to_float32, to_int32
 
 _TOP_K = LibraryOp("index_top_k", "indices have no gradient; train the indexer through cubind.index_scores")
 _SCORES = LibraryOp("index_scores")
@@ -40,7 +40,7 @@ def index_top_k(
     Returns:
         int32 [batch, q_len, top_k]. Each list rises, and is padded with -1 if there are too few candidates.
     """
-    operands = {"q": q, "k": k, "weights": to_sinks(weights), "starts": to_int32(starts), "ends": to_int32(ends)}
+    operands = {"q": q, "k": k, "weights": to_float32(weights), "starts": to_int32(starts), "ends": to_int32(ends)}
     return _TOP_K(operands, {"top_k": top_k}, backend)[0]
 
 
@@ -56,5 +56,5 @@ def index_scores(q: Array, k: Array, weights: Array, indices: Array, *, backend:
     Returns:
         float32 [batch, q_len, top_k].
     """
-    operands = {"q": q, "k": k, "weights": to_sinks(weights), "indices": to_int32(indices)}
+    operands = {"q": q, "k": k, "weights": to_float32(weights), "indices": to_int32(indices)}
     return _SCORES.with_gradient(operands, {"deterministic": False}, backend)[0]

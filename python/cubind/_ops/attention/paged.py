@@ -14,7 +14,7 @@ from cubind._op.library import LibraryOp, given
 from cubind._ops.attention import masking
 from cubind._ops.attention.block_mask import BlockMask
 from cubind._ops.attention.masking import Part
-from cubind._ops.operand_types import to_int32, to_sinks
+from cubind._ops.operand_types import to_float32, to_int32
 
 _OP = LibraryOp("paged_attention", "it is for serving and has no gradient; train with cubind.attention")
 
@@ -90,7 +90,7 @@ def paged_attention(
 
     def attend(part: Part, sinks: Array | None, needs_lse: bool) -> Any:
         attributes = part.attributes() | {"scale": scale, "softcap": softcap, "return_lse": needs_lse}
-        operands = arrays | {"sinks": to_sinks(sinks), **masking.mask_operands(part.mask)} | more
+        operands = arrays | {"sinks": to_float32(sinks), **masking.mask_operands(part.mask)} | more
         return _OP(operands, attributes | {"v_dim": v_dim}, backend, config)
 
     return masking.attend_in_parts(attend, parts, sinks, return_lse, heads_first=False)

@@ -18,7 +18,7 @@ from cubind._ops.attention import masking
 from cubind._ops.attention.block_mask import BlockMask, FunctionMask
 from cubind._ops.attention.masking import Part
 from cubind._ops.attention.mods import KEYWORDS, Mods, trace_keywords
-from cubind._ops.operand_types import to_int32, to_segment_ids, to_sinks
+from cubind._ops.operand_types import to_float32, to_int32, to_segment_ids
 
 _OP = LibraryOp("attention", "it has first derivatives in reverse mode only")
 
@@ -136,7 +136,7 @@ def attend_with(mods: Mods, q: Array, k: Array, v: Array, mask: BlockMask | None
     maxima: list[Array] = []
 
     def attend(part: Part, sinks: Array | None, needs_lse: bool) -> Any:
-        operands = {**arrays, "sinks": to_sinks(sinks), **masking.mask_operands(part.mask), **rules}
+        operands = {**arrays, "sinks": to_float32(sinks), **masking.mask_operands(part.mask), **rules}
         attributes = part.attributes() | {"causal": part.causal, "align": part.align or False} | shared
         count = 3 if options["return_max_logit"] else 2 if needs_lse else 1
         outputs = _OP.with_gradient(operands, attributes, options["backend"], options["config"], count, mods.learned())

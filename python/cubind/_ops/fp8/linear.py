@@ -95,16 +95,10 @@ def activation_gradient(g: Array, x: Array, activation: str | None, gated: bool,
 class _Fp8Layer(Layer):
     name = "fp8.linear"
     frozen_type = Fp8
+    products = products
 
     def cast(self, array: Array, rows: bool, columns: bool, is_weight: bool = False) -> tuple[Any, Any]:
         return _cast(array, rows=rows, columns=columns, backend=self.backend, block_2d=is_weight)[:2]
-
-    def product(self, a: Any, b: Any, dtype: Any, over_shards: bool = False) -> Array:
-        multiply = products.matmul_over_shards if over_shards else products.matmul
-        return multiply(a, b, dtype, backend=self.backend, config=self.config)
-
-    def cast_and_multiply(self, x: Array, w: Any) -> Array:
-        return products.cast_and_matmul(x, w, to_dtype(x.dtype), backend=self.backend, config=self.config)
 
     def frozen_gradient(self, g: Array, w: Any) -> Array:
         return self.product(self.cast(g, True, False)[0], casts.transposed(w, self.backend), to_dtype(g.dtype))

@@ -38,19 +38,13 @@ def linear(x: Array, w: Array | Mxfp8, *, backend: str | None = None, config: Ma
 class _Mxfp8Layer(Layer):
     name = "mxfp8.linear"
     frozen_type = Mxfp8
+    products = products
 
     def cast(self, array: Array, rows: bool, columns: bool, is_weight: bool = False) -> tuple[Any, Any]:
         if rows and columns:
             return quantize(array, "both", backend=self.backend)
         q = quantize(array, "rowwise" if rows else "colwise", backend=self.backend)
         return (q, None) if rows else (None, q)
-
-    def product(self, a: Any, b: Any, dtype: Any, over_shards: bool = False) -> Array:
-        multiply = products.matmul_over_shards if over_shards else products.matmul
-        return multiply(a, b, dtype, backend=self.backend, config=self.config)
-
-    def cast_and_multiply(self, x: Array, w: Any) -> Array:
-        return products.cast_and_matmul(x, w, to_dtype(x.dtype), backend=self.backend, config=self.config)
 
     def frozen_gradient(self, g: Array, w: Any) -> Array:
         """Its blocks lie across this sum. Casting it anew would round it twice, and the product is no faster."""

@@ -20,7 +20,7 @@ from cubind._ops.attention.ring.halo import attend_in_window
 from cubind._ops.attention.ring.rotation import attend_around_ring
 from cubind._ops.attention.ring.schedule import Ring
 from cubind._ops.attention.sparse import attend_with, attention, finish
-from cubind._ops.operand_types import to_int32, to_segment_ids, to_sinks
+from cubind._ops.operand_types import to_float32, to_int32, to_segment_ids
 
 _OP = "ring_attention"
 
@@ -35,7 +35,7 @@ def attend(q: Array, k: Array, v: Array, mask: BlockMask | None, axis_name: Hash
     sizes = q.shape[0], q.shape[1 if heads_first else 2], q_len, kv_len
     mods = dataclasses.replace(mods.with_mask(_OP, mask, sizes), whole_blocks=None)
     _check_bias(mods.bias, (*sizes[:2], q_len // size, kv_len))
-    options |= {"kv_lengths": to_int32(options["kv_lengths"]), "sinks": to_sinks(options["sinks"])}
+    options |= {"kv_lengths": to_int32(options["kv_lengths"]), "sinks": to_float32(options["sinks"])}
     if options["segment_ids"] is not None:
         options["segment_ids"] = _segment_ids(adapter, q, axis_name, *segment_id_pair(_OP, options["segment_ids"]))
     call = Part(mask, options["causal"], window_sides(_OP, options["window"]), options["align"])
