@@ -30,7 +30,7 @@ def _operands(layer: Layer) -> tuple[torch.Tensor, ...]:
     return _normal(layer.t, layer.d), w_in, w_out, experts, _normal(layer.t, layer.top_k).softmax(-1)
 
 
-def _in_torch(
+def grouped_mm_layer(
     x: torch.Tensor, w_in: torch.Tensor, w_out: torch.Tensor, experts: torch.Tensor, weights: torch.Tensor
 ) -> torch.Tensor:
     chosen, order = experts.flatten().sort(stable=True)
@@ -52,7 +52,7 @@ def _replay(function: Callable[..., torch.Tensor], operands: tuple[Any, ...], tr
 def peer_layer(layer: Layer, trains: bool) -> Replay:
     need_gpu(device() == "cuda")
     set_up_inductor()
-    return _replay(torch.compile(_in_torch, dynamic=False), _operands(layer), trains)
+    return _replay(torch.compile(grouped_mm_layer, dynamic=False), _operands(layer), trains)
 
 
 def our_layer(layer: Layer, trains: bool, format: str | None, config: Config | None) -> Replay:

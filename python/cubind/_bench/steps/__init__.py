@@ -1,0 +1,1 @@
+"""The steps of whole models that the suite `models` times."""
