@@ -1,4 +1,4 @@
-"""How torch.compile reaches a public function: its graph can hold text, but not a function."""
+"""How torch.compile and torch.autocast reach a public function. A graph can hold text, but not a function."""
 
 import itertools
 import operator
@@ -9,7 +9,11 @@ from typing import Any
 functions: weakref.WeakValueDictionary[str, Callable[..., Any]] = weakref.WeakValueDictionary()
 _serial = itertools.count()
 
-# The PyTorch adapter replaces these once torch.compile is loaded.
+# The PyTorch adapter replaces these.
+is_autocasting: Callable[[], bool] = bool
+autocast: Callable[..., tuple[tuple[Any, ...], dict[str, Any]]] = NotImplemented
+
+# And these, once torch.compile is loaded.
 is_compiling: Callable[[], bool] = bool
 call_opaquely: Callable[..., Any] = NotImplemented
 call_unread: Callable[..., Any] = operator.call

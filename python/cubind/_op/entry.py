@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -22,17 +23,31 @@ def entry(function: Function) -> Function:
 
     A library op's call is repeated for any sizes, unless the function calls `watching.note_sizes_read`.
     """
-    return _entry(function, dict, ())
+    return _entry(function, dict, (), ())
 
 
-def entry_with(prepare: Callable[..., dict[str, Any]], *keywords: str) -> Callable[[Function], Function]:
-    """The same, but if a call has any of `keywords`, `prepare(args, kwargs)` first replaces its keyword arguments."""
-    return lambda function: _entry(function, prepare, keywords)
+def entry_with(
+    prepare: Callable[..., dict[str, Any]] = dict, *keywords: str, autocast: tuple[str, ...] = ()
+) -> Callable[[Function], Function]:
+    """The same, but if a call has any of `keywords`, `prepare(args, kwargs)` first replaces its keyword arguments.
+
+    `autocast` names the arguments that `torch.autocast` casts.
+    """
+    return lambda function: _entry(function, prepare, keywords, autocast)
 
 
-def _entry(function: Function, prepare: Callable[..., dict[str, Any]], keywords: tuple[str, ...]) -> Function:
+def _entry(
+    function: Function, prepare: Callable[..., dict[str, Any]], keywords: tuple[str, ...], autocast: tuple[str, ...]
+) -> Function:
     repeats = _core.Repeats()
-    handle = handles.register(function)
+    places = {name: list(inspect.signature(function).parameters).index(name) for name in autocast}
+
+    def compiled(*args: Any, **kwargs: Any) -> Any:
+        if places and handles.is_autocasting():
+            args, kwargs = handles.autocast(places, args, kwargs)
+        return function(*args, **kwargs)
+
+    handle = handles.register(compiled)
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -43,6 +58,8 @@ def _entry(function: Function, prepare: Callable[..., dict[str, Any]], keywords:
             kwargs = prepare(args, kwargs)
         if handles.is_compiling():
             return handles.call_opaquely(handle, args, kwargs)
+        if places and handles.is_autocasting():  # First, so that a repeat is known by the dtypes that it runs in.
+            args, kwargs = handles.autocast(places, args, kwargs)
         result = repeats.run(args, kwargs)
         if (
             result is None and has_keyword
@@ -50,7 +67,8 @@ def _entry(function: Function, prepare: Callable[..., dict[str, Any]], keywords:
             return handles.call_unread(call_and_remember, repeats, function, args, kwargs)
         return call_and_remember(repeats, function, args, kwargs) if result is None else result
 
-    vars(call)["plan"] = functools.partial(plan_of, function)
+    # The handle lasts only as long as its function.
+    vars(call).update(plan=functools.partial(plan_of, function), _compiled=compiled)
     return cast(Function, call)
 
 

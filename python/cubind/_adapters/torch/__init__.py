@@ -10,11 +10,11 @@ import numpy as np
 import torch
 
 from cubind._adapters.adapter import Adapter
-from cubind._adapters.torch import autograd, compiling, constants, custom_op, eager, private, tensors
+from cubind._adapters.torch import autocast, autograd, compiling, constants, custom_op, eager, private, tensors
 from cubind._base.containers import Container
 from cubind._base.errors import Unsupported
 from cubind._base.spec import Array, to_dtype
-from cubind._calls import watching
+from cubind._calls import handles, watching
 from cubind._calls.invocation import Invocation
 from cubind._calls.watching import Watcher
 
@@ -107,3 +107,4 @@ class TorchAdapter(Adapter):
 
 
 ADAPTER: Adapter = TorchAdapter()
+handles.is_autocasting, handles.autocast = private.is_autocasting, autocast.cast_arguments

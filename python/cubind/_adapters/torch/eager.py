@@ -148,5 +148,6 @@ def _run_reference(invocation: Invocation, outputs: list[Spec], inputs: Sequence
         tensor = to_tensor(result, inputs[0].device)
         return tensor.to(inputs[0].device, to_torch_dtype(dtype), copy=True).contiguous()
 
-    with torch.no_grad():
+    # It stands in for a kernel, which autocast would not change.
+    with torch.no_grad(), torch.autocast(inputs[0].device.type, enabled=False):
         return run_reference(invocation, inputs, outputs, convert)

@@ -16,6 +16,7 @@ MODE_PROBES = [torch._C._len_torch_dispatch_stack, torch._C._is_tracing, torch._
 """While one gives true, a call has to go through torch.library."""
 FORWARD_AD = vars(forward_ad)
 """The extension reads `_current_level` from it."""
+is_autocasting = torch._C._is_any_autocast_enabled
 
 
 def is_transformed() -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from cubind._adapters import frameworks
 from cubind._base.errors import InvalidArgument
 from cubind._base.spec import Array
-from cubind._op.entry import entry
+from cubind._op.entry import entry_with
 from cubind._op.library import LibraryOp, given
 from cubind._ops.operand_types import to_float32, to_int32
 
@@ -18,7 +18,7 @@ _OP = LibraryOp("gather_attention", "it has first derivatives in reverse mode on
 _WEIGHTS = LibraryOp("gather_attention.weights")
 
 
-@entry
+@entry_with(autocast=("q", "k", "v"))
 def gather_attention(
     q: Array,
     k: Array,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from cubind._base.spec import Array
-from cubind._op.entry import entry
+from cubind._op.entry import entry_with
 from cubind._op.library import LibraryOp
 from cubind._ops.operand_types import to_float32, to_int32
 
@@ -11,7 +11,7 @@ _TOP_K = LibraryOp("index_top_k", "indices have no gradient; train the indexer t
 _SCORES = LibraryOp("index_scores")
 
 
-@entry
+@entry_with(autocast=("q", "k"))
 def index_top_k(
     q: Array,
     k: Array,
@@ -44,7 +44,7 @@ def index_top_k(
     return _TOP_K(operands, {"top_k": top_k}, backend)[0]
 
 
-@entry
+@entry_with(autocast=("q", "k"))
 def index_scores(q: Array, k: Array, weights: Array, indices: Array, *, backend: str | None = None) -> Array:
     """The scores of `index_top_k` at the listed keys, with gradients for q, k and weights.
 

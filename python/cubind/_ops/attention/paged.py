@@ -9,7 +9,7 @@ from cubind._adapters import frameworks
 from cubind._base.arrays import leading
 from cubind._base.errors import InvalidArgument
 from cubind._base.spec import Array
-from cubind._op.entry import entry
+from cubind._op.entry import entry_with
 from cubind._op.library import LibraryOp, given
 from cubind._ops.attention import masking
 from cubind._ops.attention.block_mask import BlockMask
@@ -19,7 +19,7 @@ from cubind._ops.operand_types import to_float32, to_int32
 _OP = LibraryOp("paged_attention", "it is for serving and has no gradient; train with cubind.attention")
 
 
-@entry
+@entry_with(autocast=("q", "k_pages", "v_pages"))
 def paged_attention(
     q: Array,
     k_pages: Array,

@@ -23,7 +23,7 @@ from cubind._ops.operand_types import to_float32, to_int32, to_segment_ids
 _OP = LibraryOp("attention", "it has first derivatives in reverse mode only")
 
 
-@entry_with(trace_keywords, "score_mod", "mask_mod", "dropout")
+@entry_with(trace_keywords, "score_mod", "mask_mod", "dropout", autocast=("q", "k", "v"))
 def attention(
     q: Array,
     k: Array,

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from cubind._base.spec import Array
-from cubind._op.entry import entry
+from cubind._op.entry import entry_with
 from cubind._op.library import LibraryOp
 from cubind._ops.experts.weights import data_of, errors_of, recipe_for
 from cubind._ops.fp8.casts import BLOCK, Fp8
@@ -17,7 +17,7 @@ MATMUL = LibraryOp("grouped.matmul", _WHY_NO_GRADIENT)
 OUTER = LibraryOp("grouped.outer", _WHY_NO_GRADIENT)
 
 
-@entry
+@entry_with(autocast=("x",))
 def grouped_linear(
     x: Array,
     w: Array | Fp8,

@@ -7,7 +7,7 @@ from typing import Any
 
 from cubind._base.errors import InvalidArgument
 from cubind._base.spec import Array
-from cubind._op.entry import entry
+from cubind._op.entry import entry_with
 from cubind._op.library import LibraryOp
 from cubind._ops.experts.weights import errors_of, recipe_for
 from cubind._ops.fp8.casts import Fp8
@@ -18,7 +18,7 @@ _FORWARD = LibraryOp("moe", _WHY_NO_GRADIENT)
 _BACKWARD = LibraryOp("moe.backward", _WHY_NO_GRADIENT)
 
 
-@entry
+@entry_with(autocast=("x",))
 def moe(
     x: Array,
     w_in: Array | Fp8,

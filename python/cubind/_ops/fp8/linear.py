@@ -9,7 +9,7 @@ from typing import Any
 from cubind._adapters.adapter import Adapter
 from cubind._base.errors import InvalidArgument
 from cubind._base.spec import Array, Dim, to_dtype
-from cubind._op.entry import entry
+from cubind._op.entry import entry, entry_with
 from cubind._op.library import LibraryOp, spelling
 from cubind._ops.fp8 import casts, products
 from cubind._ops.fp8.casts import BLOCK, Fp8
@@ -18,7 +18,7 @@ from cubind._ops.linear import Layer
 _ACTIVATION_GRADIENT = LibraryOp("fp8.activation_gradient", "fp8.linear has only a first derivative")
 
 
-@entry
+@entry_with(autocast=("x",))
 def linear(
     x: Array,
     w: Array | Fp8,

@@ -7,7 +7,7 @@ from typing import Any
 
 from cubind._base.errors import InvalidArgument
 from cubind._base.spec import Array, to_dtype
-from cubind._op.entry import entry
+from cubind._op.entry import entry_with
 from cubind._op.library import spelling
 from cubind._ops.linear import Layer
 from cubind._ops.mxfp8 import products
@@ -17,7 +17,7 @@ _BLOCK = 32
 _PADDED_SIDE = 128
 
 
-@entry
+@entry_with(autocast=("x",))
 def linear(x: Array, w: Array | Mxfp8, *, backend: str | None = None, config: Mapping[str, int] | None = None) -> Array:
     """x times the transpose of w, in the type of x, with a gradient.
 
