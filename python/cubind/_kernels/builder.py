@@ -28,11 +28,6 @@ class PlanBuilder:
         return self._gpu.arch
 
     @property
-    def is_emulated(self) -> bool:
-        """True if the Plan is for the emulator, which runs CUDA C++ and PTX but no cubin."""
-        return self._gpu.is_emulated
-
-    @property
     def sm_count(self) -> Dim:
         """The number of SMs of the card that will run the plan."""
         return _core.Size._sm_count()

@@ -184,7 +184,7 @@ inline void attention_ops(const Spec& x, const BackendOptions& backend, bool has
   use<Operation, Operation>(backward(inputs), backward(inputs, options, has_d_lse));
 
   use(Inputs{.q = x, .k = x, .v = x, .bias = x, .seed = x, .whole_blocks = x, .score_arrays = {x}, .mask_arrays = {x}},
-      Inputs{.q = x, .k = x, .v = x, .q_sequences = x, .q_positions = x, .kv_positions = x},
+      Inputs{.q = x, .k = x, .v = x, .q_offsets = x, .kv_offsets = x},
       Options{.score_mod = "", .mask_mod = "", .dropout = 0.5, .gradients = 1, .return_max_logit = true});
   use<Operation>(
       block_lists(x, {x}, ListOptions{.mask_mod = "", .block_size = 64, .max_count = 1, .backend = backend}));
@@ -201,6 +201,50 @@ inline void attention_ops(const Spec& x, const BackendOptions& backend, bool has
   const PagedOptions paged_options{
       .block_size = 128, .window_left = 1, .scale = 1.0, .softcap = 1.0, .return_lse = false, .backend = backend};
   use<Operation, Operation>(paged_forward(paged), paged_forward(paged, paged_options));
+  use(PagedInputs{.q_offsets = x, .k_scales = x, .v_scales = x}, PagedOptions{.v_dim = 1});
+  const WritePagesInputs written{.pages = x, .rows = x, .slots = x, .scales = x};
+  use<Operation, Operation>(write_pages(written), write_pages(written, backend));
+  const MergeInputs parts{.outs = x, .lses = x};
+  const MergeOptions merging{.heads_first = true, .backend = backend};
+  use<Operation, Operation>(merge_forward(parts), merge_forward(parts, merging));
+  use<Operation, Operation>(merge_backward(parts), merge_backward(parts, merging));
+}
+
+inline void gathered_ops(const Spec& x, const BackendOptions& backend, bool has_d_lse) {
+  using namespace attention;
+  using Causal = GatherOptions::Causal;
+  use(Causal::kNone, Causal::kTopLeft, Causal::kBottomRight);
+  const GatherInputs inputs{.q = x, .k = x, .v = x, .indices = x, .counts = x, .sinks = x};
+  const GatherOptions options{.block_size = 1, .v_dim = 1, .causal = {}, .scale = 1.0, .backend = backend};
+  use<Operation, Operation>(gather_forward(inputs), gather_forward(inputs, options));
+  use<Operation, Operation>(gather_backward(inputs), gather_backward(inputs, options, has_d_lse));
+  use<Operation, Operation>(gather_weights(inputs), gather_weights(inputs, options));
+  const IndexTopKInputs ranked{.q = x, .k = x, .weights = x, .starts = x, .ends = x};
+  use<Operation, Operation>(index_top_k(ranked, 1), index_top_k(ranked, 1, backend));
+  const IndexScoresInputs scored{.q = x, .k = x, .weights = x, .indices = x};
+  use<Operation, Operation>(index_scores(scored), index_scores(scored, backend));
+  use<Operation, Operation>(index_scores_backward(scored), index_scores_backward(scored, backend));
+}
+
+inline void fp8_ops(const Spec& x, const BackendOptions& backend) {
+  using namespace fp8;
+  use(Direction::kRowwise, Direction::kTransposed, Direction::kBoth, Rounding::kRceil, Rounding::kNone);
+  use(Activation::kSilu, NormKind::kRms);
+  const QuantizeOptions cast{
+      .direction = {}, .block_2d = false, .rounding = {}, .activation = {}, .gated = false, .backend = backend};
+  const GradientOptions gradient{.cast = cast, .return_dbias = false};
+  const NormOptions norm{.cast = cast, .kind = {}, .epsilon = 1e-6, .return_stats = false};
+  const DequantizeOptions wide{.block_2d = false, .dtype = {}, .backend = backend};
+  const QuantizedSpec q{.data = x, .scales = x, .block_2d = false};
+  use<Operation, Operation>(quantize(x), quantize(x, cast));
+  use<Operation, Operation>(quantize_gradient(x, std::nullopt), quantize_gradient(x, x, gradient));
+  use<Operation, Operation>(quantize_norm(x, x, std::nullopt), quantize_norm(x, x, x, norm));
+  use<Operation, Operation>(dequantize(x, x), dequantize(x, x, wide));
+  use<Operation, Operation>(transpose(x, x), transpose(x, x, backend));
+  use<Operation, Operation>(matmul(q, q), matmul(q, q, MatmulOptions{.dtype = {}, .backend = backend}));
+  const ConversionOptions converted{.block_2d = false, .scale_layout = {}, .backend = backend};
+  use<Operation, Operation>(to_mxfp8(x, x), to_mxfp8(x, x, converted));
+  use<Operation, Operation>(from_mxfp8(x, x), from_mxfp8(x, x, converted));
 }
 
 inline void grouped_ops(const Spec& x, const BackendOptions& backend) {

@@ -109,7 +109,7 @@ class _Launcher:
         fusion.flush()
         places = [place for place, _ in values.pointers]
         step = DslStep(
-            self._name, self._library, tuple(values.pointers), tuple(values.numbers), self._artifacts.workspace_bytes
+            self._name, self._library, tuple(values.pointers), tuple(values.numbers), self._artifacts._workspace_bytes
         )
         tape.append(self._name, step, places, [places[at] for at in self._written])
 

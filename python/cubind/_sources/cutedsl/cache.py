@@ -28,17 +28,15 @@ _one_at_a_time = fork_safe_lock()
 
 @dataclasses.dataclass(frozen=True)
 class Artifacts:
-    """What the DSL made of one launcher, with all of its kernels. `ir` is the MLIR module after lowering.
-
-    `workspace_bytes` has the size of each piece of scratch that the DSL's compiler asks for.
-    """
+    """What the DSL made of one launcher, with all of its kernels. `ir` is the MLIR module after lowering."""
 
     name: str
     arch: str
     ptx: str = dataclasses.field(repr=False)
     cubin: bytes = dataclasses.field(repr=False)
     ir: str = dataclasses.field(repr=False)
-    workspace_bytes: tuple[int, ...] = ()
+    _workspace_bytes: tuple[int, ...] = dataclasses.field(default=(), repr=False)
+    """Of each piece of scratch that the DSL's compiler asks for."""
 
 
 class _Hit(BaseException):

@@ -88,7 +88,7 @@ class Launcher:
                 plan.require_aligned(copies[at], view.alignment_bytes)
                 transpose(plan, copies[at], buffer, view.order)
                 indices[at] = copies[at]._index
-        workspaces = [plan.scratch(size_bytes, "uint8") for size_bytes in made.workspace_bytes]
+        workspaces = [plan.scratch(size_bytes, "uint8") for size_bytes in made._workspace_bytes]
         for workspace in workspaces:
             plan.require_aligned(workspace, 256)
         _core.add_host_call(plan._plan, self.name, plan.arch, library, indices, sizes, [x._index for x in workspaces])

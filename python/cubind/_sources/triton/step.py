@@ -54,7 +54,7 @@ class Step:
             if size_bytes:
                 plan.require_aligned(args[-1], alignment_bytes)
         plan.launch(
-            (Module.from_ptx(self.ptx) if plan.is_emulated else Module.from_cubin(self.cubin))[self.name],
+            (Module.from_ptx(self.ptx) if plan._gpu.is_emulated else Module.from_cubin(self.cubin))[self.name],
             grid=grid,
             block=self.threads,
             cluster=self.cluster,
