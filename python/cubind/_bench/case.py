@@ -38,6 +38,7 @@ class Contestant:
     """A cheap yardstick, which stays in a run without peers."""
     job: Job | None = None
     """Fills a disk cache for `build`, in another process, from the start of the run."""
+    takes_config: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +67,7 @@ def ours(
             work,
             ours=True,
             job=job,
+            takes_config=True,
         )
         for config in options.configs
     ]

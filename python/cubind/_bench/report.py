@@ -5,6 +5,7 @@ import datetime
 import json
 import os
 import platform
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,12 @@ class Row:
     samples: list[float] = dataclasses.field(default_factory=list)
     note: str = ""
     error: str | None = None
+
+    def speed_over(self, other: "Row") -> float | None:
+        """By their rates if both have one, since their work may differ."""
+        if not (self.seconds and other.seconds):
+            return None
+        return self.rate / other.rate if self.rate and other.rate else other.seconds / self.seconds
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,6 +108,15 @@ def load(path: Path) -> tuple[str, list[CaseResult]]:
         return _device(document), cases
     except (ValueError, KeyError, TypeError) as error:
         raise InvalidArgument(f"{path} is not a file that cubind bench --json wrote: {error!r}") from None
+
+
+def load_all(paths: Sequence[Path]) -> tuple[str, dict[str, CaseResult]]:
+    """What some runs were measured on, and their cases by name. A later file's case replaces an earlier one's."""
+    runs = list(map(load, paths))
+    devices = list(dict.fromkeys(device for device, _ in runs))
+    if len(devices) > 1:
+        raise InvalidArgument(f"the files mix results of {' and '.join(map(repr, devices))}; pass those of one card")
+    return devices[0], {result.name: result for _, cases in runs for result in cases}
 
 
 def _row(saved: dict[str, Any]) -> Row:

@@ -57,8 +57,8 @@ def run_case(case: Case, options: Options, workers: Mapping[Job, Worker]) -> lis
     rows = [_best([row for row in rows if row.name == name]) for name in dict.fromkeys(row.name for row in rows)]
     first = next((row for row in rows if row.ours and row.seconds), None)
     for row in rows:
-        if first and first.seconds and row.seconds and row is not first:
-            row.our_speed = first.rate / row.rate if first.rate and row.rate else row.seconds / first.seconds
+        if first and row is not first:
+            row.our_speed = first.speed_over(row)
     return rows
 
 

@@ -44,7 +44,8 @@ def bench(
         return
     options = Options(tiny=tiny, peers=peers, rounds=rounds, configs=_parse_configs(config or []))
     cases = suites.select(names or [], only or [], options)
-    if config and not (names and len(names) == 1 and names[0] in suites.TAKE_CONFIG):
+    takes_config = any(each.takes_config for _, case in cases for each in case.contestants)
+    if config and not (takes_config and len(names or []) == 1):
         raise InvalidArgument("--config sets the knobs of one op; name its suite alone, as in: cubind bench attention")
     out = console()
     if list_cases:
@@ -86,23 +87,18 @@ def _show(result: report.CaseResult) -> None:
 
 
 def _show_saved(paths: list[Path], names: list[str], patterns: list[str], chart_path: Path | None) -> None:
-    """A case in a later file replaces the same case in an earlier one."""
-    runs = [report.load(path) for path in paths]
-    devices = list(dict.fromkeys(device for device, _ in runs))
-    if len(devices) > 1:
-        raise InvalidArgument(f"--from mixes results of {' and '.join(map(repr, devices))}; pass those of one card")
+    device, saved = report.load_all(paths)
     results = {
-        result.name: result
-        for _, cases in runs
-        for result in cases
-        if result.suite in (names or [result.suite]) and suites.matches(result.name, patterns)
+        name: result
+        for name, result in saved.items()
+        if result.suite in (names or [result.suite]) and suites.matches(name, patterns)
     }
     if not results:
         raise InvalidArgument("no saved case matches; --from alone prints them all")
     if chart_path:
         chart.check(chart_path, results)
-        chart.save(results.values(), devices[0], chart_path)
-    console().print(devices[0])
+        chart.save(results.values(), device, chart_path)
+    console().print(device)
     for result in results.values():
         _show(result)
 

@@ -71,7 +71,7 @@ def test_bad_input_is_one_message(arguments, expected):
     ("change", "expected"),
     [
         (lambda document: document.update(format_version=2), "upgrade cubind"),
-        (lambda document: document["machine"].update(gpu="Another"), "mixes results"),
+        (lambda document: document["machine"].update(gpu="Another"), "mix results"),
         (lambda document: document["cases"][0]["rows"][0].update(rate="fast"), "is not a file that"),
     ],
 )

@@ -34,21 +34,6 @@ NAMES = (
 )
 """In the order they run. Those that time the host come last, when the compilers are done."""
 NEED_NO_GPU = ("compile", "cpu", "emulator")
-TAKE_CONFIG = (
-    "mxfp8",
-    "matmul",
-    "blockwise",
-    "experts",
-    "fused",
-    "attention",
-    "everyday",
-    "functions",
-    "workloads",
-    "scaling",
-    "decode",
-    "serving",
-    "gather",
-)
 
 
 def cases_of(name: str, options: Options) -> Iterable[Case]:
