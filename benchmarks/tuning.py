@@ -1,12 +1,9 @@
-"""Tunes attention's workloads, and times each result beside the heuristic and the best of a whole grid.
+"""Tunes attention's workloads, and leaves in a folder a table for the card, like the shipped one."""
 
-`python benchmarks/tuning.py FOLDER [WORKLOAD...]` leaves in FOLDER a table for the card, like the shipped one.
-"""
-
+import argparse
 import functools
 import os
 import statistics
-import sys
 import tempfile
 from collections.abc import Callable
 from typing import Any
@@ -43,6 +40,9 @@ def top_k(block: int, tiny: bool) -> Workload:
     return Workload(pattern.heads, pattern.heads, block, np.argsort(pattern.order()[0]) < pattern.kept, training=True)
 
 
+CHOICES = {f"top-k-{block}": functools.partial(top_k, block) for block in (128, 64)} | WORKLOADS
+
+
 def tune(folder: str, function: Callable[..., Any], arguments: tuple[Any, ...], **options: Any) -> dict[bool, Any]:
     """The results, by whether they are of the backward pass."""
     os.environ.update(CUBIND_TUNINGS="on", CUBIND_TUNING_DIR=folder)
@@ -59,10 +59,19 @@ def replay(workload: Workload, sets: list[tuple[Any, ...]], backward: bool, conf
     return jax_replay(lambda pull_back, cotangent: pull_back(cotangent), [(save(*each[:4]), each[4]) for each in sets])
 
 
-def compare(name: str, workload: Workload, folder: str) -> None:
+def tune_workload(name: str, folder: str, grid: bool = False, **options: Any) -> None:
+    workload = CHOICES[name](False)
     mask, call = jax.device_put(workload.mask), one_call(workload.causal, None)
     sets = [(mask, *arrays) for arrays in input_sets(*workload.shapes)]
-    searched = tune(folder, call, sets[0], force=True)
+    searched = tune(folder, call, sets[0], force=True, **options)
+    for result in searched.values():
+        print(result, flush=True)
+    if grid:
+        compare(name, workload, sets, searched)
+
+
+def compare(name: str, workload: Workload, sets: list[tuple[Any, ...]], searched: dict[bool, Any]) -> None:
+    call = one_call(workload.causal, None)
     with tempfile.TemporaryDirectory() as other:
         whole = tune(other, call, sets[0][:4], knobs=FORWARD_GRID | FORWARD_SHAPES[workload.block])
         if workload.training:
@@ -83,7 +92,10 @@ def compare(name: str, workload: Workload, folder: str) -> None:
 
 if __name__ == "__main__":
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    workloads = {f"top-k-{block}": functools.partial(top_k, block) for block in (128, 64)} | WORKLOADS
-    folder, *names = sys.argv[1:]
-    for name in names or workloads:
-        compare(name, workloads[name](False), folder)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder")
+    parser.add_argument("workloads", nargs="*", help=f"of {', '.join(CHOICES)}; by default all")
+    parser.add_argument("--grid", action="store_true", help="time each result beside the best of a whole grid")
+    arguments = parser.parse_args()
+    for name in arguments.workloads or CHOICES:
+        tune_workload(name, arguments.folder, arguments.grid)

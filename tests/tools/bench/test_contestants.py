@@ -125,11 +125,6 @@ def test_the_torch_casts_give_our_bytes(device):
     x = jax_replay.random_array(0, (64, 128))
     theirs = torch_mxfp8.quantize(to_torch(x), mxfp8.BLOCKS["both"])
     ours = list(cb.mxfp8.quantize(x, "both"))
-    if device == "cuda":
-        from cubind._bench.peers import triton_mxfp8
-
-        theirs.append(triton_mxfp8.quantize(to_torch(x), 64))
-        ours.append(ours[0])
     for (data, codes), q in zip(theirs, ours, strict=True):
         np.testing.assert_array_equal(data.view(torch.uint8).cpu(), as_bytes(q.data))
         np.testing.assert_array_equal(codes.cpu(), as_bytes(q.scales))

@@ -2,11 +2,12 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 from cubind._bench.case import Case, Config, Contestant, Options, ours
-from cubind._bench.expert_shapes import LAYERS, Layer
+from cubind._bench.expert_shapes import HELD_OUT, LAYERS, Layer
 from cubind._tools.timer import Replay
 
 
@@ -22,6 +23,8 @@ def cases(options: Options) -> Iterator[Case]:
             peer = Contestant("grouped_mm", functools.partial(_replay, "peer_product", layer, product), flops)
             in_cubind = functools.partial(_replay, "our_product", layer, product)
             yield Case(f"grouped-{name}-{product}", [*ours(options, in_cubind, flops), peer], "TFLOP/s", rounds=5)
+    for (name, layer), format in itertools.product(() if options.tiny else HELD_OUT.items(), (None, "e4m3")):
+        yield _layer(f"moe-{name}-training-{format or 'bf16'}", layer, format, True, options)
 
 
 def _replay(name: str, *arguments: Any) -> Replay:

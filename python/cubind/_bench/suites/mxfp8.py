@@ -67,18 +67,11 @@ def quantize_case(shape: Shape, form: str, options: Options) -> Case:
 
         return torch_mxfp8.compiled_quantize(_inputs(shape), blocks)
 
-    def in_triton(count: int) -> Replay:
-        from cubind._bench.peers import triton_mxfp8
-
-        return triton_mxfp8.rowwise(_inputs(shape), count)
-
     peers = []
     if _has_whole_blocks(shape) and "scale_layout" not in keywords:
         peers.append(Contestant("XLA", in_xla, moved))
         if shape != _LARGE:  # It would take seconds to compile the same kernels again.
             peers.append(Contestant("torch.compile", in_inductor, moved))
-    if _has_whole_blocks(shape) and form == "rowwise":
-        peers += [Contestant("Triton", functools.partial(in_triton, n), moved, f"{n} blocks") for n in (64, 128, 256)]
     return _case(f"quantize-{form}", shape, ours(options, in_cubind, moved), peers)
 
 
