@@ -151,6 +151,15 @@ void bind_dispatch(nb::module_& module) {
              return std::pair(decision.choice, decision.config);
            })
       .def("plan_exactly", plan_exactly, Unlocked())
+      .def("willing_backends",
+           [](const Call& self, const DeviceInfo& gpu) {
+             infer_outputs(self);
+             nb::typed<nb::list, nb::str> names;
+             for (const GpuBackend& backend : find_op(self.op).gpu_backends) {
+               if (!backend.why_not(self, gpu)) names.append(backend.name);
+             }
+             return names;
+           })
       .def("problem_key", nb::overload_cast<const Call&>(problem_key))
       .def("for_cpu",
            [](const Call& self) {
