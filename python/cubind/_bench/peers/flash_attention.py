@@ -15,7 +15,10 @@ def _attend(q: Any, k: Any, v: Any, lists: Any, *, causal: bool) -> Any:
     by_query, by_key = (
         (BlockSparseTensorsTorch(*each, block_size=(128, 128)) for each in lists) if lists else (None, None)
     )
-    return flash_attn_func(q, k, v, causal=causal, block_sparse_tensors=by_query, block_sparse_tensors_bwd=by_key)[0]
+    # Other groups are packed through addresses in registers, where a recording cannot tell q's from the result's.
+    pack_gqa = None if 128 % (q.shape[2] // k.shape[2]) == 0 else False
+    sparse = {"block_sparse_tensors": by_query, "block_sparse_tensors_bwd": by_key}
+    return flash_attn_func(q, k, v, causal=causal, pack_gqa=pack_gqa, **sparse)[0]
 
 
 attention = cb.from_torch(_attend)
