@@ -10,6 +10,7 @@ import pytest
 
 import cubind as cb
 from tests import ROOT
+from tests.models.flax_modules import import_nnx
 from tests.ops.attention.reference import allowed, times_seen
 
 nn = pytest.importorskip("flax.linen")
@@ -148,7 +149,7 @@ def test_the_rule_of_a_functions_mask_counts_as_the_options_do():
 
 
 def test_is_causal_means_top_left():
-    from flax import nnx
+    nnx = import_nnx()
 
     q, k, mask = normal(1, 1, 2, 8), normal(1, 5, 2, 8, seed=1), np.ones((1, 1, 1, 5), bool)
     assert_close(*(attend(q, k, k, mask=mask, is_causal=True) for attend in (ours(), nnx.dot_product_attention)))
@@ -169,7 +170,7 @@ def test_jax_may_forbid_promotions(x64):
 
 
 def test_nnx_with_grouped_heads():
-    from flax import nnx
+    nnx = import_nnx()
 
     def out_of(attention_fn, **keywords):
         def layer(x):

@@ -1,6 +1,7 @@
 """Meshes of eight devices, and what a compiled program does on them. They are virtual CPUs, or a card and mocks."""
 
 import functools
+import math
 import re
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 from jax.sharding import AxisType
 
 KINDS = {"auto": AxisType.Auto, "explicit": AxisType.Explicit}
+_COLLECTIVE = "all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter"
 
 
 def make_mesh(kind, **sizes):
@@ -29,7 +31,25 @@ def constrained(mesh, function, *specs):
 
 
 def collectives(compiled):
-    return set(re.findall(r" (all-[a-z-]+?|collective-permute|reduce-scatter)(?:-start)?\(", compiled.as_text()))
+    return set(re.findall(rf" ({_COLLECTIVE})(?:-start)?\(", compiled.as_text()))
+
+
+def traffic(compiled):
+    """For each kind of collective, the elements and the bytes of every array that one gives a device."""
+    arrays = {}
+    for types, kind in re.findall(rf"= (.*?) ({_COLLECTIVE})(?:-done)?\(", compiled.as_text()):
+        for bits, shape in re.findall(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]", types):
+            size = math.prod(map(int, filter(None, shape.split(","))))
+            arrays.setdefault(kind, []).append((size, size * int(bits or 8) // 8))
+    return arrays
+
+
+def assert_no_more_traffic(own, allowed):
+    """Of two results of `traffic`: in kinds of collective, and for each in the arrays and the bytes."""
+    assert own and own.keys() <= allowed.keys(), (own, allowed)
+    for kind, arrays in own.items():
+        assert len(arrays) <= len(allowed[kind]), (kind, arrays, allowed[kind])
+        assert sum(size for _, size in arrays) <= sum(size for _, size in allowed[kind]), (kind, arrays, allowed[kind])
 
 
 def run(function, *inputs):

@@ -94,8 +94,12 @@ class Adapter:
         operands: Mapping[str, Any],
         shape: Sequence[Dim],
         cuts: Sequence[Cut],
+        indices: Mapping[str, int] | None = None,
     ) -> Array:
-        """The same for any layer that may be cut along `cuts`, and whose result has that shape."""
+        """The same for any layer that may be cut along `cuts`, and whose result has that shape.
+
+        `indices` names operands that hold places along one of the cuts. A shard gets them counted from its own start.
+        """
         return layer(*operands.values())
 
     def constant_beside(self, array: Array, model: Array) -> Array:

@@ -15,7 +15,7 @@ from cubind._adapters.adapter import Adapter
 from cubind._base.errors import InvalidArgument, Unsupported
 from cubind._base.spec import Array, Dim, Spec, dtype_name, to_dtype
 
-_WIDE_TYPES = ("float32", "bfloat16", "float16")
+WIDE_TYPES = ("float32", "bfloat16", "float16")
 _MOST_DECODED_TOKENS = 512
 """With more, a cast of its own costs nothing more, and XLA can share it among layers."""
 
@@ -52,6 +52,9 @@ class Layer(abc.ABC):
     def cast_and_multiply(self, x: Array, w: Any) -> Array:
         """The product of x's rows and w, as one op."""
         return self.products.cast_and_matmul(x, w, to_dtype(x.dtype), backend=self.backend, config=self.config)
+
+    def weight_gradient(self, g: Any, x: Any, dtype: Any, over_shards: bool) -> Array:
+        return self.product(g, x, dtype, over_shards)
 
     def infer(self, x: Array, w: Any, *parameters: Array) -> Array:
         if self._is_decoding(x):
@@ -121,7 +124,7 @@ class Layer(abc.ABC):
             else:
                 g_rows, g_columns = self.cast(g, wants_dx, wants_dw)
                 d = self.product(g_rows, w_columns, x_type) if wants_dx else None
-                dw = self.product(g_columns, x_columns, w_type, over_shards) if wants_dw else None
+                dw = self.weight_gradient(g_columns, x_columns, w_type, over_shards) if wants_dw else None
             dx, *others = [None] * count if d is None else self.input_gradients(adapter, d, kept)
             return dx, dw, *others
 
@@ -136,9 +139,9 @@ class Layer(abc.ABC):
                     f"{self.name}: {name} is a {type(array).__name__}; pass a cubind.Spec or an array"
                 )
         for name, array in (("x", x), ("w", w)):
-            if not isinstance(array, self.frozen_type) and dtype_name(to_dtype(array.dtype)) not in _WIDE_TYPES:
+            if not isinstance(array, self.frozen_type) and dtype_name(to_dtype(array.dtype)) not in WIDE_TYPES:
                 raise InvalidArgument(
-                    f"{self.name}: {name} is {array.dtype}; convert it to one of {', '.join(_WIDE_TYPES)}"
+                    f"{self.name}: {name} is {array.dtype}; convert it to one of {', '.join(WIDE_TYPES)}"
                 )
         weights = operands["w"]
         if x.ndim < 1 or weights.ndim != 2 or x.shape[-1] != self.input_width(weights.shape[1]):

@@ -1,14 +1,13 @@
 """Programs that outlive their process, or span several: export, JAX's persistent cache and jax.distributed."""
 
-import socket
-
 import jax
 import numpy as np
 import pytest
 
 import cubind as cb
 from tests.promises.golden_programs import export, symbolic, users_program
-from tests.support.stand_in_driver import output_of, run_python, start_python
+from tests.support.hosts import run_on_two_hosts
+from tests.support.stand_in_driver import run_python
 from tests.support.transform_ops import (
     assert_same,
     module,
@@ -108,26 +107,15 @@ def test_the_persistent_cache_serves_a_second_process(device, tmp_path):
 
 
 def test_two_processes_share_out_batch_and_heads_and_form_a_ring():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
     program = """
-        import functools, os
         import jax, numpy as np
         from jax.experimental import multihost_utils
-        from jaxlib import _jax
         import cubind as cb
         from tests.ops.attention.cases import assert_accurate, normal_case, random_mask
         from tests.support.meshes import make_mesh, run
         from tests.ops.attention.ring_cases import on_ring
         from tests.support.transform_ops import plain_weighted, weighted, whole_numbers, with_gradients
 
-        # Gloo would listen on the address of the host's name.
-        _jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
-        address = os.environ["ADDRESS"]
-        jax.distributed.initialize(
-            address, 2, int(os.environ["RANK"]), coordinator_bind_address=address, cluster_detection_method="deactivate"
-        )
         w, q, k = whole_numbers((8,), (4, 9, 4, 8), (4, 9, 2, 8))
         mesh = make_mesh("auto", data=2, model=2)
 
@@ -152,16 +140,5 @@ def test_two_processes_share_out_batch_and_heads_and_form_a_ring():
         results = jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})(inputs)
         assert not results["dk"].is_fully_addressable
         assert_accurate(case, multihost_utils.process_allgather(results, tiled=True))
-        print("checked")
     """
-    settings = {
-        "ADDRESS": address,
-        "XLA_FLAGS": "--xla_force_host_platform_device_count=2",
-        "no_grpc_proxy": "127.0.0.1",
-    }
-    processes = [start_python(program, RANK=rank, **settings) for rank in range(2)]
-    try:
-        assert all("checked" in output_of(process, timeout=120) for process in processes)
-    finally:
-        for process in processes:
-            process.kill()
+    run_on_two_hosts(program, devices=2)

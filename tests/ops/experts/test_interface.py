@@ -51,6 +51,22 @@ def test_pytorch_computes_only_the_gradients_that_it_needs(device, format):
         assert torch.equal(gradient(trained, {trained}), gradient(trained, {0, 1, 2}))
 
 
+@pytest.mark.parametrize("learned", [(), (1,), (2,)])
+def test_jax_computes_only_the_gradients_that_are_asked_for(learned):
+    *operands, _ = moe_operands(20, 16, 8, 4, 2)
+
+    def gradients(places):
+        return jax.jit(jax.grad(lambda *each: jax.checkpoint(cb.moe)(*each).sum(), (0, *places)))
+
+    call = re.search(
+        r"custom_call @cubind_cpu_v1.*moe\.backward.*-> (.*)", gradients(learned).lower(*operands).as_text()
+    )
+    assert call[1].count("tensor<") == 2 + len(learned)
+    every = gradients((1, 2))(*operands)
+    for place, result in zip((0, *learned), gradients(learned)(*operands), strict=True):
+        np.testing.assert_array_equal(result, every[place])
+
+
 def test_int64_does_not_wrap(device):
     torch, (x, w_in, w_out, experts, weights, _) = in_torch(moe_operands(*SHAPE), device)
     assert not cb.moe(x, w_in, w_out, experts.long() + 2**32, weights).any()

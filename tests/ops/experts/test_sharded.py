@@ -1,4 +1,4 @@
-"""The layers on a mesh: by tokens under plain jit, and by experts under shard_map."""
+"""The layers on a mesh: by tokens under plain jit, and by experts on explicit axes or under shard_map."""
 
 import functools
 import itertools
@@ -9,7 +9,7 @@ import pytest
 
 import cubind as cb
 from tests.ops.experts.checks import assert_close, assert_moe, moe_operands, with_gradients
-from tests.support.meshes import KINDS, check_shards, make_mesh, place, run
+from tests.support.meshes import KINDS, check_shards, make_mesh, place, run, traffic
 
 
 @pytest.mark.parametrize("format", [None, "e4m3"])
@@ -27,6 +27,30 @@ def test_expert_parallelism(format):
 
     operands = moe_operands(200, 136, 128, 8, 3)
     assert_moe(jax.jit(step)(*(place(mesh, each, "e") for each in operands)), operands, format=format)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "owners", "frozen"),
+    [(None, "e", False), ("e", "e", True), (("e", "x"), "e", False), ("x", ("e", "x"), False)],
+)
+def test_on_explicit_axes_the_experts_stay_and_the_tokens_travel(tokens, owners, frozen):
+    mesh, operands = make_mesh("explicit", x=2, e=4), moe_operands(200, 136, 128, 8, 3)
+    x, w_in, w_out, experts, weights, g = operands
+    experts[0] = np.iinfo(np.int32).min, -1, np.iinfo(np.int32).max
+    matrices = [cb.fp8.quantize(w, block_2d=True) if frozen else w for w in (w_in, w_out)]
+
+    def step(x, experts, weights, g, *matrices):
+        if frozen:
+            return with_gradients(lambda x, p: cb.moe(x, *matrices, experts, p), g, x, weights)
+        return with_gradients(lambda *wide: cb.moe(*wide[:3], experts, wide[3]), g, x, *matrices, weights)
+
+    placed = (*place(mesh, (x, experts, weights, g), tokens), *place(mesh, matrices, owners))
+    compiled = jax.jit(step).lower(*placed).compile()
+    results = compiled(*placed)
+    assert results[0].sharding.is_equivalent_to(placed[0].sharding, 2)
+    assert max(size for size, _ in traffic(compiled).get("all-gather", [(0, 0)])) <= x.size
+    for result, expected in zip(results, jax.jit(step)(x, experts, weights, g, *matrices), strict=True):
+        assert_close("a result", result, np.asarray(expected, np.float64), 0.01, 0.03)
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "shard_map"])

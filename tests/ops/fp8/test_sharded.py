@@ -1,8 +1,6 @@
 """Blockwise fp8's casts on a mesh, and the linear layers of both formats beside XLA's own product."""
 
 import functools
-import math
-import re
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +13,7 @@ from cubind._ops.fp8.linear import activation_gradient
 from tests.ops.cast.fused_checks import normal
 from tests.ops.cast.test_sharded import by_batch_and_rows, integers, make_input
 from tests.promises.golden_programs import export
-from tests.support.meshes import KINDS, check_shards, make_mesh, place, run
+from tests.support.meshes import KINDS, check_shards, make_mesh, place, run, traffic
 
 P = jax.P
 X = (2, 512, 256)
@@ -48,15 +46,6 @@ def test_each_shard_is_a_slice_of_the_whole(device, kind):
     for case in CASES.values():
         check_shards(kind, *case())
     check_shards(kind, cb.fp8.linear, integers((1024, 256), (1024, 256)), [P("data"), P("model")])
-
-
-def moved(compiled):
-    """The elements that each kind of collective gives a device."""
-    totals = {}
-    for types, kind in re.findall(r"= (.*?) (all-[a-z-]+|collective-permute|reduce-scatter)\(", compiled.as_text()):
-        sizes = (math.prod(map(int, shape.split(","))) for shape in re.findall(r"\[([\d,]+)\]", types))
-        totals[kind] = totals.get(kind, 0) + sum(sizes)
-    return totals
 
 
 def assert_like_one_device(results, expected):
@@ -94,7 +83,7 @@ def test_linear_moves_no_more_than_xla(module, layout, kind):
     placed = [place(mesh, array, *spec) for array, spec in zip(arrays, specs, strict=True)]
     step = two_layers(module.linear)
     compiled = jax.jit(step, out_shardings=tuple(x.sharding for x in (placed[0], *placed))).lower(*placed).compile()
-    totals = moved(compiled)
+    totals = {kind: sum(size for size, _ in arrays) for kind, arrays in traffic(compiled).items()}
     assert totals.pop("all-reduce") == reduced
     # On automatic axes it gathers 8 bits and their scales for each pass, in the place of 16 bits once.
     assert totals.pop("all-gather", 0) <= gathered * (2 * 33 / 32 if kind == "auto" else 1)

@@ -10,7 +10,7 @@ from cubind import _core
 from cubind._adapters.adapter import Cut
 from cubind._adapters.jax import mesh_types
 from cubind._adapters.jax.shapes import specs_of
-from cubind._adapters.jax.shards import Factor, Operand, Shards
+from cubind._adapters.jax.shards import Factor, Names, Operand, Shards
 from cubind._base.spec import Array, Dim, Spec
 from cubind._calls import watching
 
@@ -20,19 +20,36 @@ def on_shards(op: str, layer: Callable[..., Array], operands: Sequence[Any], uni
 
 
 def on_cuts(
-    op: str, layer: Callable[..., Array], operands: Mapping[str, Any], shape: Sequence[Dim], cuts: Sequence[Cut]
+    op: str,
+    layer: Callable[..., Array],
+    operands: Mapping[str, Any],
+    shape: Sequence[Dim],
+    cuts: Sequence[Cut],
+    indices: Mapping[str, int] | None = None,
 ) -> Array:
+    def localize(shards: Shards, arrays: Sequence[Any]) -> Sequence[Any]:
+        local = dict(zip(operands, arrays, strict=True))
+        for name, cut in (indices or {}).items():
+            if names := shards.names_along(cut):
+                start = jax.lax.axis_index(names) * (cuts[cut][0] // jax.lax.axis_size(names))
+                local[name] = local[name] - start.astype(local[name].dtype)
+        return list(local.values())
+
     def choose(arrays: Sequence[Any], sizes: Any) -> Shards:
         factors = [Factor(_parts(size, unit), axes) for size, unit, axes in cuts]
         avals = _avals(arrays)
         (y,) = specs_of([jax.ShapeDtypeStruct(shape, avals[0].dtype)])
         return Shards(factors, _operands(operands, avals), [Operand("y", y, [()] * y.ndim)], sizes)
 
-    return _run(op, layer, list(operands.values()), choose)
+    return _run(op, layer, list(operands.values()), choose, localize)
 
 
 def _run(
-    op: str, layer: Callable[..., Array], operands: Sequence[Any], choose: Callable[[Sequence[Any], Any], Shards]
+    op: str,
+    layer: Callable[..., Array],
+    operands: Sequence[Any],
+    choose: Callable[[Sequence[Any], Any], Shards],
+    localize: Callable[[Shards, Sequence[Any]], Sequence[Any]] = lambda _, arrays: arrays,
 ) -> Array:
     """`choose` takes the operands and the sizes of the mesh's axes. The operands after those that it cuts are whole."""
     operands = mesh_types.vary_alike(tuple(operands))
@@ -43,18 +60,24 @@ def _run(
     shards = choose(operands, mesh.shape)
     shards.report(op, _core.PlanSettings.from_environment())
     count = shards.input_count
-    *cut, y_spec = (PartitionSpec(*(names or None for names in shards.sharding_of(at))) for at in range(count + 1))
+    *cut, y_spec = (_spec(shards.sharding_of(at)) for at in range(count + 1))
     specs = (*cut, *[PartitionSpec()] * (len(operands) - count))
 
     def local(*operands: Any) -> Array:
-        y = layer(*operands)
+        y = layer(*localize(shards, operands))
         return jax.lax.psum(y, summed) if (summed := shards.summed_over(count)) else y
 
     pairs = zip(operands, specs, strict=True)
     placed = [jax.sharding.reshard(operand, NamedSharding(mesh, spec)) for operand, spec in pairs]
     # No names stand for all, less any axis that vmap has taken.
     axes = frozenset(() if mesh.are_all_axes_explicit else mesh.explicit_axes)
-    return jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=y_spec, axis_names=axes)(*placed)
+    y = jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=y_spec, axis_names=axes)(*placed)
+    last_spec = _spec(shards.sharding_after_sum())
+    return y if last_spec == y_spec else jax.sharding.reshard(y, NamedSharding(mesh, last_spec))
+
+
+def _spec(sharding: Sequence[Names]) -> PartitionSpec:
+    return PartitionSpec(*(names or None for names in sharding))
 
 
 def _avals(operands: Sequence[Any]) -> list[Any]:

@@ -64,6 +64,20 @@ class Shards:
                 sharding[axis] = names
         return sharding
 
+    def names_along(self, factor: int) -> Names:
+        return self._names[factor]
+
+    def sharding_after_sum(self) -> list[Names]:
+        """Of the first output. Where the first input had to give up a mesh axis to the sum, the output gets it back."""
+        sharding, summed = self.sharding_of(self.input_count), self.summed_over(self.input_count)
+        for factor, names in zip(self._factors, self._names, strict=True):
+            source, axis = factor.axes[0], factor.axes[self.input_count]
+            if source is not None and axis is not None:
+                offer = self._inputs[0].sharding[source]
+                if tuple(name for name in offer if name not in summed) == names:
+                    sharding[axis] = offer
+        return sharding
+
     def summed_over(self, operand: int) -> Names:
         pairs = zip(self._factors, self._names, strict=True)
         return tuple(name for factor, names in pairs if factor.axes[operand] is None for name in names)

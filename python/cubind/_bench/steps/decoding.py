@@ -76,7 +76,9 @@ def our_step(model: Decoder, fp8: bool) -> Callable[[torch.Tensor], torch.Tensor
         return cb.paged_attention(q, k, v, table, lengths)
 
     weights = [{name: frozen(w) for name, w in each.items()} for each in weights]
-    return _step(model, in_torch.STOCK.with_cubind(fp8), attend, weights, [[paged(each) for each in cache] for cache in caches])
+    return _step(
+        model, in_torch.STOCK.with_cubind(fp8), attend, weights, [[paged(each) for each in cache] for cache in caches]
+    )
 
 
 def stock(model: Decoder, backend: str) -> Replay:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cubind._base.errors import InvalidArgument
 from cubind._base.spec import Array
 from cubind._op.entry import entry
 from cubind._op.library import LibraryOp
-from cubind._ops.experts.weights import errors_of, recipe_for
+from cubind._ops.experts.weights import data_of, errors_of, recipe_for, type_of
 from cubind._ops.fp8.casts import Fp8
 from cubind._ops.operand_types import to_group_sizes
 
@@ -53,7 +53,6 @@ def moe(
     for name in ("experts", "weights"):
         if arrays[name].ndim != 2:
             raise InvalidArgument(f"moe: {name} is {list(arrays[name].shape)}; it must be [t, top_k]")
-    wanted = {"d_w_in": recipe.gradient_type(w_in), "d_w_out": recipe.gradient_type(w_out)}
 
     def operands(x: Array, w_in: Any, w_out: Any, experts: Array, weights: Array, backward: bool = False) -> Any:
         matrices = recipe.operands("w_in", w_in, backward) | recipe.operands("w_out", w_out, backward)
@@ -66,14 +65,20 @@ def moe(
         y, hidden = _FORWARD(operands(*inputs), {"activation": activation, "return_hidden": True}, backend, config)
         return y, (hidden, *inputs)
 
-    def backward(residuals: tuple[Any, ...], d_y: Array) -> tuple[Array | None, ...]:
+    def backward(residuals: tuple[Any, ...], d_y: Array, needed: Sequence[bool]) -> tuple[Array | None, ...]:
         hidden, x, w_in, w_out, experts, weights = residuals
+        # `needed` has two entries for an Fp8. The two after those of w_out are for the routing.
+        matrices = {"d_w_in": (w_in, needed[1]), "d_w_out": (w_out, needed[-3])}
+        wanted = {
+            name: type_of(w) if asked and not isinstance(w, Fp8) else None for name, (w, asked) in matrices.items()
+        }
         taken = operands(x, w_in, w_out, experts, weights, backward=True) | {"hidden": hidden, "d_y": d_y}
         dx, d_weights, *others = _BACKWARD(taken, {"activation": activation, **wanted}, backend, config)
         return dx, *[others.pop(0) if dtype else None for dtype in wanted.values()], None, d_weights
 
     inputs = {"x": x, "w_in": w_in, "w_out": w_out, "experts": to_group_sizes(experts), "weights": weights}
     tokens = (x.shape[0], 1, (0, None, None, 0, 0, 0))
-    layer = recipe.adapter.with_gradient(infer, forward, backward)
+    groups = (data_of(w_in).shape[0], 1, (None, 0, 0, None, None, None))
+    layer = recipe.adapter.with_gradient(infer, forward, backward, selective=True)
     with errors_of("moe"):
-        return recipe.adapter.on_cuts("moe", layer, inputs, x.shape, [tokens])
+        return recipe.adapter.on_cuts("moe", layer, inputs, x.shape, [tokens, groups], {"experts": 1})

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from cubind._adapters import frameworks
 from cubind._adapters.adapter import Adapter
 from cubind._base.errors import InvalidArgument
 from cubind._base.spec import Array, Dim, to_dtype
@@ -105,6 +106,22 @@ class _Fp8Layer(Layer):
 
     def units(self, w: Any) -> tuple[int, int | None]:
         return (BLOCK if w.block_2d else 1, BLOCK) if isinstance(w, Fp8) else (1, 1)
+
+
+class KernelLayer(_Fp8Layer):
+    """For weights that are [k, n], as Flax's kernels are. Their two forms, and their gradient's operands, swap roles."""
+
+    name = "flax.dot_general"
+
+    def multiply(self, x: Array, kernel: Array) -> Array:
+        """Of wide matrices that fit each other, and whose types show no shards."""
+        return self._differentiable(frameworks.load("jax"), x, kernel, ())
+
+    def cast(self, array: Array, rows: bool, columns: bool, is_weight: bool = False) -> tuple[Any, Any]:
+        return super().cast(array, columns, rows, True)[::-1] if is_weight else super().cast(array, rows, columns)
+
+    def weight_gradient(self, g: Any, x: Any, dtype: Any, over_shards: bool) -> Array:
+        return self.product(x, g, dtype, over_shards)
 
 
 @dataclasses.dataclass

@@ -1,0 +1,1 @@
+"""Attention and fp8 products in Flax's layers."""

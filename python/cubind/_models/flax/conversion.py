@@ -1,0 +1,178 @@
+"""Gives the linear layers of an existing Flax model their fp8 product."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import fnmatch
+import functools
+import inspect
+import math
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+from cubind._base.errors import InvalidArgument, Unsupported
+from cubind._base.spec import Array
+from cubind._models.flax.product import DimensionNumbers, dot_general
+from cubind._ops.fp8.casts import BLOCK
+
+_OP = "flax.to_fp8"
+_SENSITIVE = ("lm_head", "router")
+
+Model = TypeVar("Model")
+
+
+def to_fp8(model: Model, *, include: str | Iterable[str] = (), exclude: str | Iterable[str] = ()) -> Model:
+    """The model with `dot_general` in its Dense, DenseGeneral, Linear and LinearGeneral layers. Variables stay as is.
+
+    A linen model is copied, and an nnx model is changed in place. A layer that has batch dimensions or a product of its
+    own raises `cubind.Unsupported`, in linen once it is called.
+
+    Args:
+        include: layers to convert although they are left by default: those named "lm_head" or "router", and those
+            with a side that is under 128 or no multiple of 16. A pattern is matched as by `fnmatch`, against a layer's
+            path with dots between its names, and against each end of that path.
+        exclude: layers to leave, in such patterns.
+    """
+    choice = _Choice(_patterns("include", include), _patterns("exclude", exclude))
+    # A model's own half of Flax is imported already, and the other half may not work with this JAX.
+    linen, nnx = (sys.modules.get(f"flax.{name}") for name in ("linen", "nnx"))
+    if linen and isinstance(model, linen.Module):
+        converted = copy.copy(model)
+        object.__setattr__(converted, "__class__", _converted_class(type(model), choice))
+        return converted
+    if nnx and isinstance(model, nnx.Module):
+        _convert_nnx(nnx, model, choice)
+        return model
+    raise InvalidArgument(f"{_OP}: model is a {type(model).__name__}; pass a module of flax.linen or flax.nnx")
+
+
+def _patterns(name: str, given: Any) -> tuple[str, ...]:
+    patterns = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise InvalidArgument(f'{_OP}: {name} is {given!r}; pass patterns such as "mlp.*"')
+    return patterns
+
+
+def _matches(path: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatch.fnmatchcase(path, start + pattern) for pattern in patterns for start in ("", "*."))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Choice:
+    include: tuple[str, ...]
+    exclude: tuple[str, ...]
+
+    def fields(self, path: str, layer: Any, promotions: tuple[Any, Any]) -> dict[str, Any]:
+        """What to set on the layer. `promotions` are Flax's `promote_dtype`, and what takes its place."""
+        import jax
+
+        is_included = _matches(path, self.include)
+        if _matches(path, self.exclude) or (_matches(path, _SENSITIVE) and not is_included):
+            return {}
+        known = (None, jax.lax.dot_general, dot_general, _dot_general_if_large)
+        refusals = {
+            "batch dimensions": getattr(layer, "batch_dims", None) or getattr(layer, "batch_axis", None),
+            "a dot_general of its own": layer.dot_general not in known or getattr(layer, "dot_general_cls", None),
+        }
+        for what, has_it in refusals.items():
+            if has_it:
+                raise Unsupported(f"{_OP}: the layer {path!r} has {what}; name it in exclude")
+        fields = {"dot_general": dot_general if is_included or layer.dot_general is dot_general else known[-1]}
+        return fields | ({"promote_dtype": promotions[1]} if layer.promote_dtype is promotions[0] else {})
+
+
+def _dot_general_if_large(lhs: Array, rhs: Array, dimension_numbers: DimensionNumbers, **options: Any) -> Array:
+    import jax
+
+    count = len(dimension_numbers[0][1])
+    if all(side >= BLOCK and side % 16 == 0 for side in map(math.prod, (rhs.shape[:count], rhs.shape[count:]))):
+        return dot_general(lhs, rhs, dimension_numbers, **options)
+    return jax.lax.dot_general(lhs, rhs.astype(lhs.dtype), dimension_numbers, **options)
+
+
+def _promoted(promote: Callable[..., Any], x: Array, kernel: Array, bias: Array | None, dtype: Any) -> tuple[Any, ...]:
+    """The cast to fp8 reads a float32 kernel as it is. But between devices, a rounded one is half as much to send."""
+    import jax
+
+    is_alone = all(jax.typeof(array).sharding.mesh.size <= 1 for array in (x, kernel))
+    if not (is_alone and kernel.dtype == "float32" and dtype is not None):
+        return tuple(promote(x, kernel, bias, dtype=dtype))
+    x, _, bias = promote(x, None, bias, dtype=dtype)
+    return x, kernel, bias
+
+
+def _promote_in_linen(*arrays: Any, dtype: Any = None) -> tuple[Any, ...]:
+    from flax.linen.dtypes import promote_dtype
+
+    x, kernel, bias = arrays
+    return _promoted(promote_dtype, x, kernel, bias, dtype)
+
+
+def _promote_in_nnx(arrays: Any, dtype: Any = None) -> tuple[Any, ...]:
+    from flax.nnx.nn.dtypes import promote_dtype
+
+    x, kernel, bias = arrays
+    return _promoted(lambda *arrays, dtype: promote_dtype(arrays, dtype=dtype), x, kernel, bias, dtype)
+
+
+def _convert_nnx(nnx: Any, model: Any, choice: _Choice) -> None:
+    kinds = (nnx.Linear, nnx.LinearGeneral)
+    layers = {".".join(map(str, path)): node for path, node in nnx.iter_graph(model) if isinstance(node, kinds)}
+    for pattern in (*choice.include, *choice.exclude):
+        if not any(_matches(path, [pattern]) for path in layers):
+            raise InvalidArgument(f"{_OP}: {pattern!r} matches no linear layer; their paths are like {[*layers][:3]}")
+    promotions = nnx.nn.dtypes.promote_dtype, _promote_in_nnx
+    # A refusal leaves the model as it was.
+    for layer, fields in [(layer, choice.fields(path, layer, promotions)) for path, layer in layers.items()]:
+        for name, value in fields.items():
+            setattr(layer, name, value)
+
+
+@functools.cache
+def _converted_class(cls: Any, choice: _Choice) -> type:
+    """Linen makes a model's layers only while it runs, so its methods intercept them. The name is in variables' paths."""
+    from flax import linen
+
+    def intercepting(method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            with _tracing_context()(choice), linen.intercept_methods(functools.partial(_intercept, choice)):
+                return method(*args, **kwargs)
+
+        return linen.nowrap(run)
+
+    own = {*dir(cls)} - {*dir(linen.Module), *(field.name for field in dataclasses.fields(cls))}
+    names = [name for name in own if not name.startswith("_") or name == "__call__"]
+    methods = [name for name in (*names, "apply") if inspect.isfunction(inspect.getattr_static(cls, name))]
+    return type(cls.__name__, (cls,), {name: intercepting(getattr(cls, name)) for name in methods})
+
+
+@functools.cache
+def _tracing_context() -> Any:
+    """Without it, a layer under `nn.jit` would share its trace with the same layer of the original model."""
+    import jax
+
+    return jax.make_user_context(None)
+
+
+def _intercept(choice: _Choice, method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+    from flax import linen
+
+    layer = context.module
+    if context.method_name != "__call__" or not isinstance(layer, linen.Dense | linen.DenseGeneral):
+        return method(*args, **kwargs)
+    with _set(layer, choice.fields(".".join(layer.path), layer, (linen.dtypes.promote_dtype, _promote_in_linen))):
+        return method(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _set(layer: Any, fields: dict[str, Any]) -> Iterator[None]:
+    before = {name: getattr(layer, name) for name in fields}
+    vars(layer).update(fields)
+    try:
+        yield
+    finally:
+        vars(layer).update(before)
