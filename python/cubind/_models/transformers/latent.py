@@ -6,6 +6,7 @@ from typing import Any, cast
 
 import torch
 
+from cubind._models.fp8_layers import is_plain_linear, wide_weight
 from cubind._models.transformers.refusal import refuse
 from cubind._models.transformers.rules import is_ours
 from cubind._ops.attention.gather import gather_attention
@@ -27,7 +28,7 @@ def keep_latent(kind: Any) -> None:
     @functools.wraps(expand)
     def expanding(layer: Any, latent: torch.Tensor, rotary: torch.Tensor) -> Any:
         up = layer.kv_b_proj
-        is_plain = type(up) is torch.nn.Linear and not (
+        is_plain = is_plain_linear(up) and not (
             up._forward_hooks or up._forward_pre_hooks or "forward" in vars(up)
         )
         if is_plain and is_ours(layer.config._attn_implementation):
@@ -56,6 +57,6 @@ def attend_to_lists(
     if value is not None:
         return cast(torch.Tensor, attend(q, k, value.transpose(1, 2).to(dtype)))
     plain = layer.qk_nope_head_dim
-    up = layer.kv_b_proj.weight.unflatten(0, (q.shape[2], -1))
+    up = wide_weight(layer.kv_b_proj, dtype).unflatten(0, (q.shape[2], -1))
     q = torch.cat([torch.einsum("bthd,hdl->bthl", q[..., :plain], up[:, :plain]), q[..., plain:]], -1)
     return torch.einsum("bthl,hdl->bthd", attend(q, k, None, v_dim=up.shape[-1]), up[:, plain:]).contiguous()

@@ -1,4 +1,4 @@
-"""`cubind.attention` as an attention implementation of Hugging Face Transformers."""
+"""cubind as an implementation of attention and of experts in Hugging Face Transformers."""
 
 from __future__ import annotations
 
@@ -20,9 +20,10 @@ def register(
     backend: str | None = None,
     config: Mapping[str, int] | None = None,
 ) -> str:
-    """Makes `attn_implementation=name` mean `cubind.attention`, and returns the name.
+    """Makes `attn_implementation=name` mean `cubind.attention`, and `experts_implementation=name` mean `cubind.moe`.
 
-    A model that asks for attention weights raises `cubind.Unsupported`, as does one that would never call cubind.
+    With either, `from_pretrained` runs a fine-grained fp8 checkpoint on `cubind.fp8`. A model that asks for attention
+    weights raises `cubind.Unsupported`, as does one that would never call cubind. It returns the name.
 
     Args:
         name: Registering one again replaces its settings.
@@ -46,7 +47,7 @@ def register(
     try:
         from transformers import AttentionInterface, AttentionMaskInterface
 
-        from cubind._models.transformers import forward, models, rules
+        from cubind._models.transformers import checkpoints, experts, forward, models, rules
     except ImportError as error:
         raise Unsupported(
             f"transformers.register: {error}; install it with: pip install 'cubind[transformers]'"
@@ -57,4 +58,6 @@ def register(
     AttentionMaskInterface.register(name, rules.make_rules)
     rules.watch_mask_arguments()
     models.watch()
+    experts.register(name)
+    checkpoints.watch()
     return name

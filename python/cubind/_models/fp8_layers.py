@@ -1,0 +1,104 @@
+"""PyTorch layers that multiply in blockwise fp8. Each is the model's own object, whose class has gained a base."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, cast
+
+import torch
+
+from cubind._ops.fp8.casts import BLOCK, Fp8, dequantize, quantize
+from cubind._ops.fp8.linear import linear
+
+SCALES = "_scale_inv"
+"""Checkpoints name a matrix's scales by adding this to its own name."""
+
+_E4M3 = torch.float8_e4m3fn
+
+
+class Fp8Layer(torch.nn.Module):
+    """A frozen matrix is stored as [..., n, k] beside its scales. Any other is cast in each call."""
+
+    def matrix(self, name: str) -> torch.Tensor | Fp8:
+        data: torch.Tensor = getattr(self, name)
+        if name + SCALES not in self._parameters:
+            return data
+        scales = getattr(self, name + SCALES)
+        if data.dtype != _E4M3 or scales.dtype != torch.float32:  # FSDP's mixed precision casts every parameter.
+            data, scales = data.to(_E4M3), scales.float()
+        return Fp8(data, scales, True)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        """`to(dtype)` and its kin move frozen matrices and their scales, but leave their types."""
+        frozen = {id(self._parameters[key]) for name in frozen_names(self) for key in (name, name + SCALES)}
+
+        def keeping_types(tensor: torch.Tensor) -> torch.Tensor:
+            if id(tensor) not in frozen:
+                return fn(tensor)
+            sample = fn(torch.empty(0, dtype=tensor.dtype, device=tensor.device))
+            return fn(tensor) if sample.dtype == tensor.dtype else tensor.to(sample.device)
+
+        return cast(Any, super())._apply(keeping_types, recurse)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """pickle could not find the class by its name."""
+        return _blank, type(self).__bases__, self.__getstate__()
+
+
+class Fp8Linear(Fp8Layer):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        y: torch.Tensor = linear(input, self.matrix("weight"))
+        bias = cast(torch.Tensor | None, self.bias)
+        return y if bias is None else y + bias.to(y.dtype)
+
+
+def convert_linear(layer: Any, frozen: bool) -> None:
+    if frozen and not frozen_names(layer):
+        freeze(layer, "weight", layer.weight)
+    adopt(layer, Fp8Linear)
+
+
+def adopt(layer: torch.nn.Module, kind: type[Fp8Layer]) -> None:
+    """Its hooks, its parameters and whatever else refers to it stay as they are."""
+    if isinstance(layer, kind):
+        return
+    layer.__class__ = _combined(kind, type(layer))
+    if "_old_forward" in vars(layer):  # Accelerate's hooks keep the method that they wrap.
+        vars(layer)["_old_forward"] = type(layer).forward.__get__(layer)
+
+
+def freeze(layer: torch.nn.Module, name: str, matrix: torch.Tensor, parts: int = 1) -> None:
+    """Stores `matrix` as `name`. Its rows are `parts` equal parts, in each of which blocks start anew."""
+    by_part = matrix.detach().unflatten(-2, (parts, -1))
+    if matrix.is_meta:
+        data = torch.empty(by_part.shape, dtype=_E4M3, device="meta")
+        blocks = [-(-side // BLOCK) for side in by_part.shape[-2:]]
+        scales = torch.empty(*by_part.shape[:-2], *blocks, dtype=torch.float32, device="meta")
+    else:
+        quantized = quantize(by_part, block_2d=True)
+        data, scales = quantized.data, quantized.scales
+    for key, value in ((name, data), (name + SCALES, scales)):
+        setattr(layer, key, torch.nn.Parameter(value.flatten(-3, -2), requires_grad=False))
+
+
+def frozen_names(layer: torch.nn.Module) -> list[str]:
+    return [key.removesuffix(SCALES) for key in layer._parameters if key.endswith(SCALES)]
+
+
+def is_plain_linear(layer: torch.nn.Module) -> bool:
+    """Whether its class computes no more than the product with its weight, and a bias."""
+    return isinstance(layer, torch.nn.Linear) and type(layer).forward in (torch.nn.Linear.forward, Fp8Linear.forward)
+
+
+def wide_weight(layer: Any, dtype: torch.dtype) -> torch.Tensor:
+    """A linear layer's weight, for other products than its own. `dtype` is that of a frozen one."""
+    weight = layer.matrix("weight") if isinstance(layer, Fp8Layer) else layer.weight
+    return cast(torch.Tensor, dequantize(weight, dtype) if isinstance(weight, Fp8) else weight)
+
+
+@functools.cache
+def _combined(kind: type[Fp8Layer], own: type) -> Any:
+    return type(f"Fp8{own.__name__}", (kind, own), {"__module__": __name__})
+
+
+def _blank(kind: type[Fp8Layer], own: type) -> Any:
+    return object.__new__(_combined(kind, own))
