@@ -47,7 +47,7 @@ def norm(x):
 
 
 def block(ops, x, w):
-    """x is [batch, length, width]. The weights are rounded first, so that they and their gradients travel in 16 bits."""
+    """x is [batch, length, width]. The weights are rounded first, so they and their gradients travel in 16 bits."""
     router, w = w["router"], jax.tree.map(lambda weights: weights.astype(x.dtype), w)
     h = norm(x)
     q, k, v = (ops.linear(h, w[name]).reshape(BATCH, LENGTH, HEADS, HEAD_DIM) for name in "qkv")

@@ -45,7 +45,7 @@ class Stock:
 
 
 def train(ops, devices, steps):
-    """On one batch: the traffic of a step, the losses, and the first gradients, with NaN where another host has them."""
+    """On one batch: a step's traffic, the losses, and the first gradients, with NaN where another host has them."""
     with jax.set_mesh(example.make_mesh(devices)):
         rng = np.random.default_rng(0)
         weights, tokens = example.make_weights(rng), example.make_batch(rng)

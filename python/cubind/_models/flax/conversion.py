@@ -133,7 +133,7 @@ def _convert_nnx(nnx: Any, model: Any, choice: _Choice) -> None:
 
 @functools.cache
 def _converted_class(cls: Any, choice: _Choice) -> type:
-    """Linen makes a model's layers only while it runs, so its methods intercept them. The name is in variables' paths."""
+    """Linen makes a model's layers only while it runs, so its methods intercept them. Paths hold the class's name."""
     from flax import linen
 
     def intercepting(method: Callable[..., Any]) -> Callable[..., Any]:

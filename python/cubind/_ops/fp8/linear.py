@@ -109,7 +109,7 @@ class _Fp8Layer(Layer):
 
 
 class KernelLayer(_Fp8Layer):
-    """For weights that are [k, n], as Flax's kernels are. Their two forms, and their gradient's operands, swap roles."""
+    """For weights of [k, n], as Flax's kernels are. Their two forms, and their gradient's operands, swap roles."""
 
     name = "flax.dot_general"
 
