@@ -1,6 +1,7 @@
 """Flax's linear layers in fp8: the product, and the conversion of whole models."""
 
 import functools
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -124,7 +125,7 @@ def test_which_linen_layers_are_converted():
     assert count(cb.flax.to_fp8(stock), method=Model.encode) == 5
     assert count(cb.flax.to_fp8(stock, exclude="attention.[qk]*")) == 3
     assert products_in(cb.flax.to_fp8(stock).bind(variables).encode, x) == 5
-    assert cb.flax.to_fp8(stock) == cb.flax.to_fp8(stock) != stock
+    assert pickle.loads(pickle.dumps(cb.flax.to_fp8(stock))) == cb.flax.to_fp8(stock) != stock
 
 
 def test_a_converted_layer_inside_another_model():

@@ -1,25 +1,21 @@
 """Which layers of a PyTorch model go to fp8."""
 
 import dis
-import fnmatch
 import functools
 import inspect
 import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from cubind._base.errors import InvalidArgument, Unsupported
 from cubind._models.fp8_layers import SCALES, Fp8Layer, frozen_names, is_plain_linear
-from cubind._ops.fp8.casts import BLOCK
+from cubind._models.fp8_rules import SENSITIVE, gains_from_fp8, matches, patterns_in
 
 OP = "fp8.convert"
 _WIDE_TYPES = (torch.bfloat16, torch.float16, torch.float32)
-_SENSITIVE = ("lm_head", "gate", "*router*", "lora_*")
-_ROW_BYTES = 16
-"""What the tuned kernels' loads are aligned to."""
 
 
 def matrix_names(layer: Any) -> tuple[str, ...]:
@@ -52,24 +48,20 @@ def choose(
 
 def _named(argument: str, patterns: Any, names: Iterable[str]) -> set[str]:
     found: set[str] = set()
-    for pattern in patterns if isinstance(patterns, Iterable) and not isinstance(patterns, str) else [patterns]:
-        matches = {name for name in names if isinstance(pattern, str) and _matches(name, [pattern])}
-        if not matches:
+    for pattern in patterns_in(patterns):
+        named = {name for name in names if isinstance(pattern, str) and matches(name, [pattern])}
+        if not named:
             raise InvalidArgument(
                 f"{OP}: {argument} has {pattern!r:.80}, which matches no linear layer or experts; pass parts of the "
                 'names in model.named_modules(), as in "down_proj" or "layers.0"'
             )
-        found |= matches
+        found |= named
     return found
-
-
-def _matches(name: str, patterns: Sequence[str]) -> bool:
-    return any(fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*") for pattern in patterns)
 
 
 def _spared(model: Any, layers: dict[str, Any], frozen: bool) -> set[str]:
     """The layers that are left by default."""
-    patterns = [*_SENSITIVE]
+    patterns = [*SENSITIVE]
     for attribute in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"):
         patterns += getattr(model, attribute, None) or ()
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
@@ -80,13 +72,13 @@ def _spared(model: Any, layers: dict[str, Any], frozen: bool) -> set[str]:
 
     def is_spared(name: str, layer: Any) -> bool:
         matrices = [getattr(layer, key) for key in matrix_names(layer)]
-        if any(side < BLOCK or side % _ROW_BYTES for matrix in matrices for side in matrix.shape[-2:]):
+        if not gains_from_fp8(side for matrix in matrices for side in matrix.shape[-2:]):
             return True
         parent, _, attribute = name.rpartition(".")
         owner: Any = type(model.get_submodule(parent))
         if frozen and (attribute in _layers_read_by(owner) or any(id(matrix) in held for matrix in matrices)):
             return True
-        return layer is head or _matches(name, patterns)
+        return layer is head or matches(name, patterns)
 
     return {name for name, layer in layers.items() if is_spared(name, layer)}
 

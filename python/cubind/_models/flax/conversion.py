@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
-import fnmatch
 import functools
 import inspect
 import math
@@ -16,10 +15,9 @@ from typing import Any, TypeVar
 from cubind._base.errors import InvalidArgument, Unsupported
 from cubind._base.spec import Array
 from cubind._models.flax.product import DimensionNumbers, dot_general
-from cubind._ops.fp8.casts import BLOCK
+from cubind._models.fp8_rules import SENSITIVE, gains_from_fp8, matches, patterns_in
 
 _OP = "flax.to_fp8"
-_SENSITIVE = ("lm_head", "router")
 
 Model = TypeVar("Model")
 
@@ -31,10 +29,10 @@ def to_fp8(model: Model, *, include: str | Iterable[str] = (), exclude: str | It
     own raises `cubind.Unsupported`, in linen once it is called.
 
     Args:
-        include: layers to convert although they are left by default: those named "lm_head" or "router", and those
-            with a side that is under 128 or no multiple of 16. A pattern is matched as by `fnmatch`, against a layer's
-            path with dots between its names, and against each end of that path.
-        exclude: layers to leave, in such patterns.
+        include: layers to convert although they are left by default: "lm_head", "gate", "*router*", "lora_*", and those
+            with a side below 128 or no multiple of 16. A pattern matches any run of the names in a layer's path, joined
+            by dots, as "query" and "blocks_*.mlp" do. In nnx, one that matches nothing is an error.
+        exclude: layers to leave, even if they are included.
     """
     choice = _Choice(_patterns("include", include), _patterns("exclude", exclude))
     # A model's own half of Flax is imported already, and the other half may not work with this JAX.
@@ -50,14 +48,10 @@ def to_fp8(model: Model, *, include: str | Iterable[str] = (), exclude: str | It
 
 
 def _patterns(name: str, given: Any) -> tuple[str, ...]:
-    patterns = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    patterns = patterns_in(given)
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise InvalidArgument(f'{_OP}: {name} is {given!r}; pass patterns such as "mlp.*"')
     return patterns
-
-
-def _matches(path: str, patterns: Iterable[str]) -> bool:
-    return any(fnmatch.fnmatchcase(path, start + pattern) for pattern in patterns for start in ("", "*."))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,8 +63,8 @@ class _Choice:
         """What to set on the layer. `promotions` are Flax's `promote_dtype`, and what takes its place."""
         import jax
 
-        is_included = _matches(path, self.include)
-        if _matches(path, self.exclude) or (_matches(path, _SENSITIVE) and not is_included):
+        is_included = matches(path, self.include)
+        if matches(path, self.exclude) or (matches(path, SENSITIVE) and not is_included):
             return {}
         known = (None, jax.lax.dot_general, dot_general, _dot_general_if_large)
         refusals = {
@@ -80,7 +74,8 @@ class _Choice:
         for what, has_it in refusals.items():
             if has_it:
                 raise Unsupported(f"{_OP}: the layer {path!r} has {what}; name it in exclude")
-        fields = {"dot_general": dot_general if is_included or layer.dot_general is dot_general else known[-1]}
+        is_forced = is_included or layer.dot_general is dot_general
+        fields = {"dot_general": dot_general if is_forced else _dot_general_if_large}
         return fields | ({"promote_dtype": promotions[1]} if layer.promote_dtype is promotions[0] else {})
 
 
@@ -88,7 +83,7 @@ def _dot_general_if_large(lhs: Array, rhs: Array, dimension_numbers: DimensionNu
     import jax
 
     count = len(dimension_numbers[0][1])
-    if all(side >= BLOCK and side % 16 == 0 for side in map(math.prod, (rhs.shape[:count], rhs.shape[count:]))):
+    if gains_from_fp8(map(math.prod, (rhs.shape[:count], rhs.shape[count:]))):
         return dot_general(lhs, rhs, dimension_numbers, **options)
     return jax.lax.dot_general(lhs, rhs.astype(lhs.dtype), dimension_numbers, **options)
 
@@ -122,7 +117,7 @@ def _convert_nnx(nnx: Any, model: Any, choice: _Choice) -> None:
     kinds = (nnx.Linear, nnx.LinearGeneral)
     layers = {".".join(map(str, path)): node for path, node in nnx.iter_graph(model) if isinstance(node, kinds)}
     for pattern in (*choice.include, *choice.exclude):
-        if not any(_matches(path, [pattern]) for path in layers):
+        if not any(matches(path, [pattern]) for path in layers):
             raise InvalidArgument(f"{_OP}: {pattern!r} matches no linear layer; their paths are like {[*layers][:3]}")
     promotions = nnx.nn.dtypes.promote_dtype, _promote_in_nnx
     # A refusal leaves the model as it was.
@@ -147,7 +142,14 @@ def _converted_class(cls: Any, choice: _Choice) -> type:
     own = {*dir(cls)} - {*dir(linen.Module), *(field.name for field in dataclasses.fields(cls))}
     names = [name for name in own if not name.startswith("_") or name == "__call__"]
     methods = [name for name in (*names, "apply") if inspect.isfunction(inspect.getattr_static(cls, name))]
-    return type(cls.__name__, (cls,), {name: intercepting(getattr(cls, name)) for name in methods})
+    members = {name: intercepting(getattr(cls, name)) for name in methods}
+    members["__reduce__"] = linen.nowrap(lambda self: (_blank, (cls, choice), vars(self)))
+    return type(cls.__name__, (cls,), members)
+
+
+def _blank(cls: Any, choice: _Choice) -> Any:
+    """For pickle, which cannot find a converted class by its name."""
+    return object.__new__(_converted_class(cls, choice))
 
 
 @functools.cache

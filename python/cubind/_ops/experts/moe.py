@@ -67,7 +67,7 @@ def moe(
 
     def backward(residuals: tuple[Any, ...], d_y: Array, needed: Sequence[bool]) -> tuple[Array | None, ...]:
         hidden, x, w_in, w_out, experts, weights = residuals
-        # `needed` has two entries for an Fp8. The two after those of w_out are for the routing.
+        # An Fp8 has two entries in `needed`, so that of w_out is counted from the end.
         matrices = {"d_w_in": (w_in, needed[1]), "d_w_out": (w_out, needed[-3])}
         wanted = {
             name: type_of(w) if asked and not isinstance(w, Fp8) else None for name, (w, asked) in matrices.items()
