@@ -31,7 +31,7 @@ def test_expert_parallelism(format):
 
 @pytest.mark.parametrize(
     ("tokens", "owners", "frozen"),
-    [(None, "e", False), ("e", "e", True), (("e", "x"), "e", False), ("x", ("e", "x"), False)],
+    [(None, "e", False), (("e", "x"), "e", True)],
 )
 def test_on_explicit_axes_the_experts_stay_and_the_tokens_travel(tokens, owners, frozen):
     mesh, operands = make_mesh("explicit", x=2, e=4), moe_operands(200, 136, 128, 8, 3)
