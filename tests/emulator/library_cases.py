@@ -120,9 +120,7 @@ def serving(backend, **choices):
 
 def write_pages(backend):
     for choices in ({"fp8": True}, {"dim": 5}):
-        pages, *rest = paged_cases.random_write(**choices)
-        expected = paged_cases.written(pages, *rest)
-        assert cb.write_pages(pages, *rest, backend=backend).tobytes() == expected.tobytes()
+        paged_cases.check_write(backend, **choices)
 
 
 def gathered(backend, config=None, weights=True, **choices):

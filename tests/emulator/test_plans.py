@@ -1,6 +1,7 @@
 """A whole Plan in the emulator: its memory, its steps, the architecture's limits, and what is refused."""
 
 import jax.numpy as jnp
+import jax
 import numpy as np
 import pytest
 import torch
@@ -58,6 +59,17 @@ def test_scratch_and_fresh_outputs_start_as_nan_and_an_input_cannot_be_written()
     with pytest.raises(cb.KernelFault) as caught:
         steps(X, to="input")
     assert (caught.value.buffer, X[-1]) == ("x", 63)
+
+
+@pytest.mark.parametrize("run", [lambda function: function, jax.jit], ids=["numpy", "jax"])
+def test_an_unwritten_count_is_large(run):
+    """Were it 0 or -1, a loop up to it would hide the fault."""
+
+    @cb.op(outputs=lambda x: [cb.Spec(1, "int32")] * 2)
+    def counts(plan, x, unwritten, copied):
+        plan.copy(copied, plan.scratch(1, "int32"))
+
+    assert_array_equal(run(counts)(X), 0x7FFF7FFF)
 
 
 def test_a_cooperative_launch_holds_only_what_fits_the_sms():

@@ -5,6 +5,7 @@ import traceback
 import numpy as np
 
 import cubind as cb
+from cubind import _core
 from cubind._adapters import frameworks
 from cubind._base.spec import spec_of
 from cubind._calls import watching
@@ -12,18 +13,19 @@ from cubind._tools.check.comparison import Tolerance
 from cubind._tools.check.harness import buffers_of_call, buffers_of_plan, cpu_harness
 from cubind._tools.check.memory_faults import Investigation
 from cubind._tools.check.report import Section
-from tests.slow.campaign_cases import case_of, kind_of
+from tests.slow.kinds import case_of, kind_of
 
 
 class Guarded:
     """Stands in for each op that names a backend. GPU kernels run in `remote`, which a crash or a hang may cost."""
 
-    def __init__(self, seed, remote):
-        self.seed, self.remote = seed, remote
+    def __init__(self, seed, backend, remote):
+        self.seed, self.backend, self.remote = seed, backend, remote
         self.calls = []
 
     def __call__(self, run, invocation, given):
-        backend = invocation.named_backend()
+        # A builder of masks cannot name one.
+        backend = self.backend if invocation.name == "attention.lists" else invocation.named_backend()
         if backend is None:
             return run(invocation, given)
         inputs = [frameworks.to_host(array) for array in given]
@@ -61,15 +63,16 @@ class Guarded:
 
 def failures_of(seed, remote=None):
     """A report on each backend that is wrong or declines. Without a RemoteHarness, only the cpu backend runs."""
-    case, reports = case_of(seed), []
-    for backend in ("cpu", "tuned", "portable") if remote else ("cpu",):
-        guarded = Guarded(seed, remote)
+    kind, case, reports = kind_of(seed), case_of(seed), []
+    for backend in ("cpu", *(_core.op_backends(kind.ops[0]) if remote else ())):
+        guarded = Guarded(seed, backend, remote)
         try:
             with frameworks.watched(watching.Watcher(guarded)):
                 case.check(backend)
-            assert guarded.calls, "no op ran"
+            absent = set(kind.ops) - {call.partition("(")[0] for call in guarded.calls}
+            assert not absent, f"these did not run: {absent}"
         except Exception:
-            lines = [f"seed {seed} fails on {backend}: {kind_of(seed).__name__}: {case.text}"]
+            lines = [f"seed {seed} fails on {backend}: {kind.draw.__name__}: {case.text}"]
             lines += [f"  ran {call}" for call in guarded.calls]
             lines += [f"  to repeat it, set CUBIND_TEST_CAMPAIGN_SEED={seed} CUBIND_TEST_CAMPAIGN_CASES=1"]
             reports.append("\n".join([*lines, traceback.format_exc(limit=-3)]))

@@ -5,20 +5,44 @@ where a framework's pool would hide an access just past the end. It copies no re
 see the stores of TMA, and would take such a result for uninitialized.
 """
 
+import contextlib
+import os
 import sys
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
 
 import cubind as cb
+from cubind._adapters import frameworks
+from cubind._base.spec import spec_of
+from cubind._calls.watching import Watcher
+from cubind._op.library import LibraryOp
+from cubind._ops.fp8.casts import transposed
+from cubind._ops.fp8.linear import activation_gradient
+from tests.ops.attention.functions.lists import check_documents
 from tests.ops.attention.plans import run_directly
-from tests.ops.paged_attention.cases import random_case
+from tests.ops.indexer import cases as indexer_cases
+from tests.ops.merge_attention.checks import check_merge
+from tests.ops.paged_attention.cases import JUNK, MLA, check_write, random_case
 from tests.support.user_kernels import reversed_in_smem, scaled
 
 
 def run(plan, *arrays):
     plan.run(*map(cb.DeviceArray.from_numpy, arrays))
     assert not {"jax", "torch"} & set(sys.modules)
+
+
+@contextlib.contextmanager
+def on_card(backend):
+    """Meanwhile each op on NumPy arrays also runs its Plan. The results that it gives are the CPU's."""
+
+    def run_both(run_on_cpu, invocation, arrays):
+        run(cb.Plan(invocation.choose(list(map(spec_of, arrays))).plan), *arrays)
+        return run_on_cpu(invocation.on_cpu(), arrays)
+
+    with mock.patch.dict(os.environ, CUBIND_BACKEND=backend), frameworks.watched(Watcher(run_both)):
+        yield
 
 
 def normal(shape, dtype=np.float32):
@@ -77,6 +101,29 @@ def fused_casts(backend):
         both_ways(cb.mxfp8.quantize_norm, normal(shape, ml_dtypes.bfloat16), row, row, kind="layer")
 
 
+def fp8_casts():
+    x, g = normal((144, 272), "bfloat16"), normal((144, 136), "bfloat16")
+    for wide in x, normal((131, 70)):
+        tiles = cb.fp8.quantize(wide, block_2d=True)
+        cb.fp8.dequantize(transposed(tiles, None))
+        cb.fp8.from_mxfp8(cb.fp8.to_mxfp8(tiles))
+    cb.fp8.quantize_norm(x, normal(272), direction="both")
+    cb.fp8.quantize_gradient(g, x, activation="silu", gated=True, direction="both", return_dbias=True)
+    activation_gradient(g, x, "silu", True, None)
+
+
+def fp8_products():
+    """Large and skinny, with either kind of block, and the layers that cast their few rows themselves."""
+    for m, n, k, block_2d in (300, 264, 400, True), (160, 261, 300, False), (13, 200, 1552, True):
+        a, b = (
+            cb.fp8.quantize(normal((lines, k)), block_2d=tiled, backend="cpu")
+            for lines, tiled in ((m, False), (n, block_2d))
+        )
+        cb.fp8.matmul(a, b)
+    for module, k in (cb.fp8, 1552), (cb.fp8, 301), (cb.mxfp8, 1032):
+        module.linear(normal((3, k), "bfloat16"), module.quantize(normal((131, k)), backend="cpu"))
+
+
 def attention(block_size, dim, config=None, **options):
     """Ragged lengths, every rule, lists full of junk, and a column that is long enough to be split."""
     q_len, kv_len = 700, 200
@@ -96,6 +143,51 @@ def attention(block_size, dim, config=None, **options):
     run_directly(q, kv, kv, cb.BlockMask(indices, counts, block_size, sizes), config, **rules, **options)
 
 
+def attention_of_sequences(backend):
+    q, kv = normal((400, 2, 64), "bfloat16"), normal((400, 1, 64), "bfloat16")
+    offsets = np.array([3, 130, -1, 131, 390, 2**31 - 1], np.int32)
+    run_directly(q, kv, kv, backend=backend, q_offsets=offsets, causal="top_left", window=(64, 0))
+
+
+def attention_with_functions(backend):
+    """A learned table that is too short, a learned bias with rows that are not aligned, and dropout."""
+    q, kv = normal((2, 150, 2, 64), "bfloat16"), normal((2, 197, 1, 64), "bfloat16")
+    arrays = {"score_array0": normal((2, 90)), "bias": normal((1, 2, 150, 197), "bfloat16"), "seed": np.array(7, "i4")}
+    table = "v1;array float 2;score;head;query;key;sub 2 3;load 0 1 4;add 0 5"
+    run_directly(q, kv, kv, backend=backend, score_mod=table, dropout=0.2, gradients=3, **arrays)
+
+
+def gathered(heads, dims, top_k, block_size=1, q_len=5, config=None):
+    """With junk in the lists. Where v is wider than 128, it is part of k."""
+    q, k = normal((1, q_len, heads, dims[0]), "bfloat16"), normal((1, 200, 1, dims[0]), "bfloat16")
+    v = normal((1, 200, 1, dims[1]), "bfloat16") if dims[1] <= 128 else None
+    indices = np.random.default_rng(0).choice([*range(200 // block_size + 2), *JUNK], (1, q_len, 1, top_k))
+    operands = {"q": q, "k": k, "v": v, "indices": indices.astype(np.int32), "sinks": normal(heads)}
+    options = {"block_size": block_size, "v_dim": dims[1] if v is None else None}
+    out, lse, _ = cb.gather_attention(**operands, **options, return_lse=True, return_weights=True, config=config)
+    LibraryOp("gather_attention.backward")(operands | {"out": out, "lse": lse, "d_out": out}, options, None, config)
+
+
+def small_ops():
+    case = indexer_cases.random_case(0, heads=50, dim=128, kv_len=700)
+    indexer_cases.check_top_k(case)
+    indexer_cases.check_scores(case)
+    check_merge(None)
+    check_write(None, fp8=True)
+    check_write(None, dim=5)
+    check_documents()
+
+
+def serving():
+    """A mixed batch, prompts in small fp8 pages, and MLA."""
+    for choices in (
+        {"lengths": [700, 70, 140, 9], "q_len": [30, 1, 50, 3], "heads": (3, 1)},
+        {"lengths": [300, 90], "q_len": 100, "fp8": True, "dim": 64, "page_size": 3},
+        {"lengths": [400, 70], "heads": (70, 1), **MLA},
+    ):
+        random_case(sinks=True, wild=True, seed=3, **choices).call()
+
+
 def paged_attention():
     """Both schedules, with junk in the page table and the lists."""
     case = random_case([420, 200], lists=(2, 2, 6), padding=(2,), wild=True, sinks=True, q_len=3)
@@ -103,15 +195,39 @@ def paged_attention():
         run(case.plan(**keywords), *case.arrays())
 
 
-def experts(backend):
+def experts():
     x, w_in, w_out = (normal(shape, ml_dtypes.bfloat16) for shape in ((150, 144), (3, 256, 144), (3, 144, 128)))
-    routing = np.arange(300, dtype=np.int32).reshape(150, 2) % 5 - 1, normal((150, 2))
-    run(cb.moe.plan(x, w_in, w_out, *routing, backend=backend), x, w_in, w_out, *routing)
+    routing = {"experts": np.arange(300, dtype=np.int32).reshape(150, 2) % 5 - 1, "weights": normal((150, 2))}
+    operands = {"x": x, "w_in": w_in, "w_out": w_out, **routing}
+    cb.moe(**operands, format="e4m3")
+    y, hidden = LibraryOp("moe")(operands, {"activation": "silu", "return_hidden": True})
+    wanted = {"activation": "silu", "d_w_in": "bfloat16", "d_w_out": "float32"}
+    LibraryOp("moe.backward")(operands | {"hidden": hidden, "d_y": y}, wanted)
+
+
+def groups():
+    x, w = normal((300, 80), "bfloat16"), normal((5, 72, 80), "bfloat16")
+    sizes = np.array([1, 0, 127, -3, 129], np.int32)
+    for format in (None, "e4m3"):
+        operands = {"d_y": cb.grouped_linear(x, w, sizes, format), "x": x, "group_sizes": sizes}
+        LibraryOp("grouped.outer")(operands, {"dtype": "bfloat16", "fp8": format and True})
+
+
+def on_each_backend(*workloads):
+    return {
+        f"{workload.__name__}_{backend}": on_card(backend)(workload)
+        for workload in workloads
+        for backend in ("tuned", "portable")
+    }
 
 
 WORKLOADS = {
-    "experts_tuned": lambda: experts("tuned"),
-    "experts_portable": lambda: experts("portable"),
+    **on_each_backend(fp8_casts, fp8_products, experts, groups, serving, small_ops),
+    "gathered_latent": on_card("tuned")(lambda: gathered(64, (576, 512), 300)),
+    "gathered_inverted": on_card("tuned")(lambda: gathered(16, (192, 128), 2, 64, 70, {"kernels": 2})),
+    "gathered_plain": on_card("tuned")(lambda: gathered(20, (72, 40), 30, 3, config={"splits": 2})),
+    "attention_of_sequences": lambda: [attention_of_sequences(backend) for backend in ("tuned", "portable")],
+    "attention_with_functions": lambda: [attention_with_functions(backend) for backend in ("tuned", "portable")],
     "paged_attention": paged_attention,
     "attention_128": lambda: attention(128, 128),
     "attention_64": lambda: attention(64, 128),

@@ -23,7 +23,7 @@ from cubind._base.arrays import arrays_in
 from cubind._op.entry import plan_of
 from tests.runtime.stream_capture import check, load_driver, made_by
 from tests.slow.soak_gauges import MIB, device_gauge, growths, open_files, resident_mib
-from tests.slow.soak_jobs import assert_close, make_jobs, remade
+from tests.slow.soak_jobs import assert_close, attention_jobs, basic_jobs, layer_jobs, remade
 from tests.support.stand_in_driver import take_work
 
 driver, is_stand_in = load_driver()
@@ -169,7 +169,13 @@ class TorchGraph(Torch):
 
 
 def gradients_of(job, inputs):
-    return frameworks.gradients(lambda *primals: arrays_in(job.function(*primals)), inputs)
+    """Those of the floating inputs."""
+    places = [at for at, x in enumerate(job.inputs[0]) if x.dtype.kind != "i"]
+
+    def function(*primals):
+        return arrays_in(job.function(*(dict(enumerate(inputs)) | dict(zip(places, primals, strict=True))).values()))
+
+    return frameworks.gradients(function, [inputs[at] for at in places])
 
 
 def wait_for(futures):
@@ -180,7 +186,8 @@ def wait_for(futures):
 
 class Soak:
     def __init__(self):
-        jobs, on_cpu = make_jobs(), torch.zeros(())
+        # The stand-in runs no kernel, so more jobs would only take time.
+        jobs, on_cpu = basic_jobs() + ([] if is_stand_in else layer_jobs() + attention_jobs()), torch.zeros(())
         gradients = {
             job.name: [gradients_of(job, [frameworks.like(x, on_cpu) for x in inputs]) for inputs in job.inputs]
             for job in jobs

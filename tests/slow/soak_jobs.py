@@ -6,8 +6,10 @@ from collections.abc import Callable
 import numpy as np
 
 import cubind as cb
-from cubind._adapters.frameworks import to_host
+from cubind._adapters.frameworks import adapter_of, to_host
 from cubind._base.arrays import arrays_in
+from tests.ops.experts.checks import moe_operands
+from tests.ops.indexer import cases as indexer_cases
 from tests.ops.paged_attention import cases as paged_cases
 from tests.support.transform_ops import shifted, weighted, whole_numbers
 from tests.support.user_kernels import SOURCE
@@ -53,10 +55,20 @@ def remade(x):
     return add_one(x)
 
 
-def make_jobs():
-    def whole(*shapes, dtype="float32"):
-        return [[x.astype(dtype) for x in whole_numbers(*shapes, seed=seed)] for seed in range(2)]
+def whole(*shapes, dtype="float32"):
+    return [[x.astype(dtype) for x in whole_numbers(*shapes, seed=seed)] for seed in range(2)]
 
+
+def normal(*shapes):
+    rng = np.random.default_rng(0)
+    return [[rng.standard_normal(shape).astype("bfloat16") for shape in shapes] for _ in range(2)]
+
+
+def beside(inputs, *arrays):
+    return [[*first, *arrays] for first in inputs]
+
+
+def basic_jobs():
     def factors(m, n, k):
         pairs = ([cb.mxfp8.quantize(x) for x in pair] for pair in whole((m, k), (n, k)))
         return [[a.data, a.scales, b.data, b.scales] for a, b in pairs]
@@ -70,8 +82,7 @@ def make_jobs():
     def attention(q, k, v):
         return cb.attention(q, k, v, causal=True, return_lse=True)
 
-    rng = np.random.default_rng(0)
-    qkv = [[rng.standard_normal((1, 300, heads, 64)).astype("bfloat16") for heads in (2, 1, 1)] for _ in range(2)]
+    qkv = normal(*((1, 300, heads, 64) for heads in (2, 1, 1)))
     paged = [paged_cases.random_case([300, 70], seed=seed).arrays() for seed in range(2)]
     return [
         Job("remade", remade, whole((1 << 18,))),
@@ -83,4 +94,70 @@ def make_jobs():
         Job("large product", product, factors(300, 256, 128)),
         Job("attention", attention, qkv, tolerance=0.03, has_gradient=True),
         Job("paged", lambda *arrays: cb.paged_attention(*arrays, return_lse=True), paged, tolerance=0.03),
+    ]
+
+
+def layer_jobs():
+    def factors(m, n, k):
+        pairs = ((cb.fp8.quantize(a), cb.fp8.quantize(b, block_2d=True)) for a, b in whole((m, k), (n, k)))
+        return [[a.data, a.scales, b.data, b.scales] for a, b in pairs]
+
+    def product(*arrays):
+        return cb.fp8.matmul(cb.fp8.Fp8(*arrays[:2]), cb.fp8.Fp8(*arrays[2:], True), "float32")
+
+    def decode(x, *weights):
+        return cb.fp8.linear(x, cb.fp8.Fp8(*weights, True))
+
+    tokens = beside(whole((8, 512), dtype="bfloat16"), *factors(8, 256, 512)[0][2:])
+    groups = beside(normal((300, 80), (4, 72, 80)), np.array([1, 0, 127, 129], np.int32))
+    routed = (moe_operands(150, 144, 128, 3, 2, seed=seed) for seed in range(2))
+    routed = [[*arrays, np.nan_to_num(weights)] for *arrays, weights, _ in routed]
+    return [
+        Job("fp8 cast", lambda x: cb.fp8.quantize(x, "both"), whole((256, 512), dtype="bfloat16")),
+        Job("fp8 product", product, factors(300, 256, 256), tolerance=0.01),
+        Job("fp8 decoding", decode, tokens, tolerance=0.01),
+        Job("groups", cb.grouped_linear, groups, tolerance=0.01, has_gradient=True),
+        Job("experts", cb.moe, routed, tolerance=0.03, has_gradient=True),
+    ]
+
+
+def attention_jobs():
+    def sequences(q, k, v, offsets):
+        return cb.attention(q, k, v, q_offsets=offsets, causal=True)
+
+    def biased(q, k, v, bias, seed):
+        def alibi(score, b, h, i, j):
+            return score - 0.01 * abs(i - j)
+
+        return cb.attention(q, k, v, bias=bias, dropout=0.2, seed=seed, score_mod=alibi)
+
+    def mixed(*arrays):
+        return cb.paged_attention(*arrays[:5], q_offsets=arrays[5], k_scales=arrays[6], v_scales=arrays[7])
+
+    def latent(q, pages, *tables):
+        return cb.paged_attention(q, pages, None, *tables, v_dim=512)
+
+    def write(pages, *others):
+        return cb.write_pages(adapter_of(pages).copy(pages), *others)
+
+    def paged(**choices):
+        return [paged_cases.random_case([300, 70], seed=seed, **choices).arrays() for seed in range(2)]
+
+    qkv = [(1, 150, heads, 64) for heads in (2, 1, 1)]
+    varlen = beside(normal(*(shape[1:] for shape in qkv)), np.array([0, 70, 70, 150], np.int32))
+    lists = np.random.default_rng(0).integers(-1, 150, (1, 150, 1, 40), np.int32)
+    indexed = [indexer_cases.random_case(seed, heads=64, dim=128) for seed in range(2)]
+    listed = [[*case.arrays, case.indices % 150] for case in indexed]
+    parts = [[outs, lses.astype(np.float32)] for outs, lses in normal((3, 2, 50, 4, 64), (3, 2, 4, 50))]
+    trained = {"tolerance": 0.03, "has_gradient": True}
+    return [
+        Job("sequences", sequences, varlen, **trained),
+        Job("biased", biased, beside(normal(*qkv, (1, 2, 150, 150)), np.array(7, np.int32)), **trained),
+        Job("gathered", cb.gather_attention, beside(normal(*qkv), lists), **trained),
+        Job("top k", lambda *arrays: cb.index_top_k(*arrays, 20), [list(case.arrays) for case in indexed]),
+        Job("index scores", cb.index_scores, listed, **trained),
+        Job("merge", cb.merge_attention, parts, **trained),
+        Job("mixed batch", mixed, paged(q_len=[100, 1], fp8=True), tolerance=0.03),
+        Job("latent", latent, paged(heads=(64, 1), **paged_cases.MLA), tolerance=0.03),
+        Job("write", write, [list(paged_cases.random_write(fp8=True, seed=seed)) for seed in range(2)]),
     ]

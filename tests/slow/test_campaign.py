@@ -5,18 +5,19 @@ import os
 
 import pytest
 
+from cubind import _core
 from cubind._tools.check.remote import RemoteHarness
 from tests.slow.campaign import failures_of
-from tests.slow.campaign_cases import KINDS, kind_of
+from tests.slow.kinds import KINDS, kind_of
 from tests.support.stand_in_driver import run_python
 
 
 def pytest_generate_tests(metafunc):
     if "seed" in metafunc.fixturenames:
         first = int(os.environ.get("CUBIND_TEST_CAMPAIGN_SEED", 0))
-        usual = 10 * len(KINDS) if metafunc.config.getoption("gpu") else len(set(KINDS))
+        usual = len(KINDS) * (7 if metafunc.config.getoption("gpu") else 1)
         seeds = range(first, first + int(os.environ.get("CUBIND_TEST_CAMPAIGN_CASES", usual)))
-        metafunc.parametrize("seed", seeds, ids=lambda seed: f"{seed}-{kind_of(seed).__name__}")
+        metafunc.parametrize("seed", seeds, ids=lambda seed: f"{seed}-{kind_of(seed).draw.__name__}")
 
 
 @pytest.fixture(scope="module")
@@ -30,16 +31,20 @@ def test_a_random_case(device, remote, seed):
         pytest.fail("\n".join(reports), pytrace=False)
 
 
+def test_every_library_op_is_in_the_campaign():
+    assert {op for kind in KINDS for op in kind.ops} == set(_core.op_names())
+
+
 def test_a_backend_that_declines_fails_and_so_does_one_that_writes_nothing():
     """The stand-in runs no kernel, and the tuned product needs another card than sm_80."""
     program = """
         import contextlib
         from tests.slow.campaign import failures_of
-        from tests.slow.campaign_cases import KINDS, matmul
+        from tests.slow.kinds import KINDS, products
         from cubind._tools.check.remote import RemoteHarness
 
         with contextlib.closing(RemoteHarness(timeout=60)) as remote:
-            print(*failures_of(KINDS.index(matmul), remote), sep="@")
+            print(*failures_of(KINDS.index(products.matmul), remote), sep="@")
     """
     tuned, portable = run_python(program, stand_in=True, CUBIND_ARCH="sm_80").split("@")
     assert "fails on tuned: matmul" in tuned and "no backend can run" in tuned

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from tests.slow.sanitizer_workloads import WORKLOADS
-from tests.support.stand_in_driver import run_python, start_python
+from tests.support.stand_in_driver import output_of, start_python
 
 pytestmark = pytest.mark.sanitizer
 
@@ -15,6 +15,8 @@ FOUND = {
     "initcheck": "Uninitialized __global__ memory read",
     "synccheck": "Barrier error detected",
 }
+READS_WHAT_TMA_STORED = {"experts_tuned"}
+"""initcheck does not see such stores."""
 
 
 def under_sanitizer(tool, program):
@@ -39,8 +41,8 @@ def under_sanitizer(tool, program):
 def test_a_workload_is_clean(workload):
     program, reports = f"from tests.slow.sanitizer_workloads import WORKLOADS; WORKLOADS[{workload!r}]()", []
     for tool in FOUND:
-        if (tool, workload) == ("initcheck", "experts_tuned"):
-            continue  # One kernel reads what another has stored by TMA, and initcheck does not see such stores.
+        if tool == "initcheck" and workload in READS_WHAT_TMA_STORED:
+            continue
         status, printed = under_sanitizer(tool, program)
         summary = "RACECHECK SUMMARY: 0 hazards" if tool == "racecheck" else "ERROR SUMMARY: 0 errors"
         if status != 0 or summary not in printed:
@@ -59,14 +61,18 @@ def test_a_planted_fault_is_found(tool):
 
 
 @pytest.mark.long
-def test_every_workload_launches_something():
+def test_every_workload_launches_something_and_every_op_is_in_one():
     program = f"""
         from functools import partial
+        import cubind as cb
         from tests.slow.sanitizer_workloads import WORKLOADS, planted_fault
         from tests.support.stand_in_driver import take_work
 
+        left_out, run = set(cb._core.op_names()), cb.Plan.run
+        cb.Plan.run = lambda plan, *arrays: left_out.discard(plan.name) or run(plan, *arrays)
         for workload in [*WORKLOADS.values(), *(partial(planted_fault, tool) for tool in {list(FOUND)})]:
             workload()
             assert any(work["kind"] == "launch" for work in take_work()), workload
+        assert not left_out, left_out
     """
-    run_python(program, stand_in=True)
+    output_of(start_python(program, stand_in=True), timeout=None)

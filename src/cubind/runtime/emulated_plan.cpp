@@ -8,7 +8,12 @@
 namespace cubind {
 namespace {
 
-constexpr char kPoisonByte = '\xFF';
+/// NaN in every floating type, and large in every integer type. All ones would be -1, and a loop up to such a count
+/// does nothing.
+void poison(void* memory, int64_t bytes, DType dtype) {
+  const char odd = dtype == DType::kFloat8E8m0 ? '\xFF' : '\x7F';  // Its only NaN is 0xFF.
+  for (int64_t at = 0; at < bytes; ++at) static_cast<char*>(memory)[at] = at % 2 == 0 ? '\xFF' : odd;
+}
 
 StepCode code_to_emulate(const Plan& plan, const Step& step) {
   if (const auto* call = std::get_if<HostCallStep>(&step)) {
@@ -46,10 +51,10 @@ std::vector<Tensor> map_buffers(emulator::Gpu& gpu, const Plan& plan, const Bind
   return mapped;
 }
 
-void poison_outputs_of(const Plan& plan, const Bindings& bindings, std::span<const Tensor> tensors) {
+void poison_all_but_inputs(const Plan& plan, const Bindings& bindings, std::span<const Tensor> tensors) {
   for (const Buffer& buffer : plan.buffers()) {
-    if (buffer.role != Buffer::Role::kOutput || buffer.alias) continue;
-    std::fill_n(static_cast<char*>(tensors[buffer.index].data), buffer.bytes().evaluate(bindings), kPoisonByte);
+    if (buffer.role == Buffer::Role::kInput || buffer.alias) continue;
+    poison(tensors[buffer.index].data, buffer.bytes().evaluate(bindings), buffer.dtype);
   }
 }
 
@@ -79,7 +84,8 @@ void EmulatedPlan::run_with_own_scratch(std::span<const Tensor> operands, bool p
   std::deque<std::pair<int64_t, std::vector<char>>> scratch;
   for (const Spec& spec : specs_for(plan_, Buffer::Role::kScratch, gpu_.sm_count, inputs)) {
     const int64_t size = std::max<int64_t>(spec.bytes().evaluate({}), 0);
-    auto& [bytes, memory] = scratch.emplace_back(size, std::vector<char>(size, kPoisonByte));
+    auto& [bytes, memory] = scratch.emplace_back(size, std::vector<char>(size));
+    poison(memory.data(), size, spec.dtype);
     tensors.push_back({memory.data(), DType::kUint8, {&bytes, 1}});
   }
   run(tensors, poison_outputs);
@@ -113,7 +119,7 @@ void EmulatedPlan::run(std::span<const Tensor> tensors, bool poison_outputs) con
     throw InvalidArgument(plan_.name(), " has a cluster of ", schedule.largest_cluster(), " blocks, but ", gpu_.name,
                           " takes ", gpu_.largest_cluster(), "; use smaller clusters");
   }
-  if (poison_outputs) poison_outputs_of(plan_, bindings, tensors);
+  if (poison_outputs) poison_all_but_inputs(plan_, bindings, tensors);
   try {
     schedule.emulate(gpu, mapped);
   } catch (const KernelFault& fault) {

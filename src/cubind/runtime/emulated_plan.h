@@ -20,10 +20,10 @@ class EmulatedPlan {
   [[nodiscard]] std::vector<Spec> output_specs(std::span<const Tensor> inputs) const;
 
   /// Runs the steps to their end, or throws KernelFault. `tensors` has the inputs, the outputs and the scratch. If it
-  /// has no scratch, that is allocated and filled with bytes 0xFF, which are NaN in every floating type.
+  /// has no scratch, that is allocated and filled with NaN, which is a large number as an integer.
   void run(std::span<const Tensor> tensors) const { run(tensors, false); }
   void run(std::initializer_list<Tensor> tensors) const { run(std::span(tensors.begin(), tensors.size())); }
-  /// The same for outputs that a framework has just allocated, which are filled like scratch.
+  /// The same for outputs and scratch that a framework has just allocated, which are filled likewise.
   void run_into_fresh_outputs(std::span<const Tensor> tensors) const { run(tensors, true); }
 
  private:

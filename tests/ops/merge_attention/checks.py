@@ -38,10 +38,14 @@ def assert_close(results, expected):
         assert_allclose(np.asarray(got).astype(float), want, rtol=float(ml_dtypes.finfo(got.dtype).eps), atol=2e-5)
 
 
+def check_parts(backend, **choices):
+    outs, lses = random_parts(**choices)
+    d_out, d_lse = cotangents(outs, lses)
+    operands = {"outs": outs, "lses": lses, "d_out": d_out, "d_lse": d_lse}
+    gradients = LibraryOp("merge_attention_backward")(operands, {}, backend)
+    assert_close((*cb.merge_attention(outs, lses, backend=backend), *gradients), reference(*operands.values()))
+
+
 def check_merge(backend):
     for dim in (72, 5):
-        outs, lses = random_parts((3, 2, 5, 3, dim))
-        d_out, d_lse = cotangents(outs, lses)
-        operands = {"outs": outs, "lses": lses, "d_out": d_out, "d_lse": d_lse}
-        gradients = LibraryOp("merge_attention_backward")(operands, {}, backend)
-        assert_close((*cb.merge_attention(outs, lses, backend=backend), *gradients), reference(*operands.values()))
+        check_parts(backend, shape=(3, 2, 5, 3, dim))

@@ -245,3 +245,9 @@ def written(pages, new, slots, scales=None):
     exists = (slots >= 0) & (slots < len(flat))
     flat[slots[exists]] = new[exists]
     return flat.reshape(pages.shape)
+
+
+def check_write(backend, **choices):
+    pages, *rest = random_write(**choices)
+    expected = written(pages, *rest)
+    assert cb.write_pages(pages, *rest, backend=backend).tobytes() == expected.tobytes()
