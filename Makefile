@@ -132,7 +132,7 @@ build-tests: build-stand-in
 clean:
 	rm -rf build python/cubind/include python/cubind/lib python/cubind/*.so python/cubind/_core.pyi
 
-INSTALLER := .venv/bin/python -m pip install --quiet --no-compile --disable-pip-version-check
+INSTALLER ?= .venv/bin/python -m pip install --quiet --no-compile --disable-pip-version-check
 EXTRAS = $(if $(shell nvidia-smi -L 2> /dev/null | grep GPU),jax-cuda,jax)
 
 .venv/has-pip:
@@ -141,10 +141,16 @@ EXTRAS = $(if $(shell nvidia-smi -L 2> /dev/null | grep GPU),jax-cuda,jax)
 	$(INSTALLER) 'pip>=25.1'
 	@touch $@
 
+# It is a faster INSTALLER, but does not read pip's settings.
+.venv/has-uv: .venv/has-pip
+	$(INSTALLER) uv
+	@touch $@
+
 # This installs the dependencies, the command and a link to python/cubind. It compiles nothing.
 .venv/has-package: pyproject.toml .venv/has-pip
 	$(INSTALLER) --group build
-	$(INSTALLER) --group build --no-build-isolation -C wheel.cmake=false -C editable.mode=inplace -e '.[$(EXTRAS)]'
+	$(INSTALLER) --group build --no-build-isolation -C wheel.cmake=false -C wheel.py-api= -C editable.mode=inplace \
+	  -e '.[$(EXTRAS)]'
 	@touch $@
 
 .venv/has-test: .venv/has-package

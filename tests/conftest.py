@@ -2,6 +2,7 @@
 
 import fcntl
 import functools
+import gc
 import os
 import subprocess
 import sys
@@ -32,12 +33,13 @@ def pytest_configure(config):
     os.environ["CUBIND_ON_FALLBACK"] = "error"
     os.environ["JAX_PLATFORMS"] = "cuda,cpu" if config.getoption("gpu") else "cpu"
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    # Otherwise each parallel worker's NumPy spins a thread on every core.
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    # Otherwise NumPy and PyTorch spin a thread on every core, in each parallel worker.
+    os.environ["OPENBLAS_NUM_THREADS"] = os.environ["OMP_NUM_THREADS"] = "1"
     # By default XLA records a graph only from five calls up.
     os.environ["XLA_FLAGS"] = "--xla_gpu_graph_min_graph_size=1 --xla_force_host_platform_device_count=8"
     if not config.getoption("gpu"):  # The tests' programs take longer to compile than to run.
         os.environ["XLA_FLAGS"] += " --xla_backend_optimization_level=0"
+        gc.set_threshold(50_000)  # Imports and traces make millions of objects that stay.
     if config.getoption("mock_gpus"):
         # XLA's autotuner would wait for the results of the mocked hosts.
         os.environ["XLA_FLAGS"] += " --xla_gpu_shard_autotuning=false"
@@ -66,6 +68,10 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
     items[:] = [item for item in items if wanted(item)]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each collection of garbage would walk all of JAX and PyTorch.
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -34,10 +34,13 @@ def launched(monkeypatch):
     return names
 
 
-@pytest.mark.parametrize(
-    ("case", "arch"),
-    [pytest.param(case, arch, id=f"{case.backend}-{case.name}-{arch}") for case in CASES for arch in case.archs],
-)
+def on_arch(case, arch):
+    """The GPU suite runs the portable kernels on Hopper, so CI emulates them for the other cards."""
+    marks = pytest.mark.long if (case.backend, arch) == ("portable", "sm_90a") else ()
+    return pytest.param(case, arch, id=f"{case.backend}-{case.name}-{arch}", marks=marks)
+
+
+@pytest.mark.parametrize(("case", "arch"), [on_arch(case, arch) for case in CASES for arch in case.archs])
 def test_a_case(case, arch, launched, request):
     with cb.emulate(arch, seed=zlib.crc32(request.node.name.encode()), sm_count=case.sm_count):
         case.check(case.backend)

@@ -1,7 +1,7 @@
 """A whole Plan in the emulator: its memory, its steps, the architecture's limits, and what is refused."""
 
-import jax.numpy as jnp
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch

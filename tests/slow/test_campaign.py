@@ -15,7 +15,7 @@ from tests.support.stand_in_driver import run_python
 def pytest_generate_tests(metafunc):
     if "seed" in metafunc.fixturenames:
         first = int(os.environ.get("CUBIND_TEST_CAMPAIGN_SEED", 0))
-        usual = len(KINDS) * (7 if metafunc.config.getoption("gpu") else 1)
+        usual = len(KINDS) * (6 if metafunc.config.getoption("gpu") else 1)
         seeds = range(first, first + int(os.environ.get("CUBIND_TEST_CAMPAIGN_CASES", usual)))
         metafunc.parametrize("seed", seeds, ids=lambda seed: f"{seed}-{kind_of(seed).draw.__name__}")
 

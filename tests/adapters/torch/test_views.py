@@ -68,7 +68,14 @@ def assert_as_dense(function, views):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize(("make", "length"), [(fused, 70), (mixed, 270), (broadcast, 70)])
+@pytest.mark.parametrize(
+    ("make", "length"),
+    [
+        (mixed, 70),
+        (broadcast, 70),
+        *(pytest.param(*each, marks=pytest.mark.long) for each in [(fused, 70), (mixed, 270)]),
+    ],
+)
 def test_attention_reads_views(device, copies, backend, make, length):
     attend = functools.partial(cb.attention, causal=True, deterministic=True, backend=backend)
     views = make(device, length, 64)
@@ -99,6 +106,7 @@ def test_with_heads_first_the_result_lies_as_q_does(device, copies):
     assert not copies
 
 
+@pytest.mark.long
 def test_varlen_reads_views(device, copies):
     offsets = torch.tensor([0, 30, 70], dtype=torch.int32, device=device)
     attend = functools.partial(cb.attention, q_offsets=offsets, causal=True, deterministic=True)

@@ -46,7 +46,7 @@ def plain_case(**choices):
 
 @pytest.mark.parametrize(
     "choices",
-    [pytest.param(each, marks=() if at in (0, 6, 7) else pytest.mark.long) for at, each in enumerate(DEFAULTS)],
+    [pytest.param(each, marks=() if at == 0 else pytest.mark.long) for at, each in enumerate(DEFAULTS)],
     ids=lambda choices: "-".join(map(str, choices.values())),
 )
 @pytest.mark.usefixtures("device")

@@ -98,8 +98,9 @@ def test_the_usual_kernels_neither_spill_nor_wait_for_descriptors(monkeypatch, b
     binaries = cb.Plan(invocation.choose(list(operands.values())).plan)._core.binaries()
     (binary,) = (binary for name, binary in binaries if "product" in name)
     assert binary.resources.stack_bytes == 0
-    assert 4 * binary.sass.count("gsb0 ;") == binary.sass.count("QGMMA") > 0
-    assert "R2UR" not in binary.sass[binary.sass.index("QGMMA") : binary.sass.rindex("QGMMA")]
+    sass = binary.sass
+    assert 4 * sass.count("gsb0 ;") == sass.count("QGMMA") > 0
+    assert "R2UR" not in sass[sass.index("QGMMA") : sass.rindex("QGMMA")]
 
 
 @pytest.mark.gpu

@@ -9,6 +9,8 @@ from cubind._sources.cutedsl.cache import is_installed
 from cubind.cutedsl import TensorSpec
 
 needs_dsl = pytest.mark.skipif(not is_installed(), reason="needs the cutedsl extra")
+WITHOUT_TORCH = "\n    import sys; sys.modules['torch'] = None"
+"""Starts a program. The DSL needs no PyTorch, but spends most of such a process's time importing it if it can."""
 
 
 def like(x, **_):

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import cubind as cb
-from tests.sources.cutedsl.programs import needs_dsl
+from tests.sources.cutedsl.programs import WITHOUT_TORCH, needs_dsl
 from tests.support.stand_in_driver import run_python
 
 pytestmark = needs_dsl
@@ -47,7 +47,7 @@ def test_whatever_a_launcher_reads_reaches_its_kernel(tmp_path):
     variables = {"FOLDER": tmp_path, "CUBIND_CACHE_DIR": tmp_path / "cache", "CUBIND_ARCH": "sm_90a"}
     for factor, hits in ((3, 0), (5, 0), (3, 5)):
         (tmp_path / "factor.txt").write_text(str(factor))
-        printed = run_python(PROGRAM, FACTOR=factor, **variables).split()
+        printed = run_python(WITHOUT_TORCH + PROGRAM, FACTOR=factor, **variables).split()
         assert list(map(float, printed)) == [*range(factor, factor + 50, 10), hits]
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import cubind as cb
-from tests.sources.cutedsl.programs import needs_dsl, sum_rows
+from tests.sources.cutedsl.programs import WITHOUT_TORCH, needs_dsl, sum_rows
 from tests.support.stand_in_driver import run_python
 
 HIDE_THE_DSL = """
@@ -88,7 +88,7 @@ def test_the_gpu_tests_get_their_launchers_from_a_saved_folder(tmp_path):
             print(error)
     """
     variables = {"CUBIND_TEST_SAVED_DIR": tmp_path, "CUBIND_ARCH": "sm_90a"}
-    made = run_python("\n    import cubind as cb" + program.replace("FACTORS", "[2.0]"), **variables)
+    made = run_python(WITHOUT_TORCH + "\n    import cubind as cb" + program.replace("FACTORS", "[2.0]"), **variables)
     hidden = "\n    import pytest" + HIDE_THE_DSL
     found, missed = run_python(hidden + program.replace("FACTORS", "2.0, 3.0"), **variables).splitlines()
     assert found == made.strip()

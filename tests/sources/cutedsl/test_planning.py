@@ -9,7 +9,7 @@ import pytest
 import cubind as cb
 from cubind.cutedsl import TensorSpec
 from tests import ROOT
-from tests.sources.cutedsl.programs import SMALL, like, lower, needs_dsl, scale, stacked, triple
+from tests.sources.cutedsl.programs import SMALL, WITHOUT_TORCH, like, lower, needs_dsl, scale, stacked, triple
 from tests.support.stand_in_driver import run_python
 
 pytestmark = needs_dsl
@@ -53,26 +53,26 @@ def test_a_plan_prints_and_survives_being_stored():
 def test_artifacts_and_a_second_process():
     (made,) = cb.cutedsl.artifacts(scale, X, factor=2.0)
     assert ".target sm_90a" in made.ptx and made.cubin.startswith(b"\x7fELF") and "llvm.func" in made.ir
-    program = """
-        import cubind as cb
-        op = cb.cutedsl.op("tests.sources.cutedsl.launchers:scale", outputs=lambda x, factor: x)
-        (made,) = cb.cutedsl.artifacts(op, cb.Spec(1000, "float32"), factor=2.0)
-        print(cb._core.cache_stats()["compilations"], len(made.ptx), len(made.ir))
+    program = f"""{WITHOUT_TORCH}
+    import cubind as cb
+    op = cb.cutedsl.op("tests.sources.cutedsl.launchers:scale", outputs=lambda x, factor: x)
+    (made,) = cb.cutedsl.artifacts(op, cb.Spec(1000, "float32"), factor=2.0)
+    print(cb._core.cache_stats()["compilations"], len(made.ptx), len(made.ir))
     """
     assert run_python(program).split() == ["0", str(len(made.ptx)), str(len(made.ir))]
 
 
 def test_a_function_is_cached_like_a_name_and_takes_the_dsls_own_spec(monkeypatch, tmp_path):
     monkeypatch.setenv("CUBIND_CACHE_DIR", str(tmp_path))
-    program = """
-        import cubind as cb, cutlass.jax
-        from tests.sources.cutedsl import launchers as cutedsl_launchers
-        op = cb.cutedsl.op(
-            cutedsl_launchers.scale, outputs=lambda x, factor: x, input_spec=cutlass.jax.TensorSpec(divisibility=4),
-            output_spec=cb.cutedsl.TensorSpec(divisibility=4))
-        for size in SIZES:
-            op.plan(cb.Spec(size, "float32"), factor=7.0)
-        print(cb._core.cache_stats()["compilations"])
+    program = f"""{WITHOUT_TORCH}
+    import cubind as cb, cutlass.jax
+    from tests.sources.cutedsl import launchers as cutedsl_launchers
+    op = cb.cutedsl.op(
+        cutedsl_launchers.scale, outputs=lambda x, factor: x, input_spec=cutlass.jax.TensorSpec(divisibility=4),
+        output_spec=cb.cutedsl.TensorSpec(divisibility=4))
+    for size in SIZES:
+        op.plan(cb.Spec(size, "float32"), factor=7.0)
+    print(cb._core.cache_stats()["compilations"])
     """
     assert [run_python(program.replace("SIZES", sizes)).strip() for sizes in ("8, 12", "16,")] == ["1", "0"]
 
