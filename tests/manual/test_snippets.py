@@ -28,7 +28,7 @@ def write_model():
     if importlib.util.find_spec("transformers"):
         from transformers import LlamaConfig, LlamaForCausalLM
 
-        sizes = {"vocab_size": 16, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+        sizes = {"vocab_size": 16, "hidden_size": 128, "intermediate_size": 16, "num_attention_heads": 2}
         LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=3)).save_pretrained(
             "HuggingFaceTB/SmolLM2-135M-Instruct"
         )
@@ -154,6 +154,14 @@ def _(model, **_):
     import torch
 
     assert model.config._attn_implementation == "streaming"
+    assert model(torch.arange(5)[None]).logits.isfinite().all()
+
+
+@at_the_end_of("transformers.md", "fp8 checkpoints")
+def _(model, **_):
+    import torch
+
+    assert model.model.layers[0].self_attn.q_proj.weight.dtype == torch.float8_e4m3fn
     assert model(torch.arange(5)[None]).logits.isfinite().all()
 
 

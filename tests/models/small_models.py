@@ -7,20 +7,20 @@ transformers = pytest.importorskip("transformers")
 
 SIZES = {
     "vocab_size": 128,
-    "hidden_size": 128,
+    "hidden_size": 256,  # Transformers 5.17 saves the scales of a side of one block in the wrong shape.
     "intermediate_size": 256,
     "num_hidden_layers": 1,
     "num_attention_heads": 2,
     "num_key_value_heads": 2,
     "head_dim": 64,
-    "initializer_range": 0.05,
+    "initializer_range": 0.03,
     "pad_token_id": 0,
     "bos_token_id": 1,
     "eos_token_id": None,
 }
 # Each token takes every expert, so that rounding cannot change the routing.
 OWN = {
-    "qwen3_moe": {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 128},
+    "qwen3_moe": {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 256},
     "gpt_oss": {"num_local_experts": 2, "num_experts_per_tok": 2, "intermediate_size": 144},
     "llama4_text": {"num_local_experts": 2, "intermediate_size_mlp": 128},
     "deepseek_v3": {

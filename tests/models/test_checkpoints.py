@@ -59,7 +59,7 @@ def saved(model, folder):
         ("qwen3", {"intermediate_size": 208, "attention_bias": True, "tie_word_embeddings": True}, torch.bfloat16),
         ("qwen3_moe", {}, torch.bfloat16),
         ("qwen3_moe", {"moe_intermediate_size": 144}, torch.uint8),
-        ("qwen3_moe", {"moe_intermediate_size": 256}, torch.float8_e8m0fnu),
+        ("qwen3_moe", {}, torch.float8_e8m0fnu),
         ("deepseek_v3", {}, torch.float32),
     ],
 )

@@ -87,7 +87,9 @@ def test_another_ranks_expert_adds_nothing(device, layout):
     is_elsewhere = index == 2
     expected = eager(layer, x, index, weights.masked_fill(is_elsewhere, 0))
     expected[2] = expected[2].masked_fill(is_elsewhere, 0)
-    for result, wanted in zip(with_gradients(layer, x, index.masked_fill(is_elsewhere, E), weights), expected, strict=True):
+    for result, wanted in zip(
+        with_gradients(layer, x, index.masked_fill(is_elsewhere, E), weights), expected, strict=True
+    ):
         assert_near(result, wanted, 0.02)
 
 

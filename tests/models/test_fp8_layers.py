@@ -57,7 +57,12 @@ def test_a_model_is_copied_pickled_cast_and_converted_again(tmp_path, frozen):
     cast = copy.deepcopy(model).float().to("cpu", torch.bfloat16)
     assert [p.dtype for p in cast.parameters()] == [p.dtype for p in model.parameters()]
     torch.save(model, tmp_path / "whole")
-    for other in (blank, cast, torch.load(tmp_path / "whole", weights_only=False), cb.fp8.convert(model, frozen=frozen)):
+    for other in (
+        blank,
+        cast,
+        torch.load(tmp_path / "whole", weights_only=False),
+        cb.fp8.convert(model, frozen=frozen),
+    ):
         assert torch.equal(other(x), expected)
 
 
@@ -90,7 +95,10 @@ class Mixed(nn.Module):
     [
         ({}, "plain gate_proj tied twin read attention.out_proj"),
         ({"frozen": True}, "plain gate_proj"),
-        ({"frozen": True, "include": ["lm_head", "moe_*", "odd"], "exclude": "plain"}, "gate_proj lm_head moe_router.0 odd"),
+        (
+            {"frozen": True, "include": ["lm_head", "moe_*", "odd"], "exclude": "plain"},
+            "gate_proj lm_head moe_router.0 odd",
+        ),
         ({"include": "gate", "exclude": ("gate", "t*", "attention")}, "plain gate_proj read"),
     ],
 )

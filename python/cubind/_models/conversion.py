@@ -18,7 +18,7 @@ def convert(
     """Makes a PyTorch module's linear layers, and Transformers' experts, multiply in fp8. It returns the same module.
 
     It leaves the output head, routers, LoRA's own layers, those that the model keeps in float32, and those with a side
-    below 128 or no multiple of 16. Freezing also leaves tied weights, those that their parent module reads by itself,
+    below 128 or no multiple of 16. Freezing also leaves tied weights, those that another module's code reads,
     and the first parameter of a model that has a `dtype`. A subclass with its own `forward` is never converted.
 
     Args:

@@ -1,9 +1,9 @@
 """Which layers of a PyTorch model go to fp8."""
 
+import collections
 import dis
 import functools
 import inspect
-import itertools
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -67,20 +67,24 @@ def _spared(model: Any, layers: dict[str, Any], frozen: bool) -> set[str]:
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     # Frozen, a tied weight would be a copy, and a first parameter is how libraries tell a model's dtype.
     places = [id(parameter) for layer in model.modules() for parameter in layer.parameters(recurse=False)]
-    held = {place for place, same in itertools.groupby(sorted(places)) if len(list(same)) > 1}
+    held = {place for place, count in collections.Counter(places).items() if count > 1}
     held |= set(places[:1] if hasattr(type(model), "dtype") else ())
 
     def is_spared(name: str, layer: Any) -> bool:
         matrices = [getattr(layer, key) for key in matrix_names(layer)]
         if not gains_from_fp8(side for matrix in matrices for side in matrix.shape[-2:]):
             return True
-        parent, _, attribute = name.rpartition(".")
-        owner: Any = type(model.get_submodule(parent))
-        if frozen and (attribute in _layers_read_by(owner) or any(id(matrix) in held for matrix in matrices)):
+        if frozen and (_is_read_from_above(model, name) or any(id(matrix) in held for matrix in matrices)):
             return True
         return layer is head or matches(name, patterns)
 
     return {name for name, layer in layers.items() if is_spared(name, layer)}
+
+
+def _is_read_from_above(model: torch.nn.Module, name: str) -> bool:
+    parts = name.split(".")
+    owners: list[Any] = [type(model.get_submodule(".".join(parts[:depth]))) for depth in range(len(parts))]
+    return any(parts[-1] in _layers_read_by(owner) for owner in owners)
 
 
 @functools.cache

@@ -40,7 +40,7 @@ class Fp8Layer(torch.nn.Module):
         return cast(Any, super())._apply(keeping_types, recurse)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """pickle could not find the class by its name."""
+        """pickle could not find the class by its name. Saved models name `_blank` and the bases, so those must stay."""
         return _blank, type(self).__bases__, self.__getstate__()
 
 

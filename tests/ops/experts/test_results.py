@@ -33,6 +33,19 @@ def test_groups_of_any_size(backend, format):
         check_grouped(backend, sizes, 400, 144, 272, format)
 
 
+@FORMATS
+def test_transposed_weights_give_the_same(backend, format):
+    (x, w, _, _, _, _), sizes = moe_operands(400, 272, 72, 5, 1), np.array(SIZES["beside a block"])
+    g = uneven(np.random.default_rng(0), 400, 144, "bfloat16")
+    options = {"format": format, "backend": backend}
+    expected = with_gradients(lambda x, w: cb.grouped_linear(x, w, sizes, **options), g, x, w)
+    results = with_gradients(lambda x, w: cb.grouped_linear(x, w.mT, sizes, transposed=True, **options), g, x, w)
+    for name, result, wanted in zip(("y", "dx", "dw"), results, expected, strict=True):
+        assert_close(name, result, np.asarray(wanted, np.float64))
+    with pytest.raises(cb.InvalidArgument, match="transposed is True, but w is an Fp8"):
+        cb.grouped_linear(x, cb.fp8.quantize(w, block_2d=True), sizes, transposed=True)
+
+
 @pytest.mark.parametrize(("seed", "format"), [(0, None), (1, "e4m3")])
 def test_random_grouped_products(backend, format, seed):
     rng = np.random.default_rng(seed)

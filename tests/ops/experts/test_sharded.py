@@ -76,7 +76,7 @@ def test_grouped_linear_is_tensor_parallel(kind):
     sizes = np.array([60, 0, 129], np.int32)
 
     def layers(x, w_in, w_out):
-        return cb.grouped_linear(cb.grouped_linear(x, w_in, sizes), w_out, sizes)
+        return cb.grouped_linear(cb.grouped_linear(x, w_in, sizes), w_out.mT, sizes, transposed=True)
 
     step = functools.partial(with_gradients, layers)
     placed = place(mesh, x), place(mesh, w_in[:, :128], None, "x"), place(mesh, w_out, None, None, "x")

@@ -63,6 +63,8 @@ class Quantizer(FineGrainedFP8HfQuantizer):  # type: ignore[misc]
                 )
             if loaded.shape != shape:
                 _refuse(f"{name}.{key} of shape {list(loaded.shape)}, in place of {list(shape)},")
+            if not key.endswith(SCALES) and _cuts_blocks(key, loaded):
+                _refuse(f"a shard of {name}.{key} that holds parts of blocks", "spread it over fewer devices")
             if key.endswith(SCALES) and loaded.dtype != torch.float32:
                 loaded = (loaded.view(torch.float8_e8m0fnu) if loaded.dtype == torch.uint8 else loaded).float()
                 setattr(layer, key, loaded := torch.nn.Parameter(loaded))
@@ -155,6 +157,13 @@ def _is_for_us(settings: Any, is_checkpoint: bool) -> bool:
     if unknown and wants_experts:
         _refuse(f"a checkpoint whose {unknown[0]} is {getattr(settings, unknown[0], 'fp4')!r:.80}")
     return not unknown
+
+
+def _cuts_blocks(key: str, matrix: Any) -> bool:
+    """Tensor parallelism multiplies each shard by itself. It cuts the gate's rows and the others alike."""
+    shard = matrix.to_local() if hasattr(matrix, "to_local") else matrix
+    units = 2 * BLOCK if key == "gate_up_proj" else BLOCK, BLOCK
+    return any(shard.shape[at] != matrix.shape[at] and shard.shape[at] % units[at] for at in (-2, -1))
 
 
 def _layers_with_scales(files: Iterable[Any]) -> set[str]:

@@ -28,9 +28,7 @@ def keep_latent(kind: Any) -> None:
     @functools.wraps(expand)
     def expanding(layer: Any, latent: torch.Tensor, rotary: torch.Tensor) -> Any:
         up = layer.kv_b_proj
-        is_plain = is_plain_linear(up) and not (
-            up._forward_hooks or up._forward_pre_hooks or "forward" in vars(up)
-        )
+        is_plain = is_plain_linear(up) and not (up._forward_hooks or up._forward_pre_hooks or "forward" in vars(up))
         if is_plain and is_ours(layer.config._attn_implementation):
             return torch.cat([latent, rotary], -1), None
         return expand(layer, latent, rotary)
