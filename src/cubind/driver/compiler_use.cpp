@@ -1,5 +1,6 @@
 #include "cubind/driver/compiler_use.h"
 
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -41,7 +42,7 @@ struct MainThreadWatch {
 };
 
 bool watch_main_thread() noexcept {
-  if (gettid() != getpid()) return false;
+  if (syscall(SYS_gettid) != getpid()) return false;  // glibc has gettid only from 2.30.
   thread_local const MainThreadWatch watch;
   return true;
 }
