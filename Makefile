@@ -84,11 +84,12 @@ test-installs: build-stand-in
 	$(PYTHON) -m pytest -v tests/slow/installs $(ARGS)
 
 # clang-tidy needs a command for each source, without g++'s precompiled headers. mypy needs the built stub.
-lint: $(call needs,lint) build-stand-in
+lint: $(call needs,lint actionlint) build-stand-in
 	@clang-format --dry-run --Werror $(CXX_FILES)
 	ruff check
 	ruff format --check
 	lint-imports
+	@if command -v actionlint; then actionlint .github/workflows/*; else echo "With no actionlint, workflows are not checked."; fi
 	mypy
 	$(CONFIGURE) -B $(BUILD)/lint -DCUBIND_PYTHON=ON $(WITH_TESTS) -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON
 	@echo clang-tidy
@@ -155,6 +156,12 @@ EXTRAS = $(if $(shell nvidia-smi -L 2> /dev/null | grep GPU),jax-cuda,jax)
 .venv/has-lint .venv/has-docs: .venv/has-%: .venv/has-package
 	$(INSTALLER) --group $*
 	@touch $@
+
+# Its makers do not put it on PyPI.
+.venv/has-actionlint: .venv/has-pip
+	@command -v actionlint > /dev/null || ! command -v micromamba > /dev/null || \
+	  (micromamba create -qy -p "$(CURDIR)/.venv/actionlint" -c conda-forge actionlint=1.7.12 && \
+	   ln -sf ../actionlint/bin/actionlint .venv/bin/ && touch $@) || true
 
 # GoogleTest is not on PyPI. Where it is not installed, Debian and Ubuntu hand out its sources without root.
 .venv/has-googletest: .venv/has-pip

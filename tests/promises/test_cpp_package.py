@@ -47,6 +47,13 @@ def test_the_launch_benchmark_runs(device, tmp_path):
     assert run(tmp_path / "launch", "1", **environment(device)).count("median") == 3
 
 
+def test_a_project_that_asks_for_an_earlier_release_finds_this_one(tmp_path):
+    lines = ["cmake_minimum_required(VERSION 3.25)", "project(old NONE)", "find_package(cubind 0.1 REQUIRED)"]
+    (tmp_path / "CMakeLists.txt").write_text("\n".join([*lines, 'message(STATUS "found ${cubind_VERSION}")']))
+    printed = run("cmake", "-S", tmp_path, "-B", tmp_path / "built", f"-DCMAKE_PREFIX_PATH={PACKAGE}")
+    assert f"found {cb.__version__}\n" in printed
+
+
 def test_the_package_stands_alone():
     for path in (PACKAGE / "lib" / "cmake" / "cubind").iterdir():
         assert str(ROOT) not in path.read_text(), path

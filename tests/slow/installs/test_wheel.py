@@ -3,9 +3,11 @@
 import re
 import shutil
 import subprocess
+import sys
 import zipfile
 from pathlib import Path
 
+import cubind as cb
 from tests import ROOT
 
 BUILT = r"cubind/(_core\.[\w-]+\.so|lib/libcubind\.so|lib/cmake/cubind/[\w-]+\.cmake|include/cubind/[\w/]+\.(h|cuh))"
@@ -19,6 +21,13 @@ def test_it_holds_the_package_and_nothing_else(wheel):
     assert {"cubind/py.typed", "cubind/_core.pyi"} <= names
     assert {"cubind/include/cubind/cubind.h", "cubind/lib/cmake/cubind/cubindConfig.cmake"} <= names
     assert any(name.endswith(".dist-info/licenses/LICENSE") for name in names)
+
+
+def test_it_has_the_version_and_one_extension_for_the_python_that_its_name_says(wheel):
+    python, extension = ("cp312-abi3", "abi3") if sys.version_info >= (3, 12) else ("cp311-cp311", "cpython-311")
+    assert wheel.name.startswith(f"cubind-{cb.__version__}-{python}-")
+    (name,) = [name for name in zipfile.ZipFile(wheel).namelist() if re.fullmatch(r"cubind/_core.*\.so", name)]
+    assert name.startswith(f"cubind/_core.{extension}")
 
 
 def test_it_depends_on_nothing_of_the_machine_that_built_it(wheel, tmp_path):
