@@ -15,6 +15,7 @@ import numpy as np
 import cubind as cb
 from cubind import _core
 from cubind._adapters.jax.watching import calls_of
+from tests.promises import golden_calls_0_2
 from tests.support.meshes import make_mesh
 from tests.support.transform_ops import plans_in, shifted, weighted, whole_numbers
 from tests.support.user_kernels import lower_for_gpu
@@ -83,6 +84,18 @@ def host_calls(plan, x, out):
         "struct Pair { int n; double factor; };\nvoid idle(float*, cudaStream_t, Pair) {}", options="--cudart=shared"
     )
     plan.call(module["idle"], args=(cb.Pointer(out, 1), (plan.sm_count, 1.5)))
+
+
+@cb.op(outputs=lambda x: x)
+def waited_for(plan, x, out):
+    """Its launcher waits for the stream, so XLA must not record it."""
+    module = cb.Module("""
+        __global__ void negate(const float* x, float* out) { out[blockIdx.x] = -x[blockIdx.x]; }
+        void run(cudaStream_t stream, const float* x, float* out, int n) {
+          negate<<<n, 1, 0, stream>>>(x, out);
+          cudaStreamSynchronize(stream);
+        }""", options="--cudart=shared")
+    plan.call(module["run"], args=(x, out, x.size))
 
 
 def export(function, *inputs, platforms=None):
@@ -159,9 +172,9 @@ def blockwise():
     return cb.fp8.quantize(np.arange(260, dtype=np.float32).reshape(2, 130), block_2d=True, rounding="none")
 
 
-def problems():
-    """How tuning tables name the calls of `every_op`."""
-    calls, _ = calls_of(every_op, every_op_inputs(), {})
+def problems(program, inputs):
+    """How tuning tables name its calls."""
+    calls, _ = calls_of(program, inputs, {})
     return "".join(f"{op.problem(inputs)}\n" for op, inputs in calls)
 
 
@@ -179,7 +192,10 @@ MAKERS = {
     "cpu_v1.exported": lambda: export(library_program, *symbolic("b, 4, n, 8", "b, 2, n, 8", "4")).serialize(),
     "cpu_sharded_v1.exported": lambda: export_sharded().serialize(),
     "every_op_v1.exported": lambda: export(every_op, *every_op_inputs()).serialize(),
-    "problems_v1.txt": lambda: problems().encode(),
+    "problems_v1.txt": lambda: problems(every_op, every_op_inputs()).encode(),
+    "ops_of_0_2_v1.exported": lambda: export(golden_calls_0_2.program, *golden_calls_0_2.inputs()).serialize(),
+    "problems_of_0_2_v1.txt": lambda: problems(golden_calls_0_2.program, golden_calls_0_2.inputs()).encode(),
+    "gpu_unrecorded_v1.exported": lambda: export(waited_for, *symbolic("n"), platforms=["cuda"]).serialize(),
     "fp8_v1.pickle": lambda: pickle.dumps(blockwise()),
     "containers_v1.pickle": lambda: pickle.dumps(containers()),
 }

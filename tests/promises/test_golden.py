@@ -8,10 +8,13 @@ import pytest
 
 import cubind as cb
 from cubind import _core
+from tests.promises import golden_calls_0_2
 from tests.promises.golden_programs import GOLDEN, as_bytes, every_op, every_op_inputs, library_program, problems
 from tests.support.meshes import make_mesh, place, run
 from tests.support.stand_in_driver import run_python
 from tests.support.transform_ops import assert_same, plain_shifted, plans_in, whole_numbers
+
+OF_0_1, OF_0_2 = (every_op, every_op_inputs), (golden_calls_0_2.program, golden_calls_0_2.inputs)
 
 
 def load(name):
@@ -43,20 +46,31 @@ def test_the_gpu_program_runs(shape):
     assert_same(load("gpu_v1.exported").call(w, x), plain_shifted(x * w))
 
 
+def test_the_program_with_a_host_launcher_stays_out_of_graphs_and_runs(device):
+    stored = load("gpu_unrecorded_v1.exported")
+    assert f"@{cb.XLA_TARGETS[2]}(" in stored.mlir_module()
+    assert [plan.name for plan in plans_in(stored.mlir_module())] == ["waited_for"]
+    if device == "cuda":
+        (x,) = whole_numbers((70,))
+        assert_same(stored.call(x), -x)
+
+
 @pytest.mark.parametrize(("batch", "length"), [(1, 3), (3, 70)])
 def test_the_cpu_program_runs(batch, length):
     inputs = whole_numbers((batch, 4, length, 8), (batch, 2, length, 8), (4,))
     assert_same(load("cpu_v1.exported").call(*inputs), library_program(*inputs))
 
 
-def test_every_op_runs_with_every_option_and_container():
-    inputs = every_op_inputs()
-    stored, fresh = load("every_op_v1.exported").call(*inputs), jax.jit(every_op)(*inputs)
+@pytest.mark.parametrize(("name", "program", "make_inputs"), [("every_op", *OF_0_1), ("ops_of_0_2", *OF_0_2)])
+def test_every_op_runs_with_every_option_and_container(name, program, make_inputs):
+    inputs = make_inputs()
+    stored, fresh = load(f"{name}_v1.exported").call(*inputs), jax.jit(program)(*inputs)
     assert jax.tree.flatten(as_bytes(stored)) == jax.tree.flatten(as_bytes(fresh))
 
 
-def test_tuning_tables_name_problems_as_they_did():
-    assert problems() == (GOLDEN / "problems_v1.txt").read_text()
+@pytest.mark.parametrize(("name", "program", "make_inputs"), [("problems", *OF_0_1), ("problems_of_0_2", *OF_0_2)])
+def test_tuning_tables_name_problems_as_they_did(name, program, make_inputs):
+    assert problems(program, make_inputs()) == (GOLDEN / f"{name}_v1.txt").read_text()
 
 
 def test_pickled_containers_load_and_name_no_private_module():
