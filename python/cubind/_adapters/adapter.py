@@ -77,6 +77,12 @@ class Adapter:
         """The array, gathered along any dimension whose sharding would keep all but the last from becoming one."""
         return array
 
+    def per_shard(
+        self, invocation: Invocation, function: Callable[..., Sequence[Array]], inputs: Sequence[Array]
+    ) -> Sequence[Array]:
+        """`function(*inputs)`, which is the op with its gradient. Where `call` takes no shards, it runs on each."""
+        return function(*inputs)
+
     def on_shards(
         self, op: str, layer: Callable[..., Array], operands: Sequence[Any], units: tuple[int, int | None]
     ) -> Array:

@@ -28,7 +28,7 @@ class Invocation(abc.ABC):
 
     name: str
     operand_names: tuple[str, ...] = ()
-    """Those of a library op's inputs."""
+    """Those of its inputs."""
     reference: Callable[..., Sequence[Array]] | None = None
     """Computes the outputs with the framework's own operations."""
     original: Callable[[Sequence[Array]], list[Array]] | None = None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -58,7 +58,7 @@ class LibraryOp:
         arrays = given(operands)
         adapter = frameworks.adapter_for(self.name, arrays)
         call = self.invocation(tuple(arrays), attributes, backend, config)
-        return cast(Sequence[Array], _differentiable(adapter, call, outputs, learned)(*arrays.values()))
+        return adapter.per_shard(call, _differentiable(adapter, call, outputs, learned), list(arrays.values()))
 
     def invocation(
         self,

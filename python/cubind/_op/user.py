@@ -178,7 +178,7 @@ class Op(LikeAFunction):
             )
         arrays, structure = self._flatten(inputs)
         invocation = UserInvocation(definition, self._defaults | attributes, structure)
-        operands = dict(zip(definition.array_names(structure), arrays, strict=True))
+        operands = dict(zip(invocation.operand_names, arrays, strict=True))
         adapter = frameworks.adapter_for(self.__name__, operands)
 
         replaced = watching.by_reference.get()
@@ -189,13 +189,16 @@ class Op(LikeAFunction):
         def run(*arrays: Array) -> tuple[Array, ...]:
             return tuple(adapter.call(invocation, arrays) if reference is None else reference(*arrays))
 
-        if self._gradient is None or reference is not None:
-            results = run(*arrays)
-        else:
-            shapes = {name: tuple(getattr(array, "shape", ())) for name, array in operands.items()}
+        def differentiable(*arrays: Array) -> Any:
+            if self._gradient is None or reference is not None:
+                return run(*arrays)
+            shapes = {name: tuple(getattr(array, "shape", ())) for name, array in zip(operands, arrays, strict=True)}
             function = adapter.with_gradient(run, *gradient_rule(invocation, adapter, *self._gradient, shapes))
             results = function(*arrays)
             adapter.note_differentiated(function, arrays, results)
+            return results
+
+        results = adapter.per_shard(invocation, differentiable, arrays)
         return invocation.result_structure(adapter.specs_of(arrays)).build(results)
 
     def _contents(self) -> dict[str, Any]:

@@ -29,6 +29,7 @@ class UserInvocation(Invocation):
     def __init__(self, op: Definition, attributes: dict[str, Any], inputs: Structure) -> None:
         self._op = op
         self.inputs = inputs
+        self.operand_names = tuple(op.array_names(inputs))
         self._attributes = Attributes(op.name, {name: x for name, x in attributes.items() if name not in op.knobs})
         knobs = Attributes(op.name, {name: x for name, x in attributes.items() if name in op.knobs and x is not None})
         super().__init__(op.name, (op, self._attributes.key, knobs.key, inputs))

@@ -80,7 +80,7 @@ def _ranks(xp: Any, q_ids: Array, kv_ids: Array) -> tuple[Array, Array]:
     ids = xp.concatenate([cast(ids, "int64") for ids in ([q_ids] if q_ids is kv_ids else [q_ids, kv_ids])], axis=1)
     order = xp.argsort(ids, 1)
     ordered = take(ids, order)
-    is_new = ordered != xp.concatenate([ordered[:, :1], ordered[:, :-1]], axis=1)
+    is_new = ~(ordered == xp.concatenate([ordered[:, :1], ordered[:, :-1]], axis=1))  # DTensor has no !=.
     ranks = take(xp.cumsum(is_new, 1, dtype=xp.int32), xp.argsort(order, 1))
     return (ranks, ranks) if q_ids is kv_ids else (ranks[:, : q_ids.shape[1]], ranks[:, q_ids.shape[1] :])
 

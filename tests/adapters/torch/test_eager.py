@@ -175,15 +175,3 @@ def test_an_eager_call_loads_neither_the_compiler_nor_jax():
         assert "libtorch" not in open(cubind._core.__file__, errors="ignore").read()
     """
     run_python(program)
-
-
-def test_a_dtensor_is_refused_with_the_way_out(tmp_path):
-    from torch.distributed import tensor
-
-    torch.distributed.init_process_group("gloo", init_method=f"file://{tmp_path}/group", rank=0, world_size=1)
-    try:
-        x = tensor.distribute_tensor(torch.ones(4, 32), tensor.init_device_mesh("cpu", (1,)), [tensor.Shard(0)])
-        with pytest.raises(cb.InvalidArgument, match=r"quantize: an input is a DTensor; pass its to_local\(\)"):
-            cb.mxfp8.quantize(x)
-    finally:
-        torch.distributed.destroy_process_group()

@@ -10,23 +10,25 @@ from cubind import _core
 from cubind._adapters.adapter import Cut
 from cubind._adapters.jax import mesh_types
 from cubind._adapters.jax.shapes import specs_of
-from cubind._adapters.jax.shards import Factor, Operand, Shards
-from cubind._base.spec import Array, Dim, Spec
+from cubind._adapters.shards import Operand, Shards, of_cuts, of_product
+from cubind._base.spec import Array, Dim
 from cubind._calls import watching
 
 
 def on_shards(op: str, layer: Callable[..., Array], operands: Sequence[Any], units: tuple[int, int | None]) -> Array:
-    return _run(op, layer, operands, lambda operands, sizes: _choose(_avals(operands[:2]), units, sizes))
+    def choose(arrays: Sequence[Any], sizes: Any) -> Shards:
+        return of_product(_operands("xw", _avals(arrays[:2])), units, sizes)
+
+    return _run(op, layer, operands, choose)
 
 
 def on_cuts(
     op: str, layer: Callable[..., Array], operands: Mapping[str, Any], shape: Sequence[Dim], cuts: Sequence[Cut]
 ) -> Array:
     def choose(arrays: Sequence[Any], sizes: Any) -> Shards:
-        factors = [Factor(_parts(size, unit), axes) for size, unit, axes in cuts]
         avals = _avals(arrays)
         (y,) = specs_of([jax.ShapeDtypeStruct(shape, avals[0].dtype)])
-        return Shards(factors, _operands(operands, avals), [Operand("y", y, [()] * y.ndim)], sizes)
+        return of_cuts(cuts, _operands(operands, avals), y, sizes)
 
     return _run(op, layer, list(operands.values()), choose)
 
@@ -67,19 +69,3 @@ def _operands(names: Iterable[str], avals: Sequence[Any]) -> list[Operand]:
         Operand(name, spec, [mesh_types.names_in(entry) for entry in aval.sharding.spec])
         for name, spec, aval in zip(names, specs_of(avals), avals, strict=True)
     ]
-
-
-def _parts(size: Any, unit: int) -> int:
-    return 0 if unit == 1 else size // unit if isinstance(size, int) and size % unit == 0 else 1
-
-
-def _choose(avals: Sequence[Any], units: tuple[int, int | None], sizes: Any) -> Shards:
-    x, w = avals
-    last = x.ndim - 1
-    factors = [Factor(0, (axis, None, axis)) for axis in range(last)]
-    factors.append(Factor(_parts(w.shape[0], units[0]), (None, 0, last)))
-    if units[1] is not None:
-        factors.append(Factor(_parts(w.shape[1], units[1]), (last, 1, None)))
-    inputs = _operands("xw", avals)
-    y = Spec((*inputs[0].spec.shape[:-1], inputs[1].spec.shape[0]), x.dtype)
-    return Shards(factors, inputs, [Operand("y", y, [()] * x.ndim)], sizes)

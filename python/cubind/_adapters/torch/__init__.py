@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 
-from cubind._adapters.adapter import Adapter
+from cubind._adapters.adapter import Adapter, Cut
 from cubind._adapters.torch import autocast, autograd, compiling, constants, custom_op, eager, private, tensors
-from cubind._base.containers import Container
+from cubind._base.containers import Container, leaves_of
 from cubind._base.errors import Unsupported
-from cubind._base.spec import Array, to_dtype
+from cubind._base.spec import Array, Dim, to_dtype
 from cubind._calls import handles, watching
 from cubind._calls.invocation import Invocation
 from cubind._calls.watching import Watcher
@@ -26,10 +26,11 @@ class TorchAdapter(Adapter):
     repeater = staticmethod(autograd.repeater)
     may_differentiate = staticmethod(autograd.may_differentiate)
     wants_determinism = staticmethod(torch.are_deterministic_algorithms_enabled)
-    constant_beside = staticmethod(constants.constant_beside)
     forget_plans = staticmethod(eager.forget_plans)
 
     def call(self, invocation: Invocation, inputs: Sequence[Array]) -> list[Array]:
+        if any(map(tensors.is_dtensor, inputs)):
+            return list(self.per_shard(invocation, lambda *local: self.call(invocation, local), inputs))
         moved = tensors.on_one_device(invocation.name, inputs)
 
         def dispatch(*operands: Array) -> list[Array]:
@@ -43,6 +44,51 @@ class TorchAdapter(Adapter):
         if not self.may_differentiate(moved):
             return dispatch(*moved)
         return list(self.with_gradient(dispatch, lambda *operands: (dispatch(*operands), None), refuse)(*moved))
+
+    # Importing DTensor takes a second, so `distributed` waits for the first one.
+
+    def per_shard(
+        self, invocation: Invocation, function: Callable[..., Sequence[Array]], inputs: Sequence[Array]
+    ) -> Sequence[Array]:
+        if not any(map(tensors.is_dtensor, inputs)):
+            return function(*inputs)
+        from cubind._adapters.torch import distributed
+
+        return distributed.per_shard(invocation, function, inputs)
+
+    def on_shards(
+        self, op: str, layer: Callable[..., Array], operands: Sequence[Any], units: tuple[int, int | None]
+    ) -> Array:
+        if not any(map(tensors.is_dtensor, leaves_of(operands))):
+            return layer(*operands)
+        from cubind._adapters.torch import distributed
+
+        return distributed.on_shards(op, layer, operands, units)
+
+    def on_cuts(
+        self,
+        op: str,
+        layer: Callable[..., Array],
+        operands: Mapping[str, Any],
+        shape: Sequence[Dim],
+        cuts: Sequence[Cut],
+    ) -> Array:
+        if not any(map(tensors.is_dtensor, leaves_of(operands))):
+            return layer(*operands.values())
+        from cubind._adapters.torch import distributed
+
+        return distributed.on_cuts(op, layer, operands, shape, cuts)
+
+    def shard_count(self, array: Array) -> int:
+        return array.device_mesh.size() if tensors.is_dtensor(array) else 1
+
+    def constant_beside(self, array: Array, model: Array) -> Array:
+        array = constants.constant_beside(array, model)
+        if not tensors.is_dtensor(model) or not isinstance(array, torch.Tensor) or array.device != model.device:
+            return array
+        from cubind._adapters.torch import distributed
+
+        return distributed.replicated_beside(array, model)
 
     def note_differentiated(self, function: Callable[..., Any], inputs: Sequence[Array], outputs: Any) -> None:
         if (lesson := watching.lesson.get()) is not None and self.may_differentiate(inputs):

@@ -39,6 +39,10 @@ def to_tensor(array: Array, device: torch.device) -> torch.Tensor:
     return tensor.reshape(host.shape).to(device)
 
 
+def is_dtensor(array: Array) -> bool:
+    return hasattr(array, "device_mesh")
+
+
 def on_one_device(op: str, arrays: Sequence[Array]) -> tuple[torch.Tensor, ...]:
     """NumPy arrays are copied to the device of the tensors."""
     tensors = [array for array in arrays if isinstance(array, torch.Tensor)]
@@ -47,8 +51,6 @@ def on_one_device(op: str, arrays: Sequence[Array]) -> tuple[torch.Tensor, ...]:
             raise InvalidArgument(f"{op}: its inputs are on {tensors[0].device} and {tensor.device}; move them to one")
         if tensor.layout != torch.strided or tensor.is_nested:
             raise InvalidArgument(f"{op}: an input is a sparse or nested tensor; pass a dense one")
-        if hasattr(tensor, "device_mesh"):
-            raise InvalidArgument(f"{op}: an input is a DTensor; pass its to_local(), or wrap the op in local_map")
     device = tensors[0].device if tensors else torch.device("cpu")
     return tuple(to_tensor(array, device) for array in arrays)
 

@@ -135,10 +135,15 @@ def _inspect(op: str, name: str, array: Array) -> tuple[ModuleType, Spec]:
 
 
 def positions(xp: ModuleType, like: Array, count: int | None = None) -> Array:
-    """0, 1, 2... along the last axis, by default as long as `like`. Only PyTorch needs to be told the device."""
-    place = {"device": like.device} if xp.__name__ == "torch" else {}
-    row = xp.arange(like.shape[-1] if count is None else count, dtype=xp.int32, **place)
-    return row[(None,) * (like.ndim - 1)]
+    """0, 1, 2... along the last axis, by default as long as `like`."""
+    return arange(xp, like, like.shape[-1] if count is None else count)[(None,) * (like.ndim - 1)]
+
+
+def arange(xp: ModuleType, like: Array, count: int) -> Array:
+    """Only PyTorch needs to be told the device, or the mesh."""
+    if xp.__name__ != "torch":
+        return xp.arange(count, dtype=xp.int32)
+    return frameworks.load("torch").constant_beside(xp.arange(count, dtype=xp.int32, device=like.device), like)
 
 
 def _compact(xp: ModuleType, candidates: Array, listed: Array, kv_blocks: int) -> Lists:

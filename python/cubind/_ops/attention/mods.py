@@ -17,7 +17,7 @@ from cubind._ops.attention.block_mask import BlockMask, FunctionMask
 from cubind._ops.attention.functions.function import ARGUMENTS, Function
 from cubind._ops.attention.functions.lists import block_lists
 from cubind._ops.attention.functions.tracing import traced, traced_early
-from cubind._ops.attention.mask_builders import positions
+from cubind._ops.attention.mask_builders import arange, positions
 
 _QUERIES_BETWEEN = "v1;array int 0;array int 0;query;load 0;load 1;le 1 0;lt 0 2;and 3 4"
 KEYWORDS = ("score_mod", "mask_mod", "bias", "dropout", "seed")
@@ -90,12 +90,12 @@ class Mods:
         score_mod = self.score_mod and Function(tuple(map(own.get, self.learned()[1:])), self.score_mod.text)
         return Mods(score_mod, bias=own.get("bias"), dropout=self.dropout, shares_dropout=self.shares_dropout)
 
-    def shard_ids(self, adapter: Adapter, batch: Any | None, heads: Any) -> dict[str, Array]:
-        """JAX may shard any call, and it cuts these along with q. So b and h count in the whole arrays."""
-        if adapter is not frameworks.loaded.get("jax"):
+    def shard_ids(self, adapter: Adapter, batch: Any | None, heads: Any, model: Array = None) -> dict[str, Array]:
+        """These are cut along with q, so b and h count in the whole arrays. JAX may shard any call."""
+        if adapter is not frameworks.loaded.get("jax") and adapter.shard_count(model) == 1:
             return {}
         return {
-            name: adapter.xp.arange(size, dtype="int32")
+            name: arange(adapter.xp, model, size)
             for name, leaf, size in (("batch_ids", "batch", batch), ("head_ids", "head", heads))
             if size is not None and (self.dropout or any(each.reads(leaf) for each in self._functions().values()))
         }

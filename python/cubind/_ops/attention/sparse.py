@@ -127,7 +127,7 @@ def attend_with(mods: Mods, q: Array, k: Array, v: Array, mask: BlockMask | None
             mods, mask = mods.with_lists(adapter, model, (q.shape[0], q.shape[heads], *lengths))
         else:
             mods = mods.with_mask("attention", mask, (q.shape[0], q.shape[heads], *lengths))
-        rules |= mods.shard_ids(adapter, None if is_varlen else q.shape[0], q.shape[heads])
+        rules |= mods.shard_ids(adapter, None if is_varlen else q.shape[0], q.shape[heads], model)
     rules |= {name: adapter.constant_beside(array, model) for name, array in mods.operands().items()}
     call = Part(mask, options["causal"], masking.window_sides("attention", options["window"]), options["align"])
     parts = masking.parts_of("attention", adapter, model, call, None if is_varlen else lengths, rules["kv_lengths"])
@@ -155,5 +155,6 @@ def finish(xp: Any, mask: BlockMask | None, results: Sequence[Array], maxima: Se
         results = (*results, functools.reduce(xp.maximum, maxima))
     if isinstance(mask, FunctionMask) and mask._overflow == "possible":
         poison = xp.where((mask.counts > mask.indices.shape[-1]).any(), np.nan, 1)
+        poison = frameworks.adapter_of(results[0]).constant_beside(poison, results[0])
         results = [result * frameworks.cast(poison, result.dtype) for result in results]
     return tuple(results) if len(results) > 1 else results[0]

@@ -1,4 +1,4 @@
-"""Chooses the mesh axes that cut each dimension of a product or a cast, from those that cut its operands."""
+"""Chooses the mesh axes that cut each dimension of a call, from those that cut its operands."""
 
 import dataclasses
 import math
@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cubind import _core
+from cubind._adapters.adapter import Cut
 from cubind._base.spec import Spec, to_core
 
 Names = tuple[Any, ...]
@@ -68,6 +69,15 @@ class Shards:
         pairs = zip(self._factors, self._names, strict=True)
         return tuple(name for factor, names in pairs if factor.axes[operand] is None for name in names)
 
+    @property
+    def cutting(self) -> Names:
+        """The mesh axes along which devices do different work."""
+        return tuple(name for names in self._names for name in names)
+
+    @property
+    def gathers(self) -> bool:
+        return bool(self._reasons)
+
     def report(self, op: str, settings: _core.PlanSettings) -> None:
         if self._reasons:
             operands = [(each.name, to_core(each.spec)) for each in self._inputs]
@@ -115,13 +125,39 @@ class Shards:
 
     def _note_uncut(self) -> None:
         """An axis that cuts another dimension of the call is gathered by XLA's product too."""
+        only_vectors = all(operand.spec.ndim <= 1 for operand in self._inputs)
         for at, operand in enumerate(self._inputs):
             for axis, names in enumerate(operand.sharding):
                 is_idle = any(all(name not in taken for taken in self._names) for name in names)
                 has_factor = any(factor.axes[at] == axis for factor in self._factors)
-                if is_idle and not has_factor and self._count(names) > 1 and operand.spec.ndim > 1:
+                if is_idle and not has_factor and self._count(names) > 1 and (operand.spec.ndim > 1 or only_vectors):
                     self._blame(operand, axis, "it cannot be cut there; shard another axis, or in whole blocks")
 
     def _blame(self, operand: Operand, axis: int, why: str) -> None:
         shards = self._count(operand.sharding[axis])
         self._reasons.append(f"axis {axis} of {operand.name} is in {shards} shards, but {why}")
+
+
+def result(spec: Spec) -> Operand:
+    """One that asks for no sharding."""
+    return Operand("y", spec, [()] * spec.ndim)
+
+
+def of_cuts(cuts: Sequence[Cut], inputs: Sequence[Operand], y: Spec, sizes: Mapping[Any, int]) -> Shards:
+    """For `Adapter.on_cuts`."""
+    return Shards([Factor(_parts(size, unit), axes) for size, unit, axes in cuts], inputs, [result(y)], sizes)
+
+
+def of_product(inputs: Sequence[Operand], units: tuple[int, int | None], sizes: Mapping[Any, int]) -> Shards:
+    """For `Adapter.on_shards`."""
+    x, w = (operand.spec for operand in inputs)
+    (n, k), last = w.shape, x.ndim - 1
+    cuts: list[Cut] = [(x.shape[axis], 1, (axis, None, axis)) for axis in range(last)]
+    cuts.append((n, units[0], (None, 0, last)))
+    if units[1] is not None:
+        cuts.append((k, units[1], (last, 1, None)))
+    return of_cuts(cuts, inputs, Spec((*x.shape[:-1], n), x.dtype), sizes)
+
+
+def _parts(size: Any, unit: int) -> int:
+    return 0 if unit == 1 else size // unit if isinstance(size, int) and size % unit == 0 else 1
