@@ -72,12 +72,13 @@ class TorchAdapter(Adapter):
         operands: Mapping[str, Any],
         shape: Sequence[Dim],
         cuts: Sequence[Cut],
+        indices: Mapping[str, int] | None = None,
     ) -> Array:
         if not any(map(tensors.is_dtensor, leaves_of(operands))):
             return layer(*operands.values())
         from cubind._adapters.torch import distributed
 
-        return distributed.on_cuts(op, layer, operands, shape, cuts)
+        return distributed.on_cuts(op, layer, operands, shape, cuts, indices or {})
 
     def shard_count(self, array: Array) -> int:
         return array.device_mesh.size() if tensors.is_dtensor(array) else 1

@@ -60,13 +60,24 @@ def on_shards(op: str, layer: Callable[..., Array], operands: Sequence[Any], uni
 
 
 def on_cuts(
-    op: str, layer: Callable[..., Array], operands: Mapping[str, Any], shape: Sequence[Dim], cuts: Sequence[Cut]
+    op: str,
+    layer: Callable[..., Array],
+    operands: Mapping[str, Any],
+    shape: Sequence[Dim],
+    cuts: Sequence[Cut],
+    indices: Mapping[str, int],
 ) -> Array:
     mesh = _Mesh(op, list(operands.values()))
     placed = map_leaves(mesh.hold, tuple(operands.values()))
     arrays = _first_arrays(placed)
     (y,) = specs_of([types.SimpleNamespace(shape=shape, dtype=arrays[0].dtype)])
-    return mesh.run(layer, placed, shards.of_cuts(cuts, _operands(operands, arrays), y, mesh.sizes), shape)
+    chosen = shards.of_cuts(cuts, _operands(operands, arrays), y, mesh.sizes)
+    starts = {name: mesh.start_of_shard(cuts[cut][0], chosen.names_along(cut)) for name, cut in indices.items()}
+
+    def local(*arrays: Any) -> Array:
+        return layer(*(x - starts[name] if name in starts else x for name, x in zip(operands, arrays, strict=True)))
+
+    return mesh.run(local, placed, chosen, shape)
 
 
 def replicated_beside(array: Array, model: Array) -> Array:
@@ -113,6 +124,15 @@ class _Mesh:
             return DTensor.from_local(local, self._mesh, placements)
         whole = torch.empty(tuple(shape), device="meta")
         return DTensor.from_local(local.contiguous(), self._mesh, placements, shape=whole.shape, stride=whole.stride())
+
+    def start_of_shard(self, size: Any, names: Names) -> Any:
+        """This rank's, in a dimension that is cut as by `torch.chunk`."""
+        start = 0
+        for name in names:
+            chunk = -(-size // self.sizes[name])
+            skipped = min(chunk * self._mesh.get_local_rank(name), size)
+            start, size = start + skipped, min(chunk, size - skipped)
+        return start
 
     def _placements(self, sharding: Sequence[Names], summed: Names) -> tuple[Placement, ...]:
         cut = {name: Shard(axis) for axis, names in enumerate(sharding) for name in names}
