@@ -65,6 +65,7 @@ nav:
           - guides/ring-attention.md
           - guides/flax.md
           - guides/transformers.md
+          - guides/diffusers.md
       - guides/fp8.md
       - MXFP8:
           - guides/mxfp8.md

@@ -1,6 +1,6 @@
 """cubind: GPU kernels, compiled at run time, as first-class ops."""
 
-from cubind import cutedsl, flax, fp8, mxfp8, transformers, triton
+from cubind import cutedsl, diffusers, flax, fp8, mxfp8, transformers, triton
 from cubind._adapters.frameworks import XLA_TARGETS
 from cubind._base.errors import (
     CompileError,
@@ -66,6 +66,7 @@ __all__ = [
     "ceil_div",
     "check",
     "cutedsl",
+    "diffusers",
     "emulate",
     "explain",
     "flax",
@@ -89,7 +90,7 @@ __all__ = [
 ]
 
 # Pickles, tracebacks and the manual name a class or a function by its module, and the private modules may move.
-for _names in (globals(), vars(cutedsl), vars(flax), vars(fp8), vars(mxfp8), vars(transformers), vars(triton)):
+for _names in (globals(), *map(vars, (cutedsl, diffusers, flax, fp8, mxfp8, transformers, triton))):
     for _value in map(_names.__getitem__, _names["__all__"]):
         if callable(_value) and _value is not Binary:  # The extension's stubs are generated from its own names.
             _value.__module__ = _names["__name__"]

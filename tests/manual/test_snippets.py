@@ -34,7 +34,15 @@ def write_model():
         )
 
 
+def write_video_model():
+    if importlib.util.find_spec("diffusers"):
+        from tests.models.diffusers_cases import wan
+
+        wan("cpu")[0].save_pretrained("Wan-AI/Wan2.1-T2V-1.3B-Diffusers/transformer")
+
+
 FILES = {"writing-ops.md": write_binaries, "other-kernels.md": write_binaries, "transformers.md": write_model}
+FILES["diffusers.md"] = write_video_model
 CHECKS = {}
 
 
@@ -155,6 +163,13 @@ def _(model, **_):
 
     assert model.config._attn_implementation == "streaming"
     assert model(torch.arange(5)[None]).logits.isfinite().all()
+
+
+@at_the_end_of("diffusers.md", "Block masks")
+def _(torch, model, top_k, **_):
+    video, text = torch.ones(1, 4, 2, 24, 24).bfloat16(), torch.ones(1, 8, 16).bfloat16()
+    assert model(video, torch.ones(1), text).sample.isfinite().all()
+    assert top_k(*[torch.randn(1, 2000, 2, 8)] * 2).indices.shape == (1, 2, 16, 2)
 
 
 @at_the_end_of("mxfp8.md")

@@ -9,12 +9,12 @@ from pathlib import Path
 from tests.support.stand_in_driver import output_of, start_python
 
 
-def failures_of(module, device, folder):
-    """By case, what it raised on any rank, or "". There are two ranks on the CPU, and one on a card."""
+def run_cases(module, device, folder, group="CASES"):
+    """`group` names a list of the module's functions, which take the mesh. The CPU has two ranks, and a card one."""
     world = 2 if device == "cpu" else 1
-    program = "from tests.support import ranks; ranks.run_rank({!r}, {!r}, {!r}, {}, {})"
+    program = f"from tests.support import ranks; ranks.run_rank(*{(module, group, device, str(folder), world)}, {{}})"
     settings = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": 1}
-    ranks = [start_python(program.format(module, device, str(folder), at, world), **settings) for at in range(world)]
+    ranks = [start_python(program.format(at), **settings) for at in range(world)]
     try:
         for rank in ranks:
             output_of(rank)
@@ -22,23 +22,22 @@ def failures_of(module, device, folder):
         for rank in ranks:
             rank.kill()
     reports = [json.loads(Path(folder, f"{at}.json").read_text()) for at in range(world)]
-    return {name: "".join(report[name] for report in reports) for name in reports[0]}
+    failures = [failure for report in reports for failure in report]
+    assert not failures, "\n".join(failures)
 
 
-def run_rank(module, device, folder, rank, world):
-    """Each of the module's CASES takes the mesh."""
+def run_rank(module, group, device, folder, world, rank):
     import torch.distributed as dist
 
     backend = "gloo" if device == "cpu" else "nccl"
     timeout = datetime.timedelta(seconds=120)
     dist.init_process_group(backend, f"file://{folder}/group", timeout, world_size=world, rank=rank)
     mesh = dist.init_device_mesh(device, (world,))
-    report = {}
-    for name, case in importlib.import_module(module).CASES.items():
+    report = []
+    for case in getattr(importlib.import_module(module), group):
         try:
-            case(mesh)
-            report[name] = ""
+            import time; t0 = time.process_time(); case(mesh); open('/tmp/torch/times','a').write(f'{rank} {case.__name__} {t0:.1f} {time.process_time()-t0:.1f}\n')
         except BaseException:  # pytest's failures are no Exceptions.
-            report[name] = f"On rank {rank}: {traceback.format_exc()}"
+            report.append(f"{case.__name__}, on rank {rank}: {traceback.format_exc()}")
     Path(folder, f"{rank}.json").write_text(json.dumps(report))
     dist.destroy_process_group()

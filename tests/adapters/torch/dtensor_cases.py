@@ -4,13 +4,12 @@ import contextlib
 import copy
 import functools
 import os
-import warnings
 from unittest import mock
 
 import pytest
 import torch
 from torch.distributed import DeviceMesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -20,13 +19,13 @@ import cubind as cb
 from tests.adapters.torch.ops import assert_same, flipped, normal, tensors
 from tests.support.transform_ops import launch_over, shifted, weighted
 
-CASES = {}
+CASES = []
 WHOLE, SUMMED = Replicate(), Partial()
 QKV = [(2, 128, 4, 64), (2, 128, 2, 64), (2, 128, 2, 64)]
 
 
 def case(function):
-    CASES[function.__name__] = function
+    CASES.append(function)
     return function
 
 
@@ -75,10 +74,8 @@ def check(mesh, op, inputs, placements, results=None, gradients=None, *, ours=No
             assert [x.placements[-1] for x in found] == [Shard(p) if isinstance(p, int) else p for p in wanted]
 
 
-@contextlib.contextmanager
 def allowing_fallbacks():
-    with mock.patch.dict(os.environ, CUBIND_ON_FALLBACK="ignore"), warnings.catch_warnings():
-        yield
+    return mock.patch.dict(os.environ, CUBIND_ON_FALLBACK="ignore")
 
 
 def compiled(function, **options):
@@ -216,6 +213,8 @@ def experts(mesh):
     chosen, sizes = (torch.arange(16, device=device) // 3 % 2).view(8, 2), torch.tensor([3, 5], device=device)
     inputs = [x, w_in / 8, w_out, chosen, weights]
     check(mesh, cb.moe, inputs, [0, WHOLE, WHOLE, 0, 0], [0], [0, SUMMED, SUMMED, 0])
+    check(mesh, cb.moe, inputs, [WHOLE, 0, 0, WHOLE, WHOLE], [SUMMED], [SUMMED, 0, 0, SUMMED])
+    check(mesh, cb.moe, inputs, [0] * 5, is_local=False)
     check(mesh, cb.grouped_linear, [x, w_in, sizes], [WHOLE, 1, None], [1], [SUMMED, 1])
     check(mesh, cb.grouped_linear, [x, w_in, sizes], [1, 2, None], [SUMMED], [1, 2])
 
@@ -254,7 +253,7 @@ def tensor_parallel(mesh):
 
 @case
 def fsdp(mesh):
-    check_model(mesh, lambda model: fully_shard(model, mesh=mesh, mp_policy=MixedPrecisionPolicy()))
+    check_model(mesh, lambda model: fully_shard(model, mesh=mesh))
 
 
 @case

@@ -1,0 +1,1 @@
+"""`cubind.attention` as an attention backend of diffusers."""
