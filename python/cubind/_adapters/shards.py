@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from cubind import _core
@@ -143,9 +143,12 @@ def result(spec: Spec) -> Operand:
     return Operand("y", spec, [()] * spec.ndim)
 
 
-def of_cuts(cuts: Sequence[Cut], inputs: Sequence[Operand], y: Spec, sizes: Mapping[Any, int]) -> Shards:
-    """For `Adapter.on_cuts`."""
-    return Shards([Factor(_parts(size, unit), axes) for size, unit, axes in cuts], inputs, [result(y)], sizes)
+def of_cuts(
+    cuts: Sequence[Cut], inputs: Sequence[Operand], y: Spec, sizes: Mapping[Any, int], even: Collection[int] = ()
+) -> Shards:
+    """For `Adapter.on_cuts`. `even` are the cuts whose shards must be of one size."""
+    parts = [int(size) if at in even else _parts(size, unit) for at, (size, unit, _) in enumerate(cuts)]
+    return Shards(list(map(Factor, parts, (axes for _, _, axes in cuts))), inputs, [result(y)], sizes)
 
 
 def of_product(inputs: Sequence[Operand], units: tuple[int, int | None], sizes: Mapping[Any, int]) -> Shards:

@@ -71,7 +71,7 @@ def on_cuts(
     placed = map_leaves(mesh.hold, tuple(operands.values()))
     arrays = _first_arrays(placed)
     (y,) = specs_of([types.SimpleNamespace(shape=shape, dtype=arrays[0].dtype)])
-    chosen = shards.of_cuts(cuts, _operands(operands, arrays), y, mesh.sizes)
+    chosen = shards.of_cuts(cuts, _operands(operands, arrays), y, mesh.sizes, indices.values())
     starts = {name: mesh.start_of_shard(cuts[cut][0], chosen.names_along(cut)) for name, cut in indices.items()}
 
     def local(*arrays: Any) -> Array:
@@ -126,12 +126,11 @@ class _Mesh:
         return DTensor.from_local(local.contiguous(), self._mesh, placements, shape=whole.shape, stride=whole.stride())
 
     def start_of_shard(self, size: Any, names: Names) -> Any:
-        """This rank's, in a dimension that is cut as by `torch.chunk`."""
+        """This rank's, in a dimension that is cut evenly."""
         start = 0
         for name in names:
-            chunk = -(-size // self.sizes[name])
-            skipped = min(chunk * self._mesh.get_local_rank(name), size)
-            start, size = start + skipped, min(chunk, size - skipped)
+            size //= self.sizes[name]
+            start += size * self._mesh.get_local_rank(name)
         return start
 
     def _placements(self, sharding: Sequence[Names], summed: Names) -> tuple[Placement, ...]:
