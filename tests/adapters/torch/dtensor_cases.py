@@ -214,7 +214,7 @@ def experts(mesh):
     inputs = [x, w_in / 8, w_out, chosen, weights]
     check(mesh, cb.moe, inputs, [0, WHOLE, WHOLE, 0, 0], [0], [0, SUMMED, SUMMED, 0])
     check(mesh, cb.moe, inputs, [WHOLE, 0, 0, WHOLE, WHOLE], [SUMMED], [SUMMED, 0, 0, SUMMED])
-    check(mesh, cb.moe, inputs, [0] * 5, is_local=False)
+    check(mesh, cb.moe, inputs, [0] * 5, [0], [0] * 4, is_local=False)
     check(mesh, cb.grouped_linear, [x, w_in, sizes], [WHOLE, 1, None], [1], [SUMMED, 1])
     check(mesh, cb.grouped_linear, [x, w_in, sizes], [1, 2, None], [SUMMED], [1, 2])
 

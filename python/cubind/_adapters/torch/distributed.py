@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -40,7 +41,7 @@ def per_shard(op: Invocation, function: Callable[..., Sequence[Array]], inputs: 
     if chosen is None or chosen.gathers:  # A cut may need a symbolic size's value, as may the op.
         chosen, outputs = choose([Spec(map(int, x.shape), x.dtype) for x in placed])
     chosen.report(op.name, op.settings)
-    results = function(*(mesh.local(x, chosen, at) for at, x in enumerate(placed)))
+    results = function(*(mesh.local(chosen, at, x) for at, x in enumerate(placed)))
     sizes = [x.shape for x in placed]
     shapes = [[to_torch_dim(size, sizes) for size in spec.shape] for spec in outputs]
     joined = [mesh.join(y, shapes[at], chosen, len(placed) + at) for at, y in enumerate(results)]
@@ -108,10 +109,11 @@ class _Mesh:
 
     def run(self, layer: Callable[..., Array], operands: Sequence[Any], chosen: Shards, shape: Sequence[Any]) -> Array:
         chosen.report(self._op, _core.PlanSettings.from_environment())
-        local = [map_leaves(lambda x, at=at: self.local(x, chosen, at), each) for at, each in enumerate(operands)]  # type: ignore[misc]
-        return self.join(layer(*local), shape, chosen, chosen.input_count)
+        local = [map_leaves(functools.partial(self.local, chosen, at), each) for at, each in enumerate(operands)]
+        y = self.join(layer(*local), shape, chosen, chosen.input_count)
+        return _moved(y, self._placements(chosen.sharding_after_sum(), chosen.cutting))
 
-    def local(self, array: DTensor, chosen: Shards, at: int) -> Array:
+    def local(self, chosen: Shards, at: int, array: DTensor) -> Array:
         """Where the call is cut and this input is whole, each rank has a part of its gradient."""
         sharding = chosen.sharding_of(at) if at < chosen.input_count else []
         moved = _moved(array, self._placements(sharding, ()))
@@ -120,7 +122,8 @@ class _Mesh:
     def join(self, local: Array, shape: Sequence[Any], chosen: Shards, at: int) -> DTensor:
         sharding = chosen.sharding_of(at)
         placements = self._placements(sharding, chosen.cutting)
-        if all(size % math.prod(map(self.sizes.__getitem__, names)) == 0 for size, names in zip(shape, sharding, strict=True)):
+        counts = [math.prod(self.sizes[name] for name in names) for names in sharding]
+        if all(size % count == 0 for size, count in zip(shape, counts, strict=True)):
             return DTensor.from_local(local, self._mesh, placements)
         whole = torch.empty(tuple(shape), device="meta")
         return DTensor.from_local(local.contiguous(), self._mesh, placements, shape=whole.shape, stride=whole.stride())
