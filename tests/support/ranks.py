@@ -36,7 +36,7 @@ def run_rank(module, group, device, folder, world, rank):
     report = []
     for case in getattr(importlib.import_module(module), group):
         try:
-            import time; t0 = time.process_time(); case(mesh); open('/tmp/torch/times','a').write(f'{rank} {case.__name__} {t0:.1f} {time.process_time()-t0:.1f}\n')
+            case(mesh)
         except BaseException:  # pytest's failures are no Exceptions.
             report.append(f"{case.__name__}, on rank {rank}: {traceback.format_exc()}")
     Path(folder, f"{rank}.json").write_text(json.dumps(report))

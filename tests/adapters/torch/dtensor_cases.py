@@ -78,9 +78,9 @@ def allowing_fallbacks():
     return mock.patch.dict(os.environ, CUBIND_ON_FALLBACK="ignore")
 
 
-def compiled(function, **options):
+def compiled(function):
     torch.compiler.reset()
-    return torch.compile(function, fullgraph=True, backend="aot_eager", **options)
+    return torch.compile(function, fullgraph=True, backend="aot_eager")
 
 
 @cb.op(outputs=lambda x: cb.Spec(x.shape[-1:], x.dtype), reference=lambda x: x.sum(0), signature="... n -> sum(...) n")
@@ -128,8 +128,10 @@ def attention_by_heads_or_batch(mesh):
 def attention_counts_heads_and_batch_in_the_whole(mesh):
     inputs = normal(mesh.device_type, *QKV, (4, 128, 128))
 
+    def slope(score, b, h, i, j):
+        return score - (h + b) * abs(i - j) / 16
+
     def attend(q, k, v, bias):
-        slope = lambda score, b, h, i, j: score - (h + b) * abs(i - j) / 16  # noqa: E731
         return cb.attention(q, k, v, bias=bias, score_mod=slope, dropout=0.5, seed=3)
 
     check(mesh, attend, inputs, [2, 2, 2, 0], [2], [2, 2, 2, 0])
@@ -171,10 +173,10 @@ def a_paged_cache(mesh):
     q, pages, new = normal(mesh.device_type, (1, 1, 4, 64), (2, 16, 2, 64), (2, 2, 64))
     slots, table, lengths = (torch.tensor(x, device=q.device) for x in ([3, 17], [[1, 0]], [20]))
     written = cb.write_pages(pages.clone(), new, slots)
-    for write, placement in [*((cb.write_pages, each) for each in (WHOLE, 0, 2)), (compiled(cb.write_pages), 2)]:
+    for placement in (WHOLE, 0, 2):
         pool = place(mesh, pages.clone(), placement)
         with allowing_fallbacks() if placement == 0 else contextlib.nullcontext():
-            write(pool, place(mesh, new, 1), slots)
+            cb.write_pages(pool, place(mesh, new, 1), slots)
         assert_same(whole(pool), written)
     out = cb.paged_attention(place(mesh, q, 2), pool, pool, table, lengths)
     assert_close(whole(out), cb.paged_attention(q, written, written, table, lengths))
@@ -195,15 +197,20 @@ def casts_and_products(mesh):
 @case
 def linear_layers(mesh):
     x, w, gamma = normal(mesh.device_type, (2, 128, 256), (256, 256), (256,))
+
+    def normed(x, w, gamma):
+        return cb.fp8.linear(x, w, norm="rms", gamma=gamma)
+
+    def frozen(x):
+        return cb.fp8.linear(x, cb.fp8.quantize(place(mesh, w, 0 if isinstance(x, DTensor) else None), block_2d=True))
+
     for linear in (cb.fp8.linear, cb.mxfp8.linear):
         check(mesh, linear, [x, w], [WHOLE, 0], [2], [SUMMED, 0])
         check(mesh, linear, [x, w], [2, 1], [SUMMED], [2, 1])
         check(mesh, linear, [x, w], [0, WHOLE], [0], [0, SUMMED])
     check(mesh, cb.fp8.linear, [x, w], [0, 0], [0], [0, 0], is_local=False)
-    normed = lambda x, w, gamma: cb.fp8.linear(x, w, norm="rms", gamma=gamma)  # noqa: E731
     check(mesh, normed, [x, w, gamma], [WHOLE, 0, WHOLE], [2], [SUMMED, 0, SUMMED])
-    frozen = lambda x, w: cb.fp8.linear(x, cb.fp8.quantize(w.detach(), block_2d=True)) + 0 * w[:, 0]  # noqa: E731
-    check(mesh, frozen, [x, w], [WHOLE, 0], [2], is_local=False)
+    check(mesh, frozen, [x], [WHOLE], [2], [SUMMED])
 
 
 @case
@@ -219,15 +226,11 @@ def experts(mesh):
     check(mesh, cb.grouped_linear, [x, w_in, sizes], [1, 2, None], [SUMMED], [1, 2])
 
 
-class Linear(torch.nn.Linear):
-    def forward(self, x):
-        return cb.fp8.linear(x, self.weight) + self.bias
-
-
 def check_model(mesh, parallelize, wrap=lambda model: model):
     """With float32 weights under autocast."""
     torch.manual_seed(0)
-    model = torch.nn.Sequential(Linear(128, 256), torch.nn.ReLU(), Linear(256, 128)).to(mesh.device_type)
+    layers = torch.nn.Linear(128, 256), torch.nn.ReLU(), torch.nn.Linear(256, 128)
+    model = cb.fp8.convert(torch.nn.Sequential(*layers).to(mesh.device_type))
     (x,) = normal(mesh.device_type, (128, 128), dtype=torch.float32)
     ours = copy.deepcopy(model)
     parallelize(ours)
@@ -266,7 +269,6 @@ def a_mesh_of_two_axes(mesh):
         weighted(place(mesh, w, WHOLE), place(grid, x, 0, 0))
 
 
-@case
 def under_torch_compile(mesh):
     w, x, longer = tensors(mesh.device_type, (8,), (4, 8), (6, 8))
     ours = compiled(weighted)
@@ -277,6 +279,10 @@ def under_torch_compile(mesh):
     for length in (128, 64):
         check(mesh, causal, [x[:, :length].clone() for x in normal(mesh.device_type, *QKV)], [2, 2, 2], [2], ours=ours)
     check_model(mesh, by_columns_and_rows(mesh), compiled)
+    pages, new = normal(mesh.device_type, (2, 16, 2, 64), (2, 2, 64))
+    pool, slots = place(mesh, pages.clone(), 2), torch.tensor([3, 17], device=pages.device)
+    compiled(cb.write_pages)(pool, place(mesh, new, 1), slots)
+    assert_same(whole(pool), cb.write_pages(pages, new, slots))
 
 
 @case
@@ -288,3 +294,7 @@ def what_cannot_be_cut_is_a_fallback(mesh):
             check(mesh, op, inputs, placements)
         with allowing_fallbacks():
             check(mesh, op, inputs, placements, [WHOLE], placements, is_local=False)
+
+
+COMPILED = [under_torch_compile]
+ON_A_CARD = [users_ops, tensor_parallel, fsdp, under_torch_compile]

@@ -50,8 +50,7 @@ def assert_close(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0.02, atol=0.02)
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_results_and_gradients(device, name):
+def check_results_and_gradients(device, name):
     op, shapes, count = CASES[name]
     inputs = normal(device, *shapes, dtype=torch.float32)
     expected = with_gradients(by_hand(op, count), inputs)
@@ -63,7 +62,19 @@ def test_results_and_gradients(device, name):
         compare(with_gradients(op, inputs), expected)
 
 
-def test_ops_without_gradients(device):
+@pytest.mark.parametrize("name", CASES)
+def test_results_and_gradients(name):
+    check_results_and_gradients("cpu", name)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["attention", "fp8", "moe"])
+def test_results_and_gradients_on_a_gpu(name):
+    check_results_and_gradients("cuda", name)
+
+
+def test_ops_without_gradients():
+    device = "cpu"
     q, pages, k, weights = normal(device, (1, 1, 2, 64), (2, 16, 1, 64), (1, 16, 64), (1, 1, 2), dtype=torch.float32)
     rest = integers(q, [1, 0]), integers(q, 20)
     in_fp8 = pages.to(torch.float8_e4m3fn)
