@@ -14,7 +14,18 @@ from cubind._calls import watching
 from cubind._op.user_invocation import UserInvocation
 from tests.manual.pages import blocks
 
-OPTIONAL = ("cupy", "cutlass", "diffusers", "flash_attn", "flax", "safetensors", "torch", "torchao", "transformers", "triton")
+OPTIONAL = (
+    "cupy",
+    "cutlass",
+    "diffusers",
+    "flash_attn",
+    "flax",
+    "safetensors",
+    "torch",
+    "torchao",
+    "transformers",
+    "triton",
+)
 NEEDS_GPU = "needs a GPU"
 NOT_EMULATED = ("cutedsl.md", "other-kernels.md", "From `cutlass.jax`", "Export", "6. Train")
 """Pages and sections. A launcher is host code, an emulated program cannot be exported, and training takes too long."""

@@ -25,7 +25,9 @@ def flux(device):
     """128 tokens in all."""
     torch.manual_seed(0)
     sizes = {"in_channels": 4, "joint_attention_dim": 16, "pooled_projection_dim": 16, "axes_dims_rope": (16, 24, 24)}
-    model = FluxTransformer2DModel(num_attention_heads=2, attention_head_dim=64, num_layers=1, num_single_layers=1, **sizes)
+    model = FluxTransformer2DModel(
+        num_attention_heads=2, attention_head_dim=64, num_layers=1, num_single_layers=1, **sizes
+    )
     names = "hidden_states", "encoder_hidden_states", "pooled_projections", "img_ids", "txt_ids", "timestep"
     arrays = normal(device, (1, 120, 4), (1, 8, 16), (1, 16), (120, 3), (8, 3), (1,), dtype=torch.float32)
     return model.to(device), dict(zip(names, arrays, strict=True))
@@ -82,7 +84,11 @@ def padding_lse_and_a_function(mesh):
 def refusals(mesh):
     plain, fixed = cb.diffusers.register(), cb.diffusers.register(block_mask=cb.BlockMask.sliding_window(128, (9, 9)))
     ring, ulysses = parallel_config(ring_degree=2), parallel_config(ulysses_degree=2)
-    calls = [(plain, ring, 2, "ring_degree"), (plain, ulysses, 3, "3 KV heads"), (fixed, ulysses, 2, "fixed block_mask")]
+    calls = [
+        (plain, ring, 2, "ring_degree"),
+        (plain, ulysses, 3, "3 KV heads"),
+        (fixed, ulysses, 2, "fixed block_mask"),
+    ]
     for name, config, heads, reason in calls:
         with pytest.raises(cb.Unsupported, match=reason):
             dispatch_attention_fn(*normal("cpu", *[(1, 64, heads, 64)] * 3), backend=name, parallel_config=config)

@@ -84,7 +84,9 @@ def test_options(device, kind):
         "grouped": {"enable_gqa": True},
     }[kind]
     inputs = [q, k[:, :, :2], v[:, :, :2]] if kind == "grouped" else [q, k, v]
-    ours, theirs = (with_gradients(dispatching(name, **options), inputs) for name in (cb.diffusers.register(), "native"))
+    ours, theirs = (
+        with_gradients(dispatching(name, **options), inputs) for name in (cb.diffusers.register(), "native")
+    )
     assert_close(ours, theirs)
 
 

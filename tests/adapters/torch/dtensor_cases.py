@@ -63,7 +63,8 @@ def check(mesh, op, inputs, placements, results=None, gradients=None, *, ours=No
 
     expected = run(op, inputs, lambda outputs: [y.detach() for y in outputs])
     placed = [
-        place(mesh, x, *(each if isinstance(each, tuple) else [each])) for x, each in zip(inputs, placements, strict=True)
+        place(mesh, x, *(each if isinstance(each, tuple) else [each]))
+        for x, each in zip(inputs, placements, strict=True)
     ]
     with CommDebugMode() if is_local and ours is None else contextlib.nullcontext() as mode:
         actual = run(ours or op, placed, placed_like)
@@ -242,7 +243,9 @@ def check_model(mesh, parallelize, wrap=lambda model: model):
         y.backward(x)
         results.append((y, given.grad, [weight.grad for weight in each.parameters()]))
     assert_close(whole(results[0]), results[1], 0.1)  # A last bit may change how an element is quantized.
-    assert all(weight.grad.placements == weight.placements for name, weight in ours.named_parameters() if "weight" in name)
+    assert all(
+        weight.grad.placements == weight.placements for name, weight in ours.named_parameters() if "weight" in name
+    )
 
 
 def by_columns_and_rows(mesh):

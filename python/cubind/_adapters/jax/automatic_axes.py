@@ -19,8 +19,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from cubind import _core
 from cubind._adapters.jax import mesh_types
 from cubind._adapters.jax.shapes import specs_of
-from cubind._adapters.shards import Factor, Names, Operand, Shards
 from cubind._adapters.jax.watching import is_watched
+from cubind._adapters.shards import Factor, Names, Operand, Shards
 from cubind._base.spec import Array, Spec
 from cubind._calls.invocation import Invocation
 
