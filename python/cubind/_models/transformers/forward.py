@@ -45,6 +45,8 @@ def attend(
         if dropout or block_mask or more.get("position_bias") is not None:
             refuse("dropout, a bias or a block_mask beside an indexer", "leave them out")
         return attend_to_lists(module, query, key, value, more["indices"], scaling, settings), None
+    if len(query) < len(key):  # Learned queries serve every row.
+        query = query.expand(len(key), -1, -1, -1)
     is_token_mask = isinstance(attention_mask, torch.Tensor) and attention_mask.ndim == 4
     rules = None if is_token_mask else _rules(module, attention_mask, query, key.shape[2], more)
     bias = _bias(more.get("position_bias"), attention_mask[..., : key.shape[2]] if is_token_mask else None)
@@ -52,7 +54,7 @@ def attend(
         query, key, value = (x.to(torch.get_autocast_dtype(kind)) for x in (query, key, value))
     sinks = more.get("sinks") if more.get("s_aux") is None else more["s_aux"]
     run: Any = functools.partial(
-        _heads_first,
+        _heads_first if sinks is None or sinks.ndim == 1 else _with_sinks_by_query,
         scale=scaling,
         softcap=more.get("softcap"),
         sinks=None if sinks is None else sinks.float(),
@@ -89,7 +91,14 @@ def _heads_first(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, ma
     if query.stride(1) <= query.stride(2) and not torch.compiler.is_compiling():
         return attention(query, key, value, mask, layout="bhsd", **options)  # That lies as the query does.
     query, key, value = (x.transpose(1, 2) for x in (query, key, value))
-    return attention(query, key, value, mask, **options).transpose(1, 2)
+    result = attention(query, key, value, mask, **options)
+    return (result[0].transpose(1, 2), result[1]) if options.get("return_lse") else result.transpose(1, 2)
+
+
+def _with_sinks_by_query(*arrays: Any, sinks: torch.Tensor, **options: Any) -> Any:
+    """`sinks` is [batch, heads, q_len, 1]. The keys keep what share of the softmax it leaves them."""
+    out, lse = _heads_first(*arrays, **options, return_lse=True)
+    return (out * torch.sigmoid(lse[..., None] - sinks)).to(out.dtype)
 
 
 def _rules(
@@ -107,10 +116,12 @@ def _rules(
             f"an attention_mask of shape {tuple(getattr(mask, 'shape', ()))}",
             "pass a padding mask, [batch, length], or a token mask, [batch, 1 or heads, q_len, kv_len]",
         )
-    rules: Rules = mask.with_documents_of(more)
-    if rules.kv_length != kv_length and rules.options:
+    rules: Rules = mask.for_queries(query.shape[2]).with_documents_of(more)
+    made, needed = (rules.layout.q_length, rules.kv_length), (query.shape[2], kv_length)
+    if made != needed and (rules.options or rules.layout.pattern.function is not None):
         raise InvalidArgument(
-            f"{OP}: the model made its mask for {rules.kv_length} keys, but this layer has {kv_length}; {WAY_OUT}"
+            f"{OP}: the model made its mask for {made[0]} queries and {made[1]} keys, but this layer has {needed[0]} "
+            f"and {needed[1]}; {WAY_OUT}"
         )
     return rules
 

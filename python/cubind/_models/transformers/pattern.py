@@ -28,6 +28,10 @@ class Pattern:
     function: Callable[..., Any] | None = None
     """The whole description, if the other fields cannot say it. It then applies on top of them."""
 
+    @property
+    def hides_nothing(self) -> bool:
+        return not self.causal and all(x is None for x in (self.left, self.chunk_size, self.documents, self.function))
+
 
 def read(function: Callable[..., Any]) -> Pattern:
     pattern = Pattern()

@@ -38,8 +38,10 @@ class Rules:
     knows_positions: bool
     packed_by: dict[tuple[int, ...], tuple["Rules", Any]] = dataclasses.field(default_factory=dict)
     """Spares later layers the work of `with_documents_of`."""
+    broadcast_to: dict[int, "Rules"] = dataclasses.field(default_factory=dict)
+    """Likewise for `for_queries`."""
     texts: list[Any] = dataclasses.field(default_factory=list)
-    """Likewise for `attend_by_text`."""
+    """For `attend_by_text`."""
     masks: dict[torch.device, BlockMask] = dataclasses.field(default_factory=dict)
     """And for `function_mask`."""
     ndim: int = 4
@@ -53,6 +55,12 @@ class Rules:
         if query.device not in self.masks:
             self.masks[query.device] = _function_mask(self.layout).to(query.device)
         return self.masks[query.device]
+
+    def for_queries(self, count: int) -> "Rules":
+        """A mask of padding alone may be made for one query, and left to broadcast."""
+        if count == 1 or self.layout.q_length != 1 or not self.layout.pattern.hides_nothing:
+            return self
+        return cast(Rules, _broadcast(self, count))
 
     def with_documents_of(self, keywords: Mapping[str, Any]) -> "Rules":
         """Some marks of packed documents reach only the layers."""
@@ -169,6 +177,14 @@ def _repacked(rules: Rules, *marks: Any) -> Rules:
             layout = layout.packed_by_positions(positions)
         rules.packed_by[key] = (rules_of(layout, knows_positions=True), marks)  # Holding them keeps their ids apart.
     return rules.packed_by[key][0]
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _broadcast(rules: Rules, count: int) -> Rules:
+    if count not in rules.broadcast_to:
+        layout = dataclasses.replace(rules.layout, q_length=count, is_cross=True)
+        rules.broadcast_to[count] = rules_of(layout, knows_positions=True)
+    return rules.broadcast_to[count]
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

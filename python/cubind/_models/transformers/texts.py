@@ -49,9 +49,10 @@ def attend_by_text(
     for text, mask in parts:
         rows, queries, keys = text.rows, _slice(text.queries), _slice(text.keys)
         own = dict(options)
-        if (bias := attend.keywords.get("bias")) is not None:
-            cuts = zip(bias.shape, (rows, slice(None), queries, keys), strict=True)
-            own["bias"] = bias[tuple(slice(None) if size == 1 else cut for size, cut in cuts)]
+        for name in ("bias", "sinks"):
+            if (by_token := attend.keywords.get(name)) is not None and by_token.ndim == 4:
+                cuts = zip(by_token.shape, (rows, slice(None), queries, keys), strict=True)
+                own[name] = by_token[tuple(slice(None) if size == 1 else cut for size, cut in cuts)]
         if ids is not None and (rules.layout.pattern.chunk_size is not None or text.has_gaps):
             own["segment_ids"] = (ids[0][rows, queries].contiguous(), ids[1][rows, keys].contiguous())
         out[rows, :, queries] = attend(query[rows, :, queries], key[rows, :, keys], value[rows, :, keys], mask, **own)
