@@ -105,8 +105,9 @@ def _rules(
     module: torch.nn.Module, mask: Any, query: torch.Tensor, kv_length: int, more: dict[str, Any]
 ) -> Rules | None:
     if mask is None:
-        if more.get("sliding_window") is not None:
-            refuse("sliding_window in a model that makes no mask")
+        # With no mask eager attention has no window, and bidirectional layers count on that.
+        if more.get("sliding_window") is not None and _is_causal(module, more):
+            refuse("sliding_window in a causal model that makes no mask")
         if more.get("cu_seq_lens_q") is None:
             return None
         layout = Layout(Pattern(_is_causal(module, more)), len(query), query.shape[2], kv_length, query.device)

@@ -1,0 +1,1 @@
+"""Every architecture of Transformers, built tiny, against its own eager attention."""
