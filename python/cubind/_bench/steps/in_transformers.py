@@ -1,13 +1,9 @@
 """An eager training step of a Llama of Transformers, with its embedding and its loss."""
 
-import functools
-from typing import Any
-
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import cubind as cb
-from cubind._bench.case import OURS
 from cubind._bench.peers.torch_everyday import device
 from cubind._bench.steps.decoder import Decoder
 from cubind._tools.timer import Replay
@@ -15,10 +11,8 @@ from cubind._tools.timer import Replay
 _VOCABULARY = 8000
 
 
-@functools.lru_cache(maxsize=1)
-def _llama(model: Decoder) -> tuple[Any, Any]:
-    """The model, and a batch of tokens."""
-    cb.transformers.register(OURS)
+def training(model: Decoder, fp8: bool | None) -> Replay:
+    """With None it is the stock model."""
     config = LlamaConfig(
         hidden_size=model.width,
         intermediate_size=model.hidden,
@@ -28,16 +22,13 @@ def _llama(model: Decoder) -> tuple[Any, Any]:
         head_dim=model.dim,
         vocab_size=_VOCABULARY,
     )
+    torch.manual_seed(0)
     with torch.device(device()):
-        return LlamaForCausalLM(config).bfloat16(), torch.randint(_VOCABULARY, (model.batch, model.length))
-
-
-def training(model: Decoder, fp8: bool | None) -> Replay:
-    """With None it is the stock model."""
-    llama, tokens = _llama(model)
+        llama, tokens = LlamaForCausalLM(config).bfloat16(), torch.randint(_VOCABULARY, (model.batch, model.length))
+    if fp8 is not None:
+        cb.transformers.convert(llama, fp8="train" if fp8 else None)
 
     def step() -> None:
-        llama.config._attn_implementation = "sdpa" if fp8 is None else OURS
         llama(tokens, labels=tokens, use_cache=False).loss.backward()
 
     return Replay(step, torch.cuda.synchronize if tokens.is_cuda else torch.cpu.synchronize)
