@@ -42,7 +42,7 @@ def write_video_model():
 
 
 FILES = {"writing-ops.md": write_binaries, "other-kernels.md": write_binaries, "transformers.md": write_model}
-FILES["diffusers.md"] = write_video_model
+FILES |= {"README.md": write_model, "diffusers.md": write_video_model}
 CHECKS = {}
 
 
@@ -82,7 +82,7 @@ def test_a_page(device, page, tmp_path, monkeypatch):
     assert {value.__name__ for value in names.values() if isinstance(value, cb.Op)} <= planned
 
 
-@at_the_end_of("README.md")
+@at_the_end_of("README.md", "Your own kernel")
 def _(scaled, **_):
     assert scaled(jax.numpy.arange(4.0), factor=2.0).tolist() == [0, 2, 4, 6]
 

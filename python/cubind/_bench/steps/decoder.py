@@ -30,7 +30,7 @@ class Decoder:
     top_k: int = 0
 
     def tiny(self) -> "Decoder":
-        return Decoder(2, 32, 64, 4, 2, 16, 96, 1, min(self.experts, 4), min(self.top_k, 2))
+        return Decoder(2, 32, 128, 4, 2, 32, 144, 1, min(self.experts, 4), min(self.top_k, 2))
 
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
         """Of one layer. Those of rank 1 are a norm's."""
