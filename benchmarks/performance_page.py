@@ -13,7 +13,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from performance_tables import TABLES, YARDSTICKS, Line, Mean, case_names
+from performance_tables import HEADINGS, OWN_HEADINGS, TABLES, YARDSTICKS, Line, Mean, case_names
 
 from cubind import Error, InvalidArgument
 from cubind._bench import chart, report
@@ -24,7 +24,6 @@ Results = Mapping[str, CaseResult]
 
 _ROOT = Path(__file__).resolve().parents[1]
 _BLOCK = re.compile(r"^(<!-- generated: ([\w-]+) -->\n)(?:.+\n)*", re.MULTILINE)
-_HEADINGS = ("", "cubind", "Strongest peer", "Speed", "Against a yardstick")
 _PACKAGES = {"cubind": "cubind", "nvrtc": "NVRTC", "jax": "JAX", "torch": "PyTorch", "nvidia-cudnn-cu13": "cuDNN"}
 _NONE = "–"
 
@@ -36,7 +35,8 @@ def _row(result: CaseResult | None, name: str) -> Row | str:
 
 
 def _peers(result: CaseResult | None, but: str) -> list[Row]:
-    return [row for row in (result.rows if result else ()) if not row.ours and row.name != but]
+    """A baseline that runs our own kernels is none, whether or not the line shows it as its yardstick."""
+    return [row for row in (result.rows if result else ()) if not row.name.startswith(OURS) and row.name != but]
 
 
 def _strongest(rows: Sequence[Row]) -> Row | str:
@@ -99,13 +99,14 @@ def _mean_cells(mean: Mean, results: Results) -> list[str]:
     every = [_speed(_row(result, OURS), _strongest(_peers(result, mean.without))) for result in found]
     speeds = [speed for speed in every if speed]
     label = mean.label if len(speeds) in (0, len(found)) else f"{mean.label}, over {len(speeds)} of {len(found)} cases"
-    return [label, _NONE, _NONE, _speeds([statistics.geometric_mean(speeds) if speeds else None]), _NONE]
+    speed = _speeds([statistics.geometric_mean(speeds) if speeds else None])
+    return [label, _NONE, mean.peers or _NONE, speed, _NONE]
 
 
-def table(lines: Sequence[Line | Mean], results: Results) -> str:
+def table(lines: Sequence[Line | Mean], results: Results, headings: Sequence[str] = HEADINGS) -> str:
     rows = [_line_cells(each, results) if isinstance(each, Line) else _mean_cells(each, results) for each in lines]
-    columns = [at for at in range(len(_HEADINGS)) if any(row[at] != _NONE for row in rows)]
-    heading, *body = (f"| {' | '.join(row[at] for at in columns)} |" for row in (_HEADINGS, *rows))
+    columns = [at for at in range(len(headings)) if any(row[at] != _NONE for row in rows)]
+    heading, *body = (f"| {' | '.join(row[at] for at in columns)} |" for row in (headings, *rows))
     return "\n".join([heading, "|---" * len(columns) + "|", *body])
 
 
@@ -140,7 +141,7 @@ def rewrite(paths: Sequence[Path], root: Path) -> list[str]:
     machines = set(map(_machine, paths))
     if len(machines) > 1:
         raise InvalidArgument(f"the runs are from {' and '.join(map(repr, sorted(machines)))}; pass those of one")
-    blocks = {name: table(lines, results) for name, lines in TABLES.items()}
+    blocks = {name: table(lines, results, OWN_HEADINGS.get(name, HEADINGS)) for name, lines in TABLES.items()}
     blocks |= {"machine": machines.pop(), "tuning": _tuning(_ROOT / "src/cubind/dispatch/shipped/sm_90a.json")}
     charted = [results[name] for name in case_names() if name in results and name.startswith("attention/")]
     try:

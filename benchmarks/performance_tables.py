@@ -33,7 +33,12 @@ class Mean:
     lines: list[Line]
     without: str = ""
     """A peer to leave out."""
+    peers: str = ""
+    """Their names, where no line beside it has them."""
 
+
+HEADINGS = ("", "cubind", "Strongest peer", "Speed", "Against a yardstick")
+OWN_HEADINGS = {"models": ("A whole step", "cubind, fp8 / bf16", "Stock set-up, bf16", *HEADINGS[3:])}
 
 YARDSTICKS = {
     "copy": "a copy",
@@ -43,7 +48,6 @@ YARDSTICKS = {
     "attention": "`attention`",
     "two calls": "two calls",
     "unbatched": "one call",
-    "cubind in PyTorch": "our step in PyTorch",
 }
 """What the page calls each."""
 
@@ -68,8 +72,8 @@ def _rate(label: str, pattern: str, yardstick: str = "") -> Line:
     return Line(label, pattern, yardstick, shows_rate=True)
 
 
-def _step(label: str, case: str, yardstick: str = "") -> Line:
-    return Line(label, f"models/{case}", yardstick, contestants=(OURS, f"{OURS}, bf16"))
+def _step(label: str, case: str) -> Line:
+    return Line(label, f"models/{case}", contestants=(OURS, f"{OURS}, bf16"))
 
 
 def _shapes(group: str, shapes: dict[str, Shape]) -> list[Line]:
@@ -103,19 +107,23 @@ _EVERYDAY = _shapes("models", MODELS)
 
 TABLES: dict[str, list[Line | Mean]] = {
     "models": [
-        _step("Llama 8B's layers, training in JAX", "jax-llama-8b"),
+        _step("Training Llama 8B's layers, in JAX", "jax-llama-8b"),
         _step("The same in compiled PyTorch", "torch-llama-8b"),
-        _step("Qwen3-30B's layers, training in compiled PyTorch", "torch-qwen3-30b"),
-        _step("The same in JAX", "jax-qwen3-30b", "cubind in PyTorch"),
-        _step("A block of Wan 1.3B, training at 32k tokens and density 0.125", "torch-wan-1.3b"),
-        _step("Llama 8B's layers, decoding 16 sequences of 4,096 tokens", "torch-llama-8b-decoding"),
-        _step("A small Llama of Transformers, eager training on 4 × 4,096 tokens", "transformers-llama-4x4096"),
-        _step("The same on 2 × 512, where the host's time counts", "transformers-llama-2x512"),
+        _step("Training Qwen3-30B's layers, in compiled PyTorch", "torch-qwen3-30b"),
+        _step("The same in JAX", "jax-qwen3-30b"),
+        _step("Training a block of Wan 1.3B, sparse over 32k tokens", "torch-wan-1.3b"),
+        _step("Decoding with Llama 8B's layers, 16 × 4,096 tokens", "torch-llama-8b-decoding"),
+        _step("Training a small Llama of Transformers, eager, 4 × 4,096 tokens", "transformers-llama-4x4096"),
+        _step("The same on 2 × 512 tokens", "transformers-llama-2x512"),
     ],
     "headlines": [
-        Mean(f"Attention at {len(MODELS)} everyday shapes, against cuDNN and FlashAttention-2 and -4", _EVERYDAY),
-        _rate("Dense attention over 32,768 tokens, forward / backward", f"attention/full-dim128-{_PASSES}"),
-        dataclasses.replace(_sparse(128, "0.125"), label="The same, block-sparse at density 0.125"),
+        Mean(
+            f"Attention at {len(MODELS)} everyday shapes, geometric mean",
+            _EVERYDAY,
+            peers="For each, the best of cuDNN, FlashAttention-2 and -4",
+        ),
+        _rate("Dense attention over 32k tokens, forward / backward", f"attention/full-dim128-{_PASSES}"),
+        _rate("The same, block-sparse at density 0.125", _sparse(128, "0.125").pattern),
         Line("ALiBi as a `score_mod`, forward / with gradients", f"functions/alibi-{_TRAINING}"),
         _rate("DeepSeek-V3.2's sparse attention, forward / backward", f"gather/latent-heads64-8k-{_PASSES}"),
         _rate("`fp8.matmul`, 8192 × 8192 × 8192", "blockwise/tiles-8192x8192x8192"),

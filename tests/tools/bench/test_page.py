@@ -62,7 +62,8 @@ def test_a_line_has_the_strongest_peer_of_each_case(page):
 
 
 def test_rates_and_several_of_ours(page):
-    found = results(a=[("cubind", 2, 100), ("cubind, bf16", 4, 100), ("peer", 5, 100)])
+    found = results(a=[("cubind", 2, 100), ("cubind, bf16", 4, 100), ("peer", 5, 100), ("cubind, plain", 1, 100)])
+    found["s/a"].rows[-1].ours = False  # A baseline, but no peer.
     line = page.Line("A", "s/a", shows_rate=True, contestants=("cubind", "cubind, bf16"))
     assert page.table([line], found).endswith("| A | 50.0 / 25.0 TFLOP/s | peer 20.0 TFLOP/s | 2.50 / 1.25 |")
 
