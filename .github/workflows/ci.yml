@@ -30,8 +30,8 @@ jobs:
           python-version: "3.11"
       - name: Make room for PyTorch and NVIDIA's wheels
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
-      - name: Install GoogleTest
-        run: sudo apt-get update -qq && sudo apt-get install -y -qq libgtest-dev
+      - name: Install GoogleTest and clang
+        run: sudo apt-get update -qq && sudo apt-get install -y -qq libgtest-dev clang-19 libclang-rt-19-dev
       - run: .ci/run
       - uses: actions/upload-artifact@v6
         with:
