@@ -132,7 +132,9 @@ def gradients(function: Callable[..., list[Array]], primals: Sequence[Array]) ->
     """On the host, for seeded normal cotangents. `function` gives a list of floating arrays."""
 
     def cotangents_for(results: Sequence[Array]) -> list[Array]:
-        drawn = (np.random.default_rng(at).standard_normal(tuple(x.shape), np.float32) for at, x in enumerate(results))
+        # Under a seed that a user would choose, a cotangent may equal an input, and a rule that confuses them passes.
+        generator = np.random.default_rng(list(b"cotangents"))
+        drawn = (generator.standard_normal(tuple(x.shape), np.float32) for x in results)
         return [like(values.astype(to_dtype(x.dtype)), x) for values, x in zip(drawn, results, strict=True)]
 
     return [to_host(gradient) for gradient in adapter_of(primals[0]).vjp(function, primals, cotangents_for)]

@@ -44,6 +44,15 @@ def test_a_wrong_gradient_rule_is_named(framework, device):
     assert (fault.kind, fault.buffer) == ("gradient", "d_b") and "0.5 times" in fault.message
 
 
+def test_a_rule_that_takes_the_input_for_the_cotangent_is_found():
+    @cb.op(outputs=lambda x: x, reference=lambda x: x * 3)
+    def tripled(plan, x, out):
+        plan.launch(module["scale<float>"], grid=1, block=256, args=(x, out, x.size, 3.0))
+
+    tripled.defvjp(lambda x: (tripled(x), x), lambda x, g: (x * 3,))
+    assert [fault.kind for fault in cb.check(tripled, jnp.asarray(X), repeats=1).faults] == ["gradient"]
+
+
 @pytest.mark.parametrize("framework", ["jax", "torch"])
 def test_the_backward_op_is_examined_once_and_a_repeat_is_not_missed(framework):
     arrays = [in_framework(framework, array) for array in QKV]
