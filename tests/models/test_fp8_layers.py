@@ -108,6 +108,12 @@ def test_which_layers_are_converted(options, names):
     assert model.twin.weight is model.tied.weight
 
 
+def test_a_frozen_model_is_not_passed_off_as_one_that_trains():
+    model = cb.fp8.convert(mlp()[0], frozen=True)
+    with pytest.raises(cb.InvalidArgument, match="frozen in fp8 already"):
+        cb.fp8.convert(model)
+
+
 def test_a_refusal_changes_no_layer():
     model, _ = mlp()
     with pytest.raises(cb.InvalidArgument, match="exclude has 'lm_haed', which matches no"):

@@ -104,7 +104,10 @@ class PlanBuilder:
     def _arguments(self, method: str, kernel: Kernel, args: Sequence[Any]) -> list[_core.Argument]:
         name = self._plan.name
         if not isinstance(kernel, Kernel):
-            raise InvalidArgument(f'{name}: {method} takes a kernel, as in module["name"], not {kernel!r}')
+            raise InvalidArgument(
+                f'{name}: {method} takes a kernel, as in module["name"], not {kernel!r}; for those of Triton or CuTe '
+                "DSL, call cubind.triton.launch or cubind.cutedsl.launch"
+            )
         if not isinstance(args, tuple | list):
             raise InvalidArgument(f"{name}: args is {args!r}; pass a tuple, as in args=(x,)")
         return [to_argument(self._plan, arg, f"{name}: argument {at} of {kernel.name}") for at, arg in enumerate(args)]

@@ -38,7 +38,13 @@ def choose(
     if not chosen:
         raise InvalidArgument(
             f"{OP}: none of the {len(layers)} linear layers and experts of this {type(model).__name__} would be "
-            "converted; pass include= for small ones, and for others that are left by default"
+            "converted; pass include= for small ones, and for others that are left by default. A linear layer is a "
+            "torch.nn.Linear with its usual forward, so GPT-2's Conv1D is none"
+        )
+    if not frozen and all(isinstance(layer, Fp8Layer) and frozen_names(layer) for layer in chosen.values()):
+        raise InvalidArgument(
+            f"{OP}: the layers of this {type(model).__name__} are frozen in fp8 already, so none would train; convert "
+            "a model with 16-bit or float32 weights, or train LoRA on this one as it is"
         )
     for name, layer in chosen.items():
         if reason := _why_not(layer, frozen):

@@ -22,6 +22,11 @@ from cubind._kernels.builder import PlanBuilder
 from cubind._op.structure import Structure, flatten
 from cubind._op.user_definition import Definition, PlanFunction, flat_aliases
 
+_SAME_FRAMEWORK = (
+    "reference gets the caller's kind of arrays; to serve several frameworks, use only the operators and methods that "
+    "they share"
+)
+
 
 class UserInvocation(Invocation):
     """`inputs` is the structure of the tuple of arguments. Everywhere else, inputs are their arrays."""
@@ -202,8 +207,12 @@ class UserInvocation(Invocation):
             return function(*operands, **attributes, **(config or {}))
         except TypeError as error:
             if error.__traceback__ is None or error.__traceback__.tb_next is not None:
+                if role == "reference":
+                    error.add_note(f"{self.name}: {_SAME_FRAMEWORK}")
                 raise  # It came from inside the function, not from calling it.
             advice = "pass arrays by position and attributes by keyword"
+            if role == "reference":
+                advice += f". Also, {_SAME_FRAMEWORK}"
             if any(f"unexpected keyword argument {knob!r}" in str(error) for knob in config or ()):
                 advice = "it gets the knobs that are set, so add **knobs to its parameters"
             raise InvalidArgument(

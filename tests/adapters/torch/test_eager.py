@@ -163,6 +163,10 @@ def test_bad_inputs_are_named(device):
         flipped(x.cpu().to_sparse())
     with pytest.raises(cb.Unsupported, match="only a GPU kernel"):
         only_gpu(x.cpu())
+    for reference in (jnp.exp, lambda x: jnp.exp(x)):  # The first raises from C++, with no frame of its own.
+        for_jax = cb.op(outputs=lambda x: x, reference=reference)(lambda plan, x, out: plan.copy(x, out))
+        with pytest.raises((cb.InvalidArgument, TypeError), match="reference gets the caller's kind of arrays"):
+            for_jax(x.cpu())
 
 
 def test_an_eager_call_loads_neither_the_compiler_nor_jax():
