@@ -127,7 +127,7 @@ def run(recipe, case, dtype, backward, **keywords):
     learned, fixed = arrays_for(recipe, case)
     k, v = (np.where(case.unseen, np.array(np.nan, x.dtype), x) for x in (case.k, case.v))
     q, k, v, d_out = (x.astype(dtype) for x in (case.q, k, v, case.d_out))
-    found = jax.jit(results)({"q": q, "k": k, "v": v, **learned}, fixed, case.mask, traced, d_out)
+    found = jax.jit(results)({"q": q, "k": k, "v": v, **learned}, jax.device_put(fixed), case.mask, traced, d_out)
     return {name: np.asarray(x, np.float64) for name, x in found.items()}
 
 
