@@ -28,7 +28,7 @@ def quantized(weight, scale_type):
 
 
 def write(folder, model, scale_type=torch.float32, left=(), **settings):
-    """As DeepSeek and Qwen do, with a matrix for each expert. Gives the tensors, and a wide model of the same values."""
+    """As DeepSeek and Qwen do, with a matrix for each expert. Gives the tensors, and a wide model of their values."""
     model.save_pretrained(folder)
     path = folder / "model.safetensors"
     wide = {key: value.clone() for key, value in safetensors.load_file(path).items()}

@@ -141,6 +141,32 @@ def test_one_line_moves_a_whole_model(device, fp8):
     assert_near(model(inputs).logits, expected, 0.1 if fp8 else 0.02)
 
 
+def test_experts_with_a_forward_of_their_own_stay_wide():
+    model = seeded("qwen3_moe")
+    experts = model.model.layers[0].mlp.experts
+
+    class Doubled(type(experts)):
+        def forward(self, *inputs):
+            return 2 * super().forward(*inputs)
+
+    experts.__class__ = Doubled
+    expected = model(tokens()).logits
+    assert_near(cb.transformers.convert(model, "train")(tokens()).logits, expected, 0.1)
+    assert type(experts) is Doubled
+
+
+def test_convert_keeps_the_attention_that_was_chosen_for_each_part():
+    text = seeded("qwen3_moe").config
+    vision = transformers.CLIPVisionConfig(
+        hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=1
+    )
+    model = transformers.LlavaModel(transformers.LlavaConfig(vision_config=vision, text_config=text))
+    model.set_attn_implementation({"text_config": cb.transformers.register("own"), "vision_config": "eager"})
+    config = cb.transformers.convert(model).config
+    assert (config.text_config._attn_implementation, config.vision_config._attn_implementation) == ("own", "eager")
+    assert config.text_config._experts_implementation == "cubind"
+
+
 def test_convert_keeps_a_registered_name_and_checks_its_arguments():
     model = seeded("qwen3_moe", attn_implementation=cb.transformers.register("own", deterministic=True))
     assert cb.transformers.convert(model).config._attn_implementation == "own"

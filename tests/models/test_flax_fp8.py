@@ -167,7 +167,7 @@ def test_an_nnx_model():
 
     model, x = Net(nnx.Rngs(0)), normal((2, 16, 128))
     state, stock = nnx.state(model), function_of(model)
-    with pytest.raises(cb.InvalidArgument, match="'head' matches no linear layer"):
+    with pytest.raises(cb.InvalidArgument, match="exclude has 'head', which matches no layer"):
         cb.flax.to_fp8(model, exclude="head")
     assert cb.flax.to_fp8(model) is model
     assert products_in(function_of(model), state, x) == 5

@@ -84,28 +84,44 @@ class Mixed(nn.Module):
         self.moe_router = nn.Sequential(nn.Linear(128, 128))
         self.narrow, self.odd = nn.Linear(128, 64), nn.Linear(130, 128)
         self.own = type("Own", (nn.Linear,), {"forward": lambda self, x: x})(128, 128)
+        self.listed = nn.Sequential(nn.Linear(128, 128))
         self.attention = nn.MultiheadAttention(128, 2)
 
     def forward(self, x):
-        return x.to(self.plain.weight.device) @ self.read.weight.float()
+        return x.to(self.plain.weight.device) @ self.read.weight.float() @ self.listed[0].weight.float()
 
 
 @pytest.mark.parametrize(
     ("options", "names"),
     [
-        ({}, "plain gate_proj tied twin read attention.out_proj"),
+        ({}, "plain gate_proj tied twin read listed.0 attention.out_proj"),
         ({"frozen": True}, "plain gate_proj"),
         (
             {"frozen": True, "include": ["lm_head", "moe_*", "odd"], "exclude": "plain"},
             "gate_proj lm_head moe_router.0 odd",
         ),
-        ({"include": "gate", "exclude": ("gate", "t*", "attention")}, "plain gate_proj read"),
+        ({"include": "gate", "exclude": ("gate", "t*", "attention")}, "plain gate_proj read listed.0"),
     ],
 )
 def test_which_layers_are_converted(options, names):
     model = cb.fp8.convert(Mixed(), **options)
     assert converted(model) == set(names.split())
     assert model.twin.weight is model.tied.weight
+
+
+def test_a_wrapped_model_keeps_its_head_and_its_float32_layers():
+    model = seeded("llama")
+    model._keep_in_fp32_modules = ["mlp"]
+    model.get_output_embeddings = lambda: model.model.layers[0].self_attn.o_proj
+    names = converted(cb.fp8.convert(nn.Sequential(model)))
+    assert {name.rpartition(".")[2] for name in names} == {"q_proj", "k_proj", "v_proj"}
+
+
+def test_wide_and_frozen_weights_are_not_loaded_for_each_other():
+    models = [cb.fp8.convert(mlp()[0], frozen=frozen) for frozen in (False, True)]
+    for model, other in (models, models[::-1]):
+        with pytest.raises(cb.InvalidArgument, match=r"0\.weight is torch\.\w+ in the model, but"):
+            model.load_state_dict(other.state_dict(), strict=False)
 
 
 def test_a_refusal_changes_no_layer():
@@ -175,3 +191,28 @@ def test_lora_trains_on_top(frozen, adapts_first):
     assert len(converted(model)) == 7
     assert all(name.endswith("base_layer") for name in converted(model))
     assert_near(gradients[1], gradients[0], 0.2)
+
+
+def with_adapter(kind, **options):
+    """One that changes the logits by a third or more."""
+    peft = pytest.importorskip("peft")
+    return peft.get_peft_model(seeded(kind), peft.LoraConfig(init_lora_weights=False, **options))
+
+
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_a_trained_adapter_means_the_same_on_frozen_layers(tmp_path, use_dora):
+    adapted = with_adapter("llama", use_dora=use_dora, target_modules=["v_proj", "o_proj"])
+    expected = adapted(tokens()).logits
+    adapted.save_pretrained(tmp_path)
+    loaded = cb.fp8.convert(seeded("llama"), frozen=True)
+    loaded.load_adapter(tmp_path)
+    for model in (loaded, cb.fp8.convert(adapted, frozen=True)):
+        assert_near(model(tokens()).logits, expected, 0.1)
+
+
+def test_lora_on_experts_needs_their_wide_weights():
+    model = with_adapter("qwen3_moe", target_modules=[], target_parameters=["experts.gate_up_proj"])
+    expected = model(tokens()).logits
+    assert_near(cb.fp8.convert(model)(tokens()).logits, expected, 0.1)
+    with pytest.raises(cb.Unsupported, match=r"the frozen gate_up_proj of a .* has a parametrization"):
+        cb.fp8.convert(model, frozen=True)(tokens())

@@ -49,7 +49,9 @@ def gather_calls(q, k):
     options = {"block_size": 2, "v_dim": 8, "causal": "bottom_right", "scale": 0.5, "return_lse": True}
 
     def gathered(q, k, sinks, **more):
-        return cb.gather_attention(q, k, None, indices[:, :, None], jnp.full((1, 8, 1), 3), sinks=sinks, **options, **more)
+        return cb.gather_attention(
+            q, k, None, indices[:, :, None], jnp.full((1, 8, 1), 3), sinks=sinks, **options, **more
+        )
 
     return [
         with_gradients(lambda *arrays: cb.index_scores(*arrays, indices), q, k[:, :, 0], q[..., 0]),

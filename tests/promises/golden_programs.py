@@ -89,12 +89,15 @@ def host_calls(plan, x, out):
 @cb.op(outputs=lambda x: x)
 def waited_for(plan, x, out):
     """Its launcher waits for the stream, so XLA must not record it."""
-    module = cb.Module("""
+    module = cb.Module(
+        """
         __global__ void negate(const float* x, float* out) { out[blockIdx.x] = -x[blockIdx.x]; }
         void run(cudaStream_t stream, const float* x, float* out, int n) {
           negate<<<n, 1, 0, stream>>>(x, out);
           cudaStreamSynchronize(stream);
-        }""", options="--cudart=shared")
+        }""",
+        options="--cudart=shared",
+    )
     plan.call(module["run"], args=(x, out, x.size))
 
 

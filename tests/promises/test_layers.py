@@ -12,7 +12,7 @@ import cubind as cb
 PACKAGE = Path(cb.__file__).parent
 PUBLIC = [
     (module, name)
-    for module in (cb, cb.cutedsl, cb.diffusers, cb.flax, cb.mxfp8, cb.transformers, cb.triton)
+    for module in (cb, cb.cutedsl, cb.diffusers, cb.flax, cb.fp8, cb.mxfp8, cb.transformers, cb.triton)
     for name in module.__all__
     if callable(getattr(module, name)) and name != "Binary"
 ]

@@ -1,83 +1,41 @@
-"""One call that moves a PyTorch model to cubind's kernels. PyTorch and Transformers are imported only when it is made."""
+"""One call that moves a Transformers model to cubind's kernels. Transformers is imported only when it is made."""
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from cubind._base.errors import InvalidArgument
+from cubind._models import fp8_conversion
 from cubind._models.transformers.registration import register
 
 Model = TypeVar("Model")
 
 
-def convert(
-    model: Model, *, frozen: bool = False, include: str | Iterable[str] = (), exclude: str | Iterable[str] = ()
-) -> Model:
-    """Makes a PyTorch module's linear layers, and Transformers' experts, multiply in fp8. It returns the same module.
-
-    It leaves the output head, routers, LoRA's own layers, those that the model keeps in float32, and those with a side
-    below 128 or no multiple of 16. Freezing also leaves tied weights, those that another module's code reads,
-    and the first parameter of a model that has a `dtype`. A subclass with its own `forward` is never converted.
-
-    Args:
-        model: Any `torch.nn.Module`.
-        frozen: quantizes the weights once, and drops the wide ones. Their inputs still get gradients. Otherwise the
-            parameters stay as they are, for training, and each call casts them.
-        include: layers to convert although they would be left. A pattern matches any run of a name's dotted parts, as
-            "down_proj", "layers.0" and "layers.*.mlp" do. One that matches nothing is an error.
-        exclude: layers to leave, even if they are included.
-    """
-    if not _is_instance(model, "torch.nn", "Module"):
-        raise InvalidArgument(f"fp8.convert: model is a {type(model).__name__}; pass a torch.nn.Module")
-    _convert(model, frozen, include, exclude)
-    return model
-
-
-def convert_transformers(model: Model, fp8: str | None = None) -> Model:
+def convert(model: Model, fp8: str | None = None) -> Model:
     """Moves a Transformers model's attention and experts to cubind, in place, and returns it.
 
     Args:
-        model: A `PreTrainedModel`. If it has an implementation that came from `register`, that stays.
+        model: A `PreTrainedModel`. If it or a part of it has an attention that came from `register`, all its attention
+            stays as it is.
         fp8: "train" or "frozen" also does what `cubind.fp8.convert` does. Call that yourself to choose the layers.
     """
-    if not _is_instance(model, "transformers.modeling_utils", "PreTrainedModel"):
+    if not fp8_conversion.is_pretrained(model):
         raise InvalidArgument(
             f"transformers.convert: model is a {type(model).__name__}; pass a PreTrainedModel, before it is wrapped"
         )
     if fp8 not in (None, "train", "frozen"):
         raise InvalidArgument(f'transformers.convert: fp8 is {fp8!r:.80}; pass "train", "frozen" or None')
     _set_implementations(model)
-    return model if fp8 is None else convert(model, frozen=fp8 == "frozen")
+    return model if fp8 is None else fp8_conversion.convert(model, frozen=fp8 == "frozen")
 
 
 def _set_implementations(model: Any) -> None:
-    from cubind._models.fp8_choice import matrix_names
+    from cubind._models.fp8_choice import is_experts
     from cubind._models.transformers.rules import is_ours
 
-    if not is_ours(name := model.config._attn_implementation):
-        name = "cubind" if is_ours("cubind") else register()
+    name = "cubind" if is_ours("cubind") else register()
+    parts = filter(fp8_conversion.is_pretrained, model.modules())
+    if not any(is_ours(part.config._attn_implementation) for part in parts):
         model.set_attn_implementation(name)
-    if any("down_proj" in matrix_names(layer) for layer in model.modules()):
+    if any(map(is_experts, model.modules())):
         model.set_experts_implementation(name)
-
-
-def _convert(model: Any, frozen: bool, include: str | Iterable[str], exclude: str | Iterable[str]) -> None:
-    from cubind._models import fp8_choice, fp8_layers
-
-    layers = fp8_choice.choose(model, frozen, include, exclude)
-    is_pretrained = _is_instance(model, "transformers.modeling_utils", "PreTrainedModel")
-    if is_pretrained or not all(map(fp8_layers.is_plain_linear, layers)):
-        from cubind._models.transformers import checkpoints
-
-        checkpoints.convert_layers(model, layers, frozen)
-        if is_pretrained and frozen:
-            checkpoints.describe(model)
-    else:
-        for layer in layers:
-            fp8_layers.convert_linear(layer, frozen)
-
-
-def _is_instance(value: Any, module: str, kind: str) -> bool:
-    return isinstance(value, getattr(sys.modules.get(module), kind, ()))

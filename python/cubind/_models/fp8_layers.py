@@ -1,11 +1,12 @@
 """PyTorch layers that multiply in blockwise fp8. Each is the model's own object, whose class has gained a base."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 import torch
 
+from cubind._base.errors import InvalidArgument, Unsupported
 from cubind._ops.fp8.casts import BLOCK, Fp8, dequantize, quantize
 from cubind._ops.fp8.linear import linear
 
@@ -20,9 +21,13 @@ class Fp8Layer(torch.nn.Module):
 
     def matrix(self, name: str) -> torch.Tensor | Fp8:
         data: torch.Tensor = getattr(self, name)
-        if name + SCALES not in self._parameters:
+        if (scales := getattr(self, name + SCALES, None)) is None:
             return data
-        scales = getattr(self, name + SCALES)
+        if name in self._modules.get("parametrizations", ()):  # It would change the bytes, and not the values.
+            raise Unsupported(
+                f"fp8.convert: the frozen {name} of a {type(self).__name__} has a parametrization, such as LoRA on "
+                'experts; name only linear layers as LoRA\'s targets, or freeze the model with exclude="experts"'
+            )
         if data.dtype != _E4M3 or scales.dtype != torch.float32:  # FSDP's mixed precision casts every parameter.
             data, scales = data.to(_E4M3), scales.float()
         return Fp8(data, scales, True)
@@ -39,6 +44,17 @@ class Fp8Layer(torch.nn.Module):
 
         return cast(Any, super())._apply(keeping_types, recurse)
 
+    def _load_from_state_dict(self, state: Mapping[str, Any], prefix: str, *arguments: Any) -> None:
+        """Without `strict`, PyTorch would copy values into bytes, or bytes into values."""
+        for name, own in self._parameters.items():
+            given = state.get(prefix + name)
+            if own is not None and given is not None and (own.dtype == _E4M3) != (given.dtype == _E4M3):
+                raise InvalidArgument(
+                    f"fp8.convert: {prefix}{name} is {own.dtype} in the model, but {given.dtype} in the state dict; "
+                    "load wide weights before you freeze a model, and frozen ones after"
+                )
+        cast(Any, super())._load_from_state_dict(state, prefix, *arguments)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         """pickle could not find the class by its name. Saved models name `_blank` and the bases, so those must stay."""
         return _blank, type(self).__bases__, self.__getstate__()
@@ -50,9 +66,18 @@ class Fp8Linear(Fp8Layer):
         bias = cast(torch.Tensor | None, self.bias)
         return y if bias is None else y + bias.to(y.dtype)
 
+    @property
+    def W_q(self) -> torch.Tensor:
+        """Only if a layer has this does PEFT ask `dequantize` for the weight, as DoRA needs it."""
+        return cast(torch.Tensor, self.weight)
+
+    def dequantize(self) -> torch.Tensor:
+        return wide_weight(self, torch.float32)
+
 
 def convert_linear(layer: Any, frozen: bool) -> None:
     if frozen and not frozen_names(layer):
+        layer.compute_dtype = layer.weight.dtype  # Otherwise PEFT casts an adapter to fp8.
         freeze(layer, "weight", layer.weight)
     adopt(layer, Fp8Linear)
 

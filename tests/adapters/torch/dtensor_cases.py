@@ -137,6 +137,7 @@ def attention_counts_heads_and_batch_in_the_whole(mesh):
 
     check(mesh, attend, inputs, [2, 2, 2, 0], [2], [2, 2, 2, 0])
     check(mesh, attend, inputs, [0, 0, 0, WHOLE], [0], [0, 0, 0, SUMMED])
+    check(mesh, attend, normal(mesh.device_type, *[(1, 16, 3, 64)] * 3, (3, 16, 16)), [2, 2, 2, 0], [2])
 
 
 @case
@@ -212,6 +213,14 @@ def linear_layers(mesh):
     check(mesh, cb.fp8.linear, [x, w], [0, 0], [0], [0, 0], is_local=False)
     check(mesh, normed, [x, w, gamma], [WHOLE, 0, WHOLE], [2], [SUMMED, 0, SUMMED])
     check(mesh, frozen, [x], [WHOLE], [2], [SUMMED])
+
+
+@case
+def a_partial_result_feeds_the_next_layer(mesh):
+    def layers(x, first, second):
+        return cb.fp8.linear(cb.fp8.linear(x, first / 16), second / 16)
+
+    check(mesh, layers, normal(mesh.device_type, (128, 256), (256, 256), (256, 256)), [1, 1, 0], [1], is_local=False)
 
 
 @case

@@ -46,6 +46,13 @@ def symbol_of(size: Any) -> Any:
     return size.node.expr if isinstance(size, torch.SymInt) and not size.node.expr.is_number else None
 
 
+def all_gather(array: torch.Tensor, axis: int, group: Any) -> Any:
+    """With a gradient, and traced by torch.compile."""
+    from torch.distributed import _functional_collectives
+
+    return _functional_collectives.all_gather_tensor_autograd(array, axis, group)
+
+
 def nonstrict_trace(function: Callable[..., Any]) -> Any:
     return torch._dynamo.nonstrict_trace(function)
 

@@ -5,9 +5,9 @@ from typing import Any, NoReturn
 
 import torch
 from diffusers.models.attention_dispatch import SeqAllToAllDim
-from torch.distributed import _functional_collectives
 from torch.nn.attention import flex_attention
 
+from cubind._adapters.torch import private
 from cubind._base.errors import Unsupported
 from cubind._ops.attention.block_mask import BlockMask
 from cubind._ops.attention.sparse import attention
@@ -34,7 +34,7 @@ def attend(
     group = _group_of(_parallel_config, block_mask, is_causal, key.shape[_HEADS])
     if group is not None:
         if isinstance(attn_mask, torch.Tensor) and attn_mask.shape[-1] == key.shape[_TOKENS]:
-            attn_mask = _functional_collectives.all_gather_tensor_autograd(attn_mask, attn_mask.ndim - 1, group)
+            attn_mask = private.all_gather(attn_mask, attn_mask.ndim - 1, group)
         query, key, value = (SeqAllToAllDim.apply(group, x, _HEADS, _TOKENS) for x in (query, key, value))
     options = {**_masking(block_mask, attn_mask, query, key), **settings}
     if dropout_p:

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from cubind._base.errors import InvalidArgument, Unsupported
 from cubind._base.spec import Array
 from cubind._models.flax.product import DimensionNumbers, dot_general
-from cubind._models.fp8_rules import SENSITIVE, gains_from_fp8, matches, patterns_in
+from cubind._models.fp8_rules import SENSITIVE, gains_from_fp8, matches, named, patterns_in
 
 _OP = "flax.to_fp8"
 
@@ -34,7 +34,7 @@ def to_fp8(model: Model, *, include: str | Iterable[str] = (), exclude: str | It
             by dots, as "query" and "blocks_*.mlp" do. In nnx, one that matches nothing is an error.
         exclude: layers to leave, even if they are included.
     """
-    choice = _Choice(_patterns("include", include), _patterns("exclude", exclude))
+    choice = _Choice(patterns_in(_OP, "include", include), patterns_in(_OP, "exclude", exclude))
     # A model's own half of Flax is imported already, and the other half may not work with this JAX.
     linen, nnx = (sys.modules.get(f"flax.{name}") for name in ("linen", "nnx"))
     if linen and isinstance(model, linen.Module):
@@ -45,13 +45,6 @@ def to_fp8(model: Model, *, include: str | Iterable[str] = (), exclude: str | It
         _convert_nnx(nnx, model, choice)
         return model
     raise InvalidArgument(f"{_OP}: model is a {type(model).__name__}; pass a module of flax.linen or flax.nnx")
-
-
-def _patterns(name: str, given: Any) -> tuple[str, ...]:
-    patterns = patterns_in(given)
-    if not all(isinstance(pattern, str) for pattern in patterns):
-        raise InvalidArgument(f'{_OP}: {name} is {given!r}; pass patterns such as "mlp.*"')
-    return patterns
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,9 +109,8 @@ def _promote_in_nnx(arrays: Any, dtype: Any = None) -> tuple[Any, ...]:
 def _convert_nnx(nnx: Any, model: Any, choice: _Choice) -> None:
     kinds = (nnx.Linear, nnx.LinearGeneral)
     layers = {".".join(map(str, path)): node for path, node in nnx.iter_graph(model) if isinstance(node, kinds)}
-    for pattern in (*choice.include, *choice.exclude):
-        if not any(matches(path, [pattern]) for path in layers):
-            raise InvalidArgument(f"{_OP}: {pattern!r} matches no linear layer; their paths are like {[*layers][:3]}")
+    for argument, patterns in vars(choice).items():
+        named(_OP, argument, patterns, layers)
     promotions = nnx.nn.dtypes.promote_dtype, _promote_in_nnx
     # A refusal leaves the model as it was.
     for layer, fields in [(layer, choice.fields(path, layer, promotions)) for path, layer in layers.items()]:

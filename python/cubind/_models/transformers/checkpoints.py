@@ -14,10 +14,10 @@ from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 
-from cubind._base.errors import InvalidArgument, Unsupported
+from cubind._base.errors import InvalidArgument
 from cubind._models.fp8_choice import matrix_names
 from cubind._models.fp8_layers import SCALES, adopt, convert_linear, freeze, frozen_names, is_plain_linear
-from cubind._models.transformers import experts, rules
+from cubind._models.transformers import experts, refusal, rules
 from cubind._ops.fp8.casts import BLOCK
 
 _OP = "cubind fp8 for Transformers"
@@ -184,4 +184,4 @@ def _is_quantized_by_stock(name: str, layer: torch.nn.Module) -> bool:
 
 def _refuse(what: str, way_out: str | None = None) -> NoReturn:
     stock = "load it without cubind's names, and then call set_attn_implementation"
-    raise Unsupported(f"{_OP}: {what} is not supported; {way_out or stock}")
+    refusal.refuse(what, way_out or stock, _OP)

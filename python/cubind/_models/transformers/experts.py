@@ -10,8 +10,8 @@ from transformers import PreTrainedModel, activations
 from transformers.integrations import finegrained_fp8
 from transformers.integrations import moe as interface
 
-from cubind._base.errors import Unsupported
 from cubind._models.fp8_layers import Fp8Layer
+from cubind._models.transformers import refusal
 from cubind._ops.experts.grouped_linear import grouped_linear
 from cubind._ops.experts.moe import moe
 from cubind._ops.fp8.casts import Fp8
@@ -54,8 +54,8 @@ def is_ours(name: Any) -> bool:
     return interface.ExpertsInterface._global_mapping.get(name) is run_experts
 
 
-def refuse(what: str, way_out: str = 'use experts_implementation="grouped_mm" or "eager"') -> NoReturn:
-    raise Unsupported(f"cubind experts for Transformers: {what} is not supported; {way_out}")
+def _refuse(what: str, way_out: str = 'use experts_implementation="grouped_mm" or "eager"') -> NoReturn:
+    refusal.refuse(what, way_out, "cubind experts for Transformers")
 
 
 def fused_activation(layer: Any) -> str | None:
@@ -75,12 +75,12 @@ def fused_activation(layer: Any) -> str | None:
 def run_experts(
     layer: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
 ) -> torch.Tensor:
-    """Takes [tokens, hidden] and two of [tokens, top_k]. An index past the experts, as of another rank's, adds nothing."""
+    """Takes [tokens, hidden] and two of [tokens, top_k]. An index past this rank's experts adds nothing."""
     for name, default in _NEWER_OPTIONS:
         if getattr(layer, name, default) != default:
-            refuse(f"{name} in {type(layer).__name__}")
+            _refuse(f"{name} in {type(layer).__name__}")
     if layer.has_gate and not layer.is_concatenated and _has_default_gate(layer):
-        refuse(f"{type(layer).__name__}, which interleaves its gate but has no _apply_gate,")
+        _refuse(f"{type(layer).__name__}, which interleaves its gate but has no _apply_gate,")
     is_fp8 = isinstance(layer, Fp8Experts)
     x = _in_16_bits(layer, hidden_states, is_fp8)
     format = "e4m3" if is_fp8 else None
@@ -106,7 +106,7 @@ def _in_16_bits(layer: Any, x: torch.Tensor, is_fp8: bool) -> torch.Tensor:
     if x.dtype in (torch.bfloat16, torch.float16):
         return x
     if not is_fp8:
-        refuse(f"{type(layer).__name__} in {x.dtype}", 'load the model with dtype="bfloat16", or use torch.autocast')
+        _refuse(f"{type(layer).__name__} in {x.dtype}", 'load the model with dtype="bfloat16", or use torch.autocast')
     return x.bfloat16()
 
 
@@ -150,7 +150,7 @@ def _by_halves(rows: torch.Tensor, w: Fp8, sizes: torch.Tensor) -> torch.Tensor:
 
 
 def _refuse_stock_fp8(layer: Any, *_: Any, **__: Any) -> NoReturn:
-    refuse(
+    _refuse(
         "a layer that Transformers' own fp8 quantizer has made",
         'pass experts_implementation="cubind" to from_pretrained',
     )
@@ -168,7 +168,7 @@ def _watch() -> None:
             kinds = [kind for kind in variables if isinstance(kind, type) and kind.__name__.endswith("Experts")]
             if kinds and not any(hasattr(kind, "_apply_gate") for kind in kinds):
                 what = f"{kinds[0].__name__}, which does not call Transformers' ExpertsInterface,"
-                refuse(what, "leave experts_implementation out")
+                _refuse(what, "leave experts_implementation out")
         return name
 
     PreTrainedModel.get_correct_experts_implementation = choosing

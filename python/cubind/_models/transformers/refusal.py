@@ -8,5 +8,5 @@ OP = "cubind attention for Transformers"
 WAY_OUT = 'use attn_implementation="sdpa" or "eager"'
 
 
-def refuse(what: str, way_out: str = WAY_OUT) -> NoReturn:
-    raise Unsupported(f"{OP}: {what} is not supported; {way_out}")
+def refuse(what: str, way_out: str = WAY_OUT, op: str = OP) -> NoReturn:
+    raise Unsupported(f"{op}: {what} is not supported; {way_out}")
