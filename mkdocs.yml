@@ -46,6 +46,10 @@ nav:
       - getting-started/installing.md
       - getting-started/tutorial.md
   - Guides:
+      - Whole models:
+          - guides/transformers.md
+          - guides/flax.md
+          - guides/diffusers.md
       - Your own kernels:
           - guides/from-torch.md
           - guides/writing-ops.md
@@ -63,9 +67,6 @@ nav:
           - guides/paged-attention.md
           - guides/gather-attention.md
           - guides/ring-attention.md
-          - guides/flax.md
-          - guides/transformers.md
-          - guides/diffusers.md
       - guides/fp8.md
       - MXFP8:
           - guides/mxfp8.md

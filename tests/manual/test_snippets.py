@@ -115,6 +115,13 @@ def _(torch, x, y, q, **_):
     assert (q.data.dtype, q.scales.dtype) == (torch.float8_e4m3fn, torch.float8_e8m0fnu)
 
 
+@at_the_end_of("pytorch.md", "One reference for both frameworks")
+def _(torch, swiglu_reference, **_):
+    x = np.linspace(-2, 2, 5, dtype=np.float32)
+    for array in (torch.tensor(x), jax.numpy.asarray(x)):
+        assert_allclose(wide(swiglu_reference(array, array)), x * x / (1 + np.exp(-x)), rtol=1e-5)
+
+
 @at_the_end_of("plans.md", "Making one")
 def _(cast, attend, **_):
     assert list(cb.Plan.load("scaled.plan").inputs) == ["x"]
