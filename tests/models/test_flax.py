@@ -148,6 +148,7 @@ def test_the_rule_of_a_functions_mask_counts_as_the_options_do():
         ours(block_mask=recent)(x[:, :5], x, x, mask=visible)
 
 
+@pytest.mark.may_skip
 def test_is_causal_means_top_left():
     nnx = import_nnx()
 
@@ -169,6 +170,7 @@ def test_jax_may_forbid_promotions(x64):
         assert_close(jax.jit(attend)(*inputs), expected)
 
 
+@pytest.mark.may_skip
 def test_nnx_with_grouped_heads():
     nnx = import_nnx()
 

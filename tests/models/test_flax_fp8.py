@@ -144,7 +144,8 @@ def test_a_converted_layer_inside_another_model():
     assert products_in(model.apply, variables, x) == 3
 
 
-def test_an_nnx_model():
+@pytest.mark.may_skip
+def test_an_nnx_model(device):
     nnx = import_nnx()
     options = {
         "dtype": jnp.bfloat16,
