@@ -48,6 +48,17 @@ def test_frozen_weights_are_those_that_training_multiplies(device):
         assert_near(result, wanted, 0.01)
 
 
+def test_a_frozen_layer_that_decodes_is_repeated_in_cpp(device, monkeypatch):
+    model, x = mlp(device)
+    expected = cb.fp8.convert(model, frozen=True)(x)
+    with torch.no_grad():
+        model(x / 2)
+        monkeypatch.setattr("cubind._op.entry.call_and_remember", None)
+        assert_near(model(x), expected, 0.01)
+        with pytest.raises(TypeError):  # So many tokens get a cast of their own, which only Python knows.
+            model(x.repeat(64, 1, 1))
+
+
 @both_ways
 def test_a_model_is_copied_pickled_cast_and_converted_again(tmp_path, frozen):
     model, x = mlp()

@@ -14,6 +14,7 @@ from cubind._adapters import frameworks
 from cubind._adapters.adapter import Adapter
 from cubind._base.errors import InvalidArgument, Unsupported
 from cubind._base.spec import Array, Dim, Spec, dtype_name, to_dtype
+from cubind._calls import watching
 
 WIDE_TYPES = ("float32", "bfloat16", "float16")
 _MOST_DECODED_TOKENS = 512
@@ -49,9 +50,13 @@ class Layer(abc.ABC):
         multiply = self.products.matmul_over_shards if over_shards else self.products.matmul
         return multiply(a, b, dtype, backend=self.backend, config=self.config)
 
-    def cast_and_multiply(self, x: Array, w: Any) -> Array:
-        """The product of x's rows and w, as one op."""
-        return self.products.cast_and_matmul(x, w, to_dtype(x.dtype), backend=self.backend, config=self.config)
+    def cast_and_multiply(self, x: Array, w: Any, is_whole_call: bool = False) -> Array:
+        """The product of x's rows and w, as one op. If that is the whole call, C++ learns to repeat the layer's."""
+        multiply = self.products.cast_and_matmul
+        if is_whole_call:
+            watching.note_sizes_read()
+            multiply = multiply.__wrapped__
+        return multiply(x, w, to_dtype(x.dtype), backend=self.backend, config=self.config)
 
     def weight_gradient(self, g: Any, x: Any, dtype: Any, over_shards: bool) -> Array:
         return self.product(g, x, dtype, over_shards)
@@ -83,9 +88,8 @@ class Layer(abc.ABC):
         self._check(x, w, operands)
 
         def layer(x: Array, w: Any, *parameters: Array) -> Array:
-            # With no reshape around it, C++ launches an eager call that repeats.
-            if x.ndim > 2 and is_frozen and self._is_decoding(x) and not adapter.may_differentiate([x, w.data]):
-                return self.cast_and_multiply(x, w)
+            if x.ndim > 1 and is_frozen and self._is_decoding(x) and not adapter.may_differentiate([x, w.data]):
+                return self.cast_and_multiply(x, w, is_whole_call=True)
             tokens = _reshaped(adapter.ready_to_flatten(x), (math.prod(x.shape[:-1]), x.shape[-1]))
             y = self._differentiable(adapter, tokens, w, parameters)
             return _reshaped(y, (*x.shape[:-1], y.shape[1]))
