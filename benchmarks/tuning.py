@@ -16,7 +16,11 @@ from cubind._bench.jax_replay import jax_replay
 from cubind._bench.suites.workloads import input_sets, one_call
 from cubind._bench.top_k import TopK
 from cubind._bench.workloads import WORKLOADS, Workload
+from cubind._op.library import LibraryOp
 from cubind._tools import timer
+
+FOR_FEW_QUERIES = ("forward_splits", "forward_tile_heads")
+"""Knobs that make these workloads up to 100 times slower, and would use up most of the search."""
 
 # By block size: with blocks of 64, there is no ping-pong and shared memory holds fewer stages.
 FORWARD_SHAPES = {
@@ -59,11 +63,13 @@ def replay(workload: Workload, sets: list[tuple[Any, ...]], backward: bool, conf
     return jax_replay(lambda pull_back, cotangent: pull_back(cotangent), [(save(*each[:4]), each[4]) for each in sets])
 
 
-def tune_workload(name: str, folder: str, grid: bool = False, **options: Any) -> None:
+def tune_workload(name: str, folder: str, grid: bool = False) -> None:
     workload = CHOICES[name](False)
     mask, call = jax.device_put(workload.mask), one_call(workload.causal, None)
     sets = [(mask, *arrays) for arrays in input_sets(*workload.shapes)]
-    searched = tune(folder, call, sets[0], force=True, **options)
+    declared = LibraryOp("attention").invocation((), {}).knobs
+    knobs = {knob: values for knob, values in declared.items() if knob not in FOR_FEW_QUERIES}
+    searched = tune(folder, call, sets[0], force=True, knobs=knobs)
     for result in searched.values():
         print(result, flush=True)
     if grid:
