@@ -85,6 +85,7 @@ nav:
           - agent-skills/cubind/references/kernel-kinds.md
   - Reference:
       - reference/ops.md
+      - reference/architectures.md
       - reference/python-ops.md
       - reference/python-attention.md
       - reference/python-fp8.md
