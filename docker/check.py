@@ -115,6 +115,9 @@ def python_example(program: Path, arch: str | None, scratch: Path) -> Verdict:
     if arch:
         run(sys.executable, program, *options, variables=variables | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"})
         return Verdict("pass", "on the GPU")
+    if program.name == "triton_softmax.py":  # Triton has its own cache, so `cache fill` would find nothing to do.
+        run(sys.executable, program, variables=variables)
+        return Verdict("pass", "on the CPU")
     devices = 8 if program.name == "sharding.py" else 1
     variables["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_force_host_platform_device_count={devices}"
     done = run(*CUBIND, "cache", "fill", "--arch", HOPPER, program, *options, variables=variables)
