@@ -115,13 +115,9 @@ def fp8_casts():
 def fp8_products():
     """Large and skinny, with either kind of block, and the layers that cast their few rows themselves."""
     for m, n, k, block_2d in (300, 264, 400, True), (160, 261, 300, False), (13, 200, 1552, True):
-        a, b = (
-            cb.fp8.quantize(normal((lines, k)), block_2d=tiled, backend="cpu")
-            for lines, tiled in ((m, False), (n, block_2d))
-        )
-        cb.fp8.matmul(a, b)
+        cb.fp8.matmul(cb.fp8.quantize(normal((m, k))), cb.fp8.quantize(normal((n, k)), block_2d=block_2d))
     for module, k in (cb.fp8, 1552), (cb.fp8, 301), (cb.mxfp8, 1032):
-        module.linear(normal((3, k), "bfloat16"), module.quantize(normal((131, k)), backend="cpu"))
+        module.linear(normal((3, k), "bfloat16"), module.quantize(normal((131, k))))
 
 
 def attention(block_size, dim, config=None, **options):
@@ -151,7 +147,7 @@ def attention_of_sequences(backend):
 
 def attention_with_functions(backend):
     """A learned table that is too short, a learned bias with rows that are not aligned, and dropout."""
-    q, kv = normal((2, 150, 2, 64), "bfloat16"), normal((2, 197, 1, 64), "bfloat16")
+    q, kv = normal((2, 150, 2, 128), "bfloat16"), normal((2, 197, 1, 128), "bfloat16")
     arrays = {"score_array0": normal((2, 90)), "bias": normal((1, 2, 150, 197), "bfloat16"), "seed": np.array(7, "i4")}
     table = "v1;array float 2;score;head;query;key;sub 2 3;load 0 1 4;add 0 5"
     run_directly(q, kv, kv, backend=backend, score_mod=table, dropout=0.2, gradients=3, **arrays)
@@ -226,7 +222,8 @@ WORKLOADS = {
     "gathered_latent": on_card("tuned")(lambda: gathered(64, (576, 512), 300)),
     "gathered_inverted": on_card("tuned")(lambda: gathered(16, (192, 128), 2, 64, 70, {"kernels": 2})),
     "gathered_plain": on_card("tuned")(lambda: gathered(20, (72, 40), 30, 3, config={"splits": 2})),
-    "attention_of_sequences": lambda: [attention_of_sequences(backend) for backend in ("tuned", "portable")],
+    "sequences_tuned": lambda: attention_of_sequences("tuned"),
+    "sequences_portable": lambda: attention_of_sequences("portable"),
     "attention_with_functions": lambda: [attention_with_functions(backend) for backend in ("tuned", "portable")],
     "paged_attention": paged_attention,
     "attention_128": lambda: attention(128, 128),

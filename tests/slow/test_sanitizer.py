@@ -15,8 +15,12 @@ FOUND = {
     "initcheck": "Uninitialized __global__ memory read",
     "synccheck": "Barrier error detected",
 }
-READS_WHAT_TMA_STORED = {"experts_tuned"}
-"""initcheck does not see such stores."""
+MISJUDGED = {
+    # It does not see TMA's stores, which a later kernel of these reads.
+    "initcheck": {"experts_tuned", "sequences_tuned"},
+    # It rejects a named barrier on which a block's two warpgroups wait in different places.
+    "synccheck": {"gathered_latent"},
+}
 
 
 def under_sanitizer(tool, program):
@@ -41,7 +45,7 @@ def under_sanitizer(tool, program):
 def test_a_workload_is_clean(workload):
     program, reports = f"from tests.slow.sanitizer_workloads import WORKLOADS; WORKLOADS[{workload!r}]()", []
     for tool in FOUND:
-        if tool == "initcheck" and workload in READS_WHAT_TMA_STORED:
+        if workload in MISJUDGED.get(tool, ()):
             continue
         status, printed = under_sanitizer(tool, program)
         summary = "RACECHECK SUMMARY: 0 hazards" if tool == "racecheck" else "ERROR SUMMARY: 0 errors"

@@ -34,11 +34,10 @@ class CopyRing {
   detail::ThreadBarrier drained_;
 };
 
-/// What the warp has written goes to wgmma.
+/// What the warp has written goes to wgmma. Each lane arrives for itself, since racecheck can follow only that.
 __device__ __forceinline__ void hand_over(detail::Mbarrier& filled) {
   ProxyFence();
-  __syncwarp();
-  if (lane_index() == 0) detail::arrive(filled);
+  detail::arrive(filled);
   __syncwarp();
 }
 

@@ -64,7 +64,7 @@ def test_the_default_size_of_a_cluster(problem, blocks):
 @pytest.mark.parametrize(("listed", "overlap"), [(32, 2), (64, 1)])
 def test_the_next_kernel_waits_for_the_keys_where_large_clusters_take_the_card(listed, overlap):
     def code(**keywords):
-        return kernels(plan(listed=listed, **keywords))["attend_split"].ptx
+        return kernels(plan(listed=listed, **keywords))["attend_split"].sass
 
     assert code() == code(config={"overlap": overlap}) != code(config={"overlap": 3 - overlap})
 

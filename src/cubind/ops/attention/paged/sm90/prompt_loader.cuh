@@ -50,8 +50,8 @@ struct PromptSmem {
 
   __device__ __forceinline__ void init_barriers() {
     piece_ring.init(32 * kLoaders);
-    resident_ring.init(kMathThreads);
-    ring.init(kMathThreads);
+    resident_ring.init(kMathThreads, 32);
+    ring.init(kMathThreads, 32);
   }
 };
 
@@ -181,9 +181,8 @@ class PageLoader {
       if (__all_sync(kWholeWarp, !has_box || page < params_.pages)) {
         smem_.ring.wait_until_free(at_);
         if (lane_index() < 4) smem_.steps.of[at_.slot][lane_index()] = message;
-        __syncwarp();
         const int panels = ceil_div(dim, kPanelColumns);
-        if (elect_one()) done.arrive_expecting(panels * PromptSmem::KeyTile::kPanelBytes);
+        done.arrive_expecting(panels * PromptSmem::KeyTile::kPanelBytes / 32);  // Each lane expects its share.
         // With uniform values and one lane, a load is a few instructions.
         const int own_place = params_.page_size.remainder(key);
 #pragma unroll
