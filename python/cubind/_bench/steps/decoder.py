@@ -76,6 +76,11 @@ class Parts:
     def linear(self, x: Array, w: Any) -> Array:
         return cb.fp8.linear(x, w) if self.fp8 else x @ w.T
 
+    def normed_linear(self, x: Array, gamma: Array, w: Any) -> Array:
+        if self.fp8:
+            return cb.fp8.linear(x, w, norm="rms", gamma=gamma, epsilon=EPSILON)
+        return self.linear(self.norm(x, gamma), w)
+
     def gated_linear(self, x: Array, w: Any) -> Array:
         if self.fp8:
             return cb.fp8.linear(x, w, activation="silu", gated=True)
@@ -86,16 +91,15 @@ class Parts:
 def layer(model: Decoder, parts: Parts, w: Mapping[str, Any], x: Array, rotary: Array) -> Array:
     """x is [batch, tokens, width]."""
     tokens = x.shape[:2]
-    heads = parts.linear(parts.norm(x, w["first_norm"]), w["qkv"]).reshape(*tokens, -1, model.dim)
+    heads = parts.normed_linear(x, w["first_norm"], w["qkv"]).reshape(*tokens, -1, model.dim)
     q, k, v = parts.split(heads, [model.heads, model.kv_heads, model.kv_heads], 2)
     if model.experts:
         q, k = parts.norm(q, w["q_norm"]), parts.norm(k, w["k_norm"])
     attended = parts.attend(parts.rotate(q, rotary), parts.rotate(k, rotary), v)
     x = x + parts.linear(attended.reshape(*tokens, -1), w["out"])
 
-    normalized = parts.norm(x, w["second_norm"])
     if not model.experts:
-        return x + parts.gated_linear(parts.linear(normalized, w["up"]), w["down"])
-    rows = normalized.reshape(-1, model.width)
+        return x + parts.gated_linear(parts.normed_linear(x, w["second_norm"], w["up"]), w["down"])
+    rows = parts.norm(x, w["second_norm"]).reshape(-1, model.width)
     routing = parts.route(rows @ w["router"].T, model.top_k)
     return x + parts.experts(rows, w["up"], w["down"], *routing).reshape(x.shape)

@@ -11,6 +11,8 @@ from cubind._bench.jax_replay import program_replay, random_array
 from cubind._bench.steps.decoder import EPSILON, Decoder, Parts, layer, rotary_table
 from cubind._tools.timer import Replay
 
+_CHUNK_TOKENS = 1024
+
 
 def _norm(x: jax.Array, gamma: jax.Array) -> jax.Array:
     wide = x.astype(jnp.float32)
@@ -32,7 +34,7 @@ def _cudnn(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
     return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn" if on_gpu else "xla")
 
 
-def _ragged_experts(x: jax.Array, w_in: jax.Array, w_out: jax.Array, experts: jax.Array, weights: jax.Array) -> Any:
+def ragged_experts(x: jax.Array, w_in: jax.Array, w_out: jax.Array, experts: jax.Array, weights: jax.Array) -> Any:
     order = experts.ravel().argsort()
     sizes = jnp.bincount(experts.ravel(), length=len(w_in))
     gate, value = jnp.split(jax.lax.ragged_dot(x[order // experts.shape[1]], w_in.mT, sizes), 2, -1)
@@ -40,7 +42,13 @@ def _ragged_experts(x: jax.Array, w_in: jax.Array, w_out: jax.Array, experts: ja
     return (y[order.argsort()].reshape(*experts.shape, -1) * weights[..., None]).sum(1)
 
 
-STOCK = Parts(jax.lax.split, _norm, _rotate, jax.nn.silu, _route, _cudnn, _ragged_experts)
+def _experts_in_chunks(x: jax.Array, w_in: jax.Array, w_out: jax.Array, *routing: jax.Array) -> Any:
+    """XLA copies every row for every expert, so all the tokens at once would not fit the card."""
+    chunks = [each.reshape(-1, min(len(x), _CHUNK_TOKENS), each.shape[-1]) for each in (x, *routing)]
+    return jax.lax.map(lambda chunk: ragged_experts(chunk[0], w_in, w_out, *chunk[1:]), chunks).reshape(x.shape)
+
+
+STOCK = Parts(jax.lax.split, _norm, _rotate, jax.nn.silu, _route, _cudnn, _experts_in_chunks)
 
 
 @functools.lru_cache(maxsize=1)

@@ -58,8 +58,10 @@ def step(block: Block, attend_to_video: Attend, attend_to_text: Attend, fp8: boo
     """The parts around self-attention are compiled apart, so that FlexAttention alone is autotuned."""
     weights, _, text, rotary, cotangent = arguments(block)
 
-    def project(w: Weights, name: str, x: torch.Tensor) -> Any:
-        return cb.fp8.linear(x, w[name]) + w[f"{name}_bias"] if fp8 else linear(x, w[name], w[f"{name}_bias"])
+    def project(w: Weights, name: str, x: torch.Tensor, after_gelu: bool = False) -> Any:
+        if fp8:
+            return cb.fp8.linear(x, w[name], activation="gelu" if after_gelu else None) + w[f"{name}_bias"]
+        return linear(gelu(x, approximate="tanh") if after_gelu else x, w[name], w[f"{name}_bias"])
 
     def heads(w: Weights, name: str, x: torch.Tensor) -> Any:
         y = project(w, name, x)
@@ -81,8 +83,8 @@ def step(block: Block, attend_to_video: Attend, attend_to_text: Attend, fp8: boo
         q = heads(w, "cross_q", layer_norm(x, x.shape[-1:], w["cross_norm"], w["cross_shift"], EPSILON))
         attended = attend_to_text(q, heads(w, "cross_k", text), heads(w, "cross_v", text))
         x = x + project(w, "cross_out", attended.flatten(2))
-        hidden = gelu(project(w, "up", modulated(x, shift, scale)), approximate="tanh")
-        return x + second_gate * project(w, "down", hidden)
+        hidden = project(w, "up", modulated(x, shift, scale))
+        return x + second_gate * project(w, "down", hidden, after_gelu=True)
 
     return in_torch.with_gradients(lambda w, x: after(w, x, attend_to_video(*before(w, x))), [weights], cotangent)
 

@@ -2,10 +2,11 @@
 
 import dataclasses
 import functools
-import importlib
+import pkgutil
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from cubind._bench import steps
 from cubind._bench.case import OURS, Case, Contestant, Options
 from cubind._bench.steps.decoder import Decoder
 from cubind._tools.timer import Replay
@@ -19,8 +20,7 @@ SMALL_LLAMA = Decoder(4, 4096, 2048, 16, 4, 128, 8192, 8)
 
 def _later(name: str, *first: Any) -> Callable[..., Replay]:
     """A function of the steps, whose framework is imported only when it is called."""
-    module, function = name.split(".")
-    return lambda *rest: getattr(importlib.import_module(f"cubind._bench.steps.{module}"), function)(*first, *rest)
+    return lambda *rest: pkgutil.resolve_name(f"{steps.__name__}.{name}")(*first, *rest)
 
 
 def _ours(build: Callable[..., Replay]) -> list[Contestant]:
@@ -39,20 +39,20 @@ def cases(options: Options) -> Iterator[Case]:
     def step(name: str, model: Decoder) -> Callable[..., Replay]:
         return _later(name, model.tiny() if options.tiny else model)
 
-    yield _training("jax-llama-8b", step("in_jax.training", LLAMA), "cuDNN")
-    yield _training("torch-llama-8b", step("in_torch.training", LLAMA), "cuDNN")
-    yield _training("torch-qwen3-30b", step("in_torch.training", QWEN), "cuDNN and grouped_mm")
-    in_torch = Contestant(f"{OURS} in PyTorch", functools.partial(step("in_torch.training", QWEN), True), ours=True)
-    yield _training("jax-qwen3-30b", step("in_jax.training", QWEN), "cuDNN and ragged_dot", in_torch)
-    yield _training("torch-wan-1.3b", _later("video.training", options.tiny), "FlexAttention")
+    yield _training("jax-llama-8b", step("in_jax:training", LLAMA), "cuDNN")
+    yield _training("torch-llama-8b", step("in_torch:training", LLAMA), "cuDNN")
+    yield _training("torch-qwen3-30b", step("in_torch:training", QWEN), "cuDNN and grouped_mm")
+    in_torch = Contestant(f"{OURS} in PyTorch", functools.partial(step("in_torch:training", QWEN), True), ours=True)
+    yield _training("jax-qwen3-30b", step("in_jax:training", QWEN), "cuDNN and ragged_dot", in_torch)
+    yield _training("torch-wan-1.3b", _later("video:training", options.tiny), "FlexAttention")
 
     sdpa = [
-        Contestant("SDPA", functools.partial(step("decoding.stock", LLAMA_DECODING), backend), setting=setting)
+        Contestant("SDPA", functools.partial(step("decoding:stock", LLAMA_DECODING), backend), setting=setting)
         for setting, backend in (("cuDNN", "CUDNN_ATTENTION"), ("FlashAttention-2", "FLASH_ATTENTION"))
     ]
-    yield Case("torch-llama-8b-decoding", [*_ours(step("decoding.ours", LLAMA_DECODING)), *sdpa])
+    yield Case("torch-llama-8b-decoding", [*_ours(step("decoding:ours", LLAMA_DECODING)), *sdpa])
 
-    yield _training("jax-gemma-9b", step("in_jax.training", GEMMA), "cuDNN")
+    yield _training("jax-gemma-9b", step("in_jax:training", GEMMA), "cuDNN")
     for model in (SMALL_LLAMA, dataclasses.replace(SMALL_LLAMA, batch=2, length=512)):
         name = f"transformers-llama-{model.batch}x{model.length}"
-        yield _training(name, step("in_transformers.training", model), "sdpa", on_host=True)
+        yield _training(name, step("in_transformers:training", model), "sdpa", on_host=True)
