@@ -8,12 +8,15 @@ namespace cubind::device {
 /// A programmatic launch (sm_90) must call this before it reads or writes global memory. It may prefetch before.
 __device__ __forceinline__ void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
-/// Once every block has called this or ended, a programmatic launch that follows may start (sm_90).
+/// Once every block has called this or ended, a programmatic launch that follows may start. Cards before sm_90 have
+/// no such launches.
 __device__ __forceinline__ void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
 }
 
-/// Both of the above, for a chain of short kernels that a later one may overtake. Older cards have no such launches.
+/// Both of the above, for a chain of short kernels that a later one may overtake.
 __device__ __forceinline__ void join_chain_of_kernels() {
 #if __CUDA_ARCH__ >= 900
   let_next_kernel_start();

@@ -1,6 +1,7 @@
 // The fused casts that are compiled at run time: a prologue for the generated Form, and then the plain quantizer.
 #pragma once
 
+#include "cubind/device/latency.cuh"
 #include "cubind/ops/cast/gpu/activation_prologue.cuh"
 #include "cubind/ops/cast/gpu/norm_prologue.cuh"
 #include "cubind/ops/cast/gpu/tuned.cuh"
@@ -14,6 +15,7 @@ __global__ void __launch_bounds__(Tile::kThreads, generated::Config::resident_bl
   __shared__ typename Prologue::Smem prologue_smem;
   constexpr int kSmems = TunedQuantizer<Tile>::kReusesSmem ? 1 : kHalves;
   __shared__ typename TunedQuantizer<Tile>::Smem smem[kSmems];
+  device::let_next_kernel_start();  // In decoding, the product that follows fetches its weights meanwhile.
   Options options = tuned_options();
   const Tile tile(params.cast.matrices, params.cast.groups, options.grouped);
   Prologue prologue(params, tile, prologue_smem);
@@ -61,6 +63,7 @@ __global__ void __launch_bounds__(Tile::kThreads, generated::Config::resident_bl
   using Fp32Quantizer = TunedQuantizer<Tile, packed::Type::kFp32>;
   __shared__ typename Prologue::Smem prologue_smem;
   __shared__ typename Fp32Quantizer::Smem smem[Tile::kTiles];
+  device::let_next_kernel_start();
   Options options = tuned_options();
   const Tile tile(params.cast.matrices, params.cast.groups, options.grouped);
   Prologue normalized(params, tile, prologue_smem);
