@@ -21,6 +21,9 @@ CASES = {
     "list-per-head": {"lengths": [260, 100], "lists": (2, 4, 4), "padding": (2,), "wild": True, "sinks": True},
     "long-list": {"lengths": [190], "lists": (1, 1, 70), "heads": (3, 1), "wild": True, "scale": 0.0, "seed": 2},
     "many-query-tiles": {"lengths": [20, 3, 0] * 22, "heads": (2, 2), "max_pages": 2},
+    # Stream-K gives each query tile its own blocks where it can, and in these two it cannot.
+    "skewed": {"lengths": [2400, *[5, 0] * 9, 900], "heads": (2, 2), "sinks": True},
+    "more-tiles-than-blocks": {"lengths": [200, 3, 0] * 50, "heads": (2, 2)},
     "many-rows": {"lengths": [150, 5], "heads": (5, 1), "q_len": 8, "dim": 64, "window": (37, 0), "sinks": True},
     # Logits so far apart that the softmax has to move its reference, in some rows of a warp and not in others.
     "peaked": {"lengths": [700, 40], "q_len": 3, "sinks": True, "scale": 1.0},
@@ -39,6 +42,15 @@ def test_agrees_with_fp64(attend, name):
     results = attend(case)
     case.assert_accurate(results)
     assert results[0].any()
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_stream_k_shares_out_alike_and_unlike_lengths(seed):
+    random = np.random.default_rng(seed)
+    lengths = random.choice([0, 1, 250, 300, 2000] if seed % 2 else [290, 300, 310], random.integers(1, 6))
+    case = random_case([*lengths, 280], heads=(2, 1), dim=64, sinks=True, seed=seed)
+    with cb.emulate("sm_80", sm_count=int(random.integers(1, 7)), seed=seed):
+        case.assert_accurate(case.run("cpu", backend="portable"))
 
 
 def test_the_cpu_takes_fp32_and_any_size():
