@@ -100,6 +100,17 @@ def test_layers_that_the_checkpoint_leaves_stay_wide(tmp_path):
     assert_near(model(tokens()).logits, reference(tokens()).logits, 0.07)
 
 
+def test_layers_are_offloaded_to_disk_unless_their_scales_are_bytes(tmp_path):
+    pytest.importorskip("accelerate")
+    places = dict.fromkeys(("model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"), "cpu")
+    options = {"attn_implementation": "cubind", "device_map": places | {"model.layers": "disk"}}
+    _, reference = write(tmp_path / "wide", seeded("qwen3"), torch.bfloat16)
+    assert_near(load(tmp_path / "wide", **options)(tokens()).logits, reference(tokens()).logits, 0.07)
+    write(tmp_path / "bytes", seeded("qwen3"), torch.uint8, scale_fmt="ue8m0")
+    with pytest.raises(cb.Unsupported, match="whose scales are bytes, to disk"):
+        load(tmp_path / "bytes", **options)
+
+
 def test_missing_and_misshapen_scales_are_errors(tmp_path):
     tensors, _ = write(tmp_path, seeded("qwen3"), left=["o_proj"])
     with pytest.raises(cb.InvalidArgument, match=r"has no model.layers.0.self_attn.o_proj.weight_scale_inv"):

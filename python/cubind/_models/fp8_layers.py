@@ -23,7 +23,7 @@ class Fp8Layer(torch.nn.Module):
         data: torch.Tensor = getattr(self, name)
         if (scales := getattr(self, name + SCALES, None)) is None:
             return data
-        if name in self._modules.get("parametrizations", ()):  # It would change the bytes, and not the values.
+        if name in cast(Any, self._modules).get("parametrizations", ()):  # It would change the bytes.
             raise Unsupported(
                 f"fp8.convert: the frozen {name} of a {type(self).__name__} has a parametrization, such as LoRA on "
                 'experts; name only linear layers as LoRA\'s targets, or freeze the model with exclude="experts"'
@@ -57,7 +57,7 @@ class Fp8Layer(torch.nn.Module):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """pickle could not find the class by its name. Saved models name `_blank` and the bases, so those must stay."""
-        return _blank, type(self).__bases__, self.__getstate__()
+        return _blank, type(self).__bases__, cast(Any, self).__getstate__()
 
 
 class Fp8Linear(Fp8Layer):
@@ -82,11 +82,11 @@ def convert_linear(layer: Any, frozen: bool) -> None:
     adopt(layer, Fp8Linear)
 
 
-def adopt(layer: torch.nn.Module, kind: type[Fp8Layer]) -> None:
+def adopt(layer: Any, kind: type) -> None:
     """Its hooks, its parameters and whatever else refers to it stay as they are."""
     if isinstance(layer, kind):
         return
-    layer.__class__ = _combined(kind, type(layer))
+    layer.__class__ = _combined(kind, layer.__class__)
     if "_old_forward" in vars(layer):  # Accelerate's hooks keep the method that they wrap.
         vars(layer)["_old_forward"] = type(layer).forward.__get__(layer)
 
@@ -121,9 +121,9 @@ def wide_weight(layer: Any, dtype: torch.dtype) -> torch.Tensor:
 
 
 @functools.cache
-def _combined(kind: type[Fp8Layer], own: type) -> Any:
+def _combined(kind: type, own: type) -> Any:
     return type(f"Fp8{own.__name__}", (kind, own), {"__module__": __name__})
 
 
-def _blank(kind: type[Fp8Layer], own: type) -> Any:
+def _blank(kind: type, own: type) -> Any:
     return object.__new__(_combined(kind, own))

@@ -34,7 +34,8 @@ def on_cuts(
         local = dict(zip(operands, arrays, strict=True))
         for name, cut in (indices or {}).items():
             if names := shards.names_along(cut):
-                start = jax.lax.axis_index(names) * (cuts[cut][0] // jax.lax.axis_size(names))
+                size: Any = cuts[cut][0] // jax.lax.axis_size(names)
+                start = jax.lax.axis_index(names) * size
                 local[name] = local[name] - start.astype(local[name].dtype)
         return list(local.values())
 

@@ -10,7 +10,7 @@ import inspect
 import math
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from cubind._base.errors import InvalidArgument, Unsupported
 from cubind._base.spec import Array
@@ -38,8 +38,8 @@ def to_fp8(model: Model, *, include: str | Iterable[str] = (), exclude: str | It
     # A model's own half of Flax is imported already, and the other half may not work with this JAX.
     linen, nnx = (sys.modules.get(f"flax.{name}") for name in ("linen", "nnx"))
     if linen and isinstance(model, linen.Module):
-        converted = copy.copy(model)
-        object.__setattr__(converted, "__class__", _converted_class(type(model), choice))
+        converted, own = copy.copy(model), cast(Any, type(model))
+        object.__setattr__(converted, "__class__", _converted_class(own, choice))
         return converted
     if nnx and isinstance(model, nnx.Module):
         _convert_nnx(nnx, model, choice)

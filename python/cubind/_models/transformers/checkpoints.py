@@ -36,7 +36,8 @@ class Quantizer(FineGrainedFP8HfQuantizer):  # type: ignore[misc]
         self._normalize_modules_to_not_convert(model)
         skipped = self.quantization_config.modules_to_not_convert
         self.modules_to_not_convert = self.get_modules_to_not_convert(model, skipped, model._keep_in_fp32_modules)
-        layers, scaled = [], _layers_with_scales(checkpoint_files or ())
+        layers, scaled = [], _types_of_scales(checkpoint_files or ())
+        self._has_byte_scales = "U8" in scaled.values()
         for name, layer in model.named_modules():
             is_listed = should_convert_module(name, self.modules_to_not_convert)
             if matrix_names(layer) and (is_listed or name in scaled):
@@ -65,6 +66,8 @@ class Quantizer(FineGrainedFP8HfQuantizer):  # type: ignore[misc]
                 _refuse(f"{name}.{key} of shape {list(loaded.shape)}, in place of {list(shape)},")
             if not key.endswith(SCALES) and _cuts_blocks(key, loaded):
                 _refuse(f"a shard of {name}.{key} that holds parts of blocks", "spread it over fewer devices")
+            if loaded.is_meta and self._has_byte_scales:  # Accelerate would take each byte for a number.
+                _refuse(f"offloading {name}, whose scales are bytes, to disk", "give it a device in device_map")
             if key.endswith(SCALES) and loaded.dtype != torch.float32:
                 loaded = (loaded.view(torch.float8_e8m0fnu) if loaded.dtype == torch.uint8 else loaded).float()
                 setattr(layer, key, loaded := torch.nn.Parameter(loaded))
@@ -166,15 +169,15 @@ def _cuts_blocks(key: str, matrix: Any) -> bool:
     return any(shard.shape[at] != matrix.shape[at] and shard.shape[at] % units[at] for at in (-2, -1))
 
 
-def _layers_with_scales(files: Iterable[Any]) -> set[str]:
-    """As far as the files name them as the model does. Left wide, such a layer would take bytes for values."""
-    names: set[str] = set()
+def _types_of_scales(files: Iterable[Any]) -> dict[str, str]:
+    """By the files' name for their layer. Left wide, such a layer would take bytes for values."""
+    types: dict[str, str] = {}
     for file in files:
         if str(file).endswith(".safetensors"):
             with safe_open(file, "pt") as tensors:
-                keys = tensors.keys()
-            names |= {key.rpartition(".")[0] for key in keys if key.endswith(SCALES)}
-    return names
+                keys = filter(lambda key: key.endswith(SCALES), tensors.keys())
+                types |= {key.rpartition(".")[0]: tensors.get_slice(key).get_dtype() for key in keys}
+    return types
 
 
 def _is_quantized_by_stock(name: str, layer: torch.nn.Module) -> bool:

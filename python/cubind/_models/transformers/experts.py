@@ -134,7 +134,7 @@ def _by_grouped_products(
         hidden = layer._apply_gate(project("gate_up_proj", rows))
     else:
         hidden = layer.act_fn(project("up_proj", rows))
-    results = project("down_proj", hidden.to(x.dtype))
+    results: torch.Tensor = project("down_proj", hidden.to(x.dtype))
     if vars(layer).get("has_post_expert_norm"):
         results = layer._apply_post_expert_norm(results, experts)
     results = torch.empty_like(results).index_copy(0, order, results).unflatten(0, index.shape)

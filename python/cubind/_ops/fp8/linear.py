@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from cubind._adapters import frameworks
 from cubind._adapters.adapter import Adapter
@@ -96,7 +96,7 @@ def activation_gradient(g: Array, x: Array, activation: str | None, gated: bool,
 class _Fp8Layer(Layer):
     name = "fp8.linear"
     frozen_type = Fp8
-    products = products
+    products: ClassVar[Any] = products
 
     def cast(self, array: Array, rows: bool, columns: bool, is_weight: bool = False) -> tuple[Any, Any]:
         return _cast(array, rows=rows, columns=columns, backend=self.backend, block_2d=is_weight)[:2]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from cubind._base.errors import InvalidArgument
 from cubind._base.spec import Array, to_dtype
@@ -38,7 +38,7 @@ def linear(x: Array, w: Array | Mxfp8, *, backend: str | None = None, config: Ma
 class _Mxfp8Layer(Layer):
     name = "mxfp8.linear"
     frozen_type = Mxfp8
-    products = products
+    products: ClassVar[Any] = products
 
     def cast(self, array: Array, rows: bool, columns: bool, is_weight: bool = False) -> tuple[Any, Any]:
         if rows and columns:
