@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from torch.nn.attention import flex_attention
+from torch.nn.attention import SDPBackend, flex_attention, sdpa_kernel
 
 import cubind as cb
 from tests.adapters.torch.ops import assert_same, normal, with_gradients
@@ -18,6 +18,13 @@ from diffusers.models.attention_dispatch import attention_backend, dispatch_atte
 from tests.models.diffusers_cases import assert_close, flux, step, wan
 
 SHAPES = [(2, 100, 4, 64), (2, 150, 4, 64), (2, 150, 4, 64)]
+
+
+@pytest.fixture(autouse=True)
+def plain_reference():
+    """On Hopper, the kernel that PyTorch 2.11 chooses for SDPA gives this Flux wrong gradients."""
+    with sdpa_kernel(SDPBackend.MATH):
+        yield
 
 
 def dispatching(backend, **options):
