@@ -36,7 +36,7 @@ def flux(device):
 def step(model, inputs):
     """The result, and the gradients of the attention's input weights. A GPU computes under autocast."""
     with torch.autocast("cuda", torch.bfloat16, enabled=model.device.type == "cuda"):
-        y = model(**inputs).sample
+        (y,) = model(**inputs, return_dict=False)
     weights = [weight for name, weight in model.named_parameters() if name.endswith(("to_q.weight", "to_v.weight"))]
     return y, torch.autograd.grad(y, weights, normal(y.device, y.shape, dtype=y.dtype, seed=1))
 
