@@ -64,10 +64,12 @@ def in_flex(shape: Shape, variant: Variant) -> Attend:
     set_up_inductor()
     mask_mod, flex = variant.get("mask_mod"), torch.compile(flex_attention, dynamic=False)
     blocks = mask_mod and create_block_mask(mask_mod, shape.batch, None, shape.q_len, shape.kv_len)
+    # With the three stages of its default, the gradient of a learned table does not fit in shared memory.
+    options: Any = None if mask_mod else {"bwd_num_stages": 2}
 
     def attend(*qkv: torch.Tensor) -> torch.Tensor:
         q, k, v = (x.transpose(1, 2) for x in qkv)
-        out: Any = flex(q, k, v, score_mod=variant.get("score_mod"), block_mask=blocks)
+        out: Any = flex(q, k, v, score_mod=variant.get("score_mod"), block_mask=blocks, kernel_options=options)
         return torch.transpose(out, 1, 2)
 
     return attend

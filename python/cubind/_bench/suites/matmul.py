@@ -130,15 +130,18 @@ def _on_data(shape: Shape, data: str | None, options: Options) -> list[Contestan
 
 
 def _decoding(format: str, shape: Shape, options: Options) -> Case:
-    """`linear` on weights that are quantized already, and too many for L2."""
+    """`linear` on weights that are quantized already, and too many for L2.
+
+    It runs in a CUDA graph of PyTorch's, as cuBLAS does: JAX takes about as long to dispatch so many short calls.
+    """
     linear: Callable[..., Any] = cb.fp8.linear if format == "fp8" else cb.mxfp8.linear
+    quantize = functools.partial(cb.fp8.quantize, block_2d=True) if format == "fp8" else cb.mxfp8.quantize
 
     def in_cubind(config: Config | None) -> Replay:
-        sets = [
-            (x, cb.fp8.quantize(w, block_2d=True) if format == "fp8" else cb.mxfp8.quantize(w))
-            for x, w in _inputs(shape)
-        ]
-        return jax_replay(functools.partial(linear, config=config), sets)
+        from cubind._bench.torch_replay import to_torch, torch_replay
+
+        sets = [(to_torch(x), quantize(to_torch(w))) for x, w in _inputs(shape)]
+        return torch_replay(functools.partial(linear, config=config), sets)
 
     return _case(f"decode-{format}", shape, [*ours(options, in_cubind, _flops(shape)), _cublas(shape)])
 
