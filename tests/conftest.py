@@ -33,11 +33,15 @@ def pytest_configure(config):
     os.environ["CUBIND_ON_FALLBACK"] = "error"
     os.environ["JAX_PLATFORMS"] = "cuda,cpu" if config.getoption("gpu") else "cpu"
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    # Otherwise NumPy and PyTorch spin a thread on every core, in each parallel worker.
+    # Otherwise NumPy, PyTorch and Inductor start a thread or a process on every core, in each parallel worker.
     os.environ["OPENBLAS_NUM_THREADS"] = os.environ["OMP_NUM_THREADS"] = "1"
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     # By default XLA records a graph only from five calls up.
     os.environ["XLA_FLAGS"] = "--xla_gpu_graph_min_graph_size=1 --xla_force_host_platform_device_count=8"
-    if not config.getoption("gpu"):  # The tests' programs take longer to compile than to run.
+    # The tests' programs take longer to compile than to run.
+    if config.getoption("gpu"):
+        os.environ["XLA_FLAGS"] += " --xla_gpu_autotune_level=0"
+    else:
         os.environ["XLA_FLAGS"] += " --xla_backend_optimization_level=0"
         gc.set_threshold(50_000)  # Imports and traces make millions of objects that stay.
     if config.getoption("mock_gpus"):
