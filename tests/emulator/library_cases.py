@@ -197,6 +197,7 @@ CASES = [
         n=261,
         k=300,
         tiles=(False, False),
+        shared=True,
         config=WIDEST_TILES,
     ),
     tuned(
@@ -342,8 +343,18 @@ LAYER = {"t": 150, "d": 144, "h": 128, "count": 3, "top_k": 2}
 GROUPS = {"sizes": [1, 0, 127, -3, 129], "m": 300, "n": 72, "k": 80}
 FUSED_LAYER = f"{ROUTING} gate_product product tiles sums"
 CASES += [
-    tuned("moe", HOPPER, f"{FUSED_LAYER} gathering_outer", check_moe, config={"fuse": 1, "tile_columns": 256}, **LAYER),
-    tuned("fp8_moe", HOPPER, f"{FUSED_LAYER} quantize", check_moe, format="e4m3", **LAYER),
+    tuned(
+        "moe", HOPPER, f"{FUSED_LAYER} gathering_product", check_moe, config={"fuse": 1, "tile_columns": 256}, **LAYER
+    ),
+    tuned(
+        "fp8_moe",
+        HOPPER,
+        f"{FUSED_LAYER} gathering_product quantize",
+        check_moe,
+        format="e4m3",
+        config={"fuse": 1},
+        **LAYER,
+    ),
     portable(
         "fp8_groups",
         "lay_out_groups rows_bfloat16 quantize_bfloat16 grouped_float8_e4m3fn",

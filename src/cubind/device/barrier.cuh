@@ -80,7 +80,10 @@ struct Barrier : detail::Mbarrier {
 };
 
 /// Counts the bytes of loads into an OperandTile, and of no others.
-struct OperandBarrier : detail::Mbarrier {};
+struct OperandBarrier : detail::Mbarrier {
+  /// For a thread that has stored what other threads will read, and neither TMA nor wgmma.
+  __device__ __forceinline__ void arrive_after_stores() { detail::arrive(*this); }
+};
 
 /// A place in a ring. The loader and each reader keep their own, and step through the same slots.
 template <int kSlots>

@@ -32,6 +32,23 @@ CUBIND_HOST_DEVICE Scale scale_of(float largest, Scaling scaling) {
   return {mxfp8::scale_value(code), is_shown ? 0.0F : mxfp8::inverse_scale(code)};
 }
 
+/// Whether up to 128 blocks, one above the other, may all take the scale of the `largest` of their maxima. `least` is
+/// the smallest that is not 0. An element then still keeps all its bits down to 1/56 of its own block's largest, and
+/// below that its error stays under 2^-9 of it.
+CUBIND_HOST_DEVICE bool can_share_scale(float least, float largest) {
+  return largest <= 256 * least && mxfp8::bits_of(largest) < 0x7F800000;
+}
+
+/// Sets all `count` maxima to their largest, if `can_share_scale`.
+CUBIND_HOST_DEVICE void share_maxima(float* maxima, int count) {
+  float largest = 0;
+  for (int i = 0; i < count; ++i) largest = maxima[i] > largest ? maxima[i] : largest;
+  for (int i = 0; i < count; ++i) {
+    if (maxima[i] > 0 && !can_share_scale(maxima[i], largest)) return;
+  }
+  for (int i = 0; i < count; ++i) maxima[i] = largest;
+}
+
 /// The MXFP8 code of a scale, or 255, which is NaN, if it has none.
 CUBIND_HOST_DEVICE int code_of_scale(float value) {
   const int code = mxfp8::bits_of(value) >> 23 & 0xFF;

@@ -3,25 +3,28 @@
 import numpy as np
 
 from tests.ops.cast.fused_reference import activate
+from tests.ops.fp8.reference import shared
 
 
 def rounded(values, dtype):
     return np.asarray(values, np.float32).astype(dtype).astype(np.float64)
 
 
-def quantized(values, rows=1):
+def quantized(values, rows=1, shares=False):
     """What blockwise fp8 makes of a matrix, in blocks of `rows` x 128 with powers of two as scales."""
     height, width = values.shape
     padded = np.pad(values, ((0, -height % rows), (0, -width % 128)))
     blocks = padded.reshape(len(padded) // rows, rows, padded.shape[1] // 128, 128)
-    scales = 2.0 ** np.ceil(np.log2(np.maximum(np.abs(blocks).max((1, 3), keepdims=True) / 448, 2.0**-127)))
+    maxima = np.abs(blocks).max((1, 3))
+    maxima = shared(maxima) if shares and maxima.size else maxima
+    scales = 2.0 ** np.ceil(np.log2(np.maximum(maxima / 448, 2.0**-127)))[:, None, :, None]
     return (rounded(blocks / scales, "float8_e4m3fn") * scales).reshape(padded.shape)[:height, :width]
 
 
 def product(a, b, fp8, b_rows=128):
     """a times the transpose of b."""
     a, b = (np.asarray(each, np.float64) for each in (a, b))
-    return quantized(a) @ quantized(b, b_rows).T if fp8 else a @ b.T
+    return quantized(a) @ quantized(b, b_rows, shares=b_rows == 1).T if fp8 else a @ b.T
 
 
 def groups(sizes, m):

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 
 import cubind as cb
-from cubind._ops.fp8.casts import transposed
+from cubind._ops.fp8.casts import QUANTIZE, quantized_outputs, transposed
 from cubind._ops.fp8.linear import activation_gradient
 from tests.ops.cast import fused_reference as fused
 from tests.ops.cast.checks import as_bytes, assert_same_values, random_quantized, random_values
@@ -39,6 +39,19 @@ def assert_cast_of(result, values, exact=True, direction="rowwise", **options):
 def check_quantize(backend, shape, dtype="bfloat16", device="cpu", config=None, **options):
     x = random_values(np.random.default_rng(shape), shape, dtype)
     assert_cast_of(cb.fp8.quantize(put(x, device), backend=backend, config=config, **options), x, **options)
+
+
+def check_shared_scales(backend, dtype="bfloat16", device="cpu"):
+    """The cast of a layer's input. Each tile is a case: the columns that are set differ from the others."""
+    x = np.clip(normal((6 * 128 + 16, 200), dtype), -1, 1).astype(dtype)
+    x[::128] = 1
+    for tile, factor in enumerate((0, 2**-8, 0.99 * 2**-8, 256, 258, np.nan)):
+        x[128 * tile : 128 * tile + 128, [37 * tile % 128, 199]] *= np.array(factor, dtype)
+    options = {"direction": "both", "pads": True, "shares_scales": True}
+    rows, columns = quantized_outputs(QUANTIZE({"x": put(x, device)}, options, backend), "both", False)
+    assert_same_fp8(rows, reference.quantize(x))
+    assert_same_fp8(columns, reference.quantize(x.T, shares=True))
+    assert [len(set(block)) for block in np.asarray(columns.scales).T] == [1, 1, 2, 1, 2, 1, 1]
 
 
 def check_dequantize(backend, shape, dtype="bfloat16", device="cpu", block_2d=False):
@@ -99,5 +112,7 @@ def assert_layer(x, w, g, y=None, dx=None, dw=None):
         if result is not None:
             assert result.dtype == like.dtype
             assert_blockwise(
-                np.asarray(result).reshape(like.shape), reference.quantize(a), reference.quantize(b, tiles)
+                np.asarray(result).reshape(like.shape),
+                reference.quantize(a),
+                reference.quantize(b, tiles, shares=not tiles),
             )

@@ -13,11 +13,19 @@ def encode(scaled):
     return np.where(np.isnan(scaled), np.uint8(0x7F), np.clip(scaled, -448, 448).astype(E4M3).view(np.uint8)).view(E4M3)
 
 
+def shared(maxima):
+    """The maxima [..., rows, blocks] that make the scales, if the 128 rows of a tile share one where they can."""
+    largest = spread(block_maxima(maxima, 128, 1), 128, 1, maxima.shape)
+    refuses = (maxima > 0) & (256 * maxima.astype(np.float64) < largest) | np.isinf(maxima)
+    return np.where(spread(block_maxima(refuses.astype(np.float32), 128, 1), 128, 1, maxima.shape), maxima, largest)
+
+
 @np.errstate(all="ignore")
-def quantize(x, block_2d=False, rounding="rceil"):
+def quantize(x, block_2d=False, rounding="rceil", shares=False):
     matrix = np.atleast_2d(np.asarray(x).astype(np.float32))
     block = (128 if block_2d else 1, 128)
     largest = block_maxima(matrix, *block)
+    largest = shared(largest) if shares else largest
     if rounding == "rceil":
         scales = np.ldexp(np.float32(1), scale_codes(largest, "e4m3", "rceil").astype(np.int32) - 127)
     else:

@@ -70,6 +70,11 @@ def test_a_block_may_straddle_the_halves_of_a_gated_gradient(backend, device, ha
     checks.check_wide_gradient(backend, (33, half), True, device=device)
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_the_transposed_blocks_of_an_input_share_a_scale_where_they_can(backend, device, dtype):
+    checks.check_shared_scales(backend, dtype, device)
+
+
 def test_the_most_shared_memory_that_a_cast_takes(backend, device):
     checks.check_activation(backend, (130, 131), "relu", False, True, "float32", device, direction="both")
 

@@ -42,6 +42,11 @@ def check_blockwise(backend, m, n, k, dtype="bfloat16", tiles=(False, True), bat
     a, b = (
         random_fp8(rng, (*batch, x, k), tiled, exact) for x, tiled, batch in zip((m, n), tiles, batches, strict=True)
     )
+    if options.pop("shared", False):
+        # The rows of b's tiles have one scale, in every third block but for one row.
+        b.scales[:] = np.repeat(b.scales[..., ::128, :], 128, -2)[..., :n, :]
+        for block in range(0, b.scales.shape[-1], 3):
+            b.scales[..., rng.integers(n), block] *= 2
     c = cb.fp8.matmul(*put((a, b), device), dtype, backend=backend, **options)
     assert c.dtype == np.dtype(dtype)
     assert_blockwise(c, a, b, exact)

@@ -31,6 +31,10 @@ def test_any_scales_and_a_long_sum(backend, device, tiles):
     check_blockwise(backend, 520, 136, 4096, "float32", tiles, device=device, exact=False)
 
 
+def test_rows_of_b_that_share_their_scales(backend, device):
+    check_blockwise(backend, 520, 700, 900, "float32", ROWS_BY_ROWS, device=device, shared=True)
+
+
 @pytest.mark.parametrize(("a_batch", "b_batch"), [((3,), ()), ((), (3,)), ((2, 1), (3,))])
 @pytest.mark.parametrize("tiles", [(True, True), ROWS_BY_ROWS])
 def test_leading_dimensions_broadcast(backend, device, a_batch, b_batch, tiles):
@@ -115,4 +119,4 @@ def test_random_shapes_and_knobs(seed):
         "cluster": 1 if seed == 4 else 2,
         "band": 2 << seed % 4,
     }
-    check_blockwise("tuned", m, n, k, tiles=(False, seed % 2 == 0), device="cuda", config=config)
+    check_blockwise("tuned", m, n, k, tiles=(False, seed % 2 == 0), device="cuda", config=config, shared=seed % 2 == 1)

@@ -81,6 +81,7 @@ def fp8_matmul(rng):
     options = dict(zip(("m", "n", "k", "batches"), product_sizes(rng), strict=True))
     options |= {"dtype": pick(rng, *WIDE_TYPES), "exact": pick(rng, False, True)}
     options["tiles"] = pick(rng, False, False, True), pick(rng, False, True, True)
+    options["shared"] = not options["tiles"][1] and options["n"] > 0 and pick(rng, False, True)
     return Case(described(**options), lambda backend: check_blockwise(backend, **options))
 
 

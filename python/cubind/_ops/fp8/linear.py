@@ -88,6 +88,11 @@ def _cast(
     return forms if rows else None, forms if columns else None, tuple(outputs[2:])
 
 
+def _cast_input(x: Array, *parameters: Array, columns: bool, **options: Any) -> tuple[Any, Any, tuple[Array, ...]]:
+    """The gradient of w is faster where the transposed blocks of x share a scale."""
+    return _cast(x, *parameters, rows=True, columns=columns, shares_scales=columns or None, **options)
+
+
 @entry
 def activation_gradient(g: Array, x: Array, activation: str | None, gated: bool, backend: str | None) -> Array:
     return _ACTIVATION_GRADIENT({"g": g, "x": x}, {"activation": activation, "gated": gated}, backend)[0]
@@ -100,6 +105,9 @@ class _Fp8Layer(Layer):
 
     def cast(self, array: Array, rows: bool, columns: bool, is_weight: bool = False) -> tuple[Any, Any]:
         return _cast(array, rows=rows, columns=columns, backend=self.backend, block_2d=is_weight)[:2]
+
+    def cast_input(self, x: Array, parameters: tuple[Array, ...], columns: bool) -> tuple[Any, Any, Any]:
+        return *_cast_input(x, columns=columns, backend=self.backend)[:2], None
 
     def frozen_gradient(self, g: Array, w: Any) -> Array:
         return self.product(self.cast(g, True, False)[0], casts.transposed(w, self.backend), to_dtype(g.dtype))
@@ -132,7 +140,7 @@ class _ActivatedLayer(_Fp8Layer):
     gated: bool
 
     def cast_input(self, x: Array, parameters: tuple[Array, ...], columns: bool) -> tuple[Any, Any, Any]:
-        forms = _cast(x, rows=True, columns=columns, backend=self.backend, activation=self.activation, gated=self.gated)
+        forms = _cast_input(x, columns=columns, backend=self.backend, activation=self.activation, gated=self.gated)
         return forms[0], forms[1], x
 
     def input_gradients(self, adapter: Adapter, d: Array, kept: Any) -> tuple[Array, ...]:
@@ -155,7 +163,7 @@ class _NormalizedLayer(_Fp8Layer):
 
     def cast_input(self, x: Array, parameters: tuple[Array, ...], columns: bool) -> tuple[Any, Any, Any]:
         form = {"kind": self.kind, "epsilon": self.epsilon, "return_stats": True}
-        x_rows, x_columns, stats = _cast(x, *parameters, rows=True, columns=columns, backend=self.backend, **form)
+        x_rows, x_columns, stats = _cast_input(x, *parameters, columns=columns, backend=self.backend, **form)
         return x_rows, x_columns, (x, parameters, stats)
 
     def input_gradients(self, adapter: Adapter, d: Array, kept: Any) -> tuple[Array, ...]:

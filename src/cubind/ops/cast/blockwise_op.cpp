@@ -16,9 +16,12 @@ std::vector<AttributeRule> blockwise_attributes(Cast cast, std::string_view name
   if (cast == Cast::kDequantize) {
     return {Rule::flag("block_2d"), Rule::choice("dtype", {"float32", "bfloat16", "float16"})};
   }
-  std::vector<Rule> rules = {Rule::flag("block_2d"), Rule::choice("direction", {"rowwise", "transposed", "both"}),
-                             Rule::choice("rounding", {"rceil", "none"}), Rule::flag("shows_infinity"),
-                             Rule::flag("pads")};
+  std::vector<Rule> rules = {Rule::flag("block_2d"),
+                             Rule::choice("direction", {"rowwise", "transposed", "both"}),
+                             Rule::choice("rounding", {"rceil", "none"}),
+                             Rule::flag("shows_infinity"),
+                             Rule::flag("pads"),
+                             Rule::flag("shares_scales")};
   add_prologue_attributes(cast, rules);
   return rules;
 }

@@ -21,8 +21,9 @@ struct Options {
 struct Blockwise {
   cubind::fp8::Rounding rounding = cubind::fp8::Rounding::kRceil;
   bool shows_infinity = false;
-  bool pads = false;         ///< Zeros round the transposed rows up to 16 bytes, which a product needs for TMA.
-  bool block_major = false;  ///< The kernel stores scales as [blocks, lines]. Only the planner sets it.
+  bool pads = false;           ///< Zeros round the transposed rows up to 16 bytes, which a product needs for TMA.
+  bool shares_scales = false;  ///< The transposed blocks of a tile take one scale, if `can_share_scale`.
+  bool block_major = false;    ///< The kernel stores scales as [blocks, lines]. Only the planner sets it.
 };
 
 enum class Normalization : unsigned char { kNone, kRms, kLayer };

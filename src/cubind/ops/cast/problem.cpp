@@ -43,7 +43,8 @@ Problem problem_of(Cast cast, const Call& call) {
     options.rounding = Rounding::kRceil;
     problem.blockwise = {.rounding = static_cast<cubind::fp8::Rounding>(call.choice("rounding")),
                          .shows_infinity = call.flag("shows_infinity"),
-                         .pads = call.flag("pads")};
+                         .pads = call.flag("pads"),
+                         .shares_scales = call.flag("shares_scales")};
   }
   problem.padded = call.choice("scale_layout") != 0;
   problem.wide = cast == Cast::kDequantize ? wide_dtypes().at(call.choice("dtype")) : spec.dtype;

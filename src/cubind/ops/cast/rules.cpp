@@ -108,7 +108,8 @@ std::vector<Independent> cast_factors(Cast cast, const Call& call) {
   std::vector<Independent> factors = {
       {.axes = {"m", "transposed_m", "scales_m", "row_scales_m", "column_scales_m"}, .unit = unit(options.colwise)}};
   if (!problem.is_norm() && !problem.form.gated) {
-    factors.push_back({.axes = {"n", "scales_n", "row_scales_n", "column_scales_n"}, .unit = unit(options.rowwise)});
+    factors.push_back({.axes = {"n", "scales_n", "row_scales_n", "column_scales_n"},
+                       .unit = unit(options.rowwise || call.flag("shares_scales"))});
   }
   return factors;
 }

@@ -87,14 +87,21 @@ void quantize_rows(const Source& x, cubind::fp8::Scaling scaling, const Blockwis
   }
 }
 
-void quantize_columns(const Source& x, cubind::fp8::Scaling scaling, const BlockwiseSide& to, const Tile& tile) {
+void quantize_columns(const Source& x, cubind::fp8::Scaling scaling, bool shares, const BlockwiseSide& to,
+                      const Tile& tile) {
   Row<int> maxima;
   find_maxima(x, 0, tile.rows, maxima);
   if (to.block_2d) spread_maxima(maxima, tile.blocks());
   Row<float> inverses;
   inverses[tile.blocks() - 1] = {};
+  std::array<float, size_t{kTileBlocks} * kBlock> largest;
+  for (int column = 0; column < tile.columns; ++column)
+    largest[column] = float_of(maxima[column / kBlock][column % kBlock]);
+  for (int first = 0; shares && first < tile.columns; first += kSide) {
+    cubind::fp8::share_maxima(&largest[first], std::min(kSide, tile.columns - first));
+  }
   for (int column = 0; column < tile.columns; ++column) {
-    const cubind::fp8::Scale scale = scale_of(float_of(maxima[column / kBlock][column % kBlock]), scaling);
+    const cubind::fp8::Scale scale = scale_of(largest[column], scaling);
     to.scale(tile.matrix, tile.column + column, tile.strip) = scale.value;
     inverses[column / kBlock][column % kBlock] = scale.inverse;
   }
@@ -149,7 +156,7 @@ void quantize_blockwise_on_cpu(Cast cast, const Call& call, const HostTensors& t
     with_best_isa([&, x = prologue(tile)](Isa) {
       if (problem.stays_wide()) cpu::copy_rows(x, tensors.get("y"), tile);
       if (problem.options.rowwise) cpu::quantize_rows(x, scaling, rows, tile);
-      if (problem.options.colwise) cpu::quantize_columns(x, scaling, columns, tile);
+      if (problem.options.colwise) cpu::quantize_columns(x, scaling, blockwise.shares_scales, columns, tile);
     });
   });
   if (problem.form.dbias) prologue.sum_dbias({}, tensors.get<float>("dbias"));

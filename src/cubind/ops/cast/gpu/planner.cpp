@@ -29,6 +29,7 @@ KernelOptions<Blockwise> kernel_blockwise(const Problem& problem) {
       .set<&Blockwise::rounding>(blockwise.rounding)
       .set<&Blockwise::shows_infinity>(blockwise.shows_infinity)
       .set<&Blockwise::pads>(blockwise.pads)
+      .set<&Blockwise::shares_scales>(blockwise.shares_scales)
       .set<&Blockwise::block_major>(blockwise.block_major);
 }
 

@@ -44,15 +44,15 @@ void plan_outer(const Call& call, const DeviceInfo& gpu, Plan& plan, bool tuned)
   }
   Steps steps(call, gpu, plan, tuned, sizes["m"], sizes["e"]);
   for (int64_t entry = 0; entry < entry_count(call, sizes); ++entry) {
-    const auto factor = [&](const std::string& name, const Expr& width) {
+    const auto factor = [&](const std::string& name, const Expr& width, bool shares_scales) {
       if (!call.flag("fp8")) return Factor{steps.operand(name, entry)};
-      const Stored cast = steps.stored(name, width, true, false, true);
+      const Stored cast = steps.stored(name, width, true, false, true).sharing_scales(shares_scales);
       steps.make_tiles({.width = width, .x = steps.operand(name, entry), .result = cast});
       return cast.down_columns();
     };
     steps.lay_out(steps.operand("group_sizes", entry));
-    const Factor d_y = factor("d_y", sizes["n"]);
-    const Factor x = factor("x", sizes["k"]);
+    const Factor d_y = factor("d_y", sizes["n"], false);
+    const Factor x = factor("x", sizes["k"], true);
     steps.multiply(steps.product(Product::Kind::kOuter, d_y, x, steps.operand("d_w", entry), sizes["n"], sizes["k"]));
   }
   steps.finish();

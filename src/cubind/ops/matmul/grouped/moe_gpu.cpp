@@ -46,22 +46,24 @@ class LayerPlanner {
   void backward() {
     const bool wants_in = call_.choice("d_w_in") != 0;
     const bool wants_out = call_.choice("d_w_out") != 0;
-    // In fp8 only the tile kernel has the shared memory to transpose. A short loop could not hide the loads of H.
-    fuses_ = fuses_ && !layer_.is_fp8 && call_.knob("fuse", (layer_.d < 1024).surely() ? 0 : 1) == 1;
+    // A short loop could not hide the loads of H.
+    fuses_ = fuses_ && call_.knob("fuse", (layer_.d < 1024).surely() ? 0 : 1) == 1;
     const bool gathers = fuses_ && loader_gathers();
     steps_.route(layer_, std::nullopt);
-    const Stored g = gathers ? Stored{steps_.operand("d_y")} : gathered("d_y", true, wants_out);
+    // fp8 is transposed for a gradient of weights, which no loader can do.
+    const bool gathers_outer = gathers && !layer_.is_fp8;
+    const Stored g = gathered("d_y", !gathers, wants_out && !gathers_outer);
     const Stored d_hidden = steps_.stored("d_hidden", 2 * layer_.h, layer_.is_fp8, true, wants_in);
-    const Stored weighted = steps_.stored("weighted", layer_.h, layer_.is_fp8, false, wants_out);
-    differentiate_gate(g.along_rows(), gathers, d_hidden, weighted);
+    const Stored weighted = steps_.stored("weighted", layer_.h, layer_.is_fp8, false, wants_out).sharing_scales();
+    differentiate_gate(gathers ? token_rows("d_y") : g.along_rows(), gathers, d_hidden, weighted);
     if (wants_out) {
-      const Product outer = steps_.product(Kind::kOuter, g.down_columns(), weighted.down_columns(),
-                                           steps_.operand("d_w_out"), layer_.d, layer_.h);
-      gathers ? add_gathering_outer(steps_, outer) : steps_.multiply(outer);
+      const Product outer = steps_.product(Kind::kOuter, gathers_outer ? token_rows("d_y") : g.down_columns(),
+                                           weighted.down_columns(), steps_.operand("d_w_out"), layer_.d, layer_.h);
+      gathers_outer ? add_gathering_product(steps_, outer) : steps_.multiply(outer);
     }
     if (wants_in) {
       // x is the wider side of these tiles, and the loader's gather of that costs more than a copy.
-      const Factor x = gathered("x", false, true).down_columns();
+      const Factor x = gathered("x", false, true, true).down_columns();
       steps_.multiply(
           steps_.product(Kind::kOuter, d_hidden.down_columns(), x, steps_.operand("d_w_in"), 2 * layer_.h, layer_.d));
     }
@@ -83,8 +85,10 @@ class LayerPlanner {
   }
 
   /// The input `name` with a row for each pair. All matrices of that shape share their scratch.
-  Stored gathered(const char* name, bool along_rows, bool down_columns) {
-    const Stored rows = steps_.stored("sorted", layer_.d, layer_.is_fp8, along_rows, down_columns);
+  Stored gathered(const char* name, bool along_rows, bool down_columns, bool shares_scales = false) {
+    if (!along_rows && !down_columns) return {};
+    const Stored rows =
+        steps_.stored("sorted", layer_.d, layer_.is_fp8, along_rows, down_columns).sharing_scales(shares_scales);
     steps_.make_tiles({.width = layer_.d, .x = steps_.operand(name), .x_rows = steps_.tokens(), .result = rows});
     return rows;
   }
@@ -110,11 +114,12 @@ class LayerPlanner {
                 .result = d_hidden,
                 .weighted = weighted};
     Product down = steps_.product(backward_kind(), g, steps_.weights("w_out"), std::nullopt, layer_.h, layer_.d);
-    if (fuses_) {
+    // In fp8 only the tile kernel has the shared memory to transpose.
+    if (fuses_ && !layer_.is_fp8) {
       add_gate_product(steps_, down, job, gathers);
     } else {
       job.d = down.c = sorted("d", layer_.h);
-      steps_.multiply(down);
+      gathers ? add_gathering_product(steps_, down) : steps_.multiply(down);
       // A block of dH that straddles its halves is cast by a second pass.
       const bool straddles = layer_.is_fp8 && !(layer_.h % kSide == 0).surely();
       if (straddles) job.result = {.wide = sorted("d_hidden", 2 * layer_.h)};

@@ -41,7 +41,8 @@ Fields<Floats> floats_fields(const Buffer* buffer) {
 }
 
 int flags_of(const Stored& stored) {
-  return (stored.wide ? kWideForm : 0) | (stored.rows ? kRowForm : 0) | (stored.columns ? kColumnForm : 0);
+  return (stored.wide ? kWideForm : 0) | (stored.rows ? kRowForm : 0) | (stored.columns ? kColumnForm : 0) |
+         (stored.columns && stored.shares_scales ? kSharesScales : 0);
 }
 
 KernelOptions<TileOptions> tile_options(const TileJob& job, bool aligned) {
@@ -158,7 +159,8 @@ void Steps::make_tiles(const TileJob& job) {
   const Expr down = job.ungrouped_rows ? ceil_div(*job.ungrouped_rows, kSide) : blocks_;
   const Expr across = ceil_div(job.width, kSide);
   const Expr band = band_of(job);
-  const auto options = tile_options(job, align(job.width, {}));
+  const bool aligned = align(job.width, {});
+  const auto options = tile_options(job, aligned);
   const bool is_gradient = job.source == Source::kGateGradient;
   int stages = job.weighted.columns ? 1 : 0;
   if (job.result.columns) stages = is_gradient ? 3 : 1;
@@ -172,8 +174,10 @@ void Steps::make_tiles(const TileJob& job) {
     add_portable(concat(kNames.at(static_cast<size_t>(job.source)), name_of(dtype_)), launch);
     return;
   }
+  // A tile that is transposed waits at a barrier, so an SM needs more of them.
+  const int resident = is_gradient ? 2 : job.source == Source::kRows && job.result.columns && aligned ? 5 : 4;
   Constants config("Config");
-  config.set("type", mxfp8::packed_type(dtype_)).set("source", job.source).set("resident", is_gradient ? 2 : 4);
+  config.set("type", mxfp8::packed_type(dtype_)).set("source", job.source).set("resident", resident);
   add({kRowKernels, "cubind::grouped::tiles<>", {config, options.constants()}, launch});
 }
 

@@ -17,7 +17,10 @@ struct Stored {
   std::optional<Pointer> wide;
   std::optional<Factor> rows;
   std::optional<Factor> columns;
+  /// The columns of a tile take one scale if they can, which makes a product faster whose b they are.
+  bool shares_scales = false;
 
+  [[nodiscard]] Stored sharing_scales(bool shares = true) const { return {wide, rows, columns, shares}; }
   /// What a product that sums along its rows takes, and one that sums down its columns.
   [[nodiscard]] Factor along_rows() const { return rows ? *rows : Factor{wide.value()}; }
   [[nodiscard]] Factor down_columns() const { return columns ? *columns : Factor{wide.value()}; }

@@ -2,6 +2,7 @@
 // transposed data or a 2D block. Options fold away where they are constants.
 #pragma once
 
+#include "cubind/formats/shared_scale.cuh"
 #include "cubind/ops/cast/gpu/blockwise/transposer.cuh"
 #include "cubind/ops/cast/gpu/maxima.cuh"
 
@@ -29,6 +30,7 @@ class BlockwiseQuantizer {
     /// Beside a stage there is no room for them, and they go in the transposer, which is filled later.
     WarpMaxima own_maxima[Tile::kStaged ? 1 : Tile::kThreads / 32];
     alignas(16) float inverses[kSide];
+    cubind::fp8::TileMaxima<Tile::kThreads / 32> of_tile;
 
     __device__ __forceinline__ WarpMaxima* maxima() {
       return Tile::kStaged ? reinterpret_cast<WarpMaxima*>(transposer.bytes) : own_maxima;
@@ -188,7 +190,9 @@ class BlockwiseQuantizer {
   __device__ __forceinline__ void scale_columns(const Quantized& rows, const Quantized& columns) const {
     auto& smem = smem_.columns;
     __syncthreads();
-    if (const int column = threadIdx.x; column < kSide) {
+    const int column = threadIdx.x;
+    float largest = 0;
+    if (column < kSide) {
       constexpr int kPerWord = packed::kPerWord<kType>;
       const auto word_of = [&](int warp) {
         return reinterpret_cast<unsigned*>(smem.maxima()[warp])[column / kPerWord];
@@ -197,7 +201,11 @@ class BlockwiseQuantizer {
 #pragma unroll
       for (int warp = 1; warp < Tile::kThreads / 32; ++warp) word = Largest::merge(word, word_of(warp));
       word >>= column % kPerWord * 16;
-      const cubind::fp8::Scale scale = scale_for(packed::element<kType>(&word, 0));
+      largest = fmaxf(fabsf(packed::element<kType>(&word, 0)), 0.0F);
+    }
+    if (blockwise_.shares_scales) largest = smem.of_tile.share(column < tile_.columns ? largest : 0);
+    if (column < kSide) {
+      const cubind::fp8::Scale scale = scale_for(largest);
       smem.inverses[column] = scale.inverse;
       if (!options_.block_2d) {
         if (column < tile_.columns) store_scale(columns, tile_.first_column + column, tile_.first_block, scale.value);

@@ -1,6 +1,7 @@
 #include "cubind/ops/matmul/grouped/cpu/matrix.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <numeric>
@@ -102,17 +103,25 @@ void HostMatrix::round_to(DType dtype) {
   }
 }
 
-HostMatrix HostMatrix::quantized(bool wanted) const {
+HostMatrix HostMatrix::quantized(bool wanted, bool shares) const {
   HostMatrix result = *this;
-  for (int64_t row = 0; wanted && row < rows_; ++row) {
+  for (int64_t top = 0; wanted && top < rows_; top += kBlock) {
+    const auto rows = static_cast<int>(std::min<int64_t>(kBlock, rows_ - top));
     for (int64_t first = 0; first < columns_; first += kBlock) {
-      const std::span block(result.row(row) + first, std::min<int64_t>(kBlock, columns_ - first));
-      float largest = 0;
-      for (const float value : block) largest = std::max(largest, std::abs(value));
-      const cubind::fp8::Scale scale = cubind::fp8::scale_of(largest, {.shows_infinity = true});
-      for (float& value : block) {
-        value = mxfp8::decode(mxfp8::encode(value * scale.inverse, mxfp8::Format::kE4m3), mxfp8::Format::kE4m3) *
-                scale.value;
+      const auto block = [&](int row) {
+        return std::span(result.row(top + row) + first, std::min<int64_t>(kBlock, columns_ - first));
+      };
+      std::array<float, kBlock> maxima{};
+      for (int row = 0; row < rows; ++row) {
+        for (const float value : block(row)) maxima[row] = std::max(maxima[row], std::abs(value));
+      }
+      if (shares) cubind::fp8::share_maxima(maxima.data(), rows);
+      for (int row = 0; row < rows; ++row) {
+        const cubind::fp8::Scale scale = cubind::fp8::scale_of(maxima[row], {.shows_infinity = true});
+        for (float& value : block(row)) {
+          value = mxfp8::decode(mxfp8::encode(value * scale.inverse, mxfp8::Format::kE4m3), mxfp8::Format::kE4m3) *
+                  scale.value;
+        }
       }
     }
   }

@@ -37,8 +37,8 @@ class HostMatrix {
   [[nodiscard]] HostMatrix transposed() const;
   /// Each element as it would be read back from `dtype`.
   void round_to(DType dtype);
-  /// As it would be read back from blockwise fp8, if `wanted`.
-  [[nodiscard]] HostMatrix quantized(bool wanted) const;
+  /// As it would be read back from blockwise fp8, if `wanted`. With `shares`, as in Stored::shares_scales.
+  [[nodiscard]] HostMatrix quantized(bool wanted, bool shares = false) const;
   /// This times the transpose of `other`.
   [[nodiscard]] HostMatrix times(const HostMatrix& other) const;
 

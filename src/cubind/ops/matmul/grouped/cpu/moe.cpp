@@ -110,7 +110,7 @@ class HostLayer {
     if (call_.choice(name) == 0) return;
     a.transposed()
         .quantized(layer_.is_fp8)
-        .times(b.transposed().quantized(layer_.is_fp8))
+        .times(b.transposed().quantized(layer_.is_fp8, true))
         .scatter({tensors_.get(name), parse_dtype(call_.text(name)), k}, run_of_rows(group * n, n));
   }
 

@@ -48,10 +48,12 @@ void outer_on_cpu(const Call& call, const HostTensors& tensors) {
   const HostRows d_w{tensors.get("d_w"), operands_of(call).outputs[0].dtypes[0], value_of(sizes["k"])};
   const auto groups = rows_of_groups(call, tensors);
   parallel_for(std::ssize(groups), [&](int64_t group) {
-    const auto factor = [&](const char* name) {
-      return HostMatrix::gather(host_rows(call, tensors, name), groups[group]).transposed().quantized(call.flag("fp8"));
+    const auto factor = [&](const char* name, bool shares) {
+      return HostMatrix::gather(host_rows(call, tensors, name), groups[group])
+          .transposed()
+          .quantized(call.flag("fp8"), shares);
     };
-    factor("d_y").times(factor("x")).scatter(d_w, run_of_rows(group * n, n));
+    factor("d_y", false).times(factor("x", true)).scatter(d_w, run_of_rows(group * n, n));
   });
 }
 

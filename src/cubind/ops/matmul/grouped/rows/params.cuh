@@ -78,6 +78,7 @@ using FormFlags = unsigned char;
 inline constexpr FormFlags kWideForm = 1;
 inline constexpr FormFlags kRowForm = 2;
 inline constexpr FormFlags kColumnForm = 4;
+inline constexpr FormFlags kSharesScales = 8;  ///< The columns of a tile take one scale, if `can_share_scale`.
 
 struct TileOptions {
   FormFlags result = 0;

@@ -3,8 +3,8 @@
 
 #include "cubind/device/mma.cuh"
 #include "cubind/device/reduce_scatter.cuh"
-#include "cubind/formats/blockwise.cuh"
 #include "cubind/formats/fp8.cuh"
+#include "cubind/formats/shared_scale.cuh"
 #include "cubind/ops/matmul/grouped/rows/vectors.cuh"
 
 namespace cubind::grouped {
@@ -17,17 +17,20 @@ __device__ __forceinline__ unsigned largest_of_words(const unsigned (&words)[kWo
   return largest;
 }
 
+using TileMaxima = cubind::fp8::TileMaxima<kTileThreads / 32>;
+
 /// The scales of kCount blocks, each of which kLanes lanes share. A lane works out only one of them.
 template <packed::Type kType, int kLanes, int kCount>
 struct SharedScales {
   using Lanes = device::ReduceScatter<1, kLanes, kCount>;
   cubind::fp8::Scale own;
 
-  /// `maxima` has this lane's largest pair of each block.
-  __device__ __forceinline__ explicit SharedScales(unsigned (&maxima)[kCount]) {
+  /// `maxima` has this lane's largest pair of each block. With `tile`, the whole thread block must call it.
+  __device__ __forceinline__ explicit SharedScales(unsigned (&maxima)[kCount], TileMaxima* tile = nullptr) {
     Lanes::reduce(maxima, packed::larger_magnitude<kType>);
-    const unsigned largest = packed::larger_magnitude<kType>(maxima[0], __byte_perm(maxima[0], 0, 0x1032));
-    own = cubind::fp8::scale_of(fmaxf(fabsf(packed::element<kType>(&largest, 0)), 0.0F), {.shows_infinity = true});
+    const unsigned word = packed::larger_magnitude<kType>(maxima[0], __byte_perm(maxima[0], 0, 0x1032));
+    const float largest = fmaxf(fabsf(packed::element<kType>(&word, 0)), 0.0F);
+    own = cubind::fp8::scale_of(tile != nullptr ? tile->share(largest) : largest, {.shows_infinity = true});
   }
 
   __device__ __forceinline__ float inverse(int block) const {
@@ -127,7 +130,8 @@ class TileStore {
       maxima[chunk] = largest_of_words<kType>(words[chunk]);
     }
     using Scales = SharedScales<kType, 4, kChunks>;
-    const Scales scales(maxima);
+    __shared__ TileMaxima of_tile;
+    const Scales scales(maxima, (wanted_ & kSharesScales) != 0 ? &of_tile : nullptr);
     const int left = threadIdx.x / 4;
     if (const int own = left + Scales::Lanes::first() * kWarps * 8; Scales::Lanes::is_owner() && own < tile_.columns) {
       *row_at(forms_.column_scales + column_ + own, tile_.block_number, width_) = scales.own.value;

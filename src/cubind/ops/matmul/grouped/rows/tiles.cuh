@@ -17,6 +17,8 @@ template <packed::Type kType, Source kSource, int kLoads>
 __device__ __forceinline__ void make_tile(const TileParams& params, TileOptions options) {
   constexpr int kVectors = kSide * kSide / 8 / kTileThreads;
   constexpr bool kGradient = kSource == Source::kGateGradient;
+  // A row that is gathered is read again for each of its experts.
+  constexpr auto kHint = vector_io::LoadHint::kCached;
   extern __shared__ Vector stages[];
 
   const int number = params.band.quotient(blockIdx.x);
@@ -55,9 +57,10 @@ __device__ __forceinline__ void make_tile(const TileParams& params, TileOptions 
     for (int i = 0; i < kLoads; ++i) {
       const int count = tile.count(first + i);
       const unsigned short* from = row_at(params.x + column, of_vector(own_source, first + i), x_width);
-      u[i] = load_vector(from, count, options.aligned);
-      if (kSource != Source::kRows) w[i] = load_vector(from + width, count, options.aligned);
-      if (kGradient) d[i] = load_vector(row_at(params.d + column, tile.row(first + i), width), count, options.aligned);
+      u[i] = load_vector<kHint>(from, count, options.aligned);
+      if (kSource != Source::kRows) w[i] = load_vector<kHint>(from + width, count, options.aligned);
+      if (kGradient)
+        d[i] = load_vector<kHint>(row_at(params.d + column, tile.row(first + i), width), count, options.aligned);
     }
     [[maybe_unused]] float dp[kLoads];
 #pragma unroll

@@ -18,10 +18,11 @@ __device__ __forceinline__ Element* row_at(Element* first, unsigned row, unsigne
 }
 
 /// Of the eight elements, only the first `count` are read. The others are zero.
+template <vector_io::LoadHint kHint = vector_io::LoadHint::kSkipL1>
 __device__ __forceinline__ Vector load_vector(const unsigned short* from, int count, bool aligned) {
   Vector vector = {};
   if (aligned) {
-    if (count > 0) vector = vector_io::load<4, vector_io::LoadHint::kSkipL1>(from);
+    if (count > 0) vector = vector_io::load<4, kHint>(from);
   } else {
     vector = vector_io::load_bytes<4>(reinterpret_cast<const unsigned char*>(from), 2 * min(count, 8));
   }

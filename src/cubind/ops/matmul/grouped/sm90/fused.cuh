@@ -8,9 +8,11 @@
 
 namespace cubind::grouped {
 
-/// Both roles get the loop, and `sum` the shared memory of its epilogue too.
-template <class Config, class Own, class Produce, class Sum>
-__device__ __forceinline__ void run_roles(Produce produce, Sum sum) {
+/// `sum` gets the loop, and the shared memory of its epilogue.
+template <class Config, class Own, class Sum>
+__device__ __forceinline__ void run_roles(const device::TensorMap& a, const device::TensorMap& b,
+                                          const gemm::Params& params, const GatherParams& gather, Sum sum) {
+  using Stage = gemm::Stage<Config>;
   struct Smem {
     gemm::Mainloop<Config> loop;
     Own own;
@@ -20,7 +22,13 @@ __device__ __forceinline__ void run_roles(Produce produce, Sum sum) {
   smem.loop.start();
   if (device::uniform(threadIdx.x / device::kWarpgroupThreads) == 0) {
     device::shrink_registers<40>();
-    produce(smem.loop);
+    smem.loop.produce(a, b, params, [&](const gemm::Work& work) {
+      if constexpr (Config::colwise_a) {
+        return [terms = TermGather<Stage>(gather, work)](Stage& stage, int step) mutable { terms.copy(stage.a, step); };
+      } else {
+        return [lines = LineGather(gather, work)](Stage& stage, int) mutable { lines.copy(stage.a); };
+      }
+    });
   } else {
     device::grow_registers<232>();
     sum(smem.loop, smem.own);
@@ -33,10 +41,6 @@ __global__ void __launch_bounds__(gemm::kBlockThreads, 1)
     gate_product(const __grid_constant__ device::TensorMap a, const __grid_constant__ device::TensorMap b,
                  const __grid_constant__ gemm::Params params, const __grid_constant__ GatherParams gather,
                  const __grid_constant__ TileParams tile) {
-  using Stage = gemm::Stage<Config>;
-  const auto gather_tile = [&](const gemm::Work& work) {
-    return [lines = LineGather(gather, work)](Stage& stage, int) mutable { lines.copy(stage.a); };
-  };
   const auto sum = [&](gemm::Mainloop<Config>& loop, Panels& panels) {
     using Sums = typename gemm::Mainloop<Config>::Sums;
     if constexpr (Config::scaled) {
@@ -51,21 +55,17 @@ __global__ void __launch_bounds__(gemm::kBlockThreads, 1)
       gate.finish();
     }
   };
-  run_roles<Config, Panels>([&](gemm::Mainloop<Config>& loop) { loop.produce(a, b, params, gather_tile); }, sum);
+  run_roles<Config, Panels>(a, b, params, gather, sum);
 }
 
-/// A gradient of weights, in 16 bits.
+/// It only stores its sums.
 template <class Config>
 __global__ void __launch_bounds__(gemm::kBlockThreads, 1)
-    gathering_outer(const __grid_constant__ device::TensorMap a, const __grid_constant__ device::TensorMap b,
-                    const __grid_constant__ gemm::Params params, const __grid_constant__ GatherParams gather,
-                    const __grid_constant__ gemm::Result c) {
+    gathering_product(const __grid_constant__ device::TensorMap a, const __grid_constant__ device::TensorMap b,
+                      const __grid_constant__ gemm::Params params, const __grid_constant__ GatherParams gather,
+                      const __grid_constant__ gemm::Result c) {
   using Own = gemm::Staging<Config::pieces>;
-  using Stage = gemm::Stage<Config>;
-  const auto gather_tile = [&](const gemm::Work& work) {
-    return [terms = TermGather<Stage>(gather, work)](Stage& stage, int step) mutable { terms.copy(stage.a, step); };
-  };
-  run_roles<Config, Own>([&](gemm::Mainloop<Config>& loop) { loop.produce(a, b, params, gather_tile); },
+  run_roles<Config, Own>(a, b, params, gather,
                          [&](gemm::Mainloop<Config>& loop, Own& own) { gemm::sum_and_store(loop, own, params, c); });
 }
 

@@ -69,14 +69,16 @@ void add_gate_product(Steps& steps, const Product& product, const TileJob& job, 
   add_fused(steps, "gate_product", problem, config, steps.tile_fields(job));
 }
 
-void add_gathering_outer(Steps& steps, const Product& product) {
+void add_gathering_product(Steps& steps, const Product& product) {
   gemm::Problem problem = loop_problem(product);
   problem.a.gathered = true;
+  if (product.a_scales) problem.a_rows = steps.tokens();
   gemm::Config config =
       gemm::choose_config(steps.call(), problem, steps.gpu(), {.can_defer = product.c.dtype != DType::kFloat32});
   config.constants.set("type", mxfp8::packed_type(product.c.dtype)).set("aligned", true);
-  add_fused(steps, "gathering_outer", problem, config,
-            gemm::result_fields(product.c, product.groups, product.n, product.k));
+  const Expr matrices = product.kind == Product::Kind::kOuter ? product.groups : 1;
+  add_fused(steps, "gathering_product", problem, config,
+            gemm::result_fields(product.c, matrices, problem.a.lines, problem.b.lines));
 }
 
 void add_tuned_product(const Product& product, const Call& call, const DeviceInfo& gpu, Plan& plan,

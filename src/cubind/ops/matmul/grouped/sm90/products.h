@@ -9,7 +9,7 @@ namespace cubind::grouped {
 /// `gathers`, a has a row for each token. In fp8 it serves only the gate, for an h that is a multiple of 128.
 void add_gate_product(Steps& steps, const Product& product, const TileJob& job, bool gathers);
 
-/// An outer product in 16 bits, in which a has a row for each token.
-void add_gathering_outer(Steps& steps, const Product& product);
+/// A product in which a has a row for each token. An outer one must be in 16 bits.
+void add_gathering_product(Steps& steps, const Product& product);
 
 }  // namespace cubind::grouped

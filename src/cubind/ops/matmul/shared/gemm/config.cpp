@@ -17,13 +17,11 @@ Expr tiles_down(const Problem& problem) {
   return problem.grouping == Grouping::kRows ? min(whole + problem.entries / 2, problem.a.lines) : whole;
 }
 
-/// Wide tiles load less for each product, and narrow ones leave fewer SMs idle in the last wave. With a scale for each
-/// column, applying the scales sets the pace at all but the narrowest.
+/// Wide tiles load less for each product, and narrow ones leave fewer SMs idle in the last wave.
 int best_columns(const Problem& problem, const std::vector<int>& choices, const DeviceInfo& gpu) {
   const Expr down = tiles_down(problem) * (problem.grouping == Grouping::kRows ? 1 : problem.entries);
   const auto cost = [&](int columns) {
-    const int of_tile = columns + (!has_column_scales(problem) ? 48 : columns <= 128 ? 32 : 0);
-    return (ceil_div(down * ceil_div(problem.b.lines, columns), gpu.sm_count) * of_tile).known_or(0);
+    return (ceil_div(down * ceil_div(problem.b.lines, columns), gpu.sm_count) * (columns + 48)).known_or(0);
   };
   return std::ranges::min(choices, [](const Expr& one, const Expr& other) { return (one < other).surely(); }, cost);
 }

@@ -15,7 +15,7 @@ struct Nothing {
   __device__ __forceinline__ void operator()(const Arguments&...) const {}
 };
 
-/// It lies in shared memory. It takes the named barriers 1 and 2.
+/// It lies in shared memory.
 template <class Config>
 class Mainloop {
  public:
@@ -45,9 +45,9 @@ class Mainloop {
     } else if (warp == 1) {
       schedule(params);
     } else if constexpr (kGathers) {
-      copy(params, gather);
-    } else if constexpr (kCopiers > 0) {
-      copy(params, [](const Work&) { return [](Stage<Config>&, int) {}; });
+      copy(gather);
+    } else if constexpr (Config::column_scales) {
+      copy_scales(params.b);
     }
   }
 
@@ -84,17 +84,17 @@ class Mainloop {
 
  private:
   using Position = RingPosition<Config::stages>;
+  using Columns = ColumnScales<Config::column_scales ? Config::columns : 4>;
   static constexpr int kCluster = Config::cluster;
   static constexpr int kQueued = 4;
-  static constexpr int kMathThreads = kMathWarps * 32;
   static constexpr bool kGathers = Config::gathers_a || Config::gathers_b;
   static constexpr int kCopiers = kGathers || Config::column_scales ? kCopierThreads : 0;
   /// Registers hold the sums, and the product of one block for this many of their columns.
   static constexpr int kChunk = Config::columns == 256 ? 128 : Config::columns;
-  /// The warpgroups start their products in turn. Only this shape is faster so.
-  static constexpr bool kTakesTurns = Config::column_scales && Config::columns == 192;
+  static constexpr int kSpan = kSpanOf<Config::columns>;
   /// A step asks for the next one's stage and scales. Only this shape is faster so.
-  static constexpr bool kLooksAhead = !Config::column_scales && Config::columns == 256;
+  static constexpr bool kLooksAhead = Config::columns == 256;
+  static_assert(!kGathers || !Config::column_scales, "the copiers do one or the other");
 
   __device__ __forceinline__ static bool exists(const Work& work) { return uniform(work.terms) != kNoWork; }
   __device__ __forceinline__ static int steps_of(const Work& work) {
@@ -139,7 +139,7 @@ class Mainloop {
   }
 
   template <class Gather>
-  __device__ __forceinline__ void copy(const Params& params, Gather gather) {
+  __device__ __forceinline__ void copy(Gather gather) {
     Position at;
     for_each_work([&](const Work work) {
       const int steps = steps_of(work);
@@ -148,12 +148,28 @@ class Mainloop {
       for (int step = 0; step < steps; ++step, at.advance()) {
         ring_.wait_until_free(at);
         copy_step(stages_[at.slot], step);
-        if constexpr (Config::column_scales) column_scales_[at.slot].copy(params.b, work, step);
         ring_.filled(at.slot).arrive_after_copies();
       }
     });
     commit_copies();
     wait_for_copies<0>();
+  }
+
+  __device__ __forceinline__ void copy_scales(const OperandParams& b) {
+    Position at;
+    for_each_work([&](const Work work) {
+      const int steps = steps_of(work);
+      if (steps == 0) return;
+      auto next = Columns::load(b, work, 0);
+#pragma unroll 1
+      for (int step = 0; step < steps; ++step, at.advance()) {
+        const auto loaded = next;
+        next = Columns::load(b, work, min(step + 1, steps - 1));
+        ring_.wait_until_free(at);
+        column_scales_[at.slot].put(loaded);
+        ring_.filled(at.slot).arrive_after_stores();
+      }
+    });
   }
 
   __device__ __forceinline__ uint32_t take(Position& at, bool is_filled = false) {
@@ -211,7 +227,6 @@ class Mainloop {
     RingPosition<kQueued> queued;
     RowScales<Config> scales;
     const auto aim = [&](const Work& work) { scales.aim(params, work, work.row + warpgroup * kFragmentRows); };
-    if (kTakesTurns && warpgroup == 1) pass_turn(1, kMathThreads);
     uint32_t slot = queue_.take(queued);
     aim(works_[slot]);
     scales.advance(params);
@@ -221,7 +236,6 @@ class Mainloop {
       const uint32_t next = queue_.take(queued);
       const int steps = steps_of(work);
       const bool is_active = has_rows(work, warpgroup);
-      const bool takes_turns = kTakesTurns && has_rows(work, 1);
       Sums sums;
       clear(sums);
       bool is_filled = false;
@@ -235,7 +249,7 @@ class Mainloop {
         for (int step = 0; step < min(left, scales.kWindow); ++step) {
           if (!kLooksAhead) scales.select(step);
           const uint32_t stage = take(at, is_filled);
-          add_block(sums, stage, warpgroup, takes_turns, scales, [&] {
+          add_block(sums, stage, warpgroup, scales, [&] {
             if constexpr (kLooksAhead) {
               scales.select(step + 1);
               is_filled = ring_.filled(at.slot).has_ended(at.parity);
@@ -253,58 +267,76 @@ class Mainloop {
       queue_.release(slot);
       slot = next;
     }
-    if (kTakesTurns && warpgroup == 0) wait_for_turn(1, kMathThreads);
   }
 
   /// The tensor cores keep only 13 bits of a sum of fp8, so each block's product is scaled and added in fp32. While one
   /// warpgroup does that, the other keeps them busy.
   template <class Callback>
-  __device__ __forceinline__ void add_block(Sums& sums, uint32_t slot, int warpgroup, bool takes_turns,
-                                            const RowScales<Config>& scales, Callback look_ahead) {
-    // The vectors of column scales for which there are registers while the product runs.
-    constexpr int kEarly = Config::columns <= 128 ? kChunk / 16 : 2;
+  __device__ __forceinline__ void add_block(Sums& sums, uint32_t slot, int warpgroup, const RowScales<Config>& scales,
+                                            Callback look_ahead) {
     typename RowScales<Config>::Factors factors;
     scales.get(factors);
+    [[maybe_unused]] float of_spans[Config::columns / kSpan];
 #pragma unroll
     for (int first = 0; first < Config::columns; first += kChunk) {
       const bool is_last = first + kChunk == Config::columns;
       float product[kChunk / 2];
-      if (takes_turns) wait_for_turn(1 + warpgroup, kMathThreads);
       start_product<E4m3, kBlockTerms, false>(product, stages_[slot].a.operand(warpgroup * kFragmentRows),
                                               stages_[slot].b.operand(first));
-      if (takes_turns) pass_turn(2 - warpgroup, kMathThreads);
       if (is_last) look_ahead();
-      if constexpr (Config::column_scales) {
-        float4 columns[kChunk / 16];
-#pragma unroll
-        for (int i = 0; i < kChunk / 16; ++i) {
-          if (i < kEarly) columns[i] = column_scales_[slot].read(first + 16 * i);
-        }
-        await_products<0>(product);
-#pragma unroll
-        for (int i = 0; i < kChunk / 16; ++i) {
-          if (i >= kEarly) columns[i] = column_scales_[slot].read(first + 16 * i);
-          const float of_column[4] = {columns[i].x, columns[i].y, columns[i].z, columns[i].w};
-#pragma unroll
-          for (int j = 0; j < 8; ++j) {
-            sums[first / 2 + 8 * i + j] += product[8 * i + j] * (factors[0][j / 2 % 2] * of_column[j / 4 * 2 + j % 2]);
-          }
-        }
-        if (is_last) __syncwarp(), release(slot);
-      } else {
+      const auto add_spans = [&](auto factor_of) {
         await_products<0>(product);
         if (is_last) release(slot);
 #pragma unroll
         for (int i = 0; i < kChunk / 2; ++i) {
-          sums[first / 2 + i] += product[i] * factors[(first + 2 * i) / RowScales<Config>::kSpan][i / 2 % 2];
+          sums[first / 2 + i] = fmaf(product[i], factor_of(2 * i / kSpan, i / 2 % 2), sums[first / 2 + i]);
+        }
+      };
+      if constexpr (!Config::column_scales) {
+        add_spans([&](int span, int half) { return factors[first / kSpan + span][half]; });
+      } else {
+#pragma unroll
+        for (int span = 0; first == 0 && span < Config::columns / kSpan; ++span) {
+          of_spans[span] = column_scales_[slot].of_span(span);
+        }
+        bool are_shared = true;
+#pragma unroll
+        for (int span = 0; span < kChunk / kSpan; ++span) are_shared &= !isnan(of_spans[first / kSpan + span]);
+        if (__all_sync(kWholeWarp, are_shared)) {
+          // It takes half the instructions, and gives the same bits.
+          __syncwarp();
+          add_spans([&](int span, int half) { return factors[0][half] * of_spans[first / kSpan + span]; });
+        } else {
+          add_columns(sums + first / 2, product, factors[0], column_scales_[slot], first);
+          if (is_last) __syncwarp(), release(slot);
         }
       }
       pin(sums);
     }
   }
 
+  /// Waits for the product of the columns from `first`, and adds it with a scale for each of them.
+  __device__ __forceinline__ static void add_columns(float* sums, float (&product)[kChunk / 2],
+                                                     const float (&of_rows)[2], const Columns& scales, int first) {
+    // The vectors of scales for which there are registers while the product runs.
+    constexpr int kEarly = Config::columns <= 128 ? kChunk / 16 : 2;
+    float4 columns[kChunk / 16];
+#pragma unroll
+    for (int i = 0; i < kEarly; ++i) columns[i] = scales.read(first + 16 * i);
+    await_products<0>(product);
+#pragma unroll
+    for (int i = 0; i < kChunk / 16; ++i) {
+      if (i >= kEarly) columns[i] = scales.read(first + 16 * i);
+      const float of_column[4] = {columns[i].x, columns[i].y, columns[i].z, columns[i].w};
+#pragma unroll
+      for (int j = 0; j < 8; ++j) {
+        sums[8 * i + j] = fmaf(product[8 * i + j], of_rows[j / 2 % 2] * of_column[j / 4 * 2 + j % 2], sums[8 * i + j]);
+      }
+    }
+  }
+
   Stage<Config> stages_[Config::stages];
-  ColumnScales<Config::column_scales ? Config::columns : 4> column_scales_[Config::stages];
+  Columns column_scales_[Config::stages];
   Work works_[kQueued];
   OperandRing<Config::stages> ring_;
   ThreadRing<kQueued> queue_;

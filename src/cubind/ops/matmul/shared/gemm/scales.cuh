@@ -8,6 +8,10 @@
 
 namespace cubind::gemm {
 
+/// The columns of a tile of kColumns that surely lie in one 2D block of b.
+template <int kColumns>
+inline constexpr int kSpanOf = kColumns % 128 == 0 ? 128 : 64;
+
 /// The scales of a thread's two rows, and those of b if 128 lines share them. They go straight to registers: each of
 /// the four lanes that share a row loads one of a window's four steps, a window ahead.
 template <class Config>
@@ -15,7 +19,7 @@ class RowScales {
  public:
   static constexpr int kWindow = 4;
   /// The columns of a tile that surely share a scale of b.
-  static constexpr int kSpan = Config::column_scales ? Config::columns : Config::columns % 128 == 0 ? 128 : 64;
+  static constexpr int kSpan = Config::column_scales ? Config::columns : kSpanOf<Config::columns>;
   static constexpr int kSpans = Config::columns / kSpan;
   /// For each span and row. With a scale for each column, these are a's alone.
   using Factors = float[kSpans][2];
@@ -77,26 +81,63 @@ class RowScales {
   int next_[3] = {};
 };
 
-/// One step's scales of each of a tile's lines of b, in the order in which the threads that sum read them.
+/// One step's scales of each of a tile's lines of b. They lie in shared memory.
 template <int kColumns>
 class ColumnScales {
  public:
+  static constexpr int kSpan = kSpanOf<kColumns>;
+  static constexpr int kSpans = kColumns / kSpan;
+
+  /// A copier's share. The two warps take every other span.
+  struct Loaded {
+    float scales[(kSpans + 1) / 2][kSpan / 32];
+  };
+
   /// All copiers call it. It is quickest if the scales of neighbouring lines lie side by side.
-  __device__ __forceinline__ void copy(const OperandParams& b, const Work& work, int step) {
-    const int own = threadIdx.x % kCopierThreads;
-    const uint32_t to = shared_address(vectors_) + 4 * (own / 16 * 16 + own % 8 / 2 * 4 + own / 8 % 2 * 2 + own % 2);
-    const float* from = b.scales.data + (work.b_scales + step * b.scales.block_stride);
+  __device__ __forceinline__ static Loaded load(const OperandParams& b, const Work& work, int step) {
+    const int* from = reinterpret_cast<const int*>(b.scales.data) + (work.b_scales + step * b.scales.block_stride);
+    Loaded loaded;
 #pragma unroll
-    for (int first = 0; first < kColumns; first += kCopierThreads) {
-      copy_word_async(to + 4 * first, from + min(work.column + first + own, b.lines - 1) * b.scales.line_stride, 4);
+    for (int turn = 0; 2 * turn < kSpans; ++turn) {
+#pragma unroll
+      for (int i = 0; i < kSpan / 32; ++i) {
+        const int line = min(work.column + span_of(turn) * kSpan + 32 * i + int(lane_index()), b.lines - 1);
+        loaded.scales[turn][i] = __int_as_float(load_if(true, from + line * b.scales.line_stride, 0));
+      }
+    }
+    return loaded;
+  }
+
+  /// Stores them in the order in which the threads that sum read them.
+  __device__ __forceinline__ void put(const Loaded& loaded) {
+    const int lane = lane_index();
+    float* to = reinterpret_cast<float*>(vectors_) + (lane / 16 * 16 + lane % 8 / 2 * 4 + lane / 8 % 2 * 2 + lane % 2);
+#pragma unroll
+    for (int turn = 0; 2 * turn < kSpans; ++turn) {
+      if (span_of(turn) >= kSpans) break;
+      const float first = __shfl_sync(kWholeWarp, loaded.scales[turn][0], 0);
+      bool is_shared = true;
+#pragma unroll
+      for (int i = 0; i < kSpan / 32; ++i) {
+        to[span_of(turn) * kSpan + 32 * i] = loaded.scales[turn][i];
+        is_shared &= loaded.scales[turn][i] == first;
+      }
+      is_shared = __all_sync(kWholeWarp, is_shared);
+      if (lane == 0) of_spans_[span_of(turn)] = is_shared ? first : __int_as_float(0x7FFFFFFF);
     }
   }
+
+  /// The scale that all columns of a span share, or NaN.
+  __device__ __forceinline__ float of_span(int span) const { return of_spans_[span]; }
 
   /// Those of this thread's four of the 16 columns from `first`.
   __device__ __forceinline__ float4 read(int first) const { return vectors_[first / 4 + lane_index() % 4]; }
 
  private:
+  __device__ __forceinline__ static int span_of(int turn) { return 2 * turn + threadIdx.x / 32 % 2; }
+
   float4 vectors_[kColumns / 4];
+  float of_spans_[4];
 };
 
 }  // namespace cubind::gemm
