@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import logging
 import multiprocessing
 import os
 import sys
@@ -27,11 +28,15 @@ def main():
     parser.add_argument("--missing", action="store_true", help="only those that have no row, to go on after a stop")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--device", default="cpu", help="cuda compares in bf16, and leaves the table as it is")
+    parser.add_argument("--why", action="store_true", help="print what fails with eager attention, to mend the test")
     options = parser.parse_args()
     if unknown := set(options.types) - {kind for kind, _ in tiny.architectures()}:
         parser.error(f"Transformers {transformers.__version__} has no model of type {', '.join(unknown)}")
     if options.types and options.device == "cpu" and not page.is_of_this_version():
         parser.error("another version of Transformers made the table, so name no type, and rewrite all of it")
+    if options.why:
+        verdict.LOG.addHandler(logging.StreamHandler())
+        verdict.LOG.setLevel(logging.INFO)
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore")

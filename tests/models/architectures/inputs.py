@@ -5,6 +5,7 @@ import re
 
 import torch
 
+from tests.models.architectures import oddities
 from tests.models.architectures.tiny import PLAIN_TOKENS
 
 LENGTH, DECODER_LENGTH = 13, 7
@@ -27,6 +28,8 @@ def _padding(length):
 def _text(config, length, prefix=""):
     """Each row ends with the token at which models such as CLIP pool."""
     tokens, mask = torch.randint(PLAIN_TOKENS.start, PLAIN_TOKENS.stop, (2, length)), _padding(length)
+    if config.model_type in oddities.PADDED_ON_THE_RIGHT:
+        mask[0] = 1
     if isinstance(last := _setting(config.get_text_config(), "eos_token_id"), int):
         tokens[0, -1] = tokens[1, mask[1].sum() - 1] = last
     padding = _setting(config.get_text_config(), "pad_token_id", default=0)
@@ -110,19 +113,21 @@ def guesses(model):
     """The fullest first."""
     config, takes = model.config, inspect.signature(model.forward).parameters.keys()
     text = {name: x for name, x in _text(config, LENGTH).items() if name in takes and "input_ids" in takes}
-    rest = _text(config, DECODER_LENGTH, "decoder_") | _text(config, DECODER_LENGTH, "qformer_")
-    rest = {name: x for name, x in rest.items() if name in takes}
+    others = [_text(config, DECODER_LENGTH, part) for part in ("decoder_", "qformer_") if f"{part}input_ids" in takes]
+    rest = {name: x for other in others for name, x in other.items() if name in takes}
     if hasattr(config, "canvas_length"):  # Its decoder's mask covers the prompt too.
         rest["decoder_attention_mask"] = torch.nn.functional.pad(_padding(LENGTH), (0, DECODER_LENGTH), value=1)
+    own = oddities.INPUTS[config.model_type](config) if config.model_type in oddities.INPUTS else {}
     for media in (*_images(config, takes), *_sounds_and_series(config, takes)):
         if text:
-            yield from _with_placeholders(model, media, rest, takes)
-        yield text | media | rest
-    if text:
-        yield text | rest
+            yield from _with_placeholders(model, media | own, rest, takes)
+        yield text | media | rest | own
+    if text or own:
+        yield text | rest | own
 
 
 def describe(inputs):
     words = {"input_ids": "text", "pixel_values": "images", "hidden_states": "images", "pixel_values_videos": "video"}
     words |= {"input_values": "audio", "input_features": "audio", "past_values": "series"}
+    words |= {"flattened_patches": "images", "latents": "latents", "query_embeds": "queries", "states": "states"}
     return [word for name, word in words.items() if name in inputs]

@@ -9,6 +9,8 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
+from tests.models.architectures.oddities import SETTINGS
+
 VOCABULARY, PLAIN_TOKENS = 128, range(10, 90)
 # The first that has a type gives its model. Tasks that run more of a model come first.
 TASKS = ("IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "MASKED_LM", "CAUSAL_LM")
@@ -23,7 +25,7 @@ class Scale:
 
 
 # Some models have constants for heads of 128 or 64, and some have widths that no rule relates.
-SCALES = (Scale(64, 4, 30_000_000), Scale(256, 2), Scale(128, 2), Scale(None))
+SCALES = (Scale(64, 4, 40_000_000), Scale(256, 2), Scale(128, 2), Scale(None))
 
 DEPTH = r"(\w+_)?(layers|layer|depth)"
 WIDTH = (
@@ -54,32 +56,6 @@ UNSET = (
     r"|n_(routed|shared)_experts|num_experts(_per_tok)?|top_k_experts|moe_intermediate_size"
     r"|indexer_(n_heads|kv_heads|head_dim|budget|compress_ratio)"
 )
-# What no rule finds.
-ODDITIES = {
-    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
-    "bamba": {"attn_layer_indices": [1]},
-    "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
-    "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
-    "chameleon": {"vocabulary_map": {"<image>": 100}},
-    "dory": {
-        "n_input_layers": 1,
-        "n_recurrent_layers": 1,
-        "n_output_layers": 1,
-        "num_hidden_layers": 3,
-        "layer_types": None,
-    },
-    "emu3": {"vocabulary_map": {"<image>": 100}},
-    "esm": {"pad_token_id": 1},
-    "hrm_text": {"num_layers_per_stack": None},
-    "kolibri1_1": {"index_layers": None, "kv_source_layers": None},
-    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
-    "recurrent_gemma": {"num_hidden_layers": 3},
-    "sam3_lite_text_text_model": {"num_hidden_layers": 3},
-    "mllama_vision_model": {"vision_output_dim": 128},
-    "llama4_vision_model": {"intermediate_size": 256},
-    "step3p5": {"sliding_window": 4},
-    "cohere_compass_text": {"rope_parameters": {"full_attention": None, "sliding_attention": None}},
-}
 
 
 def _classes(kind):
@@ -160,13 +136,30 @@ def _size(name, value, values, scale):
     return scale.heads if named(r"(\w+_)?heads|n_head") else value
 
 
+def _part(config, changes, scale, specials):
+    """It keeps what the whole's default has changed in it, such as is_decoder."""
+    if "model_type" in changes:
+        config = transformers.AutoConfig.for_model(**changes)
+    plain = {field.name: field.default for field in dataclasses.fields(config)}
+    own = {
+        name: x for name, x in _fields(config).items() if plain[name] is not None and isinstance(x, bool | str | list)
+    }
+    own |= shrunk(config, scale, specials)
+    if stages := getattr(config, "_out_indices", None):  # A backbone gives as many maps as before.
+        if "num_hidden_layers" in own and not hasattr(config, "depths"):
+            own["num_hidden_layers"] = depth = max(2, len(stages))
+            stages = range(depth + 1 - len(stages), depth + 1)
+        own = {name: x for name, x in own.items() if not name.startswith("_out_")} | {"out_indices": list(stages)}
+    return type(config)(**own | {name: x for name, x in changes.items() if name != "model_type"})
+
+
 def shrunk(config, scale, specials):
     """The arguments of a tiny config. `specials` renumbers tokens alike in all its parts."""
-    values, small = _fields(config), {}
+    values, small, settings = _fields(config), {}, dict(SETTINGS.get(config.model_type, {}))
     count, kept = _layers(values)
     for name, value in values.items():
         if isinstance(value, transformers.PreTrainedConfig):
-            small[name] = type(value)(**shrunk(value, scale, specials))
+            small[name] = _part(value, settings.pop(name, {}), scale, specials)
         elif re.search(r"_token_(id|index)$|_token_ids$|^(pad|bos|eos)_index$", name):
             ids = [value] if isinstance(value, int) else value
             ids = [x if x < PLAIN_TOKENS.start else specials.setdefault(x, VOCABULARY - 1 - len(specials)) for x in ids]
@@ -190,7 +183,9 @@ def shrunk(config, scale, specials):
                 small[name] = [min(x, len(kept) - 1) for x in value[-1:]] if count else value
             elif re.fullmatch("depths|conv_dim", name):
                 small[name] = type(value)(min(x, 2 if name == "depths" else 16) for x in value)
-    return small | ODDITIES.get(config.model_type, {})
+            elif name == "decoder_in_channels" and scale.width:
+                small[name] = [scale.width] * len(value)
+    return small | settings
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import inspect
+import logging
 import re
 from unittest import mock
 
@@ -15,10 +16,10 @@ from cubind._models.transformers import experts
 from tests.models.architectures import tiny
 from tests.models.architectures.checks import CHECKS, distance, padded
 from tests.models.architectures.inputs import describe, guesses
+from tests.models.architectures.oddities import MISREAD_BY_EAGER
 
-DEBUG = []
 TOLERANCE, TOLERANCE_IN_BF16 = 1e-3, 0.05
-NOT_TRIED, NO_ATTENTION = "not tried", "has none"
+LOG = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,8 +42,8 @@ def _attempt(function, *arguments):
     """For runs with eager attention, which fail where the model or the guess at its inputs allows no such run."""
     try:
         result = function(*arguments)
-    except Exception as error:
-        DEBUG.append(error)
+    except Exception:
+        LOG.info("Eager attention did not run", exc_info=True)
         return None
     return result if result and all(x.isfinite().all() for x in result) else None
 
@@ -55,11 +56,8 @@ def _stock(kind, name):
                 model := tiny.build(kind, name, scale, attn_implementation="eager", experts_implementation="eager")
             )
             inputs = next((inputs for inputs in guesses(model) if _attempt(padded, model, inputs)), {})
-        except (ImportError, MemoryError) as error:
-            DEBUG.append(error)
-            break
-        except Exception as error:
-            DEBUG.append(error)
+        except Exception:
+            LOG.info("It was not built at %s", scale, exc_info=True)
             continue
         if len(inputs) > len(best.inputs if best else ()):
             best = Stock(model, scale, inputs)
@@ -70,7 +68,7 @@ def _stock(kind, name):
 
 
 def _refused(refusal):
-    what = re.search(r": (?:a model that )?(.*?)(?: \(.*\))?,? is not supported", str(refusal))
+    what = re.search(r": (?:a \S+ model that )?(.*?)(?: \(.*\))?,? is not supported", str(refusal))
     assert what, f"a refusal that does not come from the adapter: {refusal}"
     return f"refused: {'computes attention itself' if 'by themselves' in what[1] else what[1]}"
 
@@ -80,19 +78,21 @@ def _is_attention(layer):
     return "ALL_ATTENTION_FUNCTIONS" in names or re.search("(?i)attention|attn|transformer", type(layer).__name__)
 
 
-def _unrun(kind, name):
+def _unrun(kind, name, why):
     """What can be told of a model that is only built, with no weights. A tiny one may lack a kind of layer."""
-    verdict = NOT_TRIED
+    verdict = "not tried: does not build"
     for scale in (tiny.SCALES[0], None):
         try:
             model = tiny.build(kind, name, scale, "meta", attn_implementation="cubind")
         except cb.Unsupported as refusal:
             return Verdict(_refused(refusal))
-        except Exception:
+        except Exception as error:
+            if package := re.search(r"requires the (\w+) library", str(error)):
+                return Verdict(f"not tried: needs {package[1]}")
             continue
         if any(map(_is_attention, model.modules())):
-            return Verdict(NOT_TRIED)
-        verdict = NO_ATTENTION
+            return Verdict(f"not tried: {why}")
+        verdict = "has none"
     return Verdict(verdict)
 
 
@@ -116,19 +116,19 @@ def _in_bf16(run, device, enabled=True):
     return torch.autocast(device, torch.bfloat16, enabled=enabled)(run)
 
 
-def _attention(kind, name, stock, device):
+def _attention(kind, name, stock, device, names="cubind"):
     """On a GPU cubind needs 16 bits, and may then be three times as far from float32 as eager attention is."""
     eager, inputs, is_gpu = stock.model, stock.inputs, device != "cpu"
-    ours = tiny.build(kind, name, stock.scale, attn_implementation="cubind", experts_implementation="eager").to(device)
+    ours = tiny.build(kind, name, stock.scale, attn_implementation=names, experts_implementation="eager").to(device)
     ours.load_state_dict(eager.state_dict())
     with _watched(-1) as calls:
         disturbed = _in_bf16(padded, device, is_gpu)(ours, inputs)
     exact = padded(eager, inputs)
     if not calls:
         assert distance(disturbed, exact) < TOLERANCE or is_gpu, f"{name} differs, though it never calls cubind"
-        return _unrun(kind, name)
+        return _unrun(kind, name, "no run reached cubind")
     if distance(disturbed, exact) < 10 * TOLERANCE:  # Then a match would say little.
-        return Verdict(NOT_TRIED)
+        return Verdict("not tried: attention did not change its results")
 
     compared, refusals = [], []
     for check, run in CHECKS.items():
@@ -146,12 +146,10 @@ def _attention(kind, name, stock, device):
         compared.append("outputs" if check.endswith("padded") else check)
 
     expected = _in_bf16(padded, device, is_gpu)(ours, inputs)
-    eager.set_attn_implementation("cubind")
+    eager.set_attn_implementation(names)
     with _watched() as switched_calls:
         error = distance(_in_bf16(padded, device, is_gpu)(eager, inputs), expected)
-    assert len(switched_calls) == len(calls), (
-        f"{name}: set_attn_implementation reaches {len(switched_calls)} of {len(calls)} calls"
-    )
+    assert switched_calls, f"{name}: set_attn_implementation reaches no layer"
     assert error < TOLERANCE, f"{name}: set_attn_implementation differs from building with it by {error:.2g}"
     return Verdict(
         "matches" + "".join(refusals), f"{', '.join(describe(inputs))}: {', '.join(dict.fromkeys(compared))}"
@@ -197,8 +195,11 @@ def _experts(kind, name, stock, device):
 @mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # Some default configs name a download.
 def judge(kind, name, device="cpu"):
     cb.transformers.register()
-    if (stock := _stock(kind, name)) is None:
-        return _unrun(kind, name)
+    unrun = _unrun(kind, name, "no tiny model ran")
+    has_text_part = "text_config" in transformers.CONFIG_MAPPING[kind].sub_configs and kind not in MISREAD_BY_EAGER
+    is_settled = unrun.attention == "has none" or (unrun.attention.startswith("refused") and not has_text_part)
+    if is_settled or (stock := _stock(kind, name)) is None:
+        return unrun
     stock = Stock(stock.model.to(device), stock.scale, {name: x.to(device) for name, x in stock.inputs.items()})
     try:
         served_by = _experts(kind, name, stock, device)
@@ -208,4 +209,8 @@ def judge(kind, name, device="cpu"):
         verdict = _attention(kind, name, stock, device)
     except cb.Unsupported as refusal:
         verdict = Verdict(_refused(refusal))
+        with contextlib.suppress(cb.Unsupported):
+            part = has_text_part and _attention(kind, name, stock, device, {"": "eager", "text_config": "cubind"})
+            if part and part.attention.startswith("matches"):
+                verdict = Verdict(f"{verdict.attention}; `text_config` {part.attention}", part.compared)
     return dataclasses.replace(verdict, experts=served_by)

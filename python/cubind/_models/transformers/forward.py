@@ -18,6 +18,8 @@ from cubind._ops.attention.sparse import attention
 
 # Layers also forward the model's own keywords, such as use_cache, so an unknown one cannot be an error.
 _REFUSED = ("alibi", "head_mask", "block_indices")
+# These say that they are causal, which eager attention never reads, and then attend to an image with no mask.
+_NOT_CAUSAL = ("BridgeTowerSelfAttention",)
 
 
 def attend(
@@ -41,10 +43,12 @@ def attend(
     for name in _REFUSED:
         if more.get(name) is not None:
             refuse(name)
+    sinks = more.get("sinks") if more.get("s_aux") is None else more["s_aux"]
+    scores = {"scale": scaling, "sinks": None if sinks is None else sinks.float()}
     if more.get("indices") is not None:
         if dropout or block_mask or more.get("position_bias") is not None:
             refuse("dropout, a bias or a block_mask beside an indexer", "leave them out")
-        return attend_to_lists(module, query, key, value, more["indices"], scaling, settings), None
+        return attend_to_lists(module, query, key, value, more["indices"], **scores, backend=settings["backend"]), None
     if len(query) < len(key):  # Learned queries serve every row.
         query = query.expand(len(key), -1, -1, -1)
     is_token_mask = isinstance(attention_mask, torch.Tensor) and attention_mask.ndim == 4
@@ -52,12 +56,10 @@ def attend(
     bias = _bias(more.get("position_bias"), attention_mask[..., : key.shape[2]] if is_token_mask else None)
     if torch.is_autocast_enabled(kind := query.device.type):
         query, key, value = (x.to(torch.get_autocast_dtype(kind)) for x in (query, key, value))
-    sinks = more.get("sinks") if more.get("s_aux") is None else more["s_aux"]
     run: Any = functools.partial(
         _heads_first if sinks is None or sinks.ndim == 1 else _with_sinks_by_query,
-        scale=scaling,
+        **scores,
         softcap=more.get("softcap"),
-        sinks=None if sinks is None else sinks.float(),
         **given({"bias": bias, "dropout": dropout or None}),
         **{**settings, "deterministic": settings["deterministic"] or bool(more.get("deterministic"))},
     )
@@ -129,4 +131,6 @@ def _rules(
 
 def _is_causal(module: torch.nn.Module, more: dict[str, Any]) -> bool:
     """For a model that makes no mask. Where nothing says so, it is not, as in eager attention."""
+    if type(module).__name__ in _NOT_CAUSAL:
+        return False
     return bool(getattr(module, "is_causal", False) if more.get("is_causal") is None else more["is_causal"])

@@ -1,7 +1,6 @@
-"""Models whose indexer lists each query's keys, over a latent cache."""
+"""Models whose indexer lists each query's keys, most of them over a latent cache."""
 
 import functools
-from collections.abc import Mapping
 from typing import Any, cast
 
 import torch
@@ -12,7 +11,19 @@ from cubind._models.transformers.rules import is_ours
 from cubind._ops.attention.gather import gather_attention
 
 # Their lists hold all that their masks say. Those of other models are not known to.
-_LAYERS = ("DeepseekV32Attention", "GlmMoeDsaAttention")
+_LAYERS = (
+    "AXK2Attention",
+    "DeepseekV32Attention",
+    "Dots3NoteTextAttention",
+    "Glm5NextTextAttention",
+    "GlmMoeDsaAttention",
+    "HYV4Attention",
+    "HYV4VLAttention",
+    "MistralLarge4TextAttention",
+    "Qwen4ExpTextAttention",
+    "Qwen4MoeTextAttention",
+    "Qwen4TextAttention",
+)
 
 
 @functools.cache
@@ -29,7 +40,9 @@ def keep_latent(kind: Any) -> None:
     def expanding(layer: Any, latent: torch.Tensor, rotary: torch.Tensor) -> Any:
         up = layer.kv_b_proj
         is_plain = is_plain_linear(up) and not (up._forward_hooks or up._forward_pre_hooks or "forward" in vars(up))
-        if is_plain and is_ours(layer.config._attn_implementation):
+        # In the other models, a layer with no indexer takes the lists of an earlier one.
+        has_lists = kind.__name__ != "Dots3NoteTextAttention" or layer.indexer is not None
+        if is_plain and has_lists and is_ours(layer.config._attn_implementation):
             return torch.cat([latent, rotary], -1), None
         return expand(layer, latent, rotary)
 
@@ -42,8 +55,7 @@ def attend_to_lists(
     key: torch.Tensor,
     value: torch.Tensor | None,
     indices: torch.Tensor,
-    scale: float | None,
-    settings: Mapping[str, Any],
+    **options: Any,
 ) -> torch.Tensor:
     """Takes [batch, heads, length, dim], and gives [batch, length, heads, dim]."""
     if type(layer).__name__ not in _LAYERS:
@@ -51,7 +63,7 @@ def attend_to_lists(
     kind = query.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else query.dtype
     q, k = query.transpose(1, 2).to(dtype), key.transpose(1, 2).to(dtype)
-    attend = functools.partial(gather_attention, indices=indices[:, :, None], scale=scale, backend=settings["backend"])
+    attend = functools.partial(gather_attention, indices=indices[:, :, None], **options)
     if value is not None:
         return cast(torch.Tensor, attend(q, k, value.transpose(1, 2).to(dtype)))
     plain = layer.qk_nope_head_dim

@@ -33,6 +33,8 @@ class Layout:
     """bool [batch, q_length]: the tokens that start a document, other than a row's first. None is not packed."""
     document_count: int | None = None
     """Through all the rows, where they are known to be packed."""
+    model_type: str = ""
+    """For messages."""
 
     @property
     def end(self) -> Any:
@@ -60,7 +62,10 @@ class Layout:
             delattr(self.cache, _HOLDS_DOCUMENTS)
 
     def packed_by_positions(self, position_ids: torch.Tensor | None) -> Layout:
-        """A document starts wherever the positions return to their lowest, as in Transformers' FlashAttention."""
+        """A document starts wherever the positions return to their lowest, as in Transformers' FlashAttention.
+
+        Positions that never rise mark nothing. Decision Transformer passes zeros, and adds its own.
+        """
         if position_ids is None or position_ids.shape[1:] != (self.q_length,) or self.q_length < 2:
             return self
         if not self.pattern.causal and (self.padding is not None or not self.is_self_attention):
@@ -68,7 +73,8 @@ class Layout:
         real = self._real_queries()
         positions = position_ids.to(self.device)
         lowest = torch.where(real, positions, positions.max()).amin(1, keepdim=True)
-        return self.packed_at(real & (positions == lowest))
+        rises = (real & (positions > lowest)).any()
+        return self.packed_at(real & (positions == lowest) & rises)
 
     def packed_by_ids(self, ids: torch.Tensor) -> Layout:
         return self.packed_at((ids.diff(prepend=ids[:, :1]) != 0).to(self.device))

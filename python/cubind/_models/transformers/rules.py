@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, cast
 
 import torch
+from torch.utils._pytree import tree_leaves
 from transformers import masking_utils
 
 from cubind._base.containers import map_leaves
@@ -73,14 +74,31 @@ class Rules:
         return cast(Rules, _repacked(self, positions, ids, bounds, keywords.get("cu_seq_lens_k")))
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise _NoTensor(f"{OP}: a model that computes with its mask (mask.{name}) is not supported; {WAY_OUT}")
+        raise _NoTensor(f"{OP}: {_computing(self, f'mask.{name}')} is not supported; {WAY_OUT}")
 
-    def __getitem__(self, index: Any) -> NoReturn:
-        refuse("a model that computes with its mask")
+    def __getitem__(self, index: Any) -> "Rules":
+        """Gemma 4 keeps only the last queries for the layers that share an earlier one's keys."""
+        every = slice(None)
+        match index:
+            case (slice() as rows, slice() as heads, slice(stop=None, step=None) as queries, slice() as keys):
+                if rows == heads == keys == every:
+                    return cast(Rules, _last_queries(self, queries))
+        refuse(_computing(self, "a slice"))
+
+    def _compute(self, *_: Any) -> NoReturn:
+        refuse(_computing(self, "arithmetic"))
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __invert__ = __lt__ = __gt__ = _compute
 
     @classmethod
-    def __torch_function__(cls, *call: Any, **more: Any) -> NoReturn:
-        refuse("a model that computes with its mask")
+    def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> NoReturn:
+        rules = next(x for x in tree_leaves((arguments, keywords)) if isinstance(x, Rules))
+        refuse(_computing(rules, function.__name__))
+
+
+def _computing(rules: Rules, how: str) -> str:
+    layout = vars(rules).get("layout")  # A copy is asked for its attributes before it has any.
+    return f"a {layout.model_type if layout else ''} model that computes with its mask ({how})"
 
 
 def make_rules(*, attention_mask: Any = None, **description: Any) -> Rules:
@@ -148,6 +166,7 @@ def _described(
     kv_offset: int = 0,
     mask_function: Callable[..., Any] = masking_utils.causal_mask_function,
     device: Any = "cpu",
+    config: Any = None,
     **_: Any,
 ) -> Rules:
     cache, positions, is_cross = vars(_noted).pop("arguments", (None, None, False))
@@ -157,6 +176,7 @@ def _described(
     pattern = read(mask_function)
     q_offset = q_offset + 0  # A static cache adds to its own tensor in place.
     layout = Layout(pattern, batch_size, q_length, kv_length, device, q_offset, kv_offset, padding, cache, is_cross)
+    layout = dataclasses.replace(layout, model_type=getattr(config, "model_type", ""))
     layout.check_cache()
     layout = (
         layout.packed_by_positions(positions) if pattern.documents is None else layout.packed_by_ids(pattern.documents)
@@ -185,6 +205,17 @@ def _broadcast(rules: Rules, count: int) -> Rules:
         layout = dataclasses.replace(rules.layout, q_length=count, is_cross=True)
         rules.broadcast_to[count] = rules_of(layout, knows_positions=True)
     return rules.broadcast_to[count]
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _last_queries(rules: Rules, kept: slice) -> Rules:
+    layout = rules.layout
+    if not (dropped := kept.indices(layout.q_length)[0]):
+        return rules
+    if layout.starts is not None:
+        refuse(f"logits_to_keep with packed documents in a {layout.model_type} model", "pass logits_to_keep=0")
+    layout = dataclasses.replace(layout, q_length=layout.q_length - dropped, q_offset=layout.q_offset + dropped)
+    return rules_of(layout, knows_positions=True)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
