@@ -1,4 +1,7 @@
-"""Models give the same with attn_implementation="cubind" as with their stock attention."""
+"""Models give the same with attn_implementation="cubind" as with their stock attention.
+
+test_architectures.py compares padded batches, gradients and decoding, for each kind of model.
+"""
 
 import functools
 import re
@@ -112,22 +115,9 @@ def test_in_bfloat16_it_is_as_accurate_as_stock_attention(device):
     assert ours < 1.2 * stock < 0.1 * exact.norm()
 
 
-@pytest.mark.parametrize("kind", DECODERS)
-def test_padded_logits_and_gradients(kind):
-    model = seeded(kind)
-
-    def results():
-        logits = real_outputs(model, padded_batch())
-        weights = [x for name, x in model.named_parameters() if "self_attn" in name]
-        return logits, torch.autograd.grad(logits.square().mean(), weights)
-
-    assert_close(*both_ways(model, results))
-
-
 @pytest.mark.parametrize(("kind", "cache"), [("gemma2", "dynamic"), ("gemma2", "static"), ("llama4_text", "dynamic")])
-@pytest.mark.parametrize("rows", [[0, 2], [2]], ids=["padded", "alone"])
-def test_generation(kind, cache, rows):
-    model, inputs = seeded(kind), {name: x[rows] for name, x in padded_batch().items()}
+def test_generation_with_no_padding(kind, cache):
+    model, inputs = seeded(kind), {name: x[2:] for name, x in padded_batch().items()}
     assert_close(*both_ways(model, lambda: greedy(model, inputs, cache_implementation=cache)))
 
 
@@ -137,14 +127,6 @@ def test_packed_documents(kind):
     positions = torch.cat([torch.arange(5), torch.arange(6)])[None]
     expected = alone(model, [tokens[0, :5].tolist(), tokens[0, 5:].tolist()])
     assert_close(model(tokens, position_ids=positions, use_cache=False).logits, expected)
-
-
-@pytest.mark.parametrize(
-    ("kind", "changes"), [("bert", {}), ("modernbert", {"local_attention": 4, "cls_token_id": 1, "sep_token_id": 2})]
-)
-def test_encoders(kind, changes):
-    model = seeded(kind, "AutoModel", **changes)
-    assert_close(*both_ways(model, lambda: real_outputs(model, padded_batch())))
 
 
 def test_a_block_mask_applies_on_top():
@@ -196,41 +178,6 @@ def test_dropout_is_stock_dropout_with_other_bits(monkeypatch, kind):
     assert len(set(seeds)) == 2
 
 
-def test_t5_with_its_position_bias():
-    sizes = {"vocab_size": 50, "d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 2, "num_heads": 4}
-    inputs, results = padded_batch(), []
-    for name in ("cubind", "eager"):
-        torch.manual_seed(0)
-        config = transformers.T5Config(**sizes, decoder_start_token_id=0, eos_token_id=None)
-        model = transformers.AutoModelForSeq2SeqLM.from_config(config, attn_implementation=name).eval()
-        assert model.decoder.config._attn_implementation == name
-        logits = model(**inputs, decoder_input_ids=inputs["input_ids"][:, 3:9]).logits
-        results.append((with_gradients(model, logits), greedy(model, inputs)))
-    assert_close(*results)
-
-
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
-def test_gemma_3_with_images(cache):
-    torch.manual_seed(0)
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = transformers.Gemma3Config(
-        text_config=SIZES | LAYERS,
-        vision_config=vision | {"image_size": 16, "patch_size": 4},
-        mm_tokens_per_image=4,
-        image_token_index=50 - 1,
-    )
-    model = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="cubind").eval()
-    torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight)
-    inputs = {name: x[[0, 2]].clamp(max=48) for name, x in padded_batch().items()}
-    inputs["input_ids"][:, 4:8] = 49
-    inputs |= {"token_type_ids": (inputs["input_ids"] == 49).long(), "pixel_values": torch.randn(2, 3, 16, 16)}
-
-    def results():
-        return with_gradients(model, real_outputs(model, inputs)), greedy(model, inputs, cache_implementation=cache)
-
-    assert_close(*both_ways(model, results))
-
-
 @pytest.mark.parametrize("additive", [False, True])
 def test_a_token_mask_replaces_the_causal_rule(additive):
     model, tokens = seeded("llama"), padded_batch()["input_ids"]
@@ -245,8 +192,35 @@ def test_a_model_that_applies_the_mask_itself_is_refused(kind):
         seeded(kind)
     model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, **SIZES))
     model.config._attn_implementation = "cubind"
-    with pytest.raises(cb.Unsupported, match="computes with its mask"):
+    with pytest.raises(cb.Unsupported, match=f"a {kind} model that computes with its mask"):
         model(padded_batch()["input_ids"])
+
+
+@pytest.mark.parametrize("use", [lambda x: 1 - x, lambda x: ~x, lambda x: x[:, 0], lambda x: torch.cat([x, x])])
+def test_a_mask_is_no_tensor(use):
+    config = transformers.LlamaConfig(attn_implementation="cubind")
+    mask = transformers.masking_utils.create_causal_mask(config, torch.ones(1, 3, 8), None, None)
+    with pytest.raises(cb.Unsupported, match=r"a llama model that computes with its mask .* use attn_implementation"):
+        use(mask)
+
+
+@pytest.mark.parametrize("kind", ["gemma2", "llama4_text"])
+def test_the_last_queries_of_a_mask(kind):
+    """Gemma 4 slices its masks so."""
+    config = transformers.AutoConfig.for_model(kind, **SIZES | DECODERS[kind])
+    q, k, v = torch.randn(3, 3, 2, 11, 8, generator=torch.Generator().manual_seed(0))
+
+    def last_three(name, padding, positions=None):
+        config._attn_implementation = name
+        masks = transformers.masking_utils.create_masks_for_generate(config, q[:, 0], padding, None, positions)
+        return masks[config.layer_types[0]][:, :, -3:, :]
+
+    padding = padded_batch()["attention_mask"]
+    out, _ = transformers.AttentionInterface()["cubind"](None, q[:, :, -3:], k, v, last_three("cubind", padding))
+    expected = torch.nn.functional.scaled_dot_product_attention(q[:, :, -3:], k, v, last_three("eager", padding))
+    assert_close(out[padding[:, -3:].bool()], expected.transpose(1, 2)[padding[:, -3:].bool()])
+    with pytest.raises(cb.Unsupported, match="logits_to_keep with packed documents"):
+        last_three("cubind", None, torch.arange(11)[None] % 6)
 
 
 @pytest.mark.parametrize(

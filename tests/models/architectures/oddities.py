@@ -36,6 +36,7 @@ SETTINGS = {
         **dict.fromkeys(("swa_qk_nope_head_dim", "swa_v_head_dim"), 16),
     },
     "emu3": IMAGE_TOKEN,
+    "efficientloftr": {"out_features": [16, 16, 32, 64], "stage_num_blocks": [1] * 4},
     "ernie4_5_vl_moe_text": {
         "moe_intermediate_size": [32, 32],
         "rope_parameters": SECTIONS | {"mrope_section": [3, 3, 2]},
@@ -54,6 +55,7 @@ SETTINGS = {
     "kosmos-2": {"latent_query_num": 4},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "llama4_vision_model": {"intermediate_size": 256},
+    "maskformer": {"backbone_config": RESNET["backbone_config"] | {"out_indices": [1, 2, 3, 4]}},
     "mistral_large4_text": {"kv_source_layers": None},
     "mllama_vision_model": {"vision_output_dim": 128},
     "moonshine_streaming": {"num_key_value_heads": 4},
@@ -62,6 +64,9 @@ SETTINGS = {
     "qwen2_5_omni_thinker": {"vision_start_token_id": 95},
     "qwen3_omni_moe_thinker": {"vision_start_token_id": 95},
     "recurrent_gemma": {"num_hidden_layers": 3},
+    "sam2": {"prompt_encoder_config": {"image_size": 128}},
+    "sam2_vision_model": {"backbone_feature_sizes": [[32, 32], [16, 16], [8, 8]]},
+    "sam3_tracker": {"vision_config": {"backbone_feature_sizes": [[16, 16], [8, 8], [4, 4]]}},
     "sam2_hiera_det_model": {"hidden_size": 96, "image_size": [128, 128]},
     "sam3_lite_text_text_model": {"num_hidden_layers": 3},
     "step3p5": {"sliding_window": 4},
@@ -80,6 +85,8 @@ SETTINGS = {
     "zoedepth": {"bottleneck_features": 64},
 }
 
+# The Auto classes name one that takes another config.
+CLASSES = {"musicgen": "MusicgenForConditionalGeneration", "musicgen_melody": "MusicgenMelodyForConditionalGeneration"}
 # They pass a boolean mask, which eager attention adds to the scores. cubind hides keys by it, as SDPA does.
 MISREAD_BY_EAGER = ("grounding-dino", "mm-grounding-dino")
 # They go on with a token that padding on the left would leave with no key, where eager attention means nothing.
@@ -114,6 +121,11 @@ def _one_strip(_):
     return {"pixel_values": torch.randn(1, 3, 16, 512), "target_sizes": torch.tensor([[4, 4]] * 2)}
 
 
+def _codes(config):
+    codes = torch.randint(10, 90, (2 * config.decoder.num_codebooks, 7))
+    return {"decoder_input_ids": codes, "decoder_attention_mask": _ones(2, 7)}
+
+
 def _actions(config):
     return {
         "pixel_values": torch.randn(2, 1, 3, 56, 56),
@@ -136,6 +148,7 @@ INPUTS = {
         "timesteps": _ones(2, 5),
     },
     "dia": lambda _: {"decoder_input_ids": torch.randint(10, 90, (2, 7, 9))},
+    "efficientloftr": lambda _: {"pixel_values": torch.randn(1, 2, 3, 64, 64)},
     "fun_asr_nano_encoder": _frames(16, 560),
     "gemma4_vision": lambda _: {
         "pixel_values": torch.randn(2, 36, 768),
@@ -153,6 +166,8 @@ INPUTS = {
     "minicpmv4_7_vision": _one_strip,
     "muse_glimmer_vision": _patches(1176),
     "muse_spark_vision": _patches(1176),
+    "musicgen": _codes,
+    "musicgen_melody": _codes,
     "oneformer": lambda _: {"task_inputs": _ones(2, 77)},
     "pi0": lambda config: _actions(config) | {"state": torch.randn(2, config.max_state_dim)},
     "pi05": _actions,

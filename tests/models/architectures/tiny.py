@@ -9,7 +9,7 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from tests.models.architectures.oddities import SETTINGS
+from tests.models.architectures.oddities import CLASSES, SETTINGS
 
 VOCABULARY, PLAIN_TOKENS = 128, range(10, 90)
 # The first that has a type gives its model. Tasks that run more of a model come first.
@@ -60,6 +60,8 @@ UNSET = (
 
 def _classes(kind):
     """The names of those to try: the main one, and its decoder alone if it has one."""
+    if kind in CLASSES:
+        return [CLASSES[kind]]
     tables = [getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES") for task in TASKS]
     tables += [table for name, table in vars(modeling_auto).items() if re.fullmatch(r"MODEL_\w*NAMES", name)]
     names = [table[kind] if isinstance(table[kind], str) else table[kind][0] for table in tables if kind in table]
@@ -218,10 +220,12 @@ def build(kind, name, scale, device="cpu", **implementations):
 @torch.no_grad()
 def enliven(model):
     """As initialized, attention is almost uniform, and many gates, biases and projections are zero."""
+    kernels = {id(layer.weight) for layer in model.modules() if isinstance(layer, torch.nn.Conv1d)}
     for weight in model.parameters():
         if weight.is_floating_point() and weight.numel():
             noise = torch.randn_like(weight)
             if weight.squeeze().ndim > 1:
-                weight.copy_(noise * (weight.shape[-1] if weight.ndim < 4 else weight[0].numel()) ** -0.5)
+                is_kernel = weight.ndim > 3 or id(weight) in kernels
+                weight.copy_(noise * (weight[0].numel() if is_kernel else weight.shape[-1]) ** -0.5)
             else:
                 weight.copy_(weight.nan_to_num().clamp(-3, 3) + 0.2 * noise)
