@@ -41,7 +41,8 @@ def main():
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore")
 
-    verdicts = page.read() if page.is_of_this_version() else {}
+    recorded = page.read() if page.is_of_this_version() else {}
+    verdicts = {x: recorded[x] for x in tiny.architectures() if x in recorded}
     wanted = [x for x in tiny.architectures() if x[0] in options.types or not options.types]
     wanted = [x for x in wanted if not (options.missing and x in verdicts)]
     faults = 0

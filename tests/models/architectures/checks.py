@@ -44,6 +44,7 @@ def decoding(model, inputs, **options):
         inputs["attention_mask"] = inputs["attention_mask"].cummax(1).values
     options |= {"max_new_tokens": 3, "do_sample": False, "num_beams": 1, "use_cache": True, "disable_compile": True}
     options |= {"pad_token_id": 0, "decoder_start_token_id": 3, "prefix_allowed_tokens_fn": lambda row, ids: [20 + row]}
+    torch.manual_seed(0)
     result = model.generate(**inputs, **options, output_logits=True, return_dict_in_generate=True)
     return [torch.stack(result.logits).float().nan_to_num(torch.nan, neginf=0).clamp(min=-1e4)]
 

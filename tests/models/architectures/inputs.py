@@ -28,11 +28,12 @@ def _padding(length):
 def _text(config, length, prefix=""):
     """Each row ends with the token at which models such as CLIP pool."""
     tokens, mask = torch.randint(PLAIN_TOKENS.start, PLAIN_TOKENS.stop, (2, length)), _padding(length)
+    text_config = config.text_encoder if "text_encoder" in config.sub_configs else config.get_text_config()
     if config.model_type in oddities.PADDED_ON_THE_RIGHT:
         mask[0] = 1
-    if isinstance(last := _setting(config.get_text_config(), "eos_token_id"), int):
+    if isinstance(last := _setting(text_config, "eos_token_id"), int):
         tokens[0, -1] = tokens[1, mask[1].sum() - 1] = last
-    padding = _setting(config.get_text_config(), "pad_token_id", default=0)
+    padding = _setting(text_config, "pad_token_id", default=0)
     return {f"{prefix}input_ids": tokens.masked_fill(mask == 0, max(padding, 0)), f"{prefix}attention_mask": mask}
 
 

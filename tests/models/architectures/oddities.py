@@ -36,7 +36,6 @@ SETTINGS = {
         **dict.fromkeys(("swa_qk_nope_head_dim", "swa_v_head_dim"), 16),
     },
     "emu3": IMAGE_TOKEN,
-    "efficientloftr": {"out_features": [16, 16, 32, 64], "stage_num_blocks": [1] * 4},
     "ernie4_5_vl_moe_text": {
         "moe_intermediate_size": [32, 32],
         "rope_parameters": SECTIONS | {"mrope_section": [3, 3, 2]},
@@ -148,7 +147,6 @@ INPUTS = {
         "timesteps": _ones(2, 5),
     },
     "dia": lambda _: {"decoder_input_ids": torch.randint(10, 90, (2, 7, 9))},
-    "efficientloftr": lambda _: {"pixel_values": torch.randn(1, 2, 3, 64, 64)},
     "fun_asr_nano_encoder": _frames(16, 560),
     "gemma4_vision": lambda _: {
         "pixel_values": torch.randn(2, 36, 768),

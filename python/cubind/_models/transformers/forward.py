@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 
-from cubind._base.errors import InvalidArgument
 from cubind._models.transformers.latent import attend_to_lists
 from cubind._models.transformers.layout import Layout
 from cubind._models.transformers.pattern import Pattern
-from cubind._models.transformers.refusal import OP, WAY_OUT, refuse
+from cubind._models.transformers.refusal import refuse
 from cubind._models.transformers.rules import Rules, rules_of
 from cubind._models.transformers.texts import attend_by_text
 from cubind._op.library import given
@@ -44,7 +43,7 @@ def attend(
         if more.get(name) is not None:
             refuse(name)
     sinks = more.get("sinks") if more.get("s_aux") is None else more["s_aux"]
-    scores = {"scale": scaling, "sinks": None if sinks is None else sinks.float()}
+    scores: dict[str, Any] = {"scale": scaling, "sinks": None if sinks is None else sinks.float()}
     if more.get("indices") is not None:
         if dropout or block_mask or more.get("position_bias") is not None:
             refuse("dropout, a bias or a block_mask beside an indexer", "leave them out")
@@ -122,9 +121,9 @@ def _rules(
     rules: Rules = mask.for_queries(query.shape[2]).with_documents_of(more)
     made, needed = (rules.layout.q_length, rules.kv_length), (query.shape[2], kv_length)
     if made != needed and (rules.options or rules.layout.pattern.function is not None):
-        raise InvalidArgument(
-            f"{OP}: the model made its mask for {made[0]} queries and {made[1]} keys, but this layer has {needed[0]} "
-            f"and {needed[1]}; {WAY_OUT}"
+        refuse(
+            f"a {rules.layout.model_type} model that makes one mask for layers of other lengths ({made[0]} queries and "
+            f"{made[1]} keys, for {needed[0]} and {needed[1]})"
         )
     return rules
 

@@ -4,9 +4,10 @@ import functools
 from typing import Any, cast
 
 import torch
+from transformers import __version__, masking_utils
 
 from cubind._models.fp8_layers import is_plain_linear, wide_weight
-from cubind._models.transformers.refusal import refuse
+from cubind._models.transformers.refusal import WAY_OUT, refuse
 from cubind._models.transformers.rules import is_ours
 from cubind._ops.attention.gather import gather_attention
 
@@ -34,6 +35,8 @@ def keep_latent(kind: Any) -> None:
     """
     if kind.__name__ not in _LAYERS or not hasattr(kind, "expand_kv"):
         return
+    if not hasattr(masking_utils, "build_attention_mask_from_topk"):  # Until then, lists also held hidden keys.
+        refuse(f"{kind.__name__} of Transformers {__version__}", f"upgrade to 5.27, or {WAY_OUT}")
     expand = kind.expand_kv
 
     @functools.wraps(expand)
@@ -63,7 +66,7 @@ def attend_to_lists(
     kind = query.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else query.dtype
     q, k = query.transpose(1, 2).to(dtype), key.transpose(1, 2).to(dtype)
-    attend = functools.partial(gather_attention, indices=indices[:, :, None], **options)
+    attend: Any = functools.partial(gather_attention, indices=indices[:, :, None], **options)
     if value is not None:
         return cast(torch.Tensor, attend(q, k, value.transpose(1, 2).to(dtype)))
     plain = layer.qk_nope_head_dim

@@ -39,6 +39,7 @@ def watch() -> None:
         for part in _given_our_name(model, model.config, attn_implementation):
             _take(part)
         change(model, attn_implementation, *arguments, **more)
+        _reach_copies(model)
 
     PreTrainedModel.get_correct_attn_implementation = choosing
     PreTrainedModel.post_init = finishing
@@ -53,6 +54,15 @@ def _given_our_name(model: Any, config: Any, names: Any) -> Iterator[torch.nn.Mo
     for key in config.sub_configs:
         if key in by_part and (own := getattr(config, key)) is not None:
             yield from _given_our_name(model, own, by_part[key])
+
+
+def _reach_copies(model: Any) -> None:
+    """T5's two stacks have copies of its config, which Transformers 5.17 leaves with their old name."""
+    name = model.config._attn_implementation
+    for part in model.modules():
+        is_copy = isinstance(part, PreTrainedModel) and type(part.config) is type(model.config)
+        if is_copy and (is_ours(name) or is_ours(part.config._attn_implementation)):
+            part.config._attn_implementation_internal = name
 
 
 def _take(model: torch.nn.Module) -> None:
