@@ -8,6 +8,7 @@ import jax
 from cubind._base.arrays import is_differentiable
 from cubind._recording import cache
 from cubind._recording.footprint import Footprint
+from tests.support.lowering import lower
 from tests.support.saved import saved
 
 
@@ -72,10 +73,6 @@ def in_pytorch(case, tensors, cotangents=None):
     kept = [y.detach() for y in results]
     found = torch.autograd.grad(results, primals, cotangents, allow_unused=True, materialize_grads=True)
     return [*kept, *found]
-
-
-def lower(function, *inputs):
-    return jax.jit(function).trace(*inputs).lower(lowering_platforms=("cuda",)).as_text()
 
 
 def lower_case(case, inputs):

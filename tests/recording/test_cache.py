@@ -12,7 +12,7 @@ import torch
 import cubind as cb
 from cubind._recording import process
 from tests.recording import functions
-from tests.recording.programs import lower
+from tests.support.lowering import lower
 from tests.support.stand_in_driver import run_python
 from tests.support.transform_ops import plans_in
 

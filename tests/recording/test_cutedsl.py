@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import cubind as cb
-from tests.recording.programs import lower, use_saved_recordings
+from tests.recording.programs import use_saved_recordings
 from tests.sources.cutedsl.programs import needs_dsl
+from tests.support.lowering import lower
 from tests.support.saved import needs_dsl_or_saved
 from tests.support.stand_in_driver import run_python
 

@@ -6,7 +6,8 @@ import runpy
 import pytest
 
 from tests import ROOT
-from tests.recording.programs import lower, use_saved_recordings
+from tests.recording.programs import use_saved_recordings
+from tests.support.lowering import lower
 from tests.support.saved import needs_dsl_or_saved
 from tests.support.transform_ops import plans_in
 

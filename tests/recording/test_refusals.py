@@ -157,7 +157,7 @@ def test_invalid(function, message):
         (lambda: cb.from_torch(scale, mutates=[-1]), "positions from 0"),
         (lambda: cb.from_torch(scale, mutates=[1]).plan(X), "mutates has 1"),
         (lambda: cb.from_torch(scale, sm_count=0), "sm_count is 0"),
-        (lambda: cb.from_torch(scale, reference=3), "reference must be a function"),
+        (lambda: cb.from_torch(scale, reference=3), "reference is 3; pass a function"),
         (lambda: cb.from_torch(scale).plan(X, 2.0), "attributes by keyword"),
         (lambda: cb.from_torch(scale).plan(X, factor=np.ones(2)), "static attribute"),
         (lambda: cb.from_torch(lambda x, stream=(y for y in ()): x).plan(X), "cannot be sent"),

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import cubind as cb
 from tests.recording import functions
-from tests.recording.programs import lower
+from tests.support.lowering import lower
 from tests.support.transform_ops import plans_in
 
 X = np.random.default_rng(0).standard_normal((4, 40), np.float32)

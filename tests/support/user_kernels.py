@@ -1,5 +1,7 @@
 """Small kernels and ops, written as a user would, that the tests of the runtime share."""
 
+import numpy as np
+
 import cubind as cb
 
 SOURCE = r"""
@@ -44,8 +46,8 @@ def add_one_from(kernels):
 
 
 def lower_for_gpu(function, *arrays):
-    """The program's text. It needs a card or CUBIND_ARCH. The default argument is float32[300]."""
-    import jax  # Not at the top, since some processes must have no framework.
+    """`lower`, with a new trace each time. The default argument is float32[300]."""
+    from tests.support.lowering import lower  # Not at the top, since some processes must have no framework.
 
-    arrays = arrays or [jax.ShapeDtypeStruct((300,), "float32")]
-    return jax.jit(lambda *given: function(*given)).trace(*arrays).lower(lowering_platforms=("cuda",)).as_text()
+    arrays = arrays or [np.zeros(300, np.float32)]
+    return lower(lambda *given: function(*given), *arrays)

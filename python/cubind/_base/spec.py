@@ -88,7 +88,7 @@ class Spec:
     def cpp_type(self) -> str:
         """The dtype in CUDA C++, such as "__nv_bfloat16", for a template's argument. The source includes its header."""
         if self.dtype.name not in _CPP_TYPES:
-            raise Unsupported(f"CUDA C++ has no type for {self.dtype}")
+            raise Unsupported(f"cpp_type: CUDA C++ has no type for {self.dtype}; name one in the source yourself")
         return _CPP_TYPES[self.dtype.name]
 
     def __repr__(self) -> str:

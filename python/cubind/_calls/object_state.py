@@ -15,6 +15,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+from cubind._base.by_name import is_instance
 from cubind._base.like_a_function import LikeAFunction
 from cubind._kernels.module import Module
 
@@ -123,7 +124,7 @@ class _Writer(pickle.Pickler):
             return self._keep(value)
         if isinstance(value, types.FunctionType):
             return self._of_function(value)
-        if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+        if is_instance(value, "torch", "Tensor"):
             raise pickle.PicklingError("it holds a PyTorch tensor, whose changes cannot be seen")
         try:
             reduced = value.__reduce_ex__(4)

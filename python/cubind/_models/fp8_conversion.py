@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
+from cubind._base.by_name import is_instance
 from cubind._base.errors import InvalidArgument
 
 Model = TypeVar("Model")
@@ -28,14 +28,14 @@ def convert(
             "down_proj", "layers.0" and "layers.*.mlp" do. One that matches nothing is an error.
         exclude: layers to leave, even if they are included.
     """
-    if not _is_instance(model, "torch.nn", "Module"):
+    if not is_instance(model, "torch.nn", "Module"):
         raise InvalidArgument(f"fp8.convert: model is a {type(model).__name__}; pass a torch.nn.Module")
     _convert(model, frozen, include, exclude)
     return model
 
 
 def is_pretrained(model: Any) -> bool:
-    return _is_instance(model, "transformers.modeling_utils", "PreTrainedModel")
+    return is_instance(model, "transformers.modeling_utils", "PreTrainedModel")
 
 
 def _convert(model: Any, frozen: bool, include: str | Iterable[str], exclude: str | Iterable[str]) -> None:
@@ -51,7 +51,3 @@ def _convert(model: Any, frozen: bool, include: str | Iterable[str], exclude: st
     else:
         for layer in layers:
             fp8_layers.convert_linear(layer, frozen)
-
-
-def _is_instance(value: Any, module: str, kind: str) -> bool:
-    return isinstance(value, getattr(sys.modules.get(module), kind, ()))

@@ -61,9 +61,8 @@ def _entry(
         if places and handles.is_autocasting():  # First, so that a repeat is known by the dtypes that it runs in.
             args, kwargs = handles.autocast(places, args, kwargs)
         result = repeats.run(args, kwargs)
-        if (
-            result is None and has_keyword
-        ):  # torch.compile may have given up on `prepare`, and left this call to Python.
+        # torch.compile may have given up on `prepare`, and left this call to Python.
+        if result is None and has_keyword:
             return handles.call_unread(call_and_remember, repeats, function, args, kwargs)
         return call_and_remember(repeats, function, args, kwargs) if result is None else result
 

@@ -57,10 +57,9 @@ def op(
             in {"block": (128, 256)}. Untuned, a knob has the function's default, or else its first value. A caller
             may set it like an attribute. `outputs`, `reference` and the fallbacks do not get it.
     """
-    if not callable(outputs) or not (reference is None or callable(reference)):
-        raise InvalidArgument("op: outputs and reference must be functions, as in outputs=lambda x: x")
-    if not isinstance(signature, str | None):
-        raise InvalidArgument(f'op: signature is {signature!r}; pass text, as in "... n, n -> ... n"')
+    if not callable(outputs):
+        raise InvalidArgument(f"op: outputs is {outputs!r:.80}; pass a function, as in outputs=lambda x: x")
+    check_reference_and_signature("op", reference, signature)
     pairs = aliases or {}
     if not isinstance(pairs, Mapping) or not all(type(at) is int and at >= 0 for at in (*pairs, *pairs.values())):
         raise InvalidArgument(
@@ -70,6 +69,13 @@ def op(
         raise InvalidArgument(f"op: aliases is {aliases!r}; an output can be the memory of one input only")
     declared = checked_knobs("op", {} if knobs is None else knobs)
     return lambda function: Op(function, outputs, reference, signature, dict(pairs), declared)
+
+
+def check_reference_and_signature(where: str, reference: Any, signature: Any) -> None:
+    if not (reference is None or callable(reference)):
+        raise InvalidArgument(f"{where}: reference is {reference!r:.80}; pass a function, or leave it out")
+    if not isinstance(signature, str | None):
+        raise InvalidArgument(f'{where}: signature is {signature!r}; pass text, as in "... n, n -> ... n"')
 
 
 class Op(LikeAFunction):
@@ -138,7 +144,10 @@ class Op(LikeAFunction):
                 None stands for zeros, in any part of a tree.
         """
         if not callable(forward) or not callable(backward):
-            raise InvalidArgument(f"{self.__name__}: defvjp takes two functions, forward and backward")
+            raise InvalidArgument(
+                f"{self.__name__}: defvjp takes two functions, but forward is {forward!r:.80} and backward is "
+                f"{backward!r:.80}"
+            )
         self._gradient = forward, backward
         self._repeats = _core.Repeats()
 

@@ -26,7 +26,9 @@ def gradient_rule(
     def checked_forward(*arrays: Array) -> tuple[Any, ...]:
         pair = call.apply(forward, "forward", *inputs.build(arrays), config=call.config)
         if not isinstance(pair, tuple | list) or len(pair) != 2:
-            raise InvalidArgument(f"{name}: forward must give a pair of the op's result and the residuals")
+            raise InvalidArgument(
+                f"{name}: forward must give a pair, but gave {pair!r:.80}; return the op's result and the residuals"
+            )
         result[:] = result or [call.result_structure(adapter.specs_of(arrays))]
         return tuple(result[0].leaves_of(pair[0], f"{name}: forward's result")), pair[1]
 

@@ -13,10 +13,10 @@ from typing import Any, ClassVar
 from cubind._adapters import frameworks
 from cubind._adapters.adapter import Adapter
 from cubind._base.errors import InvalidArgument, Unsupported
-from cubind._base.spec import Array, Dim, Spec, dtype_name, to_dtype
+from cubind._base.spec import Array, Dim, Spec, to_dtype
 from cubind._calls import watching
+from cubind._ops.operand_types import WIDE_TYPES, check_arrays, type_of
 
-WIDE_TYPES = ("float32", "bfloat16", "float16")
 _MOST_DECODED_TOKENS = 512
 """With more, a cast of its own costs nothing more, and XLA can share it among layers."""
 
@@ -137,13 +137,9 @@ class Layer(abc.ABC):
 
     def _check(self, x: Array, w: Any, operands: Mapping[str, Array]) -> None:
         """The ops that it is made of would report these under their own names for the operands."""
-        for name, array in operands.items():
-            if not hasattr(array, "dtype"):
-                raise InvalidArgument(
-                    f"{self.name}: {name} is a {type(array).__name__}; pass a cubind.Spec or an array"
-                )
+        check_arrays(self.name, operands)
         for name, array in (("x", x), ("w", w)):
-            if not isinstance(array, self.frozen_type) and dtype_name(to_dtype(array.dtype)) not in WIDE_TYPES:
+            if not isinstance(array, self.frozen_type) and type_of(array) not in WIDE_TYPES:
                 raise InvalidArgument(
                     f"{self.name}: {name} is {array.dtype}; convert it to one of {', '.join(WIDE_TYPES)}"
                 )

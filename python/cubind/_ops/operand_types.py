@@ -1,10 +1,11 @@
-"""Brings integers and sinks to the types that the kernels read, with no change in what they mean.
+"""The types of operands. Integers and sinks are brought to those that kernels read, with no change in what they mean.
 
 Whatever has no such conversion is left as it is, for the op to refuse.
 """
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,21 @@ from cubind._adapters.adapter import Adapter
 from cubind._adapters.frameworks import adapter_of, cast
 from cubind._base.arrays import framework_of, is_differentiable
 from cubind._base.errors import InvalidArgument
-from cubind._base.spec import Array, Spec, to_dtype
+from cubind._base.spec import Array, Spec, dtype_name, is_shaped, to_dtype
 from cubind._calls import watching
 
+WIDE_TYPES = ("float32", "bfloat16", "float16")
 _INT32 = np.iinfo(np.int32)
+
+
+def check_arrays(op: str, operands: Mapping[str, Any]) -> None:
+    for name, array in operands.items():
+        if not is_shaped(array):
+            raise InvalidArgument(f"{op}: {name} is a {type(array).__name__}; pass a cubind.Spec or an array")
+
+
+def type_of(array: Array) -> str:
+    return dtype_name(to_dtype(array.dtype))
 
 
 def to_int32(array: Array) -> Array:

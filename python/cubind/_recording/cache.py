@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 import pickle
 import sys
-from collections.abc import Callable
 
 from cubind import _core
 from cubind._base.fork import fork_safe_lock
+from cubind._kernels.disk_cache import find_parts
 from cubind._recording.footprint import Footprint, compiler_settings
 from cubind._recording.program import Recording
 from cubind._recording.request import Request
@@ -18,10 +18,6 @@ _FORMAT = 1
 
 # The cache holds the GIL while it waits for another thread that makes the same entry.
 _lock = fork_safe_lock()
-
-
-class _Miss(Exception):
-    pass
 
 
 def recorded(request: Request) -> tuple[Recording, Footprint]:
@@ -37,21 +33,17 @@ def recorded(request: Request) -> tuple[Recording, Footprint]:
 
     made, footprint = process.record(request)
     stored = pickle.dumps((footprint.variables, footprint.files, footprint.origins))
-    _entry(key + stored, lambda: [pickle.dumps(made)])
-    _entry(b"%d" % slot + key, lambda: [stored])
+    _store(key + stored, pickle.dumps(made))
+    _store(b"%d" % slot + key, stored)
     return made, footprint
 
 
-def _entry(key: bytes, make: Callable[[], list[bytes]]) -> bytes:
+def _store(key: bytes, data: bytes) -> None:
     with _lock:
-        return _core.cached_parts(key, make)[0]
+        _core.cached_parts(key, lambda: [data])
 
 
 def _find(key: bytes) -> bytes | None:
-    def miss() -> list[bytes]:
-        raise _Miss
-
-    try:
-        return _entry(key, miss)
-    except _Miss:
-        return None
+    with _lock:
+        parts = find_parts(key)
+    return None if parts is None else parts[0]

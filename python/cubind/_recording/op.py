@@ -11,12 +11,13 @@ from typing import Any, SupportsIndex
 from cubind import _core
 from cubind._adapters import frameworks
 from cubind._base.arrays import framework_of, leading
+from cubind._base.by_name import is_function
 from cubind._base.errors import InvalidArgument, Unsupported
 from cubind._base.spec import Array, is_shaped, spec_of, to_core
 from cubind._calls import watching
 from cubind._calls.attributes import Attributes
 from cubind._op.structure import Structure, flatten
-from cubind._op.user import Op
+from cubind._op.user import Op, check_reference_and_signature
 from cubind._op.user_invocation import name_of
 from cubind._recording.request import Card, Request
 from cubind._tools.target import ARCH_WITHOUT_GPU
@@ -46,15 +47,9 @@ def from_torch(
         sm_count: the number of SMs that the function is told of. By default that of the card, or under CUBIND_ARCH
             of the usual one, such as 132 for sm_90a. If the function asks for it, the Plan needs that many.
     """
-    if isinstance(function, str):
-        parts = function.split(":")
-        is_function = len(parts) == 2 and all(word.isidentifier() for part in parts for word in part.split("."))
-    else:
-        is_function = callable(function)
-    if not is_function:
+    if not is_function(function):
         raise InvalidArgument(f'from_torch: function is {function!r:.80}; pass a function, or "module:function"')
-    if not (reference is None or callable(reference)) or not isinstance(signature, str | None):
-        raise InvalidArgument("from_torch: reference must be a function, and signature text")
+    check_reference_and_signature("from_torch", reference, signature)
     if sm_count is not None and (type(sm_count) is not int or not 0 < sm_count <= 4096):
         raise InvalidArgument(f"from_torch: sm_count is {sm_count!r:.80}; pass an integer from 1 to 4096")
     names = _parameter_names(function)

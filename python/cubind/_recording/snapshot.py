@@ -24,6 +24,7 @@ from typing import Any
 
 import cloudpickle
 
+from cubind._base.by_name import is_instance
 from cubind._base.errors import InvalidArgument
 from cubind._base.fork import fork_safe_lock
 from cubind._calls.object_state import names_in
@@ -179,14 +180,13 @@ def _may_be_assigned(owner: Any, name: str, value: Any) -> bool:
         return (value.__module__, value.__qualname__) != home
     if not callable(value):
         return not hasattr(value, "__get__")
-    torch_module = getattr(sys.modules.get("torch.nn"), "Module", ())
     is_plain = isinstance(value, types.BuiltinFunctionType | types.MethodType | functools.partial)
-    is_data = isinstance(value, torch_module) or type(value).__name__ == "constexpr"
+    is_data = is_instance(value, "torch.nn", "Module") or type(value).__name__ == "constexpr"
     return is_plain or is_data or _is_users(sys.modules.get(type(value).__module__))
 
 
 def _is_tensor(value: Any) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+    return is_instance(value, "torch", "Tensor")
 
 
 def _hooks_of(cls: type) -> list[Any]:
@@ -232,7 +232,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _new_lock, (_LOCKS[type(value)],)
         if _is_tensor(value) and not value.is_cpu:
             raise pickle.PicklingError("it holds a tensor on a GPU, which must be one of its arguments")
-        if isinstance(value, getattr(sys.modules.get("triton.runtime.jit"), "JITCallable", ())):
+        if is_instance(value, "triton.runtime.jit", "JITCallable"):
             return _of_triton(value)
         reduced = super().reducer_override(value)
         is_whole_class = isinstance(value, type) and isinstance(reduced, tuple) and len(reduced) > 2

@@ -15,9 +15,7 @@ SHORT = {"backward_short": 1}
 
 
 @pytest.fixture
-def backward_plan(monkeypatch):
-    monkeypatch.setenv("CUBIND_ARCH", "sm_90a")
-
+def backward_plan(for_hopper):
     def plan(batch, heads, kv_heads, q_len, kv_len, dim, config=None):
         q, k = cb.Spec((batch, q_len, heads, dim), "bfloat16"), cb.Spec((batch, kv_len, kv_heads, dim), "bfloat16")
         saved = {"out": q, "lse": cb.Spec((batch, heads, q_len), "float32"), "d_out": q}

@@ -13,9 +13,7 @@ from tests.ops.attention.plans import plans
 
 
 @pytest.fixture
-def plan_of(monkeypatch):
-    monkeypatch.setenv("CUBIND_ARCH", "sm_90a")
-
+def plan_of(for_hopper):
     def plan(batch, heads, kv_heads, q_len, kv_len):
         q, kv = (cb.Spec((batch, *sizes, 128), "bfloat16") for sizes in ((q_len, heads), (kv_len, kv_heads)))
         return plans(types.SimpleNamespace(q=q, k=kv, v=kv, mask=None, options={}), backward=False)[0]

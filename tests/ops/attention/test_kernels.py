@@ -35,11 +35,6 @@ DEFAULTS = [
 ]
 
 
-@pytest.fixture
-def for_hopper(monkeypatch):
-    monkeypatch.setenv("CUBIND_ARCH", "sm_90a")
-
-
 def plain_case(**choices):
     return random_case(0, **NO_OPTIONS | choices)
 

@@ -11,10 +11,7 @@ from cubind import _core
 from tests import ROOT
 from tests.support.sass import assert_products_are_sound
 
-
-@pytest.fixture(autouse=True)
-def for_hopper(monkeypatch):
-    monkeypatch.setenv("CUBIND_ARCH", "sm_90a")
+pytestmark = pytest.mark.usefixtures("for_hopper")
 
 
 def plan(batch=1, q_len=1, dim=128, page_size=64, max_pages=512, listed=32, dtype=ml_dtypes.bfloat16, **keywords):

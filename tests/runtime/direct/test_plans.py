@@ -12,9 +12,7 @@ from tests.support.user_kernels import scaled
 X = cb.Spec((4, 8), "float32")
 
 
-@pytest.fixture(autouse=True)
-def hopper(monkeypatch):
-    monkeypatch.setenv("CUBIND_ARCH", "sm_90a")
+pytestmark = pytest.mark.usefixtures("for_hopper")
 
 
 def test_shows_its_buffers_and_steps():

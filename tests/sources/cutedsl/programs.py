@@ -69,7 +69,3 @@ SMALL = {
 
 def stacked(inputs):
     return [np.stack(arrays) for arrays in zip(inputs(0), inputs(1), strict=True)]
-
-
-def lower(function, *inputs):
-    return jax.jit(function).trace(*inputs).lower(lowering_platforms=("cuda",)).as_text()

@@ -11,7 +11,8 @@ from jax.tree_util import DictKey, SequenceKey
 import cubind as cb
 from cubind._sources.cutedsl.packing import Packer
 from cubind.cutedsl import TensorSpec, cutlass_call
-from tests.sources.cutedsl.programs import lower, needs_dsl, relayout
+from tests.sources.cutedsl.programs import needs_dsl, relayout
+from tests.support.lowering import lower
 from tests.support.saved import needs_dsl_or_saved
 from tests.support.transform_ops import assert_same, plans_in, whole_numbers
 

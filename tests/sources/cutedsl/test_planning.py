@@ -9,18 +9,14 @@ import pytest
 import cubind as cb
 from cubind.cutedsl import TensorSpec
 from tests import ROOT
-from tests.sources.cutedsl.programs import SMALL, WITHOUT_TORCH, like, lower, needs_dsl, scale, stacked, triple
+from tests.sources.cutedsl.programs import SMALL, WITHOUT_TORCH, like, needs_dsl, scale, stacked, triple
+from tests.support.lowering import lower
 from tests.support.stand_in_driver import run_python
 
-pytestmark = needs_dsl
+pytestmark = [needs_dsl, pytest.mark.usefixtures("for_hopper")]
 
 LAUNCHERS = "tests.sources.cutedsl.launchers"
 X = cb.Spec(1000, "float32")
-
-
-@pytest.fixture(autouse=True)
-def hopper(monkeypatch):
-    monkeypatch.setenv("CUBIND_ARCH", "sm_90a")
 
 
 def test_the_example_runs_on_the_cpu_and_lowers():

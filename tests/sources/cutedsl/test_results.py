@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import cubind as cb
-from tests.sources.cutedsl.programs import SMALL, lower, scale, stacked, sum_rows
+from tests.sources.cutedsl.programs import SMALL, scale, stacked, sum_rows
+from tests.support.lowering import lower
 from tests.support.saved import needs_dsl_or_saved
 
 pytestmark = needs_dsl_or_saved

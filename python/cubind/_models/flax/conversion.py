@@ -8,10 +8,10 @@ import dataclasses
 import functools
 import inspect
 import math
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar, cast
 
+from cubind._base.by_name import is_instance
 from cubind._base.errors import InvalidArgument, Unsupported
 from cubind._base.spec import Array
 from cubind._models.flax.product import DimensionNumbers, dot_general
@@ -36,13 +36,12 @@ def to_fp8(model: Model, *, include: str | Iterable[str] = (), exclude: str | It
     """
     choice = _Choice(patterns_in(_OP, "include", include), patterns_in(_OP, "exclude", exclude))
     # A model's own half of Flax is imported already, and the other half may not work with this JAX.
-    linen, nnx = (sys.modules.get(f"flax.{name}") for name in ("linen", "nnx"))
-    if linen and isinstance(model, linen.Module):
+    if is_instance(model, "flax.linen", "Module"):
         converted, own = copy.copy(model), cast(Any, type(model))
         object.__setattr__(converted, "__class__", _converted_class(own, choice))
         return converted
-    if nnx and isinstance(model, nnx.Module):
-        _convert_nnx(nnx, model, choice)
+    if is_instance(model, "flax.nnx", "Module"):
+        _convert_nnx(model, choice)
         return model
     raise InvalidArgument(f"{_OP}: model is a {type(model).__name__}; pass a module of flax.linen or flax.nnx")
 
@@ -106,12 +105,15 @@ def _promote_in_nnx(arrays: Any, dtype: Any = None) -> tuple[Any, ...]:
     return _promoted(lambda *arrays, dtype: promote_dtype(arrays, dtype=dtype), x, kernel, bias, dtype)
 
 
-def _convert_nnx(nnx: Any, model: Any, choice: _Choice) -> None:
+def _convert_nnx(model: Any, choice: _Choice) -> None:
+    from flax import nnx
+    from flax.nnx.nn.dtypes import promote_dtype
+
     kinds = (nnx.Linear, nnx.LinearGeneral)
     layers = {".".join(map(str, path)): node for path, node in nnx.iter_graph(model) if isinstance(node, kinds)}
     for argument, patterns in vars(choice).items():
         named(_OP, argument, patterns, layers)
-    promotions = nnx.nn.dtypes.promote_dtype, _promote_in_nnx
+    promotions = promote_dtype, _promote_in_nnx
     # A refusal leaves the model as it was.
     for layer, fields in [(layer, choice.fields(path, layer, promotions)) for path, layer in layers.items()]:
         for name, value in fields.items():

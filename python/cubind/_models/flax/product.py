@@ -10,7 +10,7 @@ from cubind._adapters import frameworks
 from cubind._base.errors import InvalidArgument, Unsupported
 from cubind._base.spec import Array
 from cubind._ops.fp8.linear import KernelLayer, linear
-from cubind._ops.linear import WIDE_TYPES
+from cubind._ops.operand_types import WIDE_TYPES
 
 _OP = KernelLayer.name
 

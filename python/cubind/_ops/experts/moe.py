@@ -9,9 +9,9 @@ from cubind._base.errors import InvalidArgument
 from cubind._base.spec import Array
 from cubind._op.entry import entry_with
 from cubind._op.library import LibraryOp
-from cubind._ops.experts.weights import data_of, errors_of, recipe_for, type_of
+from cubind._ops.experts.weights import data_of, errors_of, recipe_for
 from cubind._ops.fp8.casts import Fp8
-from cubind._ops.operand_types import to_group_sizes
+from cubind._ops.operand_types import to_group_sizes, type_of
 
 _WHY_NO_GRADIENT = "moe has no second derivative"
 _FORWARD = LibraryOp("moe", _WHY_NO_GRADIENT)

@@ -11,12 +11,11 @@ from typing import Any
 from cubind._adapters import frameworks
 from cubind._adapters.adapter import Adapter
 from cubind._base.errors import InvalidArgument, Unsupported
-from cubind._base.spec import Array, Spec, dtype_name, is_shaped, to_dtype
+from cubind._base.spec import Array, Spec
 from cubind._op.library import spelling
 from cubind._ops.fp8 import casts
 from cubind._ops.fp8.casts import Fp8
-
-_WIDE_TYPES = ("bfloat16", "float16", "float32")
+from cubind._ops.operand_types import WIDE_TYPES, check_arrays, type_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,22 +51,16 @@ def data_of(w: Array | Fp8) -> Array:
     return w.data if isinstance(w, Fp8) else w
 
 
-def type_of(array: Array) -> str:
-    return dtype_name(to_dtype(array.dtype))
-
-
 def recipe_for(
     op: str, arrays: Mapping[str, Array], weights: Mapping[str, Array | Fp8], format: Any, backend: str | None
 ) -> Recipe:
     """Checks what a cast of the weights would report under another name. `arrays` has x."""
     operands = {**arrays, **{name: data_of(w) for name, w in weights.items()}}
     adapter = frameworks.adapter_for(op, operands)
-    for name, array in operands.items():
-        if not is_shaped(array):
-            raise InvalidArgument(f"{op}: {name} is a {type(array).__name__}; pass a cubind.Spec or an array")
+    check_arrays(op, operands)
     if format is not None and spelling(format) != "e4m3":
         raise InvalidArgument(f'{op}: format is {format!r}; pass "e4m3", or None for the type of x')
-    if type_of(arrays["x"]) not in _WIDE_TYPES[:2]:
+    if type_of(arrays["x"]) not in ("bfloat16", "float16"):
         raise InvalidArgument(f"{op}: x is {type_of(arrays['x'])}; cast it to bfloat16 or float16")
     if arrays["x"].ndim != 2:
         raise InvalidArgument(f"{op}: x is {list(arrays['x'].shape)}; reshape it to one row for each token")
@@ -76,9 +69,9 @@ def recipe_for(
             raise InvalidArgument(f"{op}: {name} is {list(operands[name].shape)}; pass a matrix for each expert")
         if isinstance(w, Fp8) and not w.block_2d:
             raise InvalidArgument(f"{op}: {name} has scales for rows; quantize the weights with block_2d=True")
-        if not isinstance(w, Fp8) and type_of(w) not in _WIDE_TYPES:
+        if not isinstance(w, Fp8) and type_of(w) not in WIDE_TYPES:
             raise InvalidArgument(
-                f"{op}: {name} is {type_of(w)}; cast it to one of {', '.join(_WIDE_TYPES)}, or pass an Fp8"
+                f"{op}: {name} is {type_of(w)}; cast it to one of {', '.join(WIDE_TYPES)}, or pass an Fp8"
             )
     is_fp8 = format is not None or any(isinstance(w, Fp8) for w in weights.values())
     return Recipe(adapter, type_of(arrays["x"]), is_fp8, backend)

@@ -53,7 +53,6 @@ def linear(
     """
     if isinstance(x, Fp8):
         raise InvalidArgument("fp8.linear: x is an Fp8; pass the wide array with its activation or norm, or use matmul")
-    has_activation = activation is not None or gated
     if norm is None:
         if gamma is not None or beta is not None:
             raise InvalidArgument('fp8.linear: gamma or beta is given, but no norm; pass norm="rms" or "layer"')
@@ -62,8 +61,10 @@ def linear(
         return _ActivatedLayer(backend, config, activation, gated)(x, w)
     if spelling(norm) not in ("rms", "layer"):
         raise InvalidArgument(f'fp8.linear: norm is {norm!r}; pass "rms" or "layer"')
-    if has_activation:
-        raise InvalidArgument("fp8.linear: it has both a norm and an activation; fuse one of them")
+    if activation is not None or gated:
+        raise InvalidArgument(
+            f"fp8.linear: norm is {norm!r}, with activation={activation!r} and gated={gated}; fuse one of them"
+        )
     if gamma is None:
         raise InvalidArgument("fp8.linear: gamma is missing; a norm takes one factor for each column")
     parameters = {"gamma": gamma} if beta is None else {"gamma": gamma, "beta": beta}

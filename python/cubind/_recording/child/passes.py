@@ -89,7 +89,7 @@ class _NoLeaf(torch.autograd.Function):
 def _empty(spec: Spec) -> torch.Tensor:
     dtype = getattr(torch, spec.dtype.name, None)
     if not isinstance(dtype, torch.dtype):
-        raise InvalidArgument(f"an input is {spec}, but PyTorch has no such dtype")
+        raise InvalidArgument(f"an input is {spec}, but PyTorch has no such dtype; cast it first")
     return tape.empty([int(size) for size in spec.shape], [int(max(x, 1)) for x in dense_strides(spec.shape)], dtype)
 
 

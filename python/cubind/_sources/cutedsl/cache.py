@@ -13,6 +13,7 @@ from typing import Any
 from cubind import _core
 from cubind._base.errors import Unsupported
 from cubind._base.fork import fork_safe_lock
+from cubind._kernels.disk_cache import find_parts
 from cubind._sources.cutedsl.tensors import Convention, View
 from cubind._sources.cutedsl.workspaces import workspace_bytes
 
@@ -43,10 +44,6 @@ class _Hit(BaseException):
     """Ends a compilation after its trace. The DSL would take an Exception for a failure."""
 
 
-class _Miss(Exception):
-    pass
-
-
 def compiled(
     name: str,
     launcher: Any,
@@ -65,8 +62,8 @@ def compiled(
         if b"link-libraries" in traced or "link-libraries" in options:
             return  # Only the names of those files are in the code.
         keys.append(repr(settings).encode() + traced)
-        with contextlib.suppress(_Miss):
-            raise _Hit(*_core.cached_parts(keys[-1], _miss))
+        if (found := find_parts(keys[-1])) is not None:
+            raise _Hit(*found)
 
     with _one_at_a_time, _paused_collector():
         try:
@@ -92,10 +89,6 @@ def _paused_collector() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
-
-
-def _miss() -> list[bytes]:
-    raise _Miss
 
 
 def is_installed() -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from cubind import _core
+from cubind._base.by_name import is_function
 from cubind._base.errors import InvalidArgument, Unsupported
 from cubind._base.spec import Dim, Spec
 from cubind._calls.invocation import Placement
@@ -31,9 +32,7 @@ class Launcher:
     options: str
 
     def __post_init__(self) -> None:
-        parts = self.function.split(":") if isinstance(self.function, str) else []
-        is_path = len(parts) == 2 and all(word.isidentifier() for part in parts for word in part.split("."))
-        if not is_path and not callable(self.function):
+        if not is_function(self.function):
             raise InvalidArgument(
                 f'cutedsl: the launcher is {self.function!r}; pass a @cute.jit function or "module:function"'
             )

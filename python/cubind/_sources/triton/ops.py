@@ -39,8 +39,10 @@ def launch(
     """
     compiler = _compiler()
     name = compiler.layers_of(kernel)[-1].__name__
-    if not isinstance(args, tuple | list) or not isinstance(constants, Mapping | None):
-        raise InvalidArgument(f"{name}: args must be a tuple, and constants a dict")
+    if not isinstance(args, tuple | list):
+        raise InvalidArgument(f"{name}: args is {args!r:.80}; pass a tuple, as in args=(x,)")
+    if not isinstance(constants, Mapping | None):
+        raise InvalidArgument(f"{name}: constants is {constants!r:.80}; pass a dict by the parameters' names")
     zeroed: list[Buffer] = []
 
     def convert(value: Any, where: str, depth: int = 0) -> Any:

@@ -52,7 +52,7 @@ class Recorder:
     def encode(self, value: Any) -> str:
         if isinstance(value, Symbol):
             if value.recorder is not self:
-                raise InvalidArgument("it uses a value that it has kept from an earlier call")
+                raise InvalidArgument("it uses a value that it has kept from an earlier call; compute it in each call")
             return f'{{"step":{value.place}}}'
         if isinstance(value, tuple | list):
             return "[" + ",".join([self.encode(item) for item in value]) + "]"

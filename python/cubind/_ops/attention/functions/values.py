@@ -101,7 +101,7 @@ def apply(kind: str, *operands: Any, lowest: str = "bool") -> Value:
     values, common = _values(operands), common_type(*operands, lowest=lowest)
     graph = values[0].graph
     if common == "float" and kind in ("and", "or", "xor", "not", "shl", "shr"):
-        raise InvalidArgument("it applies a bitwise operation to a float")
+        raise InvalidArgument("it applies a bitwise operation to a float; convert it to an integer first")
     result = "bool" if kind in ("lt", "le", "eq", "ne") else common
     return _broadcast(functools.partial(graph.compute, kind, common), [value.to(common) for value in values], result)
 
