@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from cubind._adapters import frameworks
-from cubind._base.errors import InvalidArgument
 from cubind._base.spec import Array
 from cubind._op.entry import entry_with
 from cubind._op.library import LibraryOp, given
+from cubind._ops.attention.masking import check_flags
 from cubind._ops.operand_types import to_float32, to_int32
 
 _OP = LibraryOp("gather_attention", "it has first derivatives in reverse mode only")
@@ -62,11 +60,7 @@ def gather_attention(
     Returns:
         An array like q with the dim of v, or a tuple of it and what else was asked for.
     """
-    for name, flag in (("return_lse", return_lse), ("return_weights", return_weights)):
-        if not isinstance(flag, bool | np.bool_):
-            raise InvalidArgument(
-                f"gather_attention: {name} is {flag!r:.80}; pass True or False, and mark it static under jax.jit"
-            )
+    check_flags(_OP.name, return_lse=return_lse, return_weights=return_weights)
     lists = {"indices": to_int32(indices), "counts": to_int32(counts)}
     attributes = {"block_size": block_size, "v_dim": v_dim, "causal": causal, "scale": scale, "deterministic": False}
     operands = {"q": q, "k": k, "v": v, **lists, "sinks": to_float32(sinks)}

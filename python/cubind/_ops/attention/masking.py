@@ -62,6 +62,12 @@ def _pair(name: str, value: Any, expected: str) -> tuple[Any, Any]:
     return value[0], value[1]
 
 
+def check_flags(op: str, **flags: Any) -> None:
+    for name, flag in flags.items():
+        if not isinstance(flag, bool | np.bool_):
+            raise InvalidArgument(f"{op}: {name} is {flag!r:.80}; pass True or False, and mark it static under jax.jit")
+
+
 def mask_operands(mask: BlockMask | None) -> dict[str, Array]:
     return {name: mask and getattr(mask, name) for name in ("indices", "counts", "kv_block_sizes")}
 

@@ -119,7 +119,7 @@ class Mods:
     def with_lists(self, adapter: Adapter, q: Array, sizes: Any) -> tuple[Mods, BlockMask | None]:
         """For a call without a mask, so that it skips the blocks in which nothing is visible."""
         function, bias = self.mask_mod, self.token_mask
-        if bias is not None and (adapter.shard_count(q) > 1 or not _broadcasts(bias.shape, sizes)):
+        if bias is not None and (adapter.shard_count(q) > 1 or not broadcasts(bias.shape, sizes)):
             bias = None  # Lists are not sharded, so they would gather it. The op refuses a wrong shape.
         if adapter is frameworks.PLANNER or (function is None and bias is None):
             return self, None
@@ -145,7 +145,7 @@ def _drops(dropout: Any) -> bool:
     return not (dropout is None or (isinstance(dropout, int | float | np.number) and dropout == 0))
 
 
-def _broadcasts(shape: Any, sizes: Any) -> bool:
+def broadcasts(shape: Any, sizes: Any) -> bool:
     return all(own in (1, size) for own, size in zip(shape, sizes, strict=True))
 
 

@@ -10,7 +10,6 @@ import numpy as np
 
 from cubind._adapters import frameworks
 from cubind._base.arrays import leading
-from cubind._base.errors import InvalidArgument
 from cubind._base.spec import Array
 from cubind._op.entry import entry_with
 from cubind._op.library import LibraryOp, given, spelling
@@ -102,11 +101,7 @@ def attention(
 def attend_with(mods: Mods, q: Array, k: Array, v: Array, mask: BlockMask | None, **options: Any) -> Any:
     """`options` are all the other arguments of `attention`."""
     masking.check_mask("attention", mask, takes_functions=True)
-    for name in ("return_lse", "return_max_logit"):
-        if not isinstance(options[name], bool | np.bool_):
-            raise InvalidArgument(
-                f"attention: {name} is {options[name]!r:.80}; pass True or False, and mark it static under jax.jit"
-            )
+    masking.check_flags("attention", return_lse=options["return_lse"], return_max_logit=options["return_max_logit"])
     q_ids, kv_ids = masking.segment_id_pair("attention", options["segment_ids"])
     rules = {"kv_lengths": to_int32(options["kv_lengths"]), "q_segment_ids": q_ids, "kv_segment_ids": kv_ids}
     rules |= {name: to_int32(options[name]) for name in ("q_offsets", "kv_offsets")}

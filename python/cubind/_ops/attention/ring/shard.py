@@ -15,7 +15,7 @@ from cubind._base.spec import Array
 from cubind._op.library import spelling
 from cubind._ops.attention.block_mask import BlockMask
 from cubind._ops.attention.masking import Part, attend_in_parts, parts_of, segment_id_pair, window_sides
-from cubind._ops.attention.mods import KEYWORDS, Mods
+from cubind._ops.attention.mods import KEYWORDS, Mods, broadcasts
 from cubind._ops.attention.ring.halo import attend_in_window
 from cubind._ops.attention.ring.rotation import attend_around_ring
 from cubind._ops.attention.ring.schedule import Ring
@@ -58,7 +58,7 @@ def attend(q: Array, k: Array, v: Array, mask: BlockMask | None, axis_name: Hash
 
 
 def _check_bias(bias: Array | None, sizes: tuple[int, ...]) -> None:
-    if bias is not None and any(own not in (1, size) for own, size in zip(bias.shape, sizes, strict=True)):
+    if bias is not None and not broadcasts(bias.shape, sizes):
         raise InvalidArgument(
             f"{_OP}: bias has shape {bias.shape}; it must broadcast to {sizes}: this device's queries, and all keys"
         )
