@@ -1,4 +1,4 @@
-// Lets the blocks of a tile of blockwise fp8 share one scale, where that costs no accuracy.
+// Lets the blocks of a tile of blockwise fp8 share one scale, where their maxima are alike.
 #pragma once
 
 #include "cubind/device/types.cuh"

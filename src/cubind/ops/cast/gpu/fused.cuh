@@ -15,7 +15,7 @@ __global__ void __launch_bounds__(Tile::kThreads, generated::Config::resident_bl
   __shared__ typename Prologue::Smem prologue_smem;
   constexpr int kSmems = TunedQuantizer<Tile>::kReusesSmem ? 1 : kHalves;
   __shared__ typename TunedQuantizer<Tile>::Smem smem[kSmems];
-  device::let_next_kernel_start();  // In decoding, the product that follows fetches its weights meanwhile.
+  device::let_next_kernel_start();  // In decoding, the product that follows sets itself up meanwhile.
   Options options = tuned_options();
   const Tile tile(params.cast.matrices, params.cast.groups, options.grouped);
   Prologue prologue(params, tile, prologue_smem);
