@@ -92,6 +92,9 @@ def _for_a_graph(arguments: Any) -> Any:
     devices = [leaf.device for leaf in leaves_of(arguments, _constant_field) if isinstance(leaf, torch.Tensor)]
 
     def convert(value: Any) -> Any:
+        # torch.compile refuses to ask whether a tensor is an instance of a class with a metaclass, such as Enum.
+        if isinstance(value, torch.Tensor):
+            return value
         # Here a NumPy scalar, which may be an attribute, passes for an array too.
         if isinstance(value, np.ndarray) and value.ndim > 0 and devices:
             return torch.from_numpy(value).to(devices[0], copy=True)
