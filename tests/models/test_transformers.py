@@ -204,16 +204,16 @@ def test_a_mask_is_no_tensor(use):
         use(mask)
 
 
-@pytest.mark.parametrize("kind", ["gemma2", "llama4_text"])
-def test_the_last_queries_of_a_mask(kind):
+@pytest.mark.parametrize(("kind", "rule"), [("gemma2", "sliding_window"), ("llama4_text", "chunked")])
+def test_the_last_queries_of_a_mask(kind, rule):
     """Gemma 4 slices its masks so."""
     config = transformers.AutoConfig.for_model(kind, **SIZES | DECODERS[kind])
     q, k, v = torch.randn(3, 3, 2, 11, 8, generator=torch.Generator().manual_seed(0))
 
     def last_three(name, padding, positions=None):
         config._attn_implementation = name
-        masks = transformers.masking_utils.create_masks_for_generate(config, q[:, 0], padding, None, positions)
-        return masks[config.layer_types[0]][:, :, -3:, :]
+        create = getattr(transformers.masking_utils, f"create_{rule}_causal_mask")
+        return create(config, q[:, 0], padding, None, position_ids=positions)[:, :, -3:, :]
 
     padding = padded_batch()["attention_mask"]
     out, _ = transformers.AttentionInterface()["cubind"](None, q[:, :, -3:], k, v, last_three("cubind", padding))
