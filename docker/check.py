@@ -35,6 +35,7 @@ class Needs:
 
 
 NEEDS = {
+    "continuous_batching.py": Needs(("torch", "transformers")),
     "cub_sort.py": Needs(nvcc=True),
     "cudnn_attention.py": Needs(("cudnn", "torch"), hopper=True, gpu=True),
     "cudnn_nsa.py": Needs(("cudnn", "torch"), hopper=True, gpu=True),
@@ -46,9 +47,9 @@ NEEDS = {
     "liger_swiglu.py": Needs(("liger_kernel",)),
     "mxfp8_perplexity.py": Needs(("torch", "transformers")),
     "mxfp8_training.py": Needs(("flax", "optax")),
-    "pytorch.py": Needs(("torch",)),
     "quack_norm.py": Needs(("quack",), hopper=True, gpu=True),
     "tma.py": Needs(hopper=True),
+    "torch_op.py": Needs(("torch",)),
     "triton_softmax.py": Needs(("triton",)),
 }
 

@@ -14,7 +14,7 @@ from tests.adapters.torch.ops import assert_same, tensors
 def test_the_example_runs(device, monkeypatch):
     # Inductor has a test of its own, and would compile C++ for this on the CPU.
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
-    variables = runpy.run_path(str(ROOT / "examples" / "pytorch.py"))
+    variables = runpy.run_path(str(ROOT / "examples" / "torch_op.py"))
     assert variables["x"].grad.tolist() == [0, 2, 4, 6, 8]
 
 

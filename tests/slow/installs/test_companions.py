@@ -33,7 +33,9 @@ def test_jax_without_torch(wheel, environment, resolution):
         assert f"Usage: cubind {command}" in environment.run("cubind", command, "--help")
     assert "--arch" in environment.run("cubind", "cache", "fill", __file__, status=2)
     assert "All checks passed" in environment.run("cubind", "demo")
-    environment.pytest("adapters/jax", "user_ops", "runtime", "promises/test_golden.py")
+    files = [file for name in ("user_ops", "runtime") for file in sorted((ROOT / "tests" / name).rglob("test_*.py"))]
+    without_torch = [file for file in files if "\nimport torch\n" not in file.read_text()]
+    environment.pytest("adapters/jax", *without_torch, "promises/test_golden.py")
 
 
 def test_the_newest_torch_without_jax(wheel, environment):
@@ -41,9 +43,9 @@ def test_the_newest_torch_without_jax(wheel, environment):
     environment.uv_pip("install", f"{wheel}[torch]")
     statuses, _ = environment.doctor()
     assert (statuses["jax"], statuses["torch"]) == ("absent", "ok")
-    assert "tensor([0., 2., 4., 6., 8.])" in environment.run("python", ROOT / "examples" / "pytorch.py")
+    assert "tensor([0., 2., 4., 6., 8.])" in environment.run("python", ROOT / "examples" / "torch_op.py")
     environment.uv_pip("install", "jax")  # These tests share their ops with those of JAX.
-    environment.pytest(*(f"adapters/torch/test_{name}.py" for name in ("autograd", "compile", "eager")))
+    environment.pytest("adapters/torch")
 
 
 def test_no_framework(wheel, environment):

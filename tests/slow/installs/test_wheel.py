@@ -49,8 +49,9 @@ def test_the_containers_check_gives_each_example_a_verdict(wheel, environment):
     print(printed)
     verdicts = {name: word for word, name in re.findall(r"^(pass|skipped) +(\S+)", printed, re.MULTILINE)}
     assert set(verdicts) == {"doctor", "cpp", "library_op", *(path.name for path in (ROOT / "examples").glob("*.py"))}
-    lacking = {"cudnn_attention.py", "cute_gemm.py", "mxfp8_perplexity.py", "pytorch.py", "triton_softmax.py"}
+    lacking = {"cudnn_attention.py", "cute_gemm.py", "mxfp8_perplexity.py", "torch_op.py", "triton_softmax.py"}
     lacking |= {"cudnn_nsa.py", "fla_delta_rule.py", "flash_attention.py", "liger_swiglu.py", "quack_norm.py"}
+    lacking |= {"continuous_batching.py"}
     del verdicts["cub_sort.py"]  # It is skipped only where the machine's nvcc can be hidden.
     assert {name for name, word in verdicts.items() if word == "skipped"} == {"cpp", "library_op", *lacking}
     assert "it builds" in printed and "on 8 CPU devices" in printed
