@@ -19,7 +19,7 @@ from tests.support.user_kernels import SOURCE
 class Job:
     name: str
     function: Callable
-    """One op, of arrays in the order of its Plan's inputs."""
+    """One op. It takes its Plan's inputs and gives all its Plan's outputs, in their order."""
     inputs: list
     tolerance: float = 0
     """As a share of a result's largest magnitude."""
@@ -123,13 +123,16 @@ def layer_jobs():
 
 def attention_jobs():
     def sequences(q, k, v, offsets):
-        return cb.attention(q, k, v, q_offsets=offsets, causal=True)
+        return cb.attention(q, k, v, q_offsets=offsets, causal=True, return_lse=True)
 
     def biased(q, k, v, bias, seed):
         def alibi(score, b, h, i, j):
             return score - 0.01 * abs(i - j)
 
-        return cb.attention(q, k, v, bias=bias, dropout=0.2, seed=seed, score_mod=alibi)
+        return cb.attention(q, k, v, bias=bias, dropout=0.2, seed=seed, score_mod=alibi, return_lse=True)
+
+    def gathered(*arrays):
+        return cb.gather_attention(*arrays, return_lse=True)
 
     def mixed(*arrays):
         return cb.paged_attention(*arrays[:5], q_offsets=arrays[5], k_scales=arrays[6], v_scales=arrays[7])
@@ -153,7 +156,7 @@ def attention_jobs():
     return [
         Job("sequences", sequences, varlen, **trained),
         Job("biased", biased, beside(normal(*qkv, (1, 2, 150, 150)), np.array(7, np.int32)), **trained),
-        Job("gathered", cb.gather_attention, beside(normal(*qkv), lists), **trained),
+        Job("gathered", gathered, beside(normal(*qkv), lists), **trained),
         Job("top k", lambda *arrays: cb.index_top_k(*arrays, 20), [list(case.arrays) for case in indexed]),
         Job("index scores", cb.index_scores, listed, **trained),
         Job("merge", cb.merge_attention, parts, **trained),
