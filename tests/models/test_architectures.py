@@ -1,5 +1,6 @@
 """The table of architectures is true. CI tries some of its rows, and --long all of them."""
 
+import contextlib
 import random
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 pytest.importorskip("torch")
 pytest.importorskip("transformers")
 
+import cubind as cb
 from tests.models.architectures import page, tiny
 from tests.models.architectures.verdict import judge
 
@@ -57,7 +59,9 @@ def test_the_table_is_whole():
         assert RECORDED.keys() == set(tiny.architectures()), "run python -m tests.models.architectures --missing"
 
 
-@pytest.mark.gpu
+@pytest.mark.long
 @pytest.mark.parametrize(("kind", "name"), [x for x in INSTALLED if x[0] in ON_THE_GPU])
-def test_it_matches_in_bfloat16(kind, name):
-    assert judge(kind, name, "cuda").attention == "matches"
+def test_it_matches_in_bfloat16(kind, name, device):
+    """With no GPU, Hopper's kernels run in the emulator."""
+    with cb.emulate("sm_90a") if device == "cpu" else contextlib.nullcontext():
+        assert judge(kind, name, device, in_bf16=True).attention == "matches"

@@ -9,6 +9,7 @@ from tests import ROOT
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
+masking_utils = pytest.importorskip("transformers.masking_utils")
 
 SIZES = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "initializer_range": 0.2}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 4, "q_lora_rank": 16, "kv_lora_rank": 24}
@@ -27,6 +28,9 @@ def outcomes(model, name):
     return [logits, *(each for each in gradients if each is not None), text]
 
 
+@pytest.mark.skipif(
+    not hasattr(masking_utils, "build_attention_mask_from_topk"), reason="this Transformers' indexers are refused"
+)
 @pytest.mark.parametrize(("kind", "hooked"), [("deepseek_v32", False), ("deepseek_v32", True), ("glm_moe_dsa", False)])
 def test_a_model_matches_its_eager_attention(kind, hooked):
     cb.transformers.register()

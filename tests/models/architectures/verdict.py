@@ -116,16 +116,16 @@ def _in_bf16(run, device, enabled=True):
     return torch.autocast(device, torch.bfloat16, enabled=enabled)(run)
 
 
-def _attention(kind, name, stock, device, names="cubind"):
-    """On a GPU cubind needs 16 bits, and may then be three times as far from float32 as eager attention is."""
-    eager, inputs, is_gpu = stock.model, stock.inputs, device != "cpu"
+def _attention(kind, name, stock, device, in_bf16, names="cubind"):
+    """In bf16, which the GPU needs, cubind may be three times as far from float32 as eager attention is."""
+    eager, inputs = stock.model, stock.inputs
     ours = tiny.build(kind, name, stock.scale, attn_implementation=names, experts_implementation="eager").to(device)
     ours.load_state_dict(eager.state_dict())
     with _watched(-1) as calls:
-        disturbed = _in_bf16(padded, device, is_gpu)(ours, inputs)
+        disturbed = _in_bf16(padded, device, in_bf16)(ours, inputs)
     exact = padded(eager, inputs)
     if not calls:
-        assert distance(disturbed, exact) < TOLERANCE or is_gpu, f"{name} differs, though it never calls cubind"
+        assert distance(disturbed, exact) < TOLERANCE or in_bf16, f"{name} differs, though it never calls cubind"
         return _unrun(kind, name, "no run reached cubind")
     if distance(disturbed, exact) < 10 * TOLERANCE:  # Then a match would say little.
         return Verdict("not tried: attention did not change its results")
@@ -133,22 +133,22 @@ def _attention(kind, name, stock, device, names="cubind"):
     compared, refusals = [], []
     for check, run in CHECKS.items():
         expected = exact if run is padded else _attempt(run, eager, inputs)
-        rounded = expected and is_gpu and _attempt(_in_bf16(run, device), eager, inputs)
-        if not (rounded if is_gpu else expected):
+        rounded = expected and in_bf16 and _attempt(_in_bf16(run, device), eager, inputs)
+        if not (rounded if in_bf16 else expected):
             continue
         try:
-            error = distance(_in_bf16(run, device, is_gpu)(ours, inputs), expected)
+            error = distance(_in_bf16(run, device, in_bf16)(ours, inputs), expected)
         except cb.Unsupported as refusal:
             refusals.append(f"; {check} {_refused(refusal)}")
             continue
-        allowed = TOLERANCE_IN_BF16 + 3 * distance(rounded, expected) if is_gpu else TOLERANCE
+        allowed = TOLERANCE_IN_BF16 + 3 * distance(rounded, expected) if in_bf16 else TOLERANCE
         assert error < allowed, f"{name}: {check} differs from eager attention by {error:.2g}, over {allowed:.2g}"
         compared.append("outputs" if check.endswith("padded") else check)
 
-    expected = _in_bf16(padded, device, is_gpu)(ours, inputs)
+    expected = _in_bf16(padded, device, in_bf16)(ours, inputs)
     eager.set_attn_implementation(names)
     with _watched() as switched_calls:
-        error = distance(_in_bf16(padded, device, is_gpu)(eager, inputs), expected)
+        error = distance(_in_bf16(padded, device, in_bf16)(eager, inputs), expected)
     assert switched_calls, f"{name}: set_attn_implementation reaches no layer"
     assert error < TOLERANCE, f"{name}: set_attn_implementation differs from building with it by {error:.2g}"
     return Verdict(
@@ -193,7 +193,7 @@ def _experts(kind, name, stock, device):
 
 
 @mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # Some default configs name a download.
-def judge(kind, name, device="cpu"):
+def judge(kind, name, device="cpu", in_bf16=False):
     cb.transformers.register()
     unrun = _unrun(kind, name, "no tiny model ran")
     has_text_part = "text_config" in transformers.CONFIG_MAPPING[kind].sub_configs and kind not in MISREAD_BY_EAGER
@@ -206,11 +206,12 @@ def judge(kind, name, device="cpu"):
     except cb.Unsupported:
         served_by = "refused"
     try:
-        verdict = _attention(kind, name, stock, device)
+        verdict = _attention(kind, name, stock, device, in_bf16)
     except cb.Unsupported as refusal:
         verdict = Verdict(_refused(refusal))
         with contextlib.suppress(cb.Unsupported):
-            part = has_text_part and _attention(kind, name, stock, device, {"": "eager", "text_config": "cubind"})
+            names = {"": "eager", "text_config": "cubind"}
+            part = has_text_part and _attention(kind, name, stock, device, in_bf16, names)
             if part and part.attention.startswith("matches"):
                 verdict = Verdict(f"{verdict.attention}; `text_config` {part.attention}", part.compared)
     return dataclasses.replace(verdict, experts=served_by)
