@@ -44,6 +44,7 @@ YARDSTICKS = {
     "copy": "a copy",
     "cubind, plain": "plain attention",
     "cubind, as usual": "the usual pass",
+    "cubind in PyTorch": "ours in PyTorch",
     "cuDNN, dense": "dense cuDNN",
     "attention": "`attention`",
     "two calls": "two calls",
@@ -72,8 +73,8 @@ def _rate(label: str, pattern: str, yardstick: str = "") -> Line:
     return Line(label, pattern, yardstick, shows_rate=True)
 
 
-def _step(label: str, case: str) -> Line:
-    return Line(label, f"models/{case}", contestants=(OURS, f"{OURS}, bf16"))
+def _step(label: str, case: str, yardstick: str = "") -> Line:
+    return Line(label, f"models/{case}", yardstick, contestants=(OURS, f"{OURS}, bf16"))
 
 
 def _shapes(group: str, shapes: dict[str, Shape]) -> list[Line]:
@@ -110,7 +111,7 @@ TABLES: dict[str, list[Line | Mean]] = {
         _step("Training Llama 8B's layers, in JAX", "jax-llama-8b"),
         _step("The same in compiled PyTorch", "torch-llama-8b"),
         _step("Training Qwen3-30B's layers, in compiled PyTorch", "torch-qwen3-30b"),
-        _step("The same in JAX", "jax-qwen3-30b"),
+        _step("The same in JAX", "jax-qwen3-30b", "cubind in PyTorch"),
         _step("Training a block of Wan 1.3B, sparse over 32k tokens", "torch-wan-1.3b"),
         _step("Decoding with Llama 8B's layers, 16 × 4,096 tokens", "torch-llama-8b-decoding"),
         _step("Training a small Llama of Transformers, eager, 4 × 4,096 tokens", "transformers-llama-4x4096"),
