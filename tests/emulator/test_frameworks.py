@@ -93,7 +93,7 @@ def test_a_sharded_call_runs_on_each_shard():
 def test_a_fault_has_its_own_type_and_spoils_nothing(array):
     with cb.emulate("sm_90a"):
         for _ in range(2):
-            with pytest.raises(cb.KernelFault, match=r"(?s)^telling: .*user_kernels\.py:8\b") as caught:
+            with pytest.raises(cb.KernelFault, match=r"(?s)^telling: .*user_kernels\.py:10\b") as caught:
                 telling(array(X), extra=1)
             fault = pickle.loads(pickle.dumps(caught.value))
             assert (fault.kind, fault.buffer, str(fault)) == ("out of bounds", "x", str(caught.value))

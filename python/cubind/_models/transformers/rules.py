@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, cast
 
 import torch
-from torch.utils._pytree import tree_leaves
 from transformers import masking_utils
 
+from cubind._adapters.torch import private
 from cubind._base.containers import map_leaves
 from cubind._base.errors import Unsupported
 from cubind._models.transformers.layout import Layout
@@ -92,7 +92,7 @@ class Rules:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> NoReturn:
-        rules = next(x for x in tree_leaves((arguments, keywords)) if isinstance(x, Rules))
+        rules = next(x for x in private.pytree.tree_leaves((arguments, keywords)) if isinstance(x, Rules))
         refuse(_computing(rules, function.__name__))
 
 
