@@ -11,7 +11,7 @@ from tests.support.transform_ops import whole_numbers
 
 def inputs():
     q, k, x, w = whole_numbers((1, 8, 2, 16), (1, 32, 1, 16), (8, 256), (2, 128, 128))
-    x, w = (array.astype(ml_dtypes.bfloat16) / 8 for array in (x, w))
+    x, w = ((array / 8).astype(ml_dtypes.bfloat16) for array in (x, w))
     window = cb.BlockMask.sliding_window(8, (5, 0), 64, kv_len=32, causal=True, align="bottom_right")
     function = cb.BlockMask.from_function(lambda b, h, i, j: j <= 2 * i, 8, 32, block_size=64, like=jnp.zeros(()))
     return q / 4, k / 4, x, w, window, function, cb.fp8.quantize(w, block_2d=True)

@@ -53,8 +53,7 @@ def test_the_clusters_that_reach_the_driver(card, monkeypatch):
 
 @pytest.mark.stand_in
 def test_eager_calls_and_arrays_follow_the_context():
-    import torch
-
+    torch = pytest.importorskip("torch")
     from tests.adapters.torch.pretend_cuda import Pretence, accumulate
 
     driver, green = ctypes.CDLL("libcuda.so.1"), pretend_green_context(8, 8)

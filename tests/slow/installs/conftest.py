@@ -32,7 +32,9 @@ def hiding_the_toolkit():
     toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
     if not (toolkit / "include" / "nvrtc.h").exists():
         return ()
-    command = ("unshare", "--map-root-user", "--mount", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', toolkit)
+    # An nvcc that is still on the path may be a script that calls the toolkit's.
+    script = 'mount -t tmpfs none "$0"; if nvcc=$(command -v nvcc); then mount --bind /dev/null "$nvcc"; fi; exec "$@"'
+    command = ("unshare", "--map-root-user", "--mount", "sh", "-ec", script, toolkit)
     return command if subprocess.run([*command, "true"], capture_output=True).returncode == 0 else None
 
 
