@@ -34,6 +34,7 @@ endforeach()
 
 file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
 if(CUBIND_SANITIZER STREQUAL "thread")
+  add_compile_definitions(CUBIND_THREAD_SANITIZER)
   # Tests that start no thread would only take time.
   file(GLOB candidates *_test.cpp)
   foreach(source IN LISTS candidates)

@@ -126,7 +126,7 @@ TEST(Fork, AChildCompilesWhatAnotherThreadWasPrecompiling) {
 }
 
 // ThreadSanitizer allows no new thread in the child of a process that has several.
-#ifndef __SANITIZE_THREAD__
+#ifndef CUBIND_THREAD_SANITIZER
 TEST(Fork, AChildHasAPoolOfItsOwn) {
   const auto add_up = [] {
     std::atomic<int64_t> sum = 0;
