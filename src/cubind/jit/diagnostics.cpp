@@ -113,6 +113,11 @@ std::string explain_launcher_failure(std::string_view log, const Source& source,
                 "that calls it");
 }
 
+std::string_view first_error(std::string_view log) {
+  log.remove_prefix(std::min(log.find(" error: "), log.size()));
+  return log.substr(0, log.find('\n'));
+}
+
 bool is_about_host_functions(std::string_view log) { return log.find("not allowed in JIT mode") != log.npos; }
 
 void refuse_missing_cutlass(std::string_view log, const Source& source) {

@@ -24,6 +24,9 @@ std::string explain_failure(std::string_view log, const Source& source, std::str
 
 std::string explain_launcher_failure(std::string_view log, const Source& source, std::string_view launcher);
 
+/// The line of the first error. Later ones may only follow from it.
+std::string_view first_error(std::string_view log);
+
 /// Whether NVRTC has met host code.
 bool is_about_host_functions(std::string_view log);
 

@@ -67,8 +67,13 @@ std::shared_ptr<const NvrtcOutput> compile_with_nvcc(const Source& source, const
   const auto [address, type] = parse_kernel_name(kernel);
   if (product == CompilerProduct::kLayouts) return layouts_from_nvcc(source, "", type, arch);
   if (product == CompilerProduct::kLtoIr) throw Unsupported(kernel, " has no IR: nvcc compiles it, for its host code");
-  if (!has_nvcc() && !is_about_host_functions(nvrtc_log)) {
-    throw CompileError(explain_failure(nvrtc_log, source, kernel), "\nIf nvcc would compile this, ", kNvccWayOut);
+  if (!has_nvcc()) {
+    const std::string failure = explain_failure(nvrtc_log, source, kernel);
+    // After a typo, NVRTC takes the rest of a declaration for host code.
+    if (!is_about_host_functions(first_error(nvrtc_log))) {
+      throw CompileError(failure, "\nIf nvcc would compile this, ", kNvccWayOut);
+    }
+    throw Unsupported(source.file, " has host code, and nvcc was not found; ", kNvccWayOut, "\nNVRTC ", failure);
   }
   const std::string suffix =
       concat(kSignatureProbe, symbol_probe(concat("(void*)", address, ", &", kSignatureProbeName, "<", type, ">")));

@@ -110,11 +110,26 @@ def test_the_cache_sees_every_header(tmp_path, monkeypatch, cold_cache):
         assert _core.cache_stats()["compilations"] == before
 
 
-def test_without_nvcc_host_code_declines(tmp_path, monkeypatch):
+@pytest.fixture
+def no_nvcc(tmp_path, monkeypatch):
     locate = toolkit.locate
     monkeypatch.setattr(toolkit, "locate", lambda part: [] if part == "nvcc" else locate(part))
     for name in ("PATH", "CUDA_HOME", "CUDA_PATH"):
         monkeypatch.setenv(name, str(tmp_path))
+
+
+@pytest.mark.parametrize("typo", ["nonsense", "flaot twice(float);", "__global void other() {}"])
+def test_without_nvcc_a_typo_is_still_an_error(typo, no_nvcc):
+    with pytest.raises(cb.CompileError, match=":1: error"):
+        ptx_of(cb.Module(typo + "\n__global__ void run() {}"))
+
+
+def test_without_nvcc_a_function_that_lacks_device_is_located(no_nvcc):
+    with pytest.raises(cb.Unsupported, match=r":2: error: .*__device__"):
+        ptx_of(cb.Module("\nint one() { return 1; }\n__global__ void run(int* out) { *out = one(); }"))
+
+
+def test_without_nvcc_host_code_declines(no_nvcc):
     with pytest.raises(cb.Unsupported, match=r"has host code.*cubind\[nvcc\]"):
         ptx_of(cb.Module(STORES_VALUE))
     with pytest.raises(cb.CompileError, match=r"(?s)vector.*cubind\[nvcc\]"):
