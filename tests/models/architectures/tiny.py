@@ -232,6 +232,7 @@ def enliven(model):
                 weight.copy_(weight.nan_to_num().clamp(-3, 3) + 0.2 * noise)
     # Gemma 4 leaves the scale of its scores to this norm. Without one, bf16 can move even eager's gradients by half.
     for layer in model.modules():
-        if getattr(layer, "scaling", None) == 1 and hasattr(layer, "q_norm"):
+        scaling = getattr(layer, "scaling", None)
+        if isinstance(scaling, float) and scaling == 1 and hasattr(layer, "q_norm"):
             for weight in layer.q_norm.parameters():
                 weight.mul_(len(weight) ** -0.5)
