@@ -90,6 +90,26 @@ def test_a_frozen_model_saves_as_a_checkpoint(tmp_path, kind):
     assert torch.equal(load(tmp_path / "frozen")(tokens()).logits, model(tokens()).logits)
 
 
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("qwen3", {"hidden_size": 192, "intermediate_size": 960}),
+        ("qwen3_moe", {"moe_intermediate_size": 144}),
+        ("qwen3_moe", {"hidden_size": 288, "moe_intermediate_size": 192}),
+    ],
+)
+def test_transformers_dequantizes_a_frozen_model_whose_last_blocks_are_short(tmp_path, kind, changes):
+    """It takes a side's blocks to be of one size."""
+    wide = seeded(kind, **changes).requires_grad_(False)
+    for matrix in (weight for weight in wide.parameters() if weight.ndim > 1):
+        matrix[..., :128, :128] *= 8
+    wide.save_pretrained(tmp_path / "wide")
+    cb.fp8.convert(load(tmp_path / "wide"), frozen=True).save_pretrained(tmp_path / "frozen")
+    model = load(tmp_path / "frozen", quantization_config=transformers.FineGrainedFP8Config(dequantize=True))
+    for name, weight in wide.named_parameters():
+        assert_near(model.get_parameter(name), weight, 0.04)
+
+
 def test_layers_that_the_checkpoint_leaves_stay_wide(tmp_path):
     left = ["lm_head", "model.layers.0.self_attn.o_proj", "model.layers.0.mlp.experts"]
     _, reference = write(tmp_path, seeded("qwen3_moe"), left=left, modules_to_not_convert=[*left, "q_proj"])

@@ -99,10 +99,20 @@ def freeze(layer: torch.nn.Module, name: str, matrix: torch.Tensor, parts: int =
         blocks = [-(-side // BLOCK) for side in by_part.shape[-2:]]
         scales = torch.empty(*by_part.shape[:-2], *blocks, dtype=torch.float32, device="meta")
     else:
-        quantized = quantize(by_part, block_2d=True)
+        quantized = _safe_to_misread(quantize(by_part, block_2d=True))
         data, scales = quantized.data, quantized.scales
     for key, value in ((name, data), (name + SCALES, scales)):
         setattr(layer, key, torch.nn.Parameter(value.flatten(-3, -2), requires_grad=False))
+
+
+def _safe_to_misread(q: Fp8) -> Fp8:
+    """Transformers cuts a side into equal blocks, as 192 into two of 96. With one scale along it, that does no harm."""
+    axes = [at for at in (-2, -1) if q.data.shape[at] % BLOCK and q.data.shape[at] % q.scales.shape[at] == 0]
+    if not axes:
+        return q
+    shared = q.scales.amax(axes, keepdim=True).expand_as(q.scales).contiguous()
+    # The scales are powers of two, so only elements that become subnormal lose bits.
+    return Fp8(dequantize(Fp8(q.data, q.scales / shared, True), torch.bfloat16).to(_E4M3), shared, True)
 
 
 def frozen_names(layer: torch.nn.Module) -> list[str]:
