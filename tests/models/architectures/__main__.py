@@ -17,7 +17,7 @@ from tests.models.architectures import page, tiny, verdict
 
 def attempt(device, architecture):
     try:
-        return architecture, verdict.judge(*architecture, device)
+        return architecture, verdict.judge(*architecture, device, in_bf16=device != "cpu")
     except Exception:
         return architecture, traceback.format_exc(limit=-4)
 
