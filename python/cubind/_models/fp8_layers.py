@@ -7,6 +7,7 @@ from typing import Any, cast
 import torch
 
 from cubind._base.errors import InvalidArgument, Unsupported
+from cubind._base.spec import ceil_div
 from cubind._ops.fp8.casts import BLOCK, Fp8, dequantize, quantize
 from cubind._ops.fp8.linear import linear
 
@@ -96,7 +97,7 @@ def freeze(layer: torch.nn.Module, name: str, matrix: torch.Tensor, parts: int =
     by_part = matrix.detach().unflatten(-2, (parts, -1))
     if matrix.is_meta:
         data = torch.empty(by_part.shape, dtype=_E4M3, device="meta")
-        blocks = [-(-side // BLOCK) for side in by_part.shape[-2:]]
+        blocks = [int(ceil_div(side, BLOCK)) for side in by_part.shape[-2:]]
         scales = torch.empty(*by_part.shape[:-2], *blocks, dtype=torch.float32, device="meta")
     else:
         quantized = _safe_to_misread(quantize(by_part, block_2d=True))

@@ -16,7 +16,7 @@ from cubind._ops.experts.grouped_linear import MATMUL, OUTER
 from cubind._tools.timer import Replay
 
 
-def _normal(*shape: int) -> torch.Tensor:
+def normal(*shape: int) -> torch.Tensor:
     return torch.randn(shape, device=device(), dtype=torch.bfloat16)
 
 
@@ -26,8 +26,8 @@ def _operands(layer: Layer) -> tuple[torch.Tensor, ...]:
     generator = torch.Generator().manual_seed(0)
     popularity = torch.randn(layer.experts, generator=generator).mul(0.4).exp()
     experts = torch.multinomial(popularity.expand(layer.t, -1), layer.top_k, generator=generator).int().to(device())
-    w_in, w_out = _normal(layer.experts, 2 * layer.h, layer.d) / 50, _normal(layer.experts, layer.d, layer.h) / 50
-    return _normal(layer.t, layer.d), w_in, w_out, experts, _normal(layer.t, layer.top_k).softmax(-1)
+    w_in, w_out = normal(layer.experts, 2 * layer.h, layer.d) / 50, normal(layer.experts, layer.d, layer.h) / 50
+    return normal(layer.t, layer.d), w_in, w_out, experts, normal(layer.t, layer.top_k).softmax(-1)
 
 
 def grouped_mm_layer(
@@ -67,7 +67,7 @@ def _factors(layer: Layer) -> tuple[torch.Tensor, ...]:
     """x, w, the cotangent and the groups' sizes."""
     _, w, _, experts, _ = _operands(layer)
     sizes = experts.flatten().bincount(minlength=layer.experts).int()
-    return _normal(experts.numel(), layer.d), w, _normal(experts.numel(), 2 * layer.h), sizes
+    return normal(experts.numel(), layer.d), w, normal(experts.numel(), 2 * layer.h), sizes
 
 
 def peer_product(layer: Layer, product: str) -> Replay:

@@ -10,8 +10,9 @@ from torch.nn.attention import SDPBackend
 
 import cubind as cb
 from cubind._bench.peers.torch_everyday import device
+from cubind._bench.peers.torch_experts import normal
 from cubind._bench.steps import in_torch
-from cubind._bench.steps.decoder import Decoder, Parts, layer, rotary_table
+from cubind._bench.steps.decoder import Decoder, Parts, layer
 from cubind._bench.torch_replay import torch_replay
 from cubind._tools.timer import Replay
 
@@ -27,14 +28,14 @@ def arguments(model: Decoder) -> tuple[list[dict[str, Any]], list[Cache], torch.
     torch.manual_seed(0)
     weights = [in_torch.random_weights(model.weight_shapes()) for _ in range(model.layers)]
     shape = model.batch, model.kv_heads, model.length, model.dim
-    caches: list[Cache] = [[in_torch.normal(*shape) for _ in "kv"] for _ in weights]
-    return weights, caches, in_torch.normal(model.batch, 1, model.width)
+    caches: list[Cache] = [[normal(*shape) for _ in "kv"] for _ in weights]
+    return weights, caches, normal(model.batch, 1, model.width)
 
 
 def _step(
     model: Decoder, parts: Parts, attend: Callable[..., torch.Tensor], weights: Sequence[Any], caches: Sequence[Cache]
 ) -> Callable[[torch.Tensor], torch.Tensor]:
-    rotary = torch.from_numpy(rotary_table(model.length, model.dim)[:, -1:].copy()).to(device())
+    rotary = in_torch.rotary_tensor(model.length, model.dim)[:, -1:].contiguous()
 
     def step(x: torch.Tensor) -> torch.Tensor:
         for w, cache in zip(weights, caches, strict=True):

@@ -8,7 +8,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from cubind._bench.peers.torch_everyday import device
-from cubind._bench.peers.torch_experts import grouped_mm_layer
+from cubind._bench.peers.torch_experts import grouped_mm_layer, normal
 from cubind._bench.steps.decoder import EPSILON, Decoder, Parts, layer, rotary_table
 from cubind._bench.torch_replay import set_up_inductor, torch_replay
 from cubind._tools.timer import Replay
@@ -49,8 +49,8 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(function, fullgraph=True, dynamic=False)
 
 
-def normal(*shape: int) -> torch.Tensor:
-    return torch.randn(shape, device=device()).bfloat16()
+def rotary_tensor(length: int, dim: int) -> torch.Tensor:
+    return torch.from_numpy(rotary_table(length, dim)).to(device())
 
 
 def random_weights(shapes: Mapping[str, tuple[int, ...]]) -> dict[str, torch.Tensor]:
@@ -78,7 +78,7 @@ def arguments(model: Decoder) -> tuple[Any, ...]:
     torch.manual_seed(0)
     weights = [random_weights(model.weight_shapes()) for _ in range(model.layers)]
     x, cotangent = (normal(model.batch, model.length, model.width) for _ in range(2))
-    return weights, x, torch.from_numpy(rotary_table(model.length, model.dim)).to(device()), cotangent
+    return weights, x, rotary_tensor(model.length, model.dim), cotangent
 
 
 def step(model: Decoder, parts: Parts) -> Callable[[torch.Tensor], Any]:

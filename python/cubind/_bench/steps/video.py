@@ -11,8 +11,9 @@ from torch.nn.functional import gelu, layer_norm, linear
 import cubind as cb
 from cubind._bench.peers.torch_attention import compiled_flex, flex_mask, need_gpu
 from cubind._bench.peers.torch_everyday import Attend, device
+from cubind._bench.peers.torch_experts import normal
 from cubind._bench.steps import in_torch
-from cubind._bench.steps.decoder import EPSILON, rotary_table
+from cubind._bench.steps.decoder import EPSILON
 from cubind._bench.top_k import TopK
 from cubind._bench.torch_replay import torch_replay
 from cubind._tools.timer import Replay
@@ -49,8 +50,8 @@ def arguments(block: Block) -> tuple[Any, ...]:
     """The weights, x, the text, the rotary table and the cotangent."""
     torch.manual_seed(0)
     lengths = block.mask.tokens, block.text_tokens, block.mask.tokens
-    x, text, cotangent = (in_torch.normal(1, length, block.width) for length in lengths)
-    rotary = torch.from_numpy(rotary_table(block.mask.tokens, block.dim)).to(device())
+    x, text, cotangent = (normal(1, length, block.width) for length in lengths)
+    rotary = in_torch.rotary_tensor(block.mask.tokens, block.dim)
     return in_torch.random_weights(block.weight_shapes()), x, text, rotary, cotangent
 
 

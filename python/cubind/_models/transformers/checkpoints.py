@@ -14,6 +14,7 @@ from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 
+from cubind._adapters.torch.tensors import is_dtensor
 from cubind._base.errors import InvalidArgument
 from cubind._models.fp8_choice import matrix_names
 from cubind._models.fp8_layers import SCALES, adopt, convert_linear, freeze, frozen_names, is_plain_linear
@@ -164,7 +165,7 @@ def _is_for_us(settings: Any, is_checkpoint: bool) -> bool:
 
 def _cuts_blocks(key: str, matrix: Any) -> bool:
     """Tensor parallelism multiplies each shard by itself. It cuts the gate's rows and the others alike."""
-    shard = matrix.to_local() if hasattr(matrix, "to_local") else matrix
+    shard = matrix.to_local() if is_dtensor(matrix) else matrix
     units = 2 * BLOCK if key == "gate_up_proj" else BLOCK, BLOCK
     return any(shard.shape[at] != matrix.shape[at] and shard.shape[at] % units[at] for at in (-2, -1))
 
