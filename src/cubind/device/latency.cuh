@@ -24,6 +24,14 @@ __device__ __forceinline__ void join_chain_of_kernels() {
 #endif
 }
 
+/// A policy of L2 for data that is read once, so that it displaces neither the code nor the small operands of the
+/// kernels that follow.
+__device__ __forceinline__ uint64_t evict_first() {
+  uint64_t policy = 0;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
 __device__ __forceinline__ void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

@@ -79,7 +79,21 @@ __device__ __forceinline__ void copy_async_fetching_256(uint32_t to_address, con
                : "memory");
 }
 
-/// The same for 4 aligned bytes.
+/// The same under a policy of L2. `to_address` must come from `as_one_register`, but for constants.
+__device__ __forceinline__ void copy_async_under(uint64_t policy, uint32_t to_address, const void* from,
+                                                 int size_bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to_address), "l"(from),
+               "r"(size_bytes), "l"(policy)
+               : "memory");
+}
+
+/// Keeps ptxas from splitting off the part of an address that the warp shares. With that part in a uniform register,
+/// ptxas 13.0 makes an illegal instruction of a copy under a policy. All lanes call it.
+__device__ __forceinline__ uint32_t as_one_register(uint32_t address) {
+  return __shfl_sync(kWholeWarp, address, threadIdx.x % 32);
+}
+
+/// As `copy_async_or_zeros`, for 4 aligned bytes.
 __device__ __forceinline__ void copy_word_async(uint32_t to_address, const void* from, int size_bytes) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to_address), "l"(from), "r"(size_bytes) : "memory");
 }

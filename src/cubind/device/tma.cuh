@@ -37,6 +37,16 @@ __device__ __forceinline__ void load_box(Destination to, const TensorMap& map, i
       : "memory");
 }
 
+/// The same under a policy of L2.
+__device__ __forceinline__ void load_box_under(uint64_t policy, Destination to, const TensorMap& map, int c0, int c1,
+                                               int c2) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%3, %4, %5}], [%2], %6;" ::"r"(to.address),
+      "l"(&map), "r"(to.barrier), "r"(c0), "r"(c1), "r"(c2), "l"(policy)
+      : "memory");
+}
+
 __device__ __forceinline__ void load_box(Destination to, const TensorMap& map, int c0, int c1, int c2, int c3) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cta.global.mbarrier::complete_tx::bytes"

@@ -66,6 +66,30 @@ def test_the_next_kernel_waits_for_the_keys_where_large_clusters_take_the_card(l
     assert code() == code(config={"overlap": overlap}) != code(config={"overlap": 3 - overlap})
 
 
+@pytest.mark.parametrize(
+    "problem", [{}, {"batch": 32, "listed": 0}, {"dim": 64, "page_size": 1}, {"dim": 576}], ids=str
+)
+def test_no_copy_under_a_policy_has_a_uniform_part_in_its_address(problem):
+    """ptxas accepts that, and the card takes it for an illegal instruction."""
+    copies = re.findall(r"LDGSTS.*;", next(iter(kernels(plan(**problem)).values())).sass)
+    assert copies
+    assert not [copy for copy in copies if "+UR" in copy]
+
+
+@pytest.mark.parametrize(("q_len", "evicts"), [(1, 1), (8, 1), (12, 0)])
+def test_keys_leave_l2_first_unless_another_query_tile_reads_them(q_len, evicts):
+    def code(**keywords):
+        return kernels(plan(q_len=q_len, **keywords))["attend_split"].sass
+
+    assert code() == code(config={"evict_first": evicts}) != code(config={"evict_first": 1 - evicts})
+
+
+@pytest.mark.parametrize(("dim", "config"), [(64, {}), (128, {}), (128, {"stages": 3}), (128, {"splits": 1})], ids=str)
+def test_an_sm_has_room_for_two_blocks_and_no_third(dim, config):
+    reserved = int(re.search(r"smem_bytes=(\d+)", str(plan(batch=32, listed=0, dim=dim, config=config)))[1])
+    assert 228 * 1024 // (reserved + 2048) == 228 * 1024 // (reserved + 1024) == 2
+
+
 def test_new_sizes_compile_no_new_kernel():
     plan()
     before = _core.cache_stats()["compilations"]

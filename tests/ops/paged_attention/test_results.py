@@ -135,8 +135,8 @@ def test_nan_in_a_visible_key_reaches_only_its_own_heads(attend):
     [
         {},
         {"splits": 16},
-        {"splits": 2, "warps": 8, "stages": 2, "overlap": 1, "wide_fetch": 0},
-        {"splits": 0, "warps": 2, "stages": 6, "overlap": 0},
+        {"splits": 2, "warps": 8, "stages": 2, "overlap": 1, "wide_fetch": 1},
+        {"splits": 0, "warps": 2, "stages": 6, "overlap": 0, "evict_first": 0},
     ],
     ids=str,
 )

@@ -1,7 +1,7 @@
 // What a block does with its share of the keys of a query tile. Its warps take the key tiles round-robin, each through
 // a ring of its own, and do not meet until the end. Past dim 256 they all take each tile, and a slice of its features.
 //
-// `Kernel` gives Element, kTiling, kWideFetch and kOverlap.
+// `Kernel` gives Element, kTiling, kWideFetch, kEvictsFirst and kOverlap.
 #pragma once
 
 #include "cubind/ops/attention/paged/epilogue.cuh"

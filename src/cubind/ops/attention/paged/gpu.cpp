@@ -20,7 +20,7 @@ struct Compiler {
   }
 
   [[nodiscard]] Binary of_warps(const char* kernel, const Tiling& tiling) const {
-    const int64_t row_bytes = problem.dim.evaluate({}) * tiling.element_bytes;
+    const auto [wide_fetch, evicts_first] = tuned_fetching(problem, tiling, gpu);
     return compile("tuned", concat("cubind::attention::paged::", kernel, "<>"),
                    {Constants("Tiling")
                         .set("dim", tiling.dim)
@@ -35,7 +35,8 @@ struct Compiler {
                     Constants("Config")
                         .set("smem_bytes", smem_bytes(tiling))
                         .set("overlap", overlap)
-                        .set("wide_fetch", problem.call.knob("wide_fetch", row_bytes > 128 ? 1 : 0) != 0)});
+                        .set("wide_fetch", wide_fetch)
+                        .set("evicts_first", evicts_first)});
   }
 
   [[nodiscard]] Binary of_prompts(const PromptTiling& tiling) const {
@@ -96,7 +97,7 @@ void launch_split_kv(const Compiler& compiler, const Expr& splits, const Argumen
     launches.emplace_back(tiling, Launch{.grid = {q_tile_count(problem, tiling.rows) * cluster * wanted.value()},
                                          .block = {32 * tiling.warps},
                                          .cluster = {cluster},
-                                         .smem_bytes = smem_bytes(tiling),
+                                         .smem_bytes = reserved_smem_bytes(tiling, gpu),
                                          .programmatic = compiler.overlap != 0,
                                          .args = {params, i32(cluster)}});
   };

@@ -24,9 +24,15 @@ struct Tile {
   /// So many rows and chunks on from `offset`. Neither may share a bit with the lane's own. Written this way, constant
   /// steps fold into the instruction.
   __device__ __forceinline__ const uint4& at(uint32_t offset, int rows, int chunks) const {
-    const char* place = reinterpret_cast<const char*>(this) + (offset ^ (chunks ^ rows) % 8 * 16);
-    return *reinterpret_cast<const uint4*>(place + (rows * kRowBytes + chunks / 8 * 128));
+    const char* place = reinterpret_cast<const char*>(this) + swizzled(offset, rows, chunks);
+    return *reinterpret_cast<const uint4*>(place + distance(rows, chunks));
   }
+
+  /// The two parts of such a step. The first also takes an address, since a tile starts at a multiple of 128 bytes.
+  static __device__ __forceinline__ uint32_t swizzled(uint32_t offset, int rows, int chunks) {
+    return offset ^ (chunks ^ rows) % 8 * 16;
+  }
+  static __device__ __forceinline__ int distance(int rows, int chunks) { return rows * kRowBytes + chunks / 8 * 128; }
 };
 
 template <class Kernel>
@@ -151,6 +157,7 @@ class Loader {
     const bool is_full = kTiling.slices * SharedTile::kChunks * 16 == dim * kTiling.element_bytes &&
                          SharedTile::kChunks % kRowLanes == 0;
     const uint32_t offset = SharedTile::offset_of(lane_index() / kRowLanes, lane_index() % kRowLanes);
+    const uint32_t own = Kernel::kEvictsFirst ? as_one_register(shared_address(&tile) + offset) : 0;
     const char* const first_key = start + uint64_t{place} * (kTileKeys * token_bytes);
 #pragma unroll
     for (int first_row = 0; first_row < kTileKeys; first_row += 32 / kRowLanes) {
@@ -168,7 +175,10 @@ class Loader {
         const int chunk = first_chunk + lane_index() % kRowLanes;
         const uint32_t to = shared_address(&tile.at(offset, first_row, first_chunk));
         const int size_bytes = real && (is_full || chunk < min(chunks, SharedTile::kChunks)) ? 16 : 0;
-        if constexpr (Kernel::kWideFetch) {
+        if constexpr (Kernel::kEvictsFirst) {
+          const uint32_t moved = tile.swizzled(own, first_row, first_chunk) + tile.distance(first_row, first_chunk);
+          copy_async_under(evict_first(), moved, from + 16 * first_chunk, size_bytes);
+        } else if constexpr (Kernel::kWideFetch) {
           copy_async_fetching_256(to, from + 16 * first_chunk, size_bytes);
         } else {
           copy_async_or_zeros(to, from + 16 * first_chunk, size_bytes);

@@ -185,7 +185,7 @@ void launch_chain(const Problem& p, const DeviceInfo& gpu, const Chain& chain, P
              {.kernel = chain.stream_k->kernel,
               .grid = {blocks},
               .block = {32 * tiling.warps},
-              .smem_bytes = smem_bytes(tiling)},
+              .smem_bytes = reserved_smem_bytes(tiling, gpu)},
              2 * blocks, min(p.group_rows(), tiling.rows), tiling.slices * tiling.v_dim / 4);
     dealing.set(dealing->tile_rows, tiling.rows).set(dealing->blocks, blocks);
   } else {

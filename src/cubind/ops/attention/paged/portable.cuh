@@ -10,6 +10,7 @@ struct Portable {
   static constexpr Tiling kTiling = portable_tiling(DIM, ELEMENT_BYTES);
   static constexpr Overlap kOverlap = Overlap::kNever;
   static constexpr bool kWideFetch = DIM * ELEMENT_BYTES > 128;
+  static constexpr bool kEvictsFirst = false;
 };
 
 extern "C" __global__ void __launch_bounds__(Block<Portable>::kThreads, 1)

@@ -13,6 +13,7 @@ struct Tuned {
   static constexpr Tiling kTiling = generated::Tiling::as<Tiling>();
   static constexpr Overlap kOverlap = Overlap{Config::overlap};
   static constexpr bool kWideFetch = Config::wide_fetch;
+  static constexpr bool kEvictsFirst = Config::evicts_first;
 };
 
 static_assert(sizeof(SplitSmem<Tuned>) <= Config::smem_bytes && sizeof(StreamKSmem<Tuned>) <= Config::smem_bytes,

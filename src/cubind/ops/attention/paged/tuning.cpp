@@ -11,8 +11,10 @@ namespace {
 constexpr int64_t kKib = 1024;
 /// The driver's share of each block's shared memory, and a kernel's static variables.
 constexpr int64_t kReservedBytes = 2 * kKib;
-/// Two such blocks fit an SM of Hopper, and one alone keeps enough loads in flight.
-constexpr int64_t kUsualRingBytes = 96 * kKib;
+/// Two such blocks fit an SM of Hopper.
+constexpr int64_t kLongRingBytes = 96 * kKib;
+/// This keeps memory busy. More only pays in short calls, and where a block waits for its warps in each step.
+constexpr int64_t kShortRingBytes = 48 * kKib;
 /// A block that has no more than this to read is done before a second launch would pay off.
 constexpr int64_t kShortShareBytes = 256 * kKib;
 
@@ -23,6 +25,12 @@ int64_t tile_bytes(const Tiling& tiling) {
 }
 
 int padded(const Expr& dim) { return static_cast<int>(round_up(dim, 64).evaluate({})); }
+
+/// Of a head group. Those of a shard are not known, but few models have more than 16 heads to a KV head.
+Expr likely_rows(const Problem& problem) {
+  return problem.has_offsets() ? problem.group_heads().known_or(1)
+                               : problem.group_rows().known_or(problem.q_len.is(1) ? 1 : 32);
+}
 
 /// The largest box of TMA that lies in one page and in one step, if it covers the eight rows of a swizzle.
 int box_keys_of(const Problem& problem, int step_keys) {
@@ -59,13 +67,10 @@ Condition crowds(const Expr& q_tiles, const DeviceInfo& gpu) { return 2 * kMaxSp
 }  // namespace
 
 std::vector<Knob> knobs() {
-  return {{"splits", {0, 1, 2, 4, 8, 16}},
-          {"warps", {2, 4, 8}},
-          {"stages", {2, 3, 4, 6}},
-          {"overlap", {0, 1, 2}},
-          {"wide_fetch", {0, 1}},
-          {"prompts", {0, 1, 2}},
-          {"decoding_weight", {0, 8, 12, 16, 24}},
+  return {{"splits", {0, 1, 2, 4, 8, 16}}, {"warps", {2, 4, 8}},
+          {"stages", {2, 3, 4, 6}},        {"overlap", {0, 1, 2}},
+          {"wide_fetch", {0, 1}},          {"evict_first", {0, 1}},
+          {"prompts", {0, 1, 2}},          {"decoding_weight", {0, 8, 12, 16, 24}},
           {"q_in_registers", {0, 1}}};
 }
 
@@ -95,12 +100,15 @@ int blocks_per_sm(const Tiling& tiling, const DeviceInfo& gpu) {
       std::clamp<int64_t>((gpu.smem_bytes + kKib) / (smem_bytes(tiling) + kReservedBytes), 1, 8 / tiling.warps));
 }
 
+int64_t reserved_smem_bytes(const Tiling& tiling, const DeviceInfo& gpu) {
+  const int64_t share_of_one_more = (gpu.smem_bytes + kKib) / (blocks_per_sm(tiling, gpu) + 1);
+  return std::max(smem_bytes(tiling), tiling.splits == 1 ? share_of_one_more : 0);
+}
+
 Tiling tuned_tiling(const Problem& problem, const DeviceInfo& gpu, int splits, bool beside_prompts) {
   const int widest = padded(max(problem.dim, problem.v_dim));
   const int slices = widest > 256 ? (widest + kSliceDim - 1) / kSliceDim : 1;
-  // The rows of a shard are not known, but few models have more than 16 heads to a KV head.
-  const Expr rows = problem.has_offsets() ? problem.group_heads().known_or(1)
-                                          : problem.group_rows().known_or(problem.q_len.is(1) ? 1 : 32);
+  const Expr rows = likely_rows(problem);
   const int usual_warps = (widest == 256 ? 2 : 4) * (beside_prompts ? 2 : 1);
   Tiling tiling{.dim = slices > 1 ? kSliceDim : padded(problem.dim),
                 .v_dim = slices > 1 ? kSliceDim : padded(problem.shares_values() ? problem.dim : problem.v_dim),
@@ -110,8 +118,10 @@ Tiling tuned_tiling(const Problem& problem, const DeviceInfo& gpu, int splits, b
                 .slices = slices,
                 .element_bytes = problem.element_bytes(),
                 .has_values = problem.shares_values() ? 0 : 1};
-  const int64_t ring_bytes = std::min(kUsualRingBytes, gpu.smem_bytes - 8 * kKib * (slices > 1 ? 1 : 0)) *
-                             (beside_prompts && slices == 1 ? 2 : 1);
+  const bool is_short = slices == 1 && !beside_prompts && (splits == 1 || splits == kMaxSplits);
+  const int64_t ring_bytes =
+      std::min(is_short ? kShortRingBytes : kLongRingBytes, gpu.smem_bytes - 8 * kKib * (slices > 1 ? 1 : 0)) *
+      (beside_prompts && slices == 1 ? 2 : 1);
   const int most_stages = problem.is_fp8() || slices > 1 ? 4 : 6;
   tiling.stages =
       static_cast<int>(std::clamp<int64_t>(ring_bytes / (tiling.warps * tile_bytes(tiling)), 2, most_stages));
@@ -161,6 +171,14 @@ Expr tuned_splits(const Problem& problem, const DeviceInfo& gpu) {
   const Condition fills =
       (4 * q_tiles * splits >= 3 * gpu.sm_count) & (q_tiles <= blocks_per_sm(alone, gpu) * gpu.sm_count);
   return splits * (is_short(splits) | (alike & fills)).value();
+}
+
+Fetching tuned_fetching(const Problem& problem, const Tiling& tiling, const DeviceInfo& gpu) {
+  const bool is_hopper = gpu.arch.sm == 90;
+  const bool has_long_keys = (problem.dim * tiling.element_bytes > 128).surely();
+  const bool is_wide = problem.call.knob("wide_fetch", !is_hopper && has_long_keys ? 1 : 0) != 0;
+  const bool is_read_again = ((likely_rows(problem) > tiling.rows) | (problem.groups() > problem.kv_heads)).surely();
+  return {is_wide, !is_wide && problem.call.knob("evict_first", is_hopper && !is_read_again ? 1 : 0) != 0};
 }
 
 std::optional<PromptTiling> prompt_tiling(const Problem& problem, const DeviceInfo& gpu) {

@@ -16,11 +16,20 @@ Expr max_kv_tiles(const Problem& problem);
 
 int64_t smem_bytes(const Tiling& tiling);
 int blocks_per_sm(const Tiling& tiling, const DeviceInfo& gpu);
+/// Enough that an SM takes no more than those. Otherwise some SMs get a block more than others, and finish late.
+int64_t reserved_smem_bytes(const Tiling& tiling, const DeviceInfo& gpu);
 
 /// `splits` is as in Tiling: 1 for a kernel with no cluster. Beside prompts, a block takes a whole SM.
 Tiling tuned_tiling(const Problem& problem, const DeviceInfo& gpu, int splits, bool beside_prompts = false);
 /// The blocks that each query tile gets in split-KV, or 0 for stream-K.
 Expr tuned_splits(const Problem& problem, const DeviceInfo& gpu);
+
+/// How L2 treats the keys and values that the warps load.
+struct Fetching {
+  bool is_wide;
+  bool evicts_first;
+};
+Fetching tuned_fetching(const Problem& problem, const Tiling& tiling, const DeviceInfo& gpu);
 
 /// Of Hopper's kernels for sequences with many rows. As it stands, it takes no sequence.
 struct PromptTiling {

@@ -72,7 +72,9 @@ class SkinnyPipeline {
     const auto load_b = [&](uint32_t slot, int term) {
       Barrier& filled = ring.filled(slot);
       filled.arrive_expecting((kLoadsA ? sizeof(Stage::a) : 0) + (Config::copies_b ? 0 : sizeof(Stage::b)));
-      if constexpr (!Config::copies_b) load_box({&stages[slot].b, filled}, b, term, tile.first_line, b_matrix);
+      if constexpr (!Config::copies_b) {
+        load_box_under(evict_first(), {&stages[slot].b, filled}, b, term, tile.first_line, b_matrix);
+      }
     };
 #pragma unroll 1
     for (int turn = 0; turn < min(tile.steps, Config::early_steps); ++turn) {
