@@ -33,14 +33,14 @@ struct Source {
   Expr stride;  ///< In elements.
   std::optional<Pointer> states;
 
-  [[nodiscard]] TensorMap map(int64_t box_rows, int64_t l2_promotion_bytes = 256) const {
+  [[nodiscard]] TensorMap map(int64_t box_rows) const {
     const int64_t item = item_bytes(buffer->dtype);
     return {.base = pointer_to(*buffer),
             .shape = {batch.matrices, rows, columns},
             .strides_bytes = {rows * stride * item, stride * item},
             .box = {1, box_rows, 128 / item},
             .swizzle_bytes = 128,
-            .l2_promotion_bytes = l2_promotion_bytes};
+            .l2_promotion_bytes = 256};
   }
 };
 

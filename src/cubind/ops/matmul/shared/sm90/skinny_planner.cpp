@@ -30,7 +30,6 @@ void launch_skinny(Product p, const SkinnyConfig& config, const SkinnyKernel& ke
   const bool moves_registers = math_threads > 256 && p.b.scaling == Scaling::kMx;
   const int threads = math_threads + (moves_registers ? 128 : 32 * (1 + config.helpers));
   const Argument unused = PackedArgument{kTensorMapBytes};
-  // L2 fetches no more of b than a step, since the next step's part might be evicted before it is read.
   planner.add(kernel.header, kernel.name, skinny_constants(p, config, threads, moves_registers),
               {.grid = {strips * ceil_div(p.m, config.rows)},
                .block = {threads},
@@ -38,7 +37,7 @@ void launch_skinny(Product p, const SkinnyConfig& config, const SkinnyKernel& ke
                .smem_bytes = config.smem_bytes,
                .programmatic = true,
                .args = {config.a_source == RowSource::kTma ? Argument(a.map(config.rows)) : unused,
-                        config.copies_b ? unused : Argument(b.map(lines, kSkinnyDepth)), to}});
+                        config.copies_b ? unused : Argument(b.map(lines)), to}});
   planner.finish(arch);
 }
 
