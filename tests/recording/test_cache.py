@@ -1,5 +1,7 @@
 """A recording is served again only while all that went into it is unchanged."""
 
+import enum
+import functools
 import importlib
 import os
 import sys
@@ -75,6 +77,60 @@ def test_a_function_may_be_replaced(monkeypatch):
     monkeypatch.setattr(LAYER, "rows", (row for row in ()), raising=False)
     with pytest.raises(cb.InvalidArgument, match=r"test_cache\.LAYER .* has no pickle"):
         op.plan(X)
+
+
+class Mode(enum.Enum):
+    HALF = 0.5
+    NAMED = frozenset("abcdefgh")
+
+
+class Frozen(type):
+    def __setattr__(cls, name, value):
+        raise AttributeError(name)
+
+
+class Constants(metaclass=Frozen):
+    factor = 3.0
+
+
+MODE, UNSET = Mode.HALF, object()
+OPTIONS = {"factor": 2.0}
+
+
+def by_constants(x):
+    return functions.scale(x, factor=Constants.factor * (len(MODE.value) if MODE is Mode.NAMED else Mode.HALF.value))
+
+
+def by_identity(x, factor=UNSET):
+    return functions.scale(x, factor=(7 if factor is UNSET else 1) * (11 if OPTIONS["factor"] is UNSET else 1.0))
+
+
+def test_enums_and_classes_that_cannot_be_assigned_to(monkeypatch):
+    op = cb.from_torch(by_constants)
+    assert factor_in(op.plan(X)) == 1.5
+    monkeypatch.setattr(sys.modules[__name__], "MODE", Mode.NAMED)
+    assert factor_in(op.plan(X)) == 24
+
+
+@pytest.mark.parametrize(
+    "function", [by_identity, functools.partial(by_identity, factor=UNSET)], ids=["default", "given"]
+)
+def test_a_sentinel_stays_itself(monkeypatch, function):
+    op = cb.from_torch(function)
+    assert factor_in(op.plan(X)) == 7
+    monkeypatch.setitem(OPTIONS, "factor", UNSET)
+    assert factor_in(op.plan(X)) == 77
+
+
+def by_defaults(x, options=OPTIONS, *, more=OPTIONS):
+    return functions.scale(x, factor=options["factor"] * more["factor"])
+
+
+def test_a_default_argument_counts_as_it_is_at_the_call(monkeypatch):
+    op = cb.from_torch(by_defaults)
+    assert factor_in(op.plan(X)) == 4
+    monkeypatch.setitem(OPTIONS, "factor", 3.0)
+    assert factor_in(op.plan(X)) == 9
 
 
 def test_files_that_pytorch_loads_or_that_are_missing_count(tmp_path, monkeypatch):

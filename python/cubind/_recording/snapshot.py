@@ -1,25 +1,22 @@
 """A function as it is now, for another process.
 
 cloudpickle stores a lambda or a function of `__main__` with the values that it reads, and any other by its name. The
-other process imports those afresh, so the variables that they read of the user's own modules are sent along.
+other process imports those afresh, so the variables that they read of the user's own modules are sent along. One that
+is unchanged is left as it is imported, and later pickles refer to a variable by its number, so that `is` still holds.
 """
 
 from __future__ import annotations
 
 import contextlib
+import enum
 import functools
 import importlib
 import inspect
-import io
-import linecache
-import marshal
 import operator
 import pickle
-import re
 import sys
-import threading
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import cloudpickle
@@ -29,10 +26,9 @@ from cubind._base.errors import InvalidArgument
 from cubind._base.fork import fork_safe_lock
 from cubind._calls.object_state import names_in
 from cubind._recording.footprint import is_installed, origin_of
+from cubind._recording.pickling import dumps, dumps_or_none, give_number, is_tensor, loads
 
 _lock = fork_safe_lock()
-_RANDOM_ID = re.compile("[0-9a-f]{32}")
-_LOCKS = {type(threading.Lock()): "Lock", type(threading.RLock()): "RLock"}
 
 
 def take(name: str, function: Callable[..., Any] | str, *values: Any) -> bytes:
@@ -41,7 +37,9 @@ def take(name: str, function: Callable[..., Any] | str, *values: Any) -> bytes:
     reached.visit(values)
     try:
         with _by_value([owner for owner in reached.owners if inspect.ismodule(owner) and not _is_imported(owner)]):
-            return _dumps((reached.code, reached.variables(), _dumps((function, *values))))
+            numbers: dict[int, int] = {}
+            variables = reached.variables(numbers)
+            return dumps((reached.code, variables, dumps((function, *values), numbers)))
     except (pickle.PicklingError, TypeError, ValueError, RecursionError) as error:
         raise InvalidArgument(
             f"{name} cannot be sent to the process that records it: {error}; make what it needs inside the function, "
@@ -50,21 +48,33 @@ def take(name: str, function: Callable[..., Any] | str, *values: Any) -> bytes:
 
 
 def import_modules(snapshot: bytes) -> None:
-    _contents(pickle.loads(snapshot)[-1])
+    _, variables, contents = pickle.loads(snapshot)
+
+    @functools.cache
+    def copy_of(number: int) -> Any:
+        return loads(variables[number][-1], copy_of)
+
+    _contents(loads(contents, copy_of))
 
 
 def restore(snapshot: bytes) -> tuple[Any, ...]:
     """The function and the values."""
     _, variables, contents = pickle.loads(snapshot)
-    for owner, name, value in variables:
-        current = vars(owner).get(name)
-        if not (callable(current) and _dumps_or_none(current) == value):
-            setattr(owner, name, pickle.loads(value))
-    return _contents(contents)
+    values: list[Any] = []
+    numbers: dict[int, int] = {}
+    for owner, name, pickled in variables:
+        holder = _defaults_of(owner) if isinstance(owner, types.FunctionType) else vars(owner)
+        if name in holder and dumps_or_none(holder[name], numbers) == pickled:
+            value = holder[name]
+        else:
+            setattr(owner, name, value := loads(pickled, values.__getitem__))
+        give_number(value, len(values), numbers)
+        values.append(value)
+    return _contents(loads(contents, values.__getitem__))
 
 
-def _contents(pickled: bytes) -> tuple[Any, ...]:
-    function, *values = pickle.loads(pickled)
+def _contents(loaded: tuple[Any, ...]) -> tuple[Any, ...]:
+    function, *values = loaded
     if isinstance(function, str):
         module, _, path = function.partition(":")
         function = operator.attrgetter(path)(importlib.import_module(module))
@@ -104,6 +114,7 @@ class _Reached:
         self._seen: dict[int, Any] = {}
         self.owners: list[Any] = []
         self._names: set[str] = set()
+        self._defaults: list[tuple[Any, str, Any]] = []
 
     def visit(self, value: Any) -> None:
         pending = [value]
@@ -113,15 +124,16 @@ class _Reached:
                 pending += self._leads(value)
             pending = pending or [each for _, _, each in self._members() if self._is_new(each)]
 
-    def variables(self) -> list[tuple[Any, str, bytes]]:
-        """A container that has no pickle, such as a cache of compiled kernels, stays as it is imported."""
-        found = []
-        for owner, name, value in self._members():
-            if _may_be_assigned(owner, name, value) and _is_imported(owner):
-                if (pickled := _dumps_or_none(value)) is not None:
-                    found.append((owner, name, pickled))
-                elif _is_tensor(value) or _is_users(sys.modules.get(type(value).__module__)):
-                    raise pickle.PicklingError(f"{owner.__name__}.{name} holds a tensor on a GPU, or has no pickle")
+    def variables(self, numbers: dict[int, int]) -> list[tuple[Any, str, bytes]]:
+        """Fills `numbers`. A container with no pickle, such as a cache of compiled kernels, stays as it is imported."""
+        members = [each for each in self._members() if _may_be_assigned(*each) and _is_imported(each[0])]
+        found: list[tuple[Any, str, bytes]] = []
+        for owner, name, value in [*sorted(members, key=lambda each: _may_hold_others(each[-1])), *self._defaults]:
+            if (pickled := dumps_or_none(value, numbers)) is not None:
+                give_number(value, len(found), numbers)
+                found.append((owner, name, pickled))
+            elif is_tensor(value) or _is_users(sys.modules.get(type(value).__module__)):
+                raise pickle.PicklingError(f"{owner.__name__}.{name} holds a tensor on a GPU, or has no pickle")
         return found
 
     def _is_new(self, value: Any) -> bool:
@@ -163,6 +175,8 @@ class _Reached:
         names = sorted(names_in(function.__code__))
         self._names.update(names, (each for each in function.__code__.co_consts if isinstance(each, str)))  # getattr
         self.code.append((function.__qualname__, function.__code__.co_code, repr(_constants_in(function.__code__))))
+        if _is_found_by_name(function):
+            self._defaults += [(function, name, value) for name, value in _defaults_of(function).items() if value]
         leads = [module, function.__defaults__, function.__kwdefaults__]
         for cell in function.__closure__ or ():
             with contextlib.suppress(ValueError):  # It is not assigned yet.
@@ -172,8 +186,25 @@ class _Reached:
         return leads + [function.__globals__.get(name, sys.modules.get(name)) for name in names]
 
 
+def _defaults_of(function: types.FunctionType) -> dict[str, Any]:
+    return {name: getattr(function, name) for name in ("__defaults__", "__kwdefaults__")}
+
+
+def _is_found_by_name(function: types.FunctionType) -> bool:
+    with contextlib.suppress(AttributeError, KeyError):
+        found = operator.attrgetter(function.__qualname__)(sys.modules[function.__module__])
+        return found is function and _is_imported(function)
+    return False
+
+
+def _may_hold_others(value: Any) -> bool:
+    return isinstance(value, Collection) or bool(getattr(value, "__dict__", None))
+
+
 def _may_be_assigned(owner: Any, name: str, value: Any) -> bool:
     """False for what `def` or `class` has put there, and for a package's wrapper of a function, such as a kernel."""
+    if isinstance(value, enum.Enum) and type(value) is owner:
+        return False
     value = getattr(value, "__func__", value) if isinstance(value, staticmethod | classmethod) else value
     if isinstance(value, types.FunctionType | type):
         home = (owner.__name__, name) if inspect.ismodule(owner) else (owner.__module__, f"{owner.__qualname__}.{name}")
@@ -183,10 +214,6 @@ def _may_be_assigned(owner: Any, name: str, value: Any) -> bool:
     is_plain = isinstance(value, types.BuiltinFunctionType | types.MethodType | functools.partial)
     is_data = is_instance(value, "torch.nn", "Module") or type(value).__name__ == "constexpr"
     return is_plain or is_data or _is_users(sys.modules.get(type(value).__module__))
-
-
-def _is_tensor(value: Any) -> bool:
-    return is_instance(value, "torch", "Tensor")
 
 
 def _hooks_of(cls: type) -> list[Any]:
@@ -208,58 +235,3 @@ def _is_imported(owner: Any) -> bool:
     module = owner.__name__ if inspect.ismodule(owner) else owner.__module__
     is_local = "<" in getattr(owner, "__qualname__", "")
     return not is_local and module != "__main__" and origin_of(module.partition(".")[0]) is not None
-
-
-def _dumps(value: Any) -> bytes:
-    stream = io.BytesIO()
-    _Pickler(stream).dump(value)
-    return stream.getvalue()
-
-
-def _dumps_or_none(value: Any) -> bytes | None:
-    with contextlib.suppress(Exception):
-        return _dumps(value)
-    return None
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, types.CodeType):  # With its file, which CuTe DSL reads and messages name.
-            return marshal.loads, (marshal.dumps(value, 2),)  # Later versions depend on reference counts.
-        if inspect.ismodule(value) and type(value) is not types.ModuleType:  # Such as torch.ops.
-            return importlib.import_module, (value.__name__,)
-        if type(value) in _LOCKS:
-            return _new_lock, (_LOCKS[type(value)],)
-        if _is_tensor(value) and not value.is_cpu:
-            raise pickle.PicklingError("it holds a tensor on a GPU, which must be one of its arguments")
-        if is_instance(value, "triton.runtime.jit", "JITCallable"):
-            return _of_triton(value)
-        reduced = super().reducer_override(value)
-        is_whole_class = isinstance(value, type) and isinstance(reduced, tuple) and len(reduced) > 2
-        return _alike_in_each_process(*reduced) if is_whole_class else reduced
-
-
-def _alike_in_each_process(make: Any, args: tuple[Any, ...], state: Any, *rest: Any) -> Any:
-    """cloudpickle gives a class a random id, and PyTorch gives an autograd function a numbered twin."""
-    state[0].pop("_backward_cls", None)
-    return make, tuple(None if isinstance(x, str) and _RANDOM_ID.fullmatch(x) else x for x in args), state, *rest
-
-
-def _new_lock(kind: str) -> Any:
-    return getattr(threading, kind)()
-
-
-def _of_triton(kernel: Any) -> Any:
-    """Without what it has compiled. It reads its source when it is made, and a notebook's is in no file."""
-    settings = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
-    keywords = {name: getattr(kernel, name) for name in settings if hasattr(kernel, name)}
-    return _triton_function, (type(kernel), kernel.fn, kernel.raw_src, kernel.starting_line_number, keywords)
-
-
-def _triton_function(cls: type, function: Any, lines: list[str], first_line: int, keywords: dict[str, Any]) -> Any:
-    file = function.__code__.co_filename
-    linecache.cache[file] = (0, None, ["\n"] * (first_line - 1) + lines, file)
-    try:
-        return cls(function, **keywords)
-    finally:
-        del linecache.cache[file]
