@@ -126,8 +126,33 @@ def by_defaults(x, options=OPTIONS, *, more=OPTIONS):
     return functions.scale(x, factor=options["factor"] * more["factor"])
 
 
-def test_a_default_argument_counts_as_it_is_at_the_call(monkeypatch):
-    op = cb.from_torch(by_defaults)
+def with_more(more):
+    def decorate(function):
+        @functools.wraps(function)
+        def wrapper(x, *_):
+            return function(x, more)
+
+        return wrapper
+
+    return decorate
+
+
+@torch.no_grad()
+@with_more(None)
+@with_more(OPTIONS)
+def under_decorators(x, more, options=OPTIONS):
+    return functions.scale(x, factor=options["factor"] * more["factor"])
+
+
+class Namespace:
+    @classmethod
+    def method(cls, x, options=OPTIONS):
+        return functions.scale(x, factor=options["factor"] ** 2)
+
+
+@pytest.mark.parametrize("function", [by_defaults, under_decorators, Namespace.method])
+def test_what_a_function_keeps_counts_as_it_is_at_the_call(monkeypatch, function):
+    op = cb.from_torch(function)
     assert factor_in(op.plan(X)) == 4
     monkeypatch.setitem(OPTIONS, "factor", 3.0)
     assert factor_in(op.plan(X)) == 9

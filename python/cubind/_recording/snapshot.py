@@ -16,7 +16,7 @@ import operator
 import pickle
 import sys
 import types
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import cloudpickle
@@ -63,7 +63,7 @@ def restore(snapshot: bytes) -> tuple[Any, ...]:
     values: list[Any] = []
     numbers: dict[int, int] = {}
     for owner, name, pickled in variables:
-        holder = _defaults_of(owner) if isinstance(owner, types.FunctionType) else vars(owner)
+        holder = _variables_of(owner)
         if name in holder and dumps_or_none(holder[name], numbers) == pickled:
             value = holder[name]
         else:
@@ -114,7 +114,7 @@ class _Reached:
         self._seen: dict[int, Any] = {}
         self.owners: list[Any] = []
         self._names: set[str] = set()
-        self._defaults: list[tuple[Any, str, Any]] = []
+        self._kept: list[tuple[Any, str, Any]] = []
 
     def visit(self, value: Any) -> None:
         pending = [value]
@@ -128,7 +128,7 @@ class _Reached:
         """Fills `numbers`. A container with no pickle, such as a cache of compiled kernels, stays as it is imported."""
         members = [each for each in self._members() if _may_be_assigned(*each) and _is_imported(each[0])]
         found: list[tuple[Any, str, bytes]] = []
-        for owner, name, value in [*sorted(members, key=lambda each: _may_hold_others(each[-1])), *self._defaults]:
+        for owner, name, value in [*sorted(members, key=lambda each: _may_hold_others(each[-1])), *self._kept]:
             if (pickled := dumps_or_none(value, numbers)) is not None:
                 give_number(value, len(found), numbers)
                 found.append((owner, name, pickled))
@@ -175,8 +175,7 @@ class _Reached:
         names = sorted(names_in(function.__code__))
         self._names.update(names, (each for each in function.__code__.co_consts if isinstance(each, str)))  # getattr
         self.code.append((function.__qualname__, function.__code__.co_code, repr(_constants_in(function.__code__))))
-        if _is_found_by_name(function):
-            self._defaults += [(function, name, value) for name, value in _defaults_of(function).items() if value]
+        self._kept += _kept_by(function)
         leads = [module, function.__defaults__, function.__kwdefaults__]
         for cell in function.__closure__ or ():
             with contextlib.suppress(ValueError):  # It is not assigned yet.
@@ -186,15 +185,58 @@ class _Reached:
         return leads + [function.__globals__.get(name, sys.modules.get(name)) for name in names]
 
 
-def _defaults_of(function: types.FunctionType) -> dict[str, Any]:
-    return {name: getattr(function, name) for name in ("__defaults__", "__kwdefaults__")}
+def _variables_of(owner: Any) -> Mapping[str, Any]:
+    """A function has its default arguments, and a cell of a closure its contents."""
+    if isinstance(owner, types.FunctionType):
+        return {name: getattr(owner, name) for name in ("__defaults__", "__kwdefaults__")}
+    if isinstance(owner, types.CellType):
+        with contextlib.suppress(ValueError):  # It is not assigned yet.
+            return {"cell_contents": owner.cell_contents}
+        return {}
+    variables: Mapping[str, Any] = vars(owner)
+    return variables
 
 
-def _is_found_by_name(function: types.FunctionType) -> bool:
-    with contextlib.suppress(AttributeError, KeyError):
-        found = operator.attrgetter(function.__qualname__)(sys.modules[function.__module__])
-        return found is function and _is_imported(function)
-    return False
+class _Part:
+    """Stands for a function that an importable name leads to, through any decorators, or for a cell of its closure."""
+
+    def __init__(self, place: tuple[str, str, str], number: int, cell: int | None) -> None:
+        self.__name__ = place[1]
+        self._arguments = place, number, cell
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _find_part, self._arguments
+
+
+def _functions_at(module: str, name: str, code_name: str) -> list[Any]:
+    """There are several if one decorator is applied again."""
+    named = operator.attrgetter(name)(importlib.import_module(module))
+    layers: list[Any] = []
+    layers.append(inspect.unwrap(getattr(named, "__func__", named), stop=layers.append))
+    return [each for each in layers if inspect.isfunction(each) and each.__code__.co_qualname == code_name]
+
+
+def _find_part(place: tuple[str, str, str], number: int, cell: int | None) -> Any:
+    if number >= len(functions := _functions_at(*place)):
+        raise AttributeError("{}.{} has no {} when it is imported; decorate it where it is defined".format(*place))
+    return functions[number] if cell is None else functions[number].__closure__[cell]
+
+
+def _kept_by(function: types.FunctionType) -> list[tuple[_Part, str, Any]]:
+    """The defaults and the closure's data, which travel with a function only if no name leads to it."""
+    if function.__module__ not in sys.modules or not _is_imported(function):
+        return []
+    place = function.__module__, function.__qualname__, function.__code__.co_qualname
+    try:
+        number = _functions_at(*place).index(function)
+    except (AttributeError, ValueError):
+        return []
+    return [
+        (_Part(place, number, cell), name, value)
+        for cell, owner in [(None, function), *enumerate(function.__closure__ or ())]
+        for name, value in _variables_of(owner).items()
+        if not callable(value)
+    ]
 
 
 def _may_hold_others(value: Any) -> bool:
