@@ -176,10 +176,9 @@ class _Reached:
         self._names.update(names, (each for each in function.__code__.co_consts if isinstance(each, str)))  # getattr
         self.code.append((function.__qualname__, function.__code__.co_code, repr(_constants_in(function.__code__))))
         self._kept += _kept_by(function)
-        leads = [module, function.__defaults__, function.__kwdefaults__]
-        for cell in function.__closure__ or ():
-            with contextlib.suppress(ValueError):  # It is not assigned yet.
-                leads.append(cell.cell_contents)
+        leads: list[Any] = [module]
+        for owner in (function, *(function.__closure__ or ())):
+            leads += _variables_of(owner).values()
         package = function.__globals__.get("__package__")
         leads += [sys.modules.get(f"{package}.{name}") for name in names] if package else []  # Relative imports.
         return leads + [function.__globals__.get(name, sys.modules.get(name)) for name in names]

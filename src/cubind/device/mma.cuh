@@ -79,7 +79,7 @@ __device__ __forceinline__ void copy_async_fetching_256(uint32_t to_address, con
                : "memory");
 }
 
-/// The same under a policy of L2. `to_address` must come from `as_one_register`, but for constants.
+/// As `copy_async_or_zeros`, under a policy of L2. `to_address` must come from `as_one_register`, but for constants.
 __device__ __forceinline__ void copy_async_under(uint64_t policy, uint32_t to_address, const void* from,
                                                  int size_bytes) {
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to_address), "l"(from),
